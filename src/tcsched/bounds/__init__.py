@@ -1,0 +1,1 @@
+"""Everything that uses isl: access regions and proofs."""

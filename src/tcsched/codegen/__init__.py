@@ -1,0 +1,1 @@
+"""Statements to results or to code."""

@@ -1,0 +1,38 @@
+"""What the emitter and the scheduler need to know of a processor's instruction set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor in LLVM's terms. `features` is a list such as "+avx2,+fma,-avx512f"."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    @cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(item[1:] for item in self.features.split(",") if item.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or not self.is_x86

@@ -1,0 +1,1 @@
+"""The intermediate representation: types, expressions, stages, loop trees and statements."""

@@ -1,0 +1,348 @@
+"""Expressions and buffers: immutable data, compared by structure.
+
+Passes build expressions with `arith`, which keeps index arithmetic in one canonical form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import numpy as np
+
+from tcsched.errors import SourceError
+from tcsched.expr.types import BOOL, INDEX, DType, as_dtype
+
+_T = TypeVar("_T", bound="Node")
+
+
+class Node:
+    """The base of all IR. Equality is by structure; the hash and the variables are cached."""
+
+    __slots__ = ("_hash", "_variables")
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+    _key: ClassVar[attrgetter[Any]]
+    _hash: int
+    _variables: frozenset[Var]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            type(other) is type(self)
+            and hash(self) == hash(other)
+            and self._key(self) == self._key(other)
+        )
+
+    def __hash__(self) -> int:
+        try:
+            return self._hash
+        except AttributeError:
+            object.__setattr__(self, "_hash", hash(self._key(self)))
+            return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields()  # a cached hash is wrong in another process
+
+    def __str__(self) -> str:
+        from tcsched.expr.printer import show
+
+        return show(self)
+
+    def fields(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.__match_args__])
+
+    def children(self) -> list[Node]:
+        found: list[Node] = []
+        for value in self.fields():
+            if isinstance(value, Node):
+                found.append(value)
+            elif type(value) is tuple:
+                found += [item for item in value if isinstance(item, Node)]
+        return found
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        """Every variable that occurs in this node, bound or free, outside a buffer's shape."""
+        try:
+            return self._variables
+        except AttributeError:
+            parts = [child.variables for child in self.children() if type(child) is not Buffer]
+            found = frozenset([self]) if isinstance(self, Var) else frozenset().union(*parts)
+            object.__setattr__(self, "_variables", found)
+            return found
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def node(cls: type[_T]) -> type[_T]:
+    """Declares an IR node."""
+    made = dataclass(frozen=True, slots=True, eq=False, init="__init__" not in vars(cls))(cls)
+    if "_key" not in vars(made):
+        made._key = attrgetter(*made.__match_args__)
+    return made
+
+
+def assign(target: Node, **values: Any) -> None:
+    """Sets the fields of a node from inside its own constructor."""
+    for name, value in values.items():
+        object.__setattr__(target, name, value)
+
+
+def _operator(op: str, *, swapped: bool = False) -> Any:
+    def method(self: Operators, other: Any) -> Expr:
+        from tcsched.expr.sugar import operate
+
+        return operate(op, other, self) if swapped else operate(op, self, other)
+
+    return method
+
+
+class Operators:
+    """Python's operators, with TC's promotion. `==` is not among them: it compares structure."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
+
+    __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", swapped=True)
+    __and__, __rand__ = _operator("&&"), _operator("&&", swapped=True)
+    __or__, __ror__ = _operator("||"), _operator("||", swapped=True)
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+
+    def _unary(self, op: str) -> Expr:
+        from tcsched.expr.sugar import operate_unary
+
+        return operate_unary(op, self)
+
+    def __neg__(self) -> Expr:
+        return self._unary("-")
+
+    def __invert__(self) -> Expr:
+        return self._unary("!")
+
+    def __abs__(self) -> Expr:
+        return self._unary("abs")
+
+
+class Expr(Operators, Node):
+    """A typed value. The operands of an operation already have one type: casts are explicit."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        raise SourceError(
+            f"'{self}' has no truth value until the kernel runs; use tc.where, tc.minimum, "
+            "tc.maximum, & and | in place of if, min, max, and, or"
+        )
+
+    def __int__(self) -> int:
+        if not isinstance(self, Const):
+            raise TypeError(f"'{self}' is not a constant")
+        return int(self.value)
+
+
+@node
+class Const(Expr):
+    """A literal: a Python bool, int or float that `type` holds exactly."""
+
+    value: Any
+    type: DType = INDEX
+    _key = attrgetter("_identity", "type")
+
+    @property
+    def _identity(self) -> Any:
+        return self.value.hex() if self.type.is_float else self.value  # NaN is NaN, -0.0 is not 0.0
+
+    @property
+    def dtype(self) -> DType:
+        return self.type
+
+
+@node
+class Var(Expr):
+    """A symbolic size or a loop variable. Two with one name are the same variable."""
+
+    name: str
+
+    @property
+    def dtype(self) -> DType:
+        return INDEX
+
+
+@node
+class Affine(Expr):
+    """The index `sum(coefs[i] * atoms[i]) + offset`. No atom is a constant or another Affine."""
+
+    atoms: tuple[Expr, ...]
+    coefs: tuple[int, ...]
+    offset: int
+
+    @property
+    def dtype(self) -> DType:
+        return INDEX
+
+
+@node
+class Binary(Expr):
+    """`+ - * / % min max`, with TC's meaning, or the lazy `&&` and `||`."""
+
+    op: str
+    left: Expr
+    right: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.right.dtype
+
+
+@node
+class Compare(Expr):
+    """`< <= > >= == !=`. Between indices it is always `x >= 0`, `x == 0` or `x != 0`."""
+
+    op: str
+    left: Expr
+    right: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return BOOL
+
+
+@node
+class Unary(Expr):
+    """`-`, `abs` or `!`."""
+
+    op: str
+    value: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+
+@node
+class Select(Expr):
+    """`condition ? then : otherwise`. The branch that is not chosen reads and raises nothing."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.then.dtype
+
+
+@node
+class Cast(Expr):
+    """A conversion. Integers wrap; a float is truncated and saturates, and NaN gives 0."""
+
+    type: DType
+    value: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.type
+
+
+@node
+class Call(Expr):
+    """A function of `builtins.ARITY`. Its arguments and its result have one float type."""
+
+    name: str
+    args: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.args[0].dtype
+
+
+@node
+class Checked(Expr):
+    """`index`, or an IndexError that names `tensor` unless 0 <= index < extent."""
+
+    index: Expr
+    extent: Expr
+    tensor: str
+
+    @property
+    def dtype(self) -> DType:
+        return INDEX
+
+
+@node
+class Load(Expr):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+def as_index(value: Any, what: str = "an index") -> Expr:
+    """An integer, or an integer expression, as an index."""
+    if isinstance(value, Expr) and value.dtype is INDEX:
+        return value
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return Const(int(value))
+    if isinstance(value, Expr) and value.dtype.is_integer:
+        return Const(value.value) if isinstance(value, Const) else Cast(INDEX, value)
+    found = value.dtype if isinstance(value, Expr) else type(value).__name__
+    raise SourceError(f"{what} must be an integer, not {found}")
+
+
+@node
+class Buffer(Node):
+    """A named array. `buffer[i, j]` reads an element.
+
+    `strides` count elements; None means row-major. They affect addresses, never meaning.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...] | None
+
+    def __init__(
+        self,
+        name: str,
+        dtype: Any,
+        shape: Sequence[Expr | int],
+        strides: Sequence[Expr | int] | None = None,
+    ) -> None:
+        if not isinstance(shape, tuple | list):
+            raise SourceError(f"the shape of {name!r} must be a tuple, not {shape}")
+        extents = tuple(as_index(extent, f"an extent of {name!r}") for extent in shape)
+        if any(isinstance(extent, Const) and extent.value < 0 for extent in extents):
+            raise SourceError(f"the shape of {name!r} has a negative extent")
+        if strides is not None and len(strides) != len(shape):
+            raise SourceError(f"{name!r} has {len(shape)} dimensions but {len(strides)} strides")
+        steps = None if strides is None else tuple(as_index(step, "a stride") for step in strides)
+        assign(self, name=name, dtype=as_dtype(dtype), shape=extents, strides=steps)
+
+    def __getitem__(self, subscripts: Any) -> Expr:
+        return Load(self, self.subscripts(subscripts))
+
+    def __iter__(self) -> Iterator[Expr]:
+        raise TypeError(f"{self.name!r} is symbolic and cannot be iterated")  # or it never ends
+
+    def subscripts(self, given: Any) -> tuple[Expr, ...]:
+        """One subscript or a sequence of them, as one index for each dimension."""
+        items = given if isinstance(given, tuple | list) else (given,)
+        if len(items) != len(self.shape):
+            raise SourceError(
+                f"{self.name!r} has {len(self.shape)} dimensions "
+                f"but is given {len(items)} subscripts"
+            )
+        return tuple(as_index(item, f"subscript of {self.name!r}") for item in items)

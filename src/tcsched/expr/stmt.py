@@ -1,0 +1,126 @@
+"""Plain statements: what a nest lowers to, and what the evaluator and the emitters take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tcsched.errors import SourceError
+from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
+from tcsched.expr.sugar import stored
+
+LOOP_KINDS = ("serial", "unrolled", "vector", "parallel")
+REDUCERS = ("+", "*", "min", "max")
+
+
+class Stmt(Node):
+    __slots__ = ()
+
+    def _repr_html_(self) -> str:
+        from tcsched.expr.printer import highlighted
+
+        return highlighted(str(self))
+
+
+@node
+class Block(Stmt):
+    """Statements in order. Blocks inside it are spliced in."""
+
+    stmts: tuple[Stmt, ...]
+
+    def __init__(self, stmts: Iterable[Stmt] = ()) -> None:
+        flat: list[Stmt] = []
+        for stmt in stmts:
+            if not isinstance(stmt, Stmt):
+                raise SourceError(f"a block holds statements, not {type(stmt).__name__}")
+            flat += stmt.stmts if isinstance(stmt, Block) else [stmt]
+        assign(self, stmts=tuple(flat))
+
+
+EMPTY = Block()
+
+
+def sequence(stmts: Stmt | Iterable[Stmt]) -> Stmt:
+    """The statements as one: a block, unless there is exactly one."""
+    block = Block([stmts] if isinstance(stmts, Stmt) else stmts)
+    return block.stmts[0] if len(block.stmts) == 1 else block
+
+
+@node
+class Store(Stmt):
+    """`buffer[indices] = value`, or with a reducer ("+", "*", "min", "max") a fold into it."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    reducer: str | None
+
+    def __init__(
+        self, buffer: Buffer, indices: Any, value: Any, reducer: str | None = None
+    ) -> None:
+        if reducer is not None and reducer not in REDUCERS:
+            raise SourceError(f"{reducer!r} is not a reducer; they are {', '.join(REDUCERS)}")
+        indices, value = buffer.subscripts(indices), stored(value, buffer)
+        assign(self, buffer=buffer, indices=indices, value=value, reducer=reducer)
+
+
+@node
+class For(Stmt):
+    """Runs `body` for start <= var < stop. The kind never changes the result."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    body: Stmt
+    kind: str
+
+    def __init__(
+        self,
+        var: Var,
+        start: Expr | int,
+        stop: Expr | int,
+        body: Stmt | Sequence[Stmt],
+        kind: str = "serial",
+    ) -> None:
+        if not isinstance(var, Var):
+            raise SourceError(f"a loop's variable must be a Var, not {type(var).__name__}")
+        if kind not in LOOP_KINDS:
+            raise SourceError(f"{kind!r} is not a kind of loop; they are {', '.join(LOOP_KINDS)}")
+        start, stop = as_index(start, "a loop's start"), as_index(stop, "a loop's stop")
+        assign(self, var=var, start=start, stop=stop, body=sequence(body), kind=kind)
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+
+@node
+class If(Stmt):
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt = EMPTY
+
+
+@node
+class Allocate(Stmt):
+    """Fresh, unwritten storage for `buffer` while `body` runs. Its shape holds only sizes."""
+
+    buffer: Buffer
+    body: Stmt
+
+
+@node
+class Prefetch(Stmt):
+    """A hint that an element is needed soon. It may lie outside the buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+@node
+class Function(Node):
+    """A lowered program. Every variable that no loop binds is a size or a stride."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    body: Stmt

@@ -1,0 +1,122 @@
+"""Operations on operands of any types, Python numbers included, with TC's promotion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tcsched.errors import SourceError, suggestion
+from tcsched.expr import arith
+from tcsched.expr.builtins import ARITY
+from tcsched.expr.nodes import Buffer, Call, Const, Expr
+from tcsched.expr.types import (
+    BOOL,
+    FLOAT32,
+    INDEX,
+    INT64,
+    DType,
+    arithmetic_type,
+    as_dtype,
+    promote,
+)
+
+
+def _fits(value: int, dtype: DType) -> bool:
+    return dtype.limits[0] <= value <= dtype.limits[1]
+
+
+def as_expr(value: Any, beside: DType = INDEX) -> Expr:
+    """A value as an expression. A Python number takes its type from the operand beside it."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, np.generic):
+        return arith.const(value.item(), as_dtype(value.dtype))
+    if isinstance(value, bool):
+        return arith.const(value, BOOL)
+    if isinstance(value, float):
+        return arith.const(value, beside if beside.is_float else FLOAT32)
+    if not isinstance(value, int):
+        hint = "; give it subscripts" if isinstance(value, Buffer) else ""
+        raise SourceError(f"expected a number or an expression, not {type(value).__name__}{hint}")
+    if beside.is_float or (beside.kind == "u" and beside.bits >= 32 and _fits(value, beside)):
+        return arith.const(value, beside)
+    if not _fits(value, INT64):
+        raise SourceError(f"{value} does not fit in int64")
+    return Const(value) if beside is INDEX or _fits(value, DType.INT32) else Const(value, INT64)
+
+
+def unify(*values: Any, arithmetic: bool = False) -> list[Expr]:
+    """The values, converted to the type in which they meet."""
+
+    def meet(exprs: list[Expr]) -> DType:
+        types = [arithmetic_type(e.dtype) if arithmetic else e.dtype for e in exprs] or [INDEX]
+        common = types[0]
+        for dtype in types:
+            wider = promote(common, dtype)
+            if wider is None:
+                raise SourceError(f"{common} and {dtype} have no common type; add a cast")
+            common = wider
+        return common
+
+    beside = meet([value for value in values if isinstance(value, Expr)])
+    exprs = [as_expr(value, beside) for value in values]
+    common = meet(exprs)
+    return [arith.cast(common, expr) for expr in exprs]
+
+
+def condition(value: Any) -> Expr:
+    if isinstance(value, bool):
+        raise SourceError(
+            "the condition is a Python bool; == and != compare expressions as objects, "
+            "so use tc.equal and tc.not_equal"
+        )
+    expr = as_expr(value)
+    if expr.dtype is not BOOL:
+        raise SourceError(f"condition must be bool, not {expr.dtype}")
+    return expr
+
+
+def operate(op: str, left: Any, right: Any) -> Expr:
+    if op in ("&&", "||"):
+        return arith.binary(op, condition(left), condition(right))
+    if op in arith.COMPARISONS:
+        return arith.compare(op, *unify(left, right))
+    if op in ("min", "max"):
+        return arith.binary(op, *unify(left, right))
+    if op == "**":
+        return operate("*", left, left) if right == 2 else call("pow", left, right)
+    if isinstance(left, bool) or isinstance(right, bool):
+        condition(True)  # `(i == j) * x` would silently be 0
+    a, b = unify(left, right, arithmetic=True)
+    quotient = arith.binary("/" if op == "//" else op, a, b)
+    return Call("floor", (quotient,)) if op == "//" and a.dtype.is_float else quotient
+
+
+def operate_unary(op: str, value: Any) -> Expr:
+    if op == "!":
+        return arith.unary(op, condition(value))
+    return arith.unary(op, *unify(value, arithmetic=op == "-"))
+
+
+def call(name: str, *args: Any) -> Expr:
+    """The builtin `name` of the arguments, which are promoted together; integers become float."""
+    if name not in ARITY:
+        raise SourceError(f"{name!r} is not a builtin{suggestion(name, ARITY)}")
+    if len(args) != ARITY[name]:
+        raise SourceError(f"{name!r} takes {ARITY[name]} arguments, not {len(args)}")
+    exprs = unify(*args)
+    return Call(name, tuple(e if e.dtype.is_float else arith.cast(FLOAT32, e) for e in exprs))
+
+
+def stored(value: Any, buffer: Buffer) -> Expr:
+    """`value` in the type of `buffer`, which must hold it without a cast."""
+    expr = as_expr(value, buffer.dtype)
+    if expr.dtype is buffer.dtype:
+        return expr
+    literal = isinstance(expr, Const) and expr.dtype is INDEX and _fits(expr.value, buffer.dtype)
+    if not literal and promote(expr.dtype, buffer.dtype) is not buffer.dtype:
+        raise SourceError(
+            f"cannot store {expr.dtype} in {buffer.dtype} tensor {buffer.name!r} without a cast"
+        )
+    return arith.cast(buffer.dtype, expr)

@@ -1,0 +1,128 @@
+"""The order in which a program runs: a tree of loops with stages at its leaves.
+
+Every access keeps the tensor's own coordinates. Where a temporary lives, and how it is laid out,
+is a `Window` that only lowering applies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
+from tcsched.expr.stage import Stage
+from tcsched.expr.traverse import loads, substitute
+
+
+@node
+class Leaf(Node):
+    """Runs one point of `stage`, if all of `guard` holds. `point` gives each axis its value.
+
+    The guard implies the stage's ranges and condition. Leaves whose stages share a name run one
+    statement between them; their values may differ only in reading a tensor or a copy of it.
+    """
+
+    stage: Stage
+    point: tuple[Expr, ...]
+    guard: tuple[Expr, ...] = ()
+
+    def bind(self, expr: Expr) -> Expr:
+        """An expression of the stage's axes, in terms of the loops."""
+        axes = (axis.var for axis in self.stage.axes)
+        return substitute(expr, dict(zip(axes, self.point, strict=True)))
+
+    @property
+    def write(self) -> Load:
+        return _accesses(self)[0]
+
+    @property
+    def reads(self) -> tuple[Load, ...]:
+        """What the value and the left subscripts read, in terms of the loops."""
+        return _accesses(self)[1]
+
+
+@lru_cache(maxsize=1024)
+def _accesses(leaf: Leaf) -> tuple[Load, tuple[Load, ...]]:
+    stage = leaf.stage
+    write = Load(stage.target, tuple(leaf.bind(index) for index in stage.indices))
+    reads = loads(leaf.bind(stage.value)) + loads(write)[1:]
+    return write, tuple(dict.fromkeys(reads))
+
+
+@node
+class Window(Node):
+    """Storage for the elements of `buffer` from `origin`, `extent` of them in each dimension.
+
+    `origin` may depend on the loops around it and `extent` only on sizes.
+
+    `layout` lists the stored dimensions, outermost first, as (dimension, step): each counts whole
+    steps along its dimension, within one step of the previous entry for that dimension. So
+    ((1, 16), (0, 1), (1, 1)) stores panels of 16 columns. Empty means row-major.
+
+    `ring` is (dimension, +1 or -1) for a sliding window: that dimension ignores its origin and is
+    stored modulo its extent, while the accesses move along it in the given direction.
+    """
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    extent: tuple[Expr, ...]
+    layout: tuple[tuple[int, int], ...] = ()
+    ring: tuple[int, int] | None = None
+
+
+@node
+class Loop(Node):
+    """Runs `body` for 0 <= var < extent. Each iteration has fresh storage for its `windows`.
+
+    The variable's name is the loop's name. Copies of a loop (in a tail, or around a reduction's
+    starting value) share the name, and none of them encloses another.
+    `prefetches` holds (tensor name, iterations ahead).
+    """
+
+    var: Var
+    extent: Expr
+    body: tuple[Loop | Leaf, ...]
+    kind: str = "serial"
+    windows: tuple[Window, ...] = ()
+    prefetches: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+
+Item = Loop | Leaf
+Path = tuple[Loop, ...]
+
+
+@node
+class Tree(Node):
+    """A scheduled program. It means what its stages mean when run whole, one by one, in `order`.
+
+    A temporary without a window has storage for its whole shape, for the whole call.
+    `assumptions` are conditions on `sizes` that every call meets.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    assumptions: tuple[Expr, ...]
+    order: tuple[str, ...]
+    body: tuple[Item, ...]
+    windows: tuple[Window, ...] = ()
+
+
+def descend(items: Iterable[Item], path: Path = ()) -> Iterator[tuple[Path, Item]]:
+    """Every loop and leaf in the order of the text, each with the loops around it."""
+    for item in items:
+        yield path, item
+        if isinstance(item, Loop):
+            yield from descend(item.body, (*path, item))
+
+
+def leaves(items: Iterable[Item]) -> list[tuple[Path, Leaf]]:
+    return [(path, item) for path, item in descend(items) if isinstance(item, Leaf)]
+
+
+def loops(items: Iterable[Item]) -> list[tuple[Path, Loop]]:
+    return [(path, item) for path, item in descend(items) if isinstance(item, Loop)]

@@ -1,0 +1,1 @@
+"""Loop nests, their scheduling primitives and their lowering."""

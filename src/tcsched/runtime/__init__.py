@@ -1,0 +1,1 @@
+"""Arrays in and out, loading code, threads and the kernel cache."""
