@@ -1,0 +1,131 @@
+"""What the scheduler and the thread pool need to know of the computer."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tcsched.codegen.llvm.target import Target
+from tcsched.errors import BackendError
+from tcsched.runtime.lock import COMPILING
+
+MAX_THREADS = 4096
+_TYPICAL_CACHES = {"l1": 32 << 10, "l2": 512 << 10, "l3": 8 << 20, "line": 64}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor, its threads, and its data caches in bytes. `l1` and `l2` are per core."""
+
+    target: Target
+    threads: int
+    l1: int
+    l2: int
+    l3: int
+    line: int
+
+
+@cache
+def host() -> Machine:
+    """This computer, as it was at the first call."""
+    caches = _darwin_caches() if sys.platform == "darwin" else linux_caches(_cpus()[0])
+    known = {name: size for name, size in caches.items() if size > 0}
+    return Machine(_host_target(), thread_count(), **(_TYPICAL_CACHES | known))
+
+
+def _host_target() -> Target:
+    with COMPILING:
+        import llvmlite.binding as llvm
+
+        features = llvm.get_host_cpu_features().flatten()
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def thread_count() -> int:
+    text = os.environ.get("TCSCHED_NUM_THREADS", "").strip()
+    if not text:
+        return math.ceil(min(len(_cpus()), cpu_quota(), MAX_THREADS))
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
+        raise BackendError(
+            f"TCSCHED_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}"
+        )
+    return int(text)
+
+
+def _cpus() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """How many CPUs' worth of time the cgroups (v1 or v2) around this process allow."""
+    least = math.inf
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        # Every ancestor limits too, and a container may see its own group as the top one.
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            match " ".join(_read(folder / file) for file in files).split():
+                case [quota, period] if quota.isdecimal():
+                    least = min(least, int(quota) / int(period))
+    return least
+
+
+def _count_cpus(listed: str) -> int:
+    """The length of a list such as "0-3,8"."""
+    spans = [part.split("-") for part in listed.split(",") if part]
+    return sum(int(span[-1]) - int(span[0]) + 1 for span in spans) or 1
+
+
+def linux_caches(cpu: int, root: Path = Path("/")) -> dict[str, int]:
+    folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+    siblings = _count_cpus(_read(folder / "topology/thread_siblings_list"))
+    found = {}
+    for index in folder.glob("cache/index*"):
+        level, size = _read(index / "level"), _read(index / "size").removesuffix("K")
+        if _read(index / "type") == "Instruction" or level not in ("1", "2", "3") or not size:
+            continue
+        cores = max(1, _count_cpus(_read(index / "shared_cpu_list")) // siblings)
+        found[f"l{level}"] = (int(size) << 10) // (1 if level == "3" else cores)
+        if level == "1":
+            found["line"] = int(_read(index / "coherency_line_size") or 0)
+    return found
+
+
+def _sysctl(name: str) -> int:
+    """An integer of up to 64 bits, or 0 if macOS does not know the name."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(
+        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return value.value
+
+
+def _darwin_caches() -> dict[str, int]:
+    # On Apple silicon, level 0 is the fast cores, whose shared L2 is the last level.
+    shared = _sysctl("hw.perflevel0.l2cachesize")
+    per_core = shared // max(1, _sysctl("hw.perflevel0.cpusperl2"))
+    l3 = _sysctl("hw.l3cachesize")
+    return {
+        "l1": _sysctl("hw.perflevel0.l1dcachesize") or _sysctl("hw.l1dcachesize"),
+        "l2": _sysctl("hw.l2cachesize") if l3 else per_core,
+        "l3": l3 or shared,
+        "line": _sysctl("hw.cachelinesize"),
+    }
