@@ -1,0 +1,296 @@
+"""How the arrays of a call meet a program's buffers. Every backend checks its arguments here."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tcsched.errors import ArgumentError, suggestion
+from tcsched.expr.nodes import Affine, Buffer, Const, Expr, Var
+from tcsched.expr.traverse import substitute
+from tcsched.expr.types import DType
+
+Array = NDArray[Any]
+
+_MAX_SIZE = (1 << 63) - 1
+_OVERLAP_WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+
+
+def index_value(index: Expr, sizes: Mapping[Var, int]) -> int:
+    """The value of an expression of sizes."""
+    match index:
+        case Const(value):
+            return int(value)
+        case Var():
+            return sizes[index]
+        case Affine(atoms, coefs, offset):
+            terms = zip(atoms, coefs, strict=True)
+            return offset + sum(coef * index_value(atom, sizes) for atom, coef in terms)
+    return int(substitute(index, {var: Const(sizes[var]) for var in index.variables}))
+
+
+def shape_of(buffer: Buffer, sizes: Mapping[Var, int]) -> tuple[int, ...]:
+    shape = tuple([index_value(extent, sizes) for extent in buffer.shape])
+    if shape and min(shape) < 0:
+        raise ArgumentError(f"{buffer.name!r} would have the shape {shape} with {_listed(sizes)}")
+    return shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a program takes and gives."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Array], dict[Var, int]]:
+        """The inputs as arrays, and the value of every size."""
+        given = self._by_name(args, kwargs)
+        arrays = [as_array(given[b.name], b.name, b.dtype) for b in self.inputs]
+        for buffer, array in zip(self.inputs, arrays, strict=True):
+            if array.ndim != len(buffer.shape):
+                needed = _count(len(buffer.shape), "dimension")
+                raise ArgumentError(f"{buffer.name!r} needs {needed}, got {array.ndim}")
+        names = given.keys() - {buffer.name for buffer in self.inputs}
+        named = {var: _size(var, given[var.name]) for var in self.sizes if var.name in names}
+        sizes = _solve(self.inputs, arrays, named)
+        for var in self.sizes:
+            if var not in sizes:
+                raise ArgumentError(
+                    f"the input shapes do not fix size {var.name!r}; pass it as {var.name}=..."
+                )
+        for buffer in self.outputs:
+            shape_of(buffer, sizes)
+        return arrays, sizes
+
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = [buffer.name for buffer in self.inputs]
+        if len(args) > len(names):
+            expected = _count(len(names), "input") + (f" ({', '.join(names)})" if names else "")
+            raise ArgumentError(f"expected {expected}, got {len(args)}")
+        given = dict(zip(names, args, strict=False))
+        known = names + [var.name for var in self.sizes]
+        for name, value in kwargs.items():
+            if name in given:
+                raise ArgumentError(f"{name!r} is given twice, by position and by name")
+            if name not in known:
+                is_output = any(buffer.name == name for buffer in self.outputs)
+                hint = "; pass a result as outputs=" if is_output else suggestion(name, known)
+                raise ArgumentError(f"{name!r} is not an input or a size{hint}")
+            given[name] = value
+        if missing := [repr(name) for name in names if name not in given]:
+            raise ArgumentError(f"missing {_count(len(missing), 'input')}: {', '.join(missing)}")
+        return given
+
+    def check_outputs(self, outputs: Any, sizes: Mapping[Var, int]) -> list[Array]:
+        """The arrays of `outputs=`: one array, or a list or tuple of all results."""
+        arrays = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        if len(arrays) != len(self.outputs):
+            names = ", ".join(buffer.name for buffer in self.outputs)
+            needed = _count(len(self.outputs), "array")
+            raise ArgumentError(f"outputs= needs {needed} ({names}), got {len(arrays)}")
+        for position, (buffer, array) in enumerate(zip(self.outputs, arrays, strict=True)):
+            _check_output(buffer, array, shape_of(buffer, sizes))
+            for other, earlier in zip(self.outputs, arrays[:position], strict=False):
+                if _may_overlap(array, earlier):
+                    raise ArgumentError(f"outputs {other.name!r} and {buffer.name!r} overlap")
+        return arrays
+
+    def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
+        """New row-major outputs, with any contents."""
+        arrays = []
+        for buffer in self.outputs:
+            shape = shape_of(buffer, sizes)
+            try:
+                arrays.append(np.empty(shape, buffer.dtype.numpy))
+            except (ValueError, MemoryError) as error:
+                message = f"cannot allocate {buffer.name!r} of shape {shape}: {error}"
+                raise ArgumentError(message) from None
+        return arrays
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _listed(sizes: Mapping[Var, int]) -> str:
+    return ", ".join(sorted(f"{var.name}={value}" for var, value in sizes.items()))
+
+
+def _size(var: Var, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ArgumentError(f"size {var.name!r} must be an integer, not {type(value).__name__}")
+    if not 0 <= int(value) <= _MAX_SIZE:
+        raise ArgumentError(f"size {var.name!r} must be at least 0 and less than 2**63")
+    return int(value)
+
+
+def _solve(
+    buffers: Sequence[Buffer], arrays: Sequence[Array], named: Mapping[Var, int]
+) -> dict[Var, int]:
+    """Finds sizes one at a time, each from an extent in which it is the only unknown."""
+    sizes, origins = dict(named), dict.fromkeys(named, "the call")
+    pending = [
+        (buffer, dim, length)
+        for buffer, array in zip(buffers, arrays, strict=True)
+        for dim, length in enumerate(array.shape)
+    ]
+    # Bare sizes first, so that a mismatch is blamed on the extent that is derived from them.
+    pending.sort(key=lambda item: type(item[0].shape[item[1]]) is not Var)
+    while True:
+        waiting = []
+        for buffer, dim, length in pending:
+            extent = buffer.shape[dim]
+            unknown = [var for var in extent.variables if var not in sizes]
+            if len(unknown) == 1 and (root := _root(extent, unknown[0], length, sizes)) is not None:
+                sizes[unknown[0]], origins[unknown[0]] = root, repr(buffer.name)
+            elif unknown:
+                waiting.append((buffer, dim, length))
+                continue
+            if (expected := index_value(extent, sizes)) == length:
+                continue
+            if isinstance(extent, Var):
+                raise ArgumentError(
+                    f"size {extent.name!r} is {expected} in {origins[extent]} "
+                    f"but {length} in {buffer.name!r}"
+                )
+            needed = f"dimension {dim} of {buffer.name!r} must be {extent}"
+            if unknown:
+                raise ArgumentError(f"{needed}, but no {unknown[0].name} >= 0 makes that {length}")
+            if extent.variables:
+                used = {var: sizes[var] for var in extent.variables}
+                needed += f", which is {expected} with {_listed(used)}"
+            raise ArgumentError(f"{needed}, got {length}")
+        if len(waiting) in (0, len(pending)):
+            return sizes
+        pending = waiting
+
+
+def _root(extent: Expr, var: Var, length: int, sizes: Mapping[Var, int]) -> int | None:
+    """The `var` at which a monotonic extent reaches `length`, or None if several values fit."""
+    if isinstance(extent, Var):
+        return length
+
+    def excess(value: int) -> int:
+        return index_value(extent, {**sizes, var: value}) - length
+
+    first, slope = excess(0), excess(1) - excess(0)
+    root = max(0, -first // slope) if slope else 0
+    if excess(root):
+        sign = 1 if excess(_MAX_SIZE) >= first else -1
+        root, high = 0, _MAX_SIZE
+        while root < high:
+            middle = (root + high) // 2
+            root, high = (middle + 1, high) if sign * excess(middle) < 0 else (root, middle)
+    if excess(root):
+        # Only a linear extent is known to have no root at all.
+        return root if excess(1 << 32) == first + (slope << 32) else None
+    rivals = (root - 1, root + 1, root + (1 << 32) * 315)  # the last finds a period, as of N % 4
+    return None if any(value >= 0 and not excess(value) for value in rivals) else root
+
+
+def _check_output(buffer: Buffer, array: Any, shape: tuple[int, ...]) -> None:
+    subject = f"output {buffer.name!r}"
+    if not isinstance(array, np.ndarray) or _is_masked(array):
+        raise ArgumentError(f"{subject} must be a NumPy array, not {type(array).__name__}")
+    if array.dtype != buffer.dtype.numpy:
+        raise ArgumentError(f"{subject} must have dtype {buffer.dtype.numpy}, not {array.dtype}")
+    if array.shape != shape:
+        raise ArgumentError(f"{subject} must have shape {shape}, not {array.shape}")
+    if not array.flags.forc and _overlaps_itself(array):
+        raise ArgumentError(f"{subject} overlaps itself: its strides are {array.strides}")
+    if not array.flags.writeable:
+        raise ArgumentError(f"{subject} is read-only")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Two elements first differ along some axis; by translation, one of them is at 0 there."""
+    view = np.asarray(array)
+    while view.ndim and view.size:
+        if _may_overlap(view[:1], view[1:]):
+            return True
+        view = view[0, ...]
+    return False
+
+
+def _may_overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def unaliased(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+    """The inputs, with a copy in place of each one that may overlap an output."""
+    return [
+        array.copy(order="K") if any(_may_overlap(array, out) for out in outputs) else array
+        for array in inputs
+    ]
+
+
+def _is_masked(value: Any) -> bool:
+    return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
+
+
+def as_array(value: Any, name: str, dtype: DType) -> Array:
+    """`value` as an array of `dtype`: itself if it is one, with a warning if it may change."""
+    wanted = dtype.numpy
+    if type(value) is np.ndarray and value.dtype == wanted:
+        return value
+    if isinstance(value, np.ndarray) and _is_masked(value):
+        raise ArgumentError(f"{name!r} is a masked array; pass its .filled(value) instead")
+    if isinstance(value, int) and value.bit_length() > 63:
+        value = _huge(value, name, dtype)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ArgumentError(f"{name!r} cannot be read as an array: {error}") from None
+    is_typed = isinstance(value, np.generic) or not isinstance(value, int | float | list | tuple)
+    if array.dtype.kind not in "biuf":
+        found = f"dtype {array.dtype}" if array is value or array.ndim else type(value).__name__
+        raise ArgumentError(f"{name!r} must be an array of real numbers, not {found}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted, copy=False)
+    if is_typed and not _is_lossless(array.dtype, wanted):
+        _warn(
+            f"{name!r} is converted from {array.dtype.name} to {wanted}, which can lose information"
+        )
+    elif not is_typed and not dtype.is_float and not np.array_equal(array, converted):
+        _warn(f"{name!r} is converted to {wanted}, which cannot hold its value")
+    return converted
+
+
+def _huge(value: int, name: str, dtype: DType) -> int | float:
+    """A Python integer beyond int64, as a number that NumPy takes."""
+    if dtype.is_float and value.bit_length() < 1024:
+        return float(value)
+    if -(1 << 63) <= value < 1 << 64:
+        return value
+    raise ArgumentError(
+        f"{name!r} is an integer of {value.bit_length()} bits, too large for {dtype}"
+    )
+
+
+def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    if source.kind in "iu" and target.kind == "f":
+        return source.itemsize < target.itemsize  # NumPy calls int64 to float64 safe
+    return bool(np.can_cast(source, target, "safe"))
+
+
+def _warn(message: str) -> None:
+    """Warns at the first line on the stack that is the user's."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
