@@ -1,0 +1,277 @@
+"""Measures the error of each builtin of the CPU backend against mpmath, as a Markdown table.
+
+    python benchmarks/accuracy.py [--samples N] [--no-fma] [NAME ...]
+    python benchmarks/accuracy.py --every-float [--no-fma] NAME ...
+
+The tests of the math library use the functions of this file too.
+"""
+
+import argparse
+import ctypes
+import itertools
+import math
+from functools import cache
+
+import llvmlite.binding as llvm
+import mpmath as mp
+import numpy as np
+import scipy.special
+
+from tcsched.codegen.llvm.ir import I64, PTR, Type, Value, Writer
+from tcsched.codegen.llvm.math import builtin
+from tcsched.codegen.llvm.target import Target
+from tcsched.expr.builtins import ARITY
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+HOST = Target(
+    llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+)
+SSE2 = Target(HOST.triple if HOST.is_x86 else "x86_64-unknown-linux-gnu", "x86-64", "")
+SCALARS = {np.float32: "float", np.float64: "double"}
+_library_numbers = itertools.count()
+
+
+def write_loop(name, type, target, last=None):
+    """`void run(ptr a, ptr b, ..., ptr out, i64 steps)`; `last` fixes the last argument."""
+    declarations = {}
+    writer = Writer(declarations)
+    pointers = [Value(writer, PTR, f"%p{k}") for k in range(ARITY[name] + (last is None))]
+    stride = max(type.lanes, 1)
+    with writer.loop(writer.const(0, I64), Value(writer, I64, "%steps")) as step:
+        *sources, out = [
+            writer.effect(PTR, f"getelementptr {type.scalar}, {pointer}, {step * stride}")
+            for pointer in pointers
+        ]
+        args = [writer.effect(type, f"load {type}, {source}, align 4") for source in sources]
+        args += [] if last is None else [writer.const(last, type)]
+        writer.line(f"store {builtin(name, args, target)}, {out}, align 4")
+    writer.line("ret void")
+    body = writer.finish(f"void @run({', '.join(map(str, pointers))}, i64 %steps)")
+    return "\n".join([*declarations.values(), body])
+
+
+def prepare(text, target):
+    """A target machine, and the module after the one pass that kernels get."""
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine, module
+
+
+@cache
+def _jit():
+    return llvm.create_lljit_compiler()
+
+
+def compiled(name, dtype, lanes=8, target=HOST, last=None):
+    """The builtin as a function of one-dimensional arrays."""
+    machine, module = prepare(write_loop(name, Type(SCALARS[dtype], lanes), target, last), target)
+    builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
+    builder.add_current_process().export_symbol("run")
+    library = builder.link(_jit(), f"accuracy{next(_library_numbers)}")
+    stride = max(lanes, 1)
+
+    def run(*args):
+        count = len(args[0])
+        arrays = [np.pad(np.asarray(arg, dtype), (0, -count % stride)) for arg in args]
+        arrays.append(np.empty_like(arrays[0]))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays), ctypes.c_int64)
+        signature(library["run"])(*[a.ctypes.data for a in arrays], len(arrays[0]) // stride)
+        return arrays[-1][:count]
+
+    return run
+
+
+def _erfcinv(c):
+    if c > 1:
+        return -_erfcinv(2 - c)
+    if c > 0.001:
+        return mp.erfinv(1 - c)
+    return mp.findroot(lambda x: mp.log(mp.erfc(x) / c), mp.sqrt(-mp.log(c)))
+
+
+def _erfcx(x):
+    if x > 1e6:
+        return (1 - 1 / (2 * x * x) + 3 / (4 * x**4)) / (x * mp.sqrt(mp.pi))
+    return mp.exp(x * x) * mp.erfc(x)
+
+
+def _next_after(a, b, dtype):
+    return mp.mpf(float(np.nextafter(dtype(a), dtype(b))))
+
+
+def _norm(*args):
+    return mp.norm(args)
+
+
+def _fmod(a, b):
+    return mp.sign(a) * mp.fmod(abs(a), abs(b))
+
+
+def _remainder(a, b):
+    with mp.workprec(2300):
+        return a - b * mp.nint(a / b)
+
+
+# Where mpmath has no function of the same name and meaning.
+TRUTH = {
+    "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
+    "copysign": lambda a, b: abs(a) * mp.sign(b),
+    "cyl_bessel_i0": lambda x: mp.besseli(0, x),
+    "cyl_bessel_i1": lambda x: mp.besseli(1, x),
+    "erfcinv": _erfcinv,
+    "erfcx": _erfcx,
+    "exp10": lambda x: 10**x,
+    "exp2": lambda x: 2**x,
+    "fdim": lambda a, b: max(a - b, 0),
+    "fdivide": mp.fdiv,
+    "fma": lambda a, b, c: a * b + c,
+    "fmax": max,
+    "fmin": min,
+    "fmod": _fmod,
+    "lgamma": lambda x: mp.loggamma(x).real,
+    "log2": lambda x: mp.log(x, 2),
+    "logb": lambda x: mp.frexp(x)[1] - 1,
+    "normcdf": mp.ncdf,
+    "normcdfinv": lambda p: -mp.sqrt(2) * _erfcinv(2 * p),
+    "pow": mp.power,
+    "rcbrt": lambda x: mp.sign(x) / mp.cbrt(abs(x)),
+    "remainder": _remainder,
+    "round": lambda x: mp.sign(x) * mp.floor(abs(x) + 0.5),
+    "rsqrt": lambda x: 1 / mp.sqrt(x),
+    "tgamma": mp.gamma,
+    "trunc": lambda x: mp.sign(x) * mp.floor(abs(x)),
+    "y0": lambda x: mp.bessely(0, x),
+    "y1": lambda x: mp.bessely(1, x),
+    **dict.fromkeys(("norm3d", "norm4d"), _norm),
+    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *args: 1 / _norm(*args)),
+}
+
+
+def domain(name, dtype):
+    """The open interval to sample: where the function is real, to a little past its overflow."""
+    info = np.finfo(dtype)
+    most, reach = float(info.max), 1.2 * math.log(info.max)
+    intervals = {
+        "acos asin atanh erfinv": (-1, 1),
+        "acosh": (1, most),
+        "cosh cyl_bessel_i0 cyl_bessel_i1 exp expm1 sinh": (-reach, reach),
+        "erfc normcdf": (-math.sqrt(2 * reach), math.sqrt(2 * reach)),
+        "erfcinv": (0, 2),
+        "erfcx": (-math.sqrt(reach), most),
+        "exp10": (-reach / math.log(10), reach / math.log(10)),
+        "exp2": (-reach / math.log(2), reach / math.log(2)),
+        "lgamma log log10 log2 rsqrt sqrt y0 y1": (0, most),
+        "log1p": (-1, most),
+        "normcdfinv": (0, 1),
+        "pow": (0, most),
+        "tgamma": (-reach / 4, reach / 4),
+    }
+    return next((ends for names, ends in intervals.items() if name in names.split()), (-most, most))
+
+
+def sample(name, dtype, count, seed=0):
+    """About `count` points: of every magnitude, of everyday size, and near the domain's ends."""
+    rng, info, part = np.random.default_rng(seed), np.finfo(dtype), count // 5
+    low, high = domain(name, dtype)
+
+    def draw():
+        sizes = np.exp2(rng.uniform(info.minexp - info.nmant, info.maxexp, part))
+        near = np.exp2(rng.uniform(-info.nmant, 0, part))
+        start, stop = max(low, -2000), min(high, 2000)
+        parts = [
+            sizes * rng.choice([-1, 1] if low < 0 else [1], part),
+            rng.uniform(max(low, -2), min(high, 2), part),
+            rng.uniform(max(low, -12), min(high, 12), part),
+            rng.uniform(start, stop, part),
+            np.choose(rng.integers(4, size=part), [start + near, stop - near, 1 + near, near]),
+        ]
+        return np.concatenate(parts).astype(dtype)
+
+    args = [draw() for _ in range(ARITY[name])]
+    if name == "pow":  # exponents that spread the results over the whole range
+        with np.errstate(all="ignore"):
+            args[1] = (rng.uniform(-1.2, 1.2, 5 * part) * info.maxexp / np.log2(args[0])).astype(
+                dtype
+            )
+    keep = (low < args[0]) & (args[0] < high) & np.isfinite(args[-1]) & (args[-1] != 0)
+    return [arg[keep] for arg in args]
+
+
+def exact_values(name, dtype, args):
+    function = TRUTH.get(name) or getattr(mp, name, lambda a, b: _next_after(a, b, dtype))
+    with mp.workprec(120):
+        return [
+            mp.mpf(function(*[mp.mpf(float(x)) for x in point]))
+            for point in zip(*args, strict=True)
+        ]
+
+
+def ulp_errors(values, exact):
+    """The distances in units of the last place. Infinity counts as the next power of two."""
+    info = np.finfo(values.dtype)
+    beyond, errors = mp.ldexp(1, info.maxexp), []
+    for value, truth in zip(values.tolist(), exact, strict=True):
+        if math.isnan(value):
+            errors.append(math.inf)
+            continue
+        value, truth = (max(-beyond, min(beyond, x)) for x in (value, truth))
+        exponent = min(mp.frexp(truth)[1], info.maxexp) - 1 if truth else info.minexp
+        errors.append(float(mp.ldexp(abs(value - truth), info.nmant - max(exponent, info.minexp))))
+    return np.array(errors)
+
+
+def sampled_error(name, dtype, count, target):
+    args = sample(name, dtype, count)
+    values = compiled(name, dtype, target=target)(*args)
+    return ulp_errors(values, exact_values(name, dtype, args)).max()
+
+
+def exhaustive_error(name, target):
+    """The worst error over all 2**32 floats, against NumPy's or SciPy's float64 result."""
+    run = compiled(name, np.float32, target=target)
+    truth = getattr(np, name, None) or getattr(scipy.special, name)
+    worst, beyond, chunk = 0.0, 2.0**128, 1 << 16
+    offsets = np.arange(chunk, dtype=np.uint32)
+    for start in range(0, 1 << 32, chunk):
+        x = (offsets + start).view(np.float32)
+        with np.errstate(all="ignore"):
+            values, exact = run(x).astype(float), truth(x.astype(float))
+        values, exact = values.clip(-beyond, beyond), exact.clip(-beyond, beyond)
+        if (np.isnan(values) != np.isnan(exact)).any():
+            return math.inf
+        binade = (exact.view(np.int64) & 0x7FF << 52).view(float).clip(2.0**-126, 2.0**127)
+        worst = np.fmax.reduce(abs(values - exact) / binade, initial=worst)
+    return worst * 2**23
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: every builtin")
+    parser.add_argument("--samples", type=int, default=5000)
+    parser.add_argument("--no-fma", action="store_true", help="compile for plain SSE2 (x86 only)")
+    parser.add_argument("--every-float", action="store_true", help="minutes for each NAME")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(ARITY):
+        parser.error(f"not a builtin: {', '.join(sorted(unknown))}")
+    target = SSE2 if options.no_fma else HOST
+    if options.every_float:
+        for name in options.names:
+            print(f"{name}: {exhaustive_error(name, target):.2f} ulp", flush=True)
+        return
+    print("| builtin | float | double |\n| --- | ---: | ---: |")
+    for name in options.names or sorted(ARITY):
+        single, double = (sampled_error(name, dtype, options.samples, target) for dtype in SCALARS)
+        print(f"| `{name}` | {single:.1f} | {double:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""The builtins as LLVM instructions, for a float or a double with any number of lanes.
+
+Nothing here traps, whatever a lane holds, and no lane's result depends on another lane.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tcsched.codegen.llvm.ir import Value
+from tcsched.codegen.llvm.math import exponential, library, logarithm, special, trigonometric
+from tcsched.codegen.llvm.math.pieces import Emitter, constant, in_double
+from tcsched.codegen.llvm.target import Target
+
+
+def builtin(name: str, args: Sequence[Value], target: Target) -> Value:
+    """Emits a function of `builtins.ARITY`. The arguments and the result have one type."""
+    return _EMITTERS[name](target, *args)
+
+
+def _intrinsic(name: str) -> Emitter:
+    return lambda target, first, *others: Value.intrinsic(first, name, *others)
+
+
+def _from_library(name: str) -> Emitter:
+    return lambda target, *args: library.call(name, *args)
+
+
+def _extreme(relation: str, intrinsic: str) -> Emitter:
+    """fmax or fmin. x86's instruction gives its second operand if either is NaN."""
+
+    def emit(target: Target, a: Value, b: Value) -> Value:
+        if not target.is_x86:
+            return a.intrinsic(intrinsic, b)
+        if constant(a) is not None:
+            a, b = b, a
+        chosen, known = a.compare(relation, b).select(a, b), constant(b)
+        if known is not None and not math.isnan(known):
+            return chosen
+        return b.compare("uno", b).select(a, chosen)
+
+    return emit
+
+
+_EMITTERS: dict[str, Emitter] = {
+    **{
+        name: _intrinsic(name)
+        for name in ("ceil", "copysign", "fabs", "floor", "fma", "round", "sqrt", "trunc")
+    },
+    **{name: _from_library(name) for name in library.BOTH_WIDTHS},
+    **{name: in_double(_from_library(name)) for name in library.DOUBLE_ONLY},
+    "fdim": lambda target, a, b: (a <= b).select(0.0, a - b),
+    "fdivide": lambda target, a, b: a / b,
+    "fmax": _extreme(">", "maximumnum"),
+    "fmin": _extreme("<", "minimumnum"),
+    "rsqrt": lambda target, x: 1.0 / x.intrinsic("sqrt"),
+    "cosh": exponential.cosh,
+    "erf": exponential.erf,
+    "exp": exponential.exp,
+    "exp10": exponential.exp10,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "sinh": exponential.sinh,
+    "tanh": exponential.tanh,
+    "log": logarithm.log,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "log2": logarithm.log2,
+    "pow": logarithm.power,
+    "cos": trigonometric.cos,
+    "cospi": trigonometric.cospi,
+    "sin": trigonometric.sin,
+    "sinpi": trigonometric.sinpi,
+    "cyl_bessel_i0": in_double(special.cyl_bessel_i0),
+    "cyl_bessel_i1": in_double(special.cyl_bessel_i1),
+    "erfcinv": in_double(special.erfcinv),
+    "erfcx": in_double(special.erfcx),
+    "erfinv": in_double(special.erfinv),
+    "normcdf": in_double(special.normcdf),
+    "normcdfinv": in_double(special.normcdfinv),
+    "rcbrt": in_double(special.rcbrt),
+    **dict.fromkeys(("hypot", "norm3d", "norm4d"), in_double(special.norm)),
+    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), in_double(special.reciprocal_norm)),
+}
