@@ -1,0 +1,92 @@
+"""The layouts of NumPy arrays, and the allocation of results."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from tcsched.codegen.signature import Array, as_array
+from tcsched.errors import ArgumentError
+from tcsched.expr.types import DType
+
+Arrays = tuple[Array, ...]
+Shape = tuple[int, ...]
+
+# An array's data pointer follows the object header. PyArray_DATA, which every extension
+# inlines, makes that a part of NumPy's ABI.
+DATA_OFFSET = object.__basicsize__
+
+_ALIGNMENT, _ALIGN_FROM = 64, 64 << 10
+
+
+def layouts(values: Sequence[Any]) -> tuple[Hashable, ...]:
+    """All that a call's checks depend on, with None for whatever is not a plain array."""
+    found = []
+    for value in values:  # faster than a comprehension, before Python 3.12
+        found.append((value.shape, value.strides, value.dtype) if type(value) is ndarray else None)
+    return tuple(found)
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
+def element_strides(array: Array) -> Shape:
+    return tuple([stride // array.itemsize for stride in array.strides])
+
+
+def same_addresses(shape: Shape, a: Shape, b: Shape) -> bool:
+    """Whether two sets of strides put every element in the same place."""
+    return 0 in shape or all(
+        x == y or extent == 1 for extent, x, y in zip(shape, a, b, strict=True)
+    )
+
+
+def addressable(array: Array) -> Array:
+    """The array, or a copy if its strides are not whole elements, as in a field of records."""
+    if array.flags.forc:
+        return array
+    steps = [step for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return array.copy() if any(step % array.itemsize for step in steps) else array
+
+
+def as_input(value: Any, name: str, dtype: DType) -> Array:
+    """`value` as an array that machine code can read."""
+    return addressable(as_array(value, name, dtype))
+
+
+def stand_in(value: Any, name: str, dtype: DType) -> Any:
+    """For a shape, an array of that shape that takes no memory. Anything else stays as it is."""
+    if not isinstance(value, tuple):
+        return value
+    try:
+        return np.broadcast_to(np.zeros((), dtype.numpy), value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the tuple for {name!r} is not a shape: {error}") from None
+
+
+def allocator(name: str, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """A function that makes row-major arrays with any contents."""
+    size = math.prod(shape) * dtype.itemsize
+    if 0 < size < _ALIGN_FROM:
+        return partial(np.empty, shape, dtype)
+
+    def allocate() -> Array:
+        try:
+            if not size:
+                return np.empty(shape, dtype)
+            # A vector store that straddles two cache lines costs as much as two.
+            block = np.empty(min(size + _ALIGNMENT, sys.maxsize), np.uint8)
+        except (ValueError, MemoryError):
+            raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}") from None
+        address = ctypes.c_size_t.from_address(id(block) + DATA_OFFSET).value
+        return ndarray(shape, dtype, block, -address % _ALIGNMENT)
+
+    return allocate

@@ -1,0 +1,65 @@
+"""Calls machine code on NumPy arrays, through the builtin that is written in entry.ll."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from string import Template
+
+from tcsched.codegen.llvm import abi
+from tcsched.runtime import jit, pool
+from tcsched.runtime.arrays import DATA_OFFSET, Arrays
+from tcsched.runtime.lock import COMPILING
+
+Run = Callable[[Arrays, Arrays], None]
+
+
+def source() -> str:
+    text = Path(__file__).with_name("entry.ll").read_text()
+    return Template(text).substitute(data_offset=DATA_OFFSET)
+
+
+@cache
+def _builtin() -> Callable[[bytes, Arrays, Arrays], int]:
+    library = jit.load(source(), ["tcsched_method"])
+    library.detach()
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    builtin: Callable[[bytes, Arrays, Arrays], int]
+    builtin = create(library["tcsched_method"], None, None)
+    return builtin
+
+
+class NativeCode:
+    """A loaded kernel. It stays mapped while this object or a result of `bind` is alive."""
+
+    def __init__(self, module: abi.Module) -> None:
+        self.module = module
+        with COMPILING:
+            self._enter = _builtin()
+            uses_pool = f"@{abi.PARALLEL}" in module.text
+            self._library = jit.load(module.text, [abi.ENTRY], pool.symbols() if uses_pool else {})
+
+    def bind(self, values: Mapping[str, int]) -> Run:
+        """The kernel with its variables set, as a function of tuples of inputs and outputs.
+
+        That function checks nothing: each item must be an ndarray with the expected layout.
+        """
+        variables = [values[name] for name in self.module.variables]
+        words = struct.pack(f"Q{len(variables)}q", self._library[abi.ENTRY], *variables)
+        enter = self._enter
+
+        def run(inputs: Arrays, outputs: Arrays) -> None:
+            if status := enter(words, inputs, outputs):
+                raise self._failure(status)
+
+        return run
+
+    def _failure(self, status: int) -> Exception:
+        if status == abi.OUT_OF_MEMORY:
+            return MemoryError("there is not enough memory for the kernel's temporaries")
+        tensor = self.module.checked[status - abi.BAD_SUBSCRIPT]
+        return IndexError(f"a subscript of {tensor!r} is out of range")

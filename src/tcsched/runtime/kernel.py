@@ -1,0 +1,143 @@
+"""A compiled loop nest."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+from tcsched.codegen.signature import Signature
+from tcsched.errors import ArgumentError
+from tcsched.expr import arith
+from tcsched.expr.nodes import Var
+from tcsched.expr.stage import Program
+from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.schedule import Schedule
+from tcsched.runtime.arrays import Arrays, addressable, as_input, layouts, stand_in
+from tcsched.runtime.backends import backend_for
+from tcsched.runtime.call import Call, Results
+from tcsched.runtime.lock import COMPILING
+from tcsched.runtime.table import remember
+
+_PROFILE_SECONDS, _PROFILE_CALLS = 0.1, 3
+
+
+class Kernel:
+    """A loop nest, as it was scheduled when the kernel was made, compiled for a target.
+
+    `tc.build` and `Op.compile` make one. An Op also says which integer inputs it has `fixed` to
+    a value, and which tensors are `unreset`: their first statement is a reduction without `!`.
+    """
+
+    def __init__(
+        self,
+        nest: LoopNest,
+        target: str = "cpu",
+        *,
+        fixed: Mapping[str, int] | None = None,
+        unreset: Collection[str] = (),
+    ) -> None:
+        make_backend = backend_for(target)
+        self._nest = nest.copy()
+        program = self._nest.program
+        self._target = target
+        self._signature = Signature(program.inputs, program.outputs, program.sizes)
+        self._results = _results(program, self._signature, unreset)
+        self._fixed = dict(fixed or {})
+        self._calls: dict[Hashable, Call] = {}
+        self._checked_sizes: dict[Hashable, None] = {}
+        with COMPILING:
+            self._backend = make_backend(self._nest.lower(), program.accumulated)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(buffer.name for buffer in self._signature.inputs)
+        outputs = ", ".join(buffer.name for buffer in self._signature.outputs)
+        return f"<Kernel ({inputs}) -> ({outputs}) for {self._target!r}>"
+
+    @property
+    def schedule(self) -> Schedule:
+        """The steps that gave this kernel its loops."""
+        return self._nest.schedule
+
+    @property
+    def source(self) -> str:
+        """The LLVM IR; for the reference target, the statements that it runs."""
+        return self._backend.source
+
+    def __call__(self, /, *inputs: Any, outputs: Any = None, **named: Any) -> Any:
+        """Runs the kernel. Inputs go by position or by name, and so do sizes that no shape fixes.
+
+        One result comes bare and several as a tuple. `outputs=` is written in place and returned.
+        """
+        call = None if named or self._fixed else self._calls.get(layouts(inputs))
+        if call is None:
+            inputs, call = self._resolve(inputs, named)
+        return call.fresh(inputs) if outputs is None else call.into(inputs, outputs)
+
+    def prepare_outputs(self, /, *inputs: Any, **named: Any) -> Any:
+        """New arrays for `outputs=`, from the arguments of a call; shapes may stand for arrays.
+
+        The inputs can be left out if the outputs' sizes are constant or are given by name.
+        """
+        signature = self._signature
+        dtypes = {buffer.name: buffer.dtype for buffer in signature.inputs}
+        shapes = [extent for buffer in signature.outputs for extent in buffer.shape]
+        needed = {var.name for extent in shapes for var in extent.variables}
+        if not inputs and dtypes.keys().isdisjoint(named) and needed <= named.keys():
+            given = tuple(var for var in signature.sizes if var.name in named)
+            signature = Signature((), signature.outputs, given)
+        arrays = [*map(stand_in, inputs, dtypes, dtypes.values()), *inputs[len(dtypes) :]]
+        named |= {key: stand_in(named[key], key, dtypes[key]) for key in named.keys() & dtypes}
+        _, sizes = signature.bind(arrays, named)
+        outputs = tuple([make() for make in self._results.allocators(sizes)])
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def profile(self, /, *inputs: Any, **named: Any) -> float:
+        """The median seconds of a call into existing outputs, over about a tenth of a second."""
+        arrays, call = self._resolve(inputs, named)
+        outputs = call.allocate()
+        call.into(arrays, outputs)
+        times: list[float] = []
+        end = time.perf_counter() + _PROFILE_SECONDS
+        while (start := time.perf_counter()) < end or len(times) < _PROFILE_CALLS:
+            call.into(arrays, outputs)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def _resolve(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Arrays, Call]:
+        """The arguments as arrays, and the call that runs on any arrays laid out like them."""
+        buffers = self._signature.inputs
+        key: Hashable
+        if named or len(inputs) != len(buffers):
+            bound, sizes = self._signature.bind(inputs, named)
+            arrays = tuple(map(addressable, bound))
+            key = (layouts(arrays), frozenset(sizes.items()))
+        else:
+            pairs = zip(inputs, buffers, strict=True)
+            arrays = tuple([as_input(value, b.name, b.dtype) for value, b in pairs])
+            key, sizes = layouts(arrays), None
+        call = remember(self._calls, key, lambda: self._new_call(arrays, sizes))
+        if self._fixed:
+            self._check_fixed(arrays)
+        return arrays, call
+
+    def _new_call(self, arrays: Arrays, known: dict[Var, int] | None) -> Call:
+        sizes = self._signature.bind(arrays, {})[1] if known is None else known
+        key = frozenset(sizes.items())
+        remember(self._checked_sizes, key, lambda: self._nest.check_sizes(sizes))
+        return Call(self._backend, self._results, arrays, sizes)
+
+    def _check_fixed(self, arrays: Arrays) -> None:
+        for buffer, array in zip(self._signature.inputs, arrays, strict=True):
+            if buffer.name in self._fixed and int(array) != self._fixed[buffer.name]:
+                raise ArgumentError(
+                    f"this kernel was compiled for {buffer.name}={self._fixed[buffer.name]}, "
+                    f"not {int(array)}; compile another, or call the Op"
+                )
+
+
+def _results(program: Program, signature: Signature, unreset: Collection[str]) -> Results:
+    first = {s.target.name: s.reducer for s in reversed(program.stages) if s.reducer is not None}
+    neutral = {b.name: arith.neutral(first[b.name], b.dtype).value for b in program.accumulated}
+    return Results(signature, neutral, {name: f"{first[name]}=" for name in (*neutral, *unreset)})

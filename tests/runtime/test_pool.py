@@ -1,0 +1,147 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tcsched.codegen.llvm.target import Target
+from tcsched.runtime import jit, pool
+from tcsched.runtime.entry import NativeCode
+from tcsched.runtime.machine import host
+from tests.runtime.modules import RANGES, assert_covers, parallel_module, run_script
+
+COUNTS = [0, 1, 2, 3, 7, 64, 1000, 2**32 + 5, 2**63 - 1]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def with_threads(threads, script):
+    imports = "from tests.runtime.modules import *; import signal, threading, time\nif True:\n"
+    return run_script(imports + script, TCSCHED_NUM_THREADS=str(threads))
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_ranges_cover_the_count_once(count):
+    code = NativeCode(RANGES)
+    for _ in range(50):
+        assert_covers(code, count)
+
+
+@pytest.mark.parametrize("threads", [1, 23])
+def test_every_thread_takes_part_whether_it_was_spinning_or_asleep(threads):
+    script = f"""
+        code = NativeCode(RANGES)
+        for pause in [0, 0, 0.0001, 0.02]:
+            time.sleep(pause)
+            ids = meeting({threads}, "%id = call i64 @pthread_self() store i64 %id, ptr %mine",
+                          "declare i64 @pthread_self()")
+            assert len(set(ids)) == {threads} and threading.get_ident() in ids
+            for count in {COUNTS}:
+                assert_covers(code, count)
+        print("done")
+    """
+    assert with_threads(threads, script) == "done"
+
+
+def test_calls_from_several_threads_at_once():
+    code = NativeCode(RANGES)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda count: assert_covers(code, count), range(1000)))
+
+
+def test_nested_calls():
+    inner = RANGES.text.partition("define internal void @task")[2]
+    module = parallel_module(
+        extra=f"define internal void @inner{inner}",
+        on_range="""
+          %size = sub i64 %end, %begin
+          call void @tcsched_parallel(ptr @inner, ptr %out, i64 %size)""",
+    )
+    out = np.zeros(1 << 16, np.int64)
+    NativeCode(module).bind({"count": 500})((), (out,))
+    assert (out[2::2] - out[1:-1:2]).sum() == 500
+
+
+def test_a_task_that_gives_up_leaves_nothing_for_the_next_call():
+    quitter = NativeCode(parallel_module(on_range="ret void\n unreached:"))
+    code = NativeCode(RANGES)
+    for count in range(1, 40):
+        quitter.bind({"count": 1000})((), (np.zeros(1),))
+        assert_covers(code, count)
+
+
+def test_workers_have_a_large_stack_and_the_default_rounding():
+    upward = 0x800 if host().target.is_x86 else 0x400000
+    script = f"""
+        import ctypes
+        code, libm = NativeCode(RANGES), ctypes.CDLL(None)
+        assert libm.fesetround({upward}) == 0
+        assert_covers(code, 10)
+        libm.fesetround(0)
+        print(meeting(3, '''
+            %big = alloca [2000000 x i8]
+            call void @llvm.memset.p0.i64(ptr %big, i8 1, i64 2000000, i1 true)
+            %one = load volatile i8, ptr %big
+            %x = uitofp i8 %one to double
+            %sum = fadd double %x, 0x3000000000000000
+            %same = fcmp oeq double %sum, 1.0
+            %word = zext i1 %same to i64
+            store i64 %word, ptr %mine'''))
+    """
+    assert with_threads(3, script) == "[1, 1, 1]"
+
+
+@linux_only
+def test_workers_start_late_then_sleep_with_signals_blocked():
+    script = """
+        code, before = NativeCode(RANGES), set(os.listdir("/proc/self/task"))
+        assert_covers(code, 1)
+        assert set(os.listdir("/proc/self/task")) == before
+        meeting(4)
+        workers = set(os.listdir("/proc/self/task")) - before
+        for worker in workers:
+            while "S (sleeping)" not in (status := Path(f"/proc/{worker}/status").read_text()):
+                time.sleep(0.001)
+            blocked = int(status.split("SigBlk:")[1].split()[0], 16)
+            assert blocked >> (signal.SIGINT - 1) & 1
+        print(len(workers), signal.SIGINT in signal.pthread_sigmask(signal.SIG_BLOCK, []))
+    """
+    assert with_threads(4, script) == "3 False"
+
+
+def test_a_child_forked_during_calls_and_compilations_gets_its_own_workers():
+    script = """
+        def call(run=NativeCode(parallel_module()).bind({"count": 100})):
+            while True:
+                run((), (np.zeros(1),))
+
+        def compile():
+            for n in range(10**6):
+                NativeCode(parallel_module(extra=f"; {os.getpid()} {n}"))
+                time.sleep(0.001)
+
+        for job in call, compile:
+            threading.Thread(target=job, daemon=True).start()
+        for _ in range(5):
+            time.sleep(0.01)
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                meeting(3)
+                assert_covers(NativeCode(RANGES), 100)
+                os._exit(0)
+            print(os.waitpid(child, 0)[1], end="", flush=True)
+    """
+    assert with_threads(3, script) == "00000"
+
+
+@pytest.mark.parametrize(
+    ("triple", "pause"),
+    [
+        ("x86_64-unknown-linux-gnu", "pause"),
+        ("x86_64-apple-darwin", "pause"),
+        ("aarch64-unknown-linux-gnu", "isb"),
+        ("arm64-apple-darwin", "isb"),
+    ],
+)
+def test_the_pool_compiles_for_every_platform(triple, pause):
+    target = Target(triple, "", "")
+    assert f"\t{pause}" in jit.assembly(pool.source(target), target)
