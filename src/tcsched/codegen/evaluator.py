@@ -278,22 +278,17 @@ class SimpleIREvaluator:
     """
 
     def __init__(self, nest_or_stmt: LoopNest | Stmt | Function) -> None:
-        from tcsched.loopnest.nest import LoopNest
-
         self._nest: LoopNest | None = None
         self._accumulated: tuple[Buffer, ...] = ()
-        if isinstance(nest_or_stmt, LoopNest):
-            self._nest = nest_or_stmt.copy()
-            self._function = self._nest.lower()
-            self._accumulated = self._nest.program.accumulated
-        elif isinstance(nest_or_stmt, Function):
+        if isinstance(nest_or_stmt, Function):
             self._function = nest_or_stmt
         elif isinstance(nest_or_stmt, Stmt):
             self._function = _as_function(nest_or_stmt)
             self._accumulated = self._function.outputs
         else:
-            found = type(nest_or_stmt).__name__
-            raise ArgumentError(f"SimpleIREvaluator takes a LoopNest or a statement, not {found}")
+            self._nest = _snapshot(nest_or_stmt)
+            self._function = self._nest.lower()
+            self._accumulated = self._nest.program.accumulated
         sizes = _free_variables(self._function) | set(
             self._nest.program.sizes if self._nest else ()
         )
@@ -312,6 +307,15 @@ class SimpleIREvaluator:
             results = self._signature.check_outputs(outputs, sizes)
         evaluate(self._function, inputs, results, sizes, accumulated=self._accumulated)
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _snapshot(nest: object) -> LoopNest:
+    from tcsched.loopnest.nest import LoopNest  # brings in isl, which statements do not need
+
+    if not isinstance(nest, LoopNest):
+        found = type(nest).__name__
+        raise ArgumentError(f"SimpleIREvaluator takes a LoopNest or a statement, not {found}")
+    return nest.copy()
 
 
 def _as_function(stmt: Stmt) -> Function:

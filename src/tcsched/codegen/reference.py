@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 from ctypes import c_float
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from math import copysign, inf, isfinite, isinf, nan
 from typing import Any
 
@@ -99,10 +99,10 @@ def builtin(name: str, dtype: DType) -> Operation:
     if name in _FROM_SCIPY:
         import scipy.special
 
-        origin, correction = _FROM_SCIPY[name]
-        special, fit = getattr(scipy.special, origin), _fit(dtype)
-        return lambda x: fit(correction(special, x))
-    function, fit = _OWN.get(name) or getattr(np, name), _fit(dtype)
+        function: Operation = partial(_FROM_SCIPY[name], scipy.special)
+    else:
+        function = _OWN.get(name) or getattr(np, name)
+    fit = _fit(dtype)
     return lambda *args: fit(function(*args))
 
 
@@ -154,6 +154,7 @@ _OWN: dict[str, Operation] = {
     "logb": _logb,
     "norm3d": math.hypot,
     "norm4d": math.hypot,
+    "pow": np.float_power,  # np.power takes x ** 0.5 as sqrt, which differs at -0 and -inf
     "rcbrt": lambda x: 1 / np.cbrt(x),
     "remainder": lambda a, b: math.remainder(a, b) if b and not isinf(a) else nan,
     "rhypot": _reciprocal_norm,
@@ -166,31 +167,44 @@ _OWN: dict[str, Operation] = {
 
 
 def _unscaled(scaled: Operation, x: float) -> Any:
-    """I0 or I1. SciPy's own overflow early, with exp(x)."""
-    half = np.exp(abs(x) / 2)
-    return copysign(inf, scaled(copysign(1, x))) if isinf(half) else scaled(x) * half * half
+    """I0 or I1 of x >= 0. SciPy's own overflow early, with exp(x)."""
+    half = np.exp(x / 2)
+    return inf if isinf(half) else scaled(x) * half * half
 
 
-def _gamma(gamma: Operation, x: float) -> Any:
+def _gamma(special: Any, x: float) -> Any:
     if x < 0 and (isinf(x) or x == int(x)):
         return nan
-    return gamma(x) if x else copysign(inf, x)
+    return special.gamma(x) if x else copysign(inf, x)
 
 
-# SciPy's name, and how to call it so that special values come out as in C.
-_FROM_SCIPY: dict[str, tuple[str, Operation]] = {
-    **{name: (name, operator.call) for name in ("erf", "erfc", "erfcinv", "erfcx", "erfinv")},
-    "normcdf": ("ndtr", operator.call),
-    "normcdfinv": ("ndtri", operator.call),
-    "cyl_bessel_i0": ("i0e", _unscaled),
-    "cyl_bessel_i1": ("i1e", _unscaled),
-    "j0": ("j0", lambda f, x: 0.0 if isinf(x) else f(x)),
-    "j1": ("j1", lambda f, x: copysign(0, x) if isinf(x) else f(x)),
-    "y0": ("y0", lambda f, x: 0.0 if x == inf else f(x)),
-    "y1": ("y1", lambda f, x: 0.0 if x == inf else f(x)),
-    "lgamma": (
-        "gammaln",
-        lambda f, x: -np.log(abs(x)) if abs(x) < 1e-20 else inf if isinf(x) else f(x),
-    ),
-    "tgamma": ("gamma", _gamma),
+def _log_gamma(special: Any, x: float) -> Any:
+    if abs(x) < 1e-20:  # where SciPy's overflows on the way
+        return -np.log(abs(x))
+    return inf if isinf(x) else special.gammaln(x)
+
+
+def _erfcinv(special: Any, c: float) -> Any:
+    if 0 < c < 1e-300:  # SciPy's halves its argument, which would round a subnormal
+        return -special.ndtri_exp(math.log(c) - math.log(2)) / math.sqrt(2)
+    return special.erfcinv(c)
+
+
+# Each takes the module scipy.special, and makes special values come out as in C.
+_FROM_SCIPY: dict[str, Operation] = {
+    "cyl_bessel_i0": lambda special, x: _unscaled(special.i0e, abs(x)),
+    "cyl_bessel_i1": lambda special, x: copysign(_unscaled(special.i1e, abs(x)), x),
+    "erf": lambda special, x: special.erf(x),
+    "erfc": lambda special, x: special.erfc(x),
+    "erfcinv": _erfcinv,
+    "erfcx": lambda special, x: special.erfcx(x),
+    "erfinv": lambda special, x: copysign(special.erfinv(x), x),
+    "j0": lambda special, x: 0.0 if isinf(x) else special.j0(x),
+    "j1": lambda special, x: copysign(0, x) if isinf(x) else special.j1(x),
+    "lgamma": _log_gamma,
+    "normcdf": lambda special, x: special.ndtr(x),
+    "normcdfinv": lambda special, x: special.ndtri(x),
+    "tgamma": _gamma,
+    "y0": lambda special, x: 0.0 if x == inf else special.y0(x),
+    "y1": lambda special, x: 0.0 if x == inf else special.y1(x),
 }

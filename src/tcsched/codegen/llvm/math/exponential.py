@@ -10,26 +10,17 @@ from tcsched.codegen.llvm.math.pieces import (
     LN2,
     LN10,
     at_most,
-    bits,
     by_width,
     clamp,
     fabs,
     fitted,
     format_of,
-    from_bits,
     madd,
     polynomial,
     split,
+    steps,
 )
 from tcsched.codegen.llvm.target import Target
-
-
-def _steps(x: Value, step: Fraction, shift: int = 0) -> tuple[Value, Value]:
-    """The integer n nearest to x / step, and 2 ** (n + shift)."""
-    layout = format_of(x)
-    rounder = layout.rounder + layout.bias + shift
-    rounded = madd(x, float(1 / step), rounder)
-    return rounded - rounder, from_bits(bits(rounded) << layout.fraction_bits)
 
 
 def _remainder(x: Value, n: Value, step: Fraction) -> Value:
@@ -50,7 +41,7 @@ def exp(target: Target, x: Value) -> Value:
     """
     limit = float(2 * LN2 * format_of(x).bias)
     x = clamp(target, x, -limit, limit)
-    n, power = _steps(x, 2 * LN2)
+    n, power = steps(x, 2 * LN2)
     r = _remainder(x, n, 2 * LN2)
     root = madd(fitted(r, EXP_HALF), r, 1.0) * power
     return root * root
@@ -58,28 +49,28 @@ def exp(target: Target, x: Value) -> Value:
 
 def _scaled_exp(r: Value, n: Value) -> Value:
     """exp(r) * 2 ** n, scaled in two steps. Unlike a square, it is exact when r is 0."""
-    half, first = _steps(n, Fraction(2))
-    _, second = _steps(n - half, Fraction(1))
+    half, first = steps(n, Fraction(2))
+    _, second = steps(n - half, Fraction(1))
     return madd(_small_expm1(r), first, first) * second
 
 
 def exp2(target: Target, x: Value) -> Value:
     limit = 1.5 * format_of(x).bias
     x = clamp(target, x, -limit, limit)
-    n, _ = _steps(x, Fraction(1))
+    n, _ = steps(x, Fraction(1))
     return _scaled_exp((x - n) * float(LN2), n)
 
 
 def exp10(target: Target, x: Value) -> Value:
     limit = 0.45 * format_of(x).bias
     x = clamp(target, x, -limit, limit)
-    n, _ = _steps(x, LN2 / LN10)
+    n, _ = steps(x, LN2 / LN10)
     return _scaled_exp(_remainder(x, n, LN2 / LN10) * float(LN10), n)
 
 
 def _quarter_exp(x: Value, less: float) -> Value:
     """(exp(x) - less) / 4, which is finite a little beyond where sinh and cosh overflow."""
-    n, power = _steps(x, LN2, shift=-2)
+    n, power = steps(x, LN2, shift=-2)
     return madd(_small_expm1(_remainder(x, n, LN2)), power, power - less / 4)
 
 
@@ -114,7 +105,7 @@ def tanh(target: Target, x: Value) -> Value:
     One part of ln 2 is enough: its error grows with x, but tanh flattens faster.
     """
     x = clamp(target, x, -20.0, 20.0)
-    n, power = _steps(x, LN2 / 2)
+    n, power = steps(x, LN2 / 2)
     r = madd(n, -float(LN2 / 2), x)
     doubled = [c * 2.0**k for k, c in enumerate((1.0, *EXPM1[x.type.scalar]), 1)]
     q = madd(r * polynomial(r, doubled), power, -(1.0 - power))
@@ -125,6 +116,6 @@ def erf(target: Target, x: Value) -> Value:
     """-expm1(log(erfc(|x|))): one polynomial serves the whole range, with no selection."""
     a = at_most(target, fabs(x), by_width(x, 4.0, 6.0))
     exponent = madd(a, fitted(a, ERF | ERF_WIDE), -a)
-    n, power = _steps(exponent, LN2)
+    n, power = steps(exponent, LN2)
     r = madd(n, -float(LN2), exponent)
     return madd(_small_expm1(r), power, power - 1.0).intrinsic("copysign", x)

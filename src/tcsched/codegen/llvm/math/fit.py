@@ -107,6 +107,21 @@ FITS = {
         lambda z: 2 * (mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
         lambda z: z / 2,
     ),
+    "POW_LOG2": Fit(
+        "log2((1 + s) / (1 - s)) = s P(z), z = s^2, as precisely as a float pow needs",
+        {"double": 5},
+        0,
+        0.02944,
+        lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) / mp.ln2,
+    ),
+    "POW_EXP2": Fit(
+        "2^r = 1 + r P(r), likewise",
+        {"double": 7},
+        -0.5,
+        0.5,
+        lambda r: (2**r - 1) / r,
+        lambda r: r / 2**r,
+    ),
     "SIN": Fit(
         "sin(r) = r (1 + z P(z)), z = r^2",
         _both(3, 6),

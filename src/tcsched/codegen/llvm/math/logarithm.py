@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.math import library
-from tcsched.codegen.llvm.math.coefficients import ATANH, LOG1P
-from tcsched.codegen.llvm.math.exponential import exp
+from tcsched.codegen.llvm.math.coefficients import ATANH, LOG1P, POW_EXP2, POW_LOG2
 from tcsched.codegen.llvm.math.pieces import (
     LN2,
     LN10,
     bits,
     by_width,
+    clamp,
     constant,
     fabs,
     fitted,
@@ -21,12 +22,13 @@ from tcsched.codegen.llvm.math.pieces import (
     from_bits,
     madd,
     split,
+    steps,
 )
 from tcsched.codegen.llvm.target import Target
 
 
 def _decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:
-    """(e, log(m)) for a positive, finite x = m * 2 ** e, with m within a factor sqrt(2) of 1."""
+    """(e, f) for a positive, finite x = (1 + f) * 2 ** e, with sqrt(1/2) <= 1 + f < sqrt(2)."""
     layout = format_of(x)
     width, integers = layout.fraction_bits, 2.0**layout.fraction_bits
     offset = x.like(integers + layout.bias)
@@ -40,10 +42,14 @@ def _decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:
     f = from_bits((shifted & (1 << width) - 1) + (one - gap)) - 1.0
     # As the low bits of a float, because AVX2 cannot convert 64-bit integers.
     e = from_bits(shifted.instruction("lshr", width) | one + (width << width)) - offset
-    if x.type.scalar == "float":
-        return e, madd(f * f, fitted(f, LOG1P), f)
+    return e, f
+
+
+def _small_log1p(f: Value) -> Value:
+    if f.type.scalar == "float":
+        return madd(f * f, fitted(f, LOG1P), f)
     s = f / (f + 2.0)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f
-    return e, madd(s, madd(s * s, fitted(s * s, ATANH), -f), f)
+    return madd(s, madd(s * s, fitted(s * s, ATANH), -f), f)
 
 
 def _with_edges(x: Value, result: Value) -> Value:
@@ -54,27 +60,29 @@ def _with_edges(x: Value, result: Value) -> Value:
 
 
 def log(target: Target, x: Value) -> Value:
-    e, rest = _decompose(x)
-    return _with_edges(x, madd(e, float(LN2), rest))
+    e, f = _decompose(x)
+    return _with_edges(x, madd(e, float(LN2), _small_log1p(f)))
 
 
 def log2(target: Target, x: Value) -> Value:
-    e, rest = _decompose(x)
-    return _with_edges(x, madd(rest, float(1 / LN2), e))
+    e, f = _decompose(x)
+    return _with_edges(x, madd(_small_log1p(f), float(1 / LN2), e))
 
 
 def log10(target: Target, x: Value) -> Value:
     """log10(2) comes in two parts, so that powers of ten give integers."""
-    e, rest = _decompose(x)
+    e, f = _decompose(x)
     head, tail = split(LN2 / LN10, by_width(x, 15, 41))
-    return _with_edges(x, madd(e, head, madd(rest, float(1 / LN10), e * tail)))
+    return _with_edges(x, madd(e, head, madd(_small_log1p(f), float(1 / LN10), e * tail)))
 
 
 def log1p(target: Target, x: Value) -> Value:
     total = x + 1.0
-    e, rest = _decompose(total, is_normal=True)
+    e, f = _decompose(total, is_normal=True)
     lost = (x - (total - 1.0)) / total
-    return x.compare("==", 0.0).select(x, _with_edges(total, madd(e, float(LN2), rest + lost)))
+    return x.compare("==", 0.0).select(
+        x, _with_edges(total, madd(e, float(LN2), _small_log1p(f) + lost))
+    )
 
 
 _POWERS: dict[float | None, Callable[[Value], Value]] = {
@@ -88,16 +96,18 @@ _POWERS: dict[float | None, Callable[[Value], Value]] = {
 
 
 def power(target: Target, x: Value, y: Value) -> Value:
-    """pow. For floats it is exp(y log |x|) in double, which has the bits to spare."""
+    """pow. For floats it is exp2(y log2 |x|) in double, which has the bits to spare."""
     if shortcut := _POWERS.get(constant(y)):
         return shortcut(x)
     if x.type.scalar == "double":
         return library.call("pow", x, y)
     a = fabs(x)
-    e, rest = _decompose(a.convert("fpext", "double"), is_normal=True)
-    edge = (a < math.inf).select(a.compare("==", 0.0).select(-math.inf, a.like(0.0)), a)
-    logarithm = madd(e, float(LN2), rest) + edge.convert("fpext", "double")
-    result = exp(target, logarithm * y.convert("fpext", "double")).convert("fptrunc", "float")
+    e, f = _decompose(a)
+    e, f, exponent = (value.convert("fpext", "double") for value in (_with_edges(a, e), f, y))
+    s = f / (f + 2.0)
+    t = clamp(target, madd(s, fitted(s * s, POW_LOG2), e) * exponent, -200.0, 200.0)
+    n, scale = steps(t, Fraction(1))
+    result = madd(fitted(t - n, POW_EXP2), (t - n) * scale, scale).convert("fptrunc", "float")
     result = (a.compare("==", 1.0) | y.compare("==", 0.0)).select(1.0, result)
     whole = y.intrinsic("trunc")
     is_fraction = whole.compare("!=", y)

@@ -97,6 +97,14 @@ def split(number: Fraction, width: int) -> tuple[float, float]:
     return float(head), float(number - head)
 
 
+def steps(x: Value, step: Fraction, shift: int = 0) -> tuple[Value, Value]:
+    """The integer n nearest to x / step, and 2 ** (n + shift)."""
+    layout = format_of(x)
+    rounder = layout.rounder + layout.bias + shift
+    rounded = madd(x, float(1 / step), rounder)
+    return rounded - rounder, from_bits(bits(rounded) << layout.fraction_bits)
+
+
 def in_double(function: Emitter) -> Emitter:
     """Lets a function that is written for doubles take floats too."""
 
