@@ -84,6 +84,10 @@ class Op:
         with COMPILING:
             self._definition = choose(parse(source, constants), name)
         self._recipe = (source, self.name, None if constants is None else dict(constants))
+        parameters = self._definition.parameters
+        self._names = [parameter.name for parameter in parameters]
+        self._dtypes = [parameter.dtype for parameter in parameters]
+        self._sizes = [i for i, parameter in enumerate(parameters) if parameter.is_size]
         self._kernels: dict[Hashable, Kernel] = {}
         # Keys hold a schedule's id, which is quicker than its hash; the value keeps that id in use.
         self._calls: dict[Hashable, tuple[Call, Schedule | None]] = {}
@@ -92,7 +96,7 @@ class Op:
         return Op, self._recipe
 
     def __repr__(self) -> str:
-        return f"<Op {self.name}({', '.join(p.name for p in self._definition.parameters)})>"
+        return f"<Op {self.name}({', '.join(self._names)})>"
 
     @property
     def name(self) -> str:
@@ -129,7 +133,6 @@ class Op:
         self, /, *inputs: Any, schedule: Schedule | None = None, target: str = "cpu", **named: Any
     ) -> Kernel:
         """The kernel for these inputs. A tuple stands for a row-major array of that shape."""
-        _check_choices(schedule, target)
         return self._kernel(self._described(inputs, named), schedule, target)
 
     def _resolve(
@@ -139,22 +142,23 @@ class Op:
         schedule: Schedule | None,
         target: str | None,
     ) -> tuple[Arrays, tuple[Call, Schedule | None]]:
-        chosen = "cpu" if target is None else target
-        _check_choices(schedule, chosen)
+        if target is not None:
+            backend_for(target)
         arrays = self._arrays(self._in_order(inputs, named))
-        # With values in it, a key is never found by the look-up that sees only layouts.
-        key = (layouts(arrays), id(schedule), target, *self._values(arrays))
+        key: tuple[Hashable, ...] = (layouts(arrays), id(schedule), target)
+        if self._sizes:
+            key += (self._values(arrays),)  # so the look-up by layouts alone never finds it
 
         def prepare() -> tuple[Call, Schedule | None]:
-            kernel = self._kernel(self._case(arrays, arrays), schedule, chosen)
+            kernel = self._kernel(self._case(arrays, arrays), schedule, target or "cpu")
             return kernel._resolve(arrays, {})[1], schedule
 
         return arrays, remember(self._calls, key, prepare)
 
     def _in_order(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-        if not named and len(inputs) == len(self._definition.parameters):
+        names = self._names
+        if not named and len(inputs) == len(names):
             return inputs
-        names = [parameter.name for parameter in self._definition.parameters]
         for name in named:
             if name not in names:
                 hint = suggestion(name, [*names, "outputs", "schedule", "target"])
@@ -169,13 +173,13 @@ class Op:
         return (*inputs, *[named[name] for name in names[len(inputs) :]])
 
     def _arrays(self, values: tuple[Any, ...]) -> Arrays:
-        pairs = zip(values, self._definition.parameters, strict=True)
-        return tuple([as_input(value, p.name, p.dtype) for value, p in pairs])
+        return tuple(map(as_input, values, self._names, self._dtypes))
 
     def _values(self, arrays: Arrays) -> tuple[tuple[str, int], ...]:
         """The inputs that are sizes. One of the wrong rank is left for `instantiate` to refuse."""
-        pairs = zip(arrays, self._definition.parameters, strict=True)
-        return tuple([(p.name, int(array)) for array, p in pairs if p.is_size and not array.ndim])
+        return tuple(
+            [(self._names[i], arrays[i].item()) for i in self._sizes if not arrays[i].ndim]
+        )
 
     def _described(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> _Case:
         """The case for arguments that may be shapes."""
@@ -204,6 +208,8 @@ class Op:
         )
 
     def _kernel(self, case: _Case, schedule: Schedule | None, target: str) -> Kernel:
+        _check_choices(schedule, target)
+
         def make() -> Kernel:
             program = self._program(case)
             if schedule is None:

@@ -24,6 +24,8 @@ Shape = tuple[int, ...]
 DATA_OFFSET = object.__basicsize__
 
 _ALIGNMENT, _ALIGN_FROM = 64, 64 << 10
+# Python numbers that convert with no overflow, and for floats with at most one rounding.
+_QUIET_RANGES = {dtype: (-(2**53), 2**53) if dtype.is_float else dtype.limits for dtype in DType}
 
 
 def layouts(values: Sequence[Any]) -> tuple[Hashable, ...]:
@@ -59,6 +61,11 @@ def addressable(array: Array) -> Array:
 
 def as_input(value: Any, name: str, dtype: DType) -> Array:
     """`value` as an array that machine code can read."""
+    kind = type(value)
+    if kind is float or kind is int:
+        least, greatest = _QUIET_RANGES[dtype]
+        if least <= value <= greatest and (kind is int or dtype.is_float):
+            return np.array(value, dtype.numpy)  # several times quicker than the general way
     return addressable(as_array(value, name, dtype))
 
 

@@ -84,17 +84,17 @@ def _compile(function: Function) -> NativeCode:
     return NativeCode(emit(function, host().target))
 
 
-_BACKENDS = {"cpu": Cpu, "reference": Reference}
+_Maker = Callable[[Function, tuple[Buffer, ...]], Backend]
+_BACKENDS: dict[str, _Maker] = {"cpu": Cpu, "reference": Reference}
 
 
-def backend_for(target: Any) -> Callable[[Function, tuple[Buffer, ...]], Backend]:
+def backend_for(target: Any) -> _Maker:
     """What makes a backend from a function and the outputs that it accumulates into."""
-    known = " and ".join(map(repr, _BACKENDS))
+    if isinstance(target, str) and target in _BACKENDS:
+        return _BACKENDS[target]
+    known = "the targets are " + " and ".join(map(repr, _BACKENDS))
     if not isinstance(target, str):
-        raise ArgumentError(f"target must be a string, not {type(target).__name__}; use {known}")
+        raise ArgumentError(f"target must be a string, not {type(target).__name__}; {known}")
     if target in ("cuda", "cuda-sim"):
-        raise BackendError(f"there is no CUDA back end yet; the targets are {known}")
-    if target not in _BACKENDS:
-        hint = suggestion(target, _BACKENDS)
-        raise ArgumentError(f"{target!r} is not a target; the targets are {known}{hint}")
-    return _BACKENDS[target]
+        raise BackendError(f"there is no CUDA back end yet; {known}")
+    raise ArgumentError(f"{target!r} is not a target; {known}{suggestion(target, _BACKENDS)}")

@@ -15,6 +15,7 @@ from tcsched.runtime.arrays import DATA_OFFSET, Arrays
 from tcsched.runtime.lock import COMPILING
 
 Run = Callable[[Arrays, Arrays], None]
+_Enter = Callable[[bytes, Arrays, Arrays], int]
 
 
 def source() -> str:
@@ -23,13 +24,12 @@ def source() -> str:
 
 
 @cache
-def _builtin() -> Callable[[bytes, Arrays, Arrays], int]:
+def _builtin() -> _Enter:
     library = jit.load(source(), ["tcsched_method"])
     library.detach()
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    builtin: Callable[[bytes, Arrays, Arrays], int]
-    builtin = create(library["tcsched_method"], None, None)
+    builtin: _Enter = create(library["tcsched_method"], None, None)
     return builtin
 
 
