@@ -1,0 +1,232 @@
+"""A tree as the verifier sees it: leaves in their loops, and their accesses by storage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from tcsched.bounds.accesses import ALWAYS, Cases, stage_reads
+from tcsched.bounds.linear import (
+    FIRST,
+    POINT,
+    SECOND,
+    Form,
+    Formula,
+    Scope,
+    all_hold,
+    either,
+    form_of,
+    named,
+    subscript_of,
+    variable,
+    within,
+)
+from tcsched.bounds.system import System
+from tcsched.expr.nodes import Buffer, Expr, Node, Var, node
+from tcsched.expr.stage import Axis, Stage
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
+
+CACHED = 4096
+
+
+@node
+class Site(Node):
+    """Where a leaf runs. It leaves out all that no proof depends on, so that proofs are reused."""
+
+    loops: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    guard: tuple[Expr, ...]
+
+    def scope(self, shared: int | None = None) -> Scope:
+        """The names of the loops; from `shared` on, those of a second execution."""
+        return {
+            var: named(FIRST if shared is None or depth < shared else SECOND, var)
+            for depth, var in enumerate(self.loops)
+        }
+
+    def outer(self, depth: int) -> Site:
+        return Site(self.loops[:depth], self.extents[:depth], ())
+
+
+@node
+class Touch(Node):
+    """The elements that a site names when one of `cases` holds. No `shape`: the points it runs."""
+
+    site: Site
+    indices: tuple[Expr, ...]
+    shape: tuple[Expr, ...] | None = None
+    is_read: bool = False
+    cases: Cases = ALWAYS
+
+
+@node
+class Domain(Node):
+    """The points of a stage, and the element that each writes."""
+
+    axes: tuple[Axis, ...]
+    condition: tuple[Expr, ...]
+    indices: tuple[Expr, ...]
+    shape: tuple[Expr, ...]
+
+    @staticmethod
+    def axis_name(place: int) -> str:
+        return f"{POINT}{place}"
+
+    @property
+    def scope(self) -> Scope:
+        return {axis.var: self.axis_name(place) for place, axis in enumerate(self.axes)}
+
+
+def domain_of(stage: Stage) -> Domain:
+    return Domain(stage.axes, stage.condition, stage.indices, stage.target.shape)
+
+
+class Placed(NamedTuple):
+    """A leaf in the tree. `position` counts items from the top; `rank` is its stage's turn."""
+
+    leaf: Leaf
+    path: Path
+    position: tuple[int, ...]
+    rank: int
+    points: Touch
+
+
+class Use(NamedTuple):
+    """An access of a leaf. Its `verb` is "reads", "writes" or, for a fold, "updates"."""
+
+    place: Placed
+    touch: Touch
+    verb: str
+
+
+@dataclass
+class Storage:
+    """Memory for `buffer`: one instance for each iteration of the loops in `path`."""
+
+    buffer: Buffer
+    window: Window | None = None
+    path: Path = ()
+    uses: list[Use] = field(default_factory=list)
+
+
+def survey(tree: Tree) -> tuple[list[Placed], list[Storage]]:
+    """The leaves in the order of the text, and all storage but that of the inputs."""
+    ranks = {name: rank for rank, name in enumerate(tree.order)}
+    inputs = set(tree.inputs)
+    whole = {buffer: Storage(buffer) for buffer in tree.outputs}
+    places: list[Placed] = []
+    windowed: list[Storage] = []
+
+    def visit(
+        items: Iterable[Item],
+        windows: Iterable[Window],
+        path: Path,
+        position: tuple[int, ...],
+        local: dict[Buffer, Storage],
+    ) -> None:
+        for window in windows:
+            windowed.append(Storage(window.buffer, window, path))
+            local = local | {window.buffer: windowed[-1]}
+        for count, item in enumerate(items):
+            if isinstance(item, Loop):
+                visit(item.body, item.windows, (*path, item), (*position, count), local)
+                continue
+            loops, extents = tuple([p.var for p in path]), tuple([p.extent for p in path])
+            points = _points(item.point, loops, extents, item.guard)
+            places.append(Placed(item, path, (*position, count), ranks[item.stage.name], points))
+            for buffer in dict.fromkeys([*stage_reads(item.stage), item.stage.target]):
+                if buffer not in inputs:
+                    storage = local.get(buffer) or whole.setdefault(buffer, Storage(buffer))
+                    touches = _touches(item.stage, points, buffer)
+                    storage.uses += [Use(places[-1], touch, verb) for touch, verb in touches]
+
+    visit(tree.body, tree.windows, (), (), {})
+    return places, [*windowed, *whole.values()]
+
+
+@lru_cache(maxsize=CACHED)
+def _points(
+    point: tuple[Expr, ...],
+    loops: tuple[Var, ...],
+    extents: tuple[Expr, ...],
+    guard: tuple[Expr, ...],
+) -> Touch:
+    return Touch(Site(loops, extents, guard), point)
+
+
+@lru_cache(maxsize=CACHED)
+def _touches(stage: Stage, points: Touch, buffer: Buffer) -> list[tuple[Touch, str]]:
+    values = dict(zip([axis.var for axis in stage.axes], points.indices, strict=True))
+
+    def bind(exprs: Iterable[Expr]) -> tuple[Expr, ...]:
+        return tuple([substitute(expr, values) for expr in exprs])
+
+    touches = [
+        (
+            Touch(points.site, bind(load.indices), buffer.shape, True, tuple(map(bind, cases))),
+            "reads",
+        )
+        for load, cases in stage_reads(stage).get(buffer, {}).items()
+    ]
+    if buffer == stage.target:
+        write = Touch(points.site, bind(stage.indices), buffer.shape)
+        touches.append((write, "updates" if stage.reducer else "writes"))
+    return touches
+
+
+@lru_cache(maxsize=CACHED)
+def iterations(site: Site, shared: int | None = None) -> Formula:
+    """The iterations in which a site runs."""
+    scope = site.scope(shared)
+    formula = all_hold(site.guard, scope)
+    for var, extent in zip(site.loops, site.extents, strict=True):
+        formula += within(variable(scope[var]), Form(()), form_of(extent, scope))
+    return formula
+
+
+@lru_cache(maxsize=CACHED)
+def _system(site: Site, shared: int | None) -> System:
+    return System().given(iterations(site, shared))
+
+
+@lru_cache(maxsize=CACHED)
+def elements(touch: Touch, shared: int | None = None) -> tuple[System, tuple[Form, ...]]:
+    """When an access happens, and the element that it names."""
+    scope, system = touch.site.scope(shared), _system(touch.site, shared)
+    if touch.shape is None:
+        return system, tuple([form_of(index, scope) for index in touch.indices])
+    level = FIRST if shared is None else SECOND
+    forms, known = _subscripts(touch.indices, touch.shape, scope, level, touch.is_read)
+    taken = either(all_hold(case, scope, loose=True) for case in touch.cases)
+    return system.given(known + taken), forms
+
+
+def _subscripts(
+    indices: tuple[Expr, ...], shape: tuple[Expr, ...], scope: Scope, level: str, clip: bool
+) -> tuple[tuple[Form, ...], Formula]:
+    pairs = [
+        subscript_of(index, extent, scope, f"{level}any{dim}", clip)
+        for dim, (index, extent) in enumerate(zip(indices, shape, strict=True))
+    ]
+    return tuple([form for form, _ in pairs]), tuple(c for _, known in pairs for c in known)
+
+
+def ranges(domain: Domain, point: Iterable[Form]) -> Formula:
+    """That `point` lies within the ranges of the axes."""
+    return tuple(
+        clause
+        for axis, form in zip(domain.axes, point, strict=True)
+        for clause in within(form, form_of(axis.start, {}), form_of(axis.stop, {}))
+    )
+
+
+@lru_cache(maxsize=CACHED)
+def points_of(domain: Domain) -> tuple[System, Formula, tuple[Form, ...]]:
+    """A stage's points; what holds of the element that one writes; and that element."""
+    scope = domain.scope
+    inside = ranges(domain, map(variable, scope.values())) + all_hold(domain.condition, scope)
+    forms, known = _subscripts(domain.indices, domain.shape, scope, POINT, False)
+    return System().given(inside), known, forms

@@ -1,0 +1,162 @@
+"""Satisfiability of formulas, by independent parts.
+
+The constraints of a loop nest fall apart by dimension. Each part is solved and remembered by
+itself, so a step that changes one dimension asks isl nothing about the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tcsched.bounds.linear import (
+    SIZE,
+    Clause,
+    Defined,
+    Either,
+    Form,
+    Formula,
+    Model,
+    Row,
+    equal,
+    names_in,
+    negation,
+    row,
+    satisfied,
+    variable,
+)
+from tcsched.bounds.solver import patiently, point_of
+
+
+class Part(NamedTuple):
+    """Clauses that `links` connect: the variables other than sizes, or if none, the sizes."""
+
+    links: frozenset[str]
+    sizes: frozenset[str]
+    clauses: frozenset[Clause]
+
+
+def connect(parts: Iterable[Part], more: Iterable[Part]) -> tuple[Part, ...]:
+    """All the parts, those that share a link as one. The last to change comes first."""
+    result = list(parts)
+    for part in more:
+        apart = []
+        for other in result:
+            if other.links.isdisjoint(part.links):
+                apart.append(other)
+            else:
+                links, sizes = part.links | other.links, part.sizes | other.sizes
+                part = Part(links, sizes, part.clauses | other.clauses)
+        result = [part, *apart]
+    return tuple(result)
+
+
+@lru_cache(maxsize=16384)
+def _parts(clause: Clause) -> tuple[Part, ...]:
+    """A clause and the definitions that it rests on."""
+    parts, pending, seen = [], [clause], {clause}
+    while pending:
+        item = pending.pop()
+        names = names_in(item)
+        sizes = frozenset([name for name in names if name[0] == SIZE])
+        parts.append(Part(names - sizes or sizes, sizes, frozenset([item])))
+        for name in names:
+            if type(name) is Defined:
+                pending += [rule for rule in name.definition if rule not in seen]
+                seen.update(name.definition)
+    return connect((), reversed(parts))
+
+
+@lru_cache(maxsize=8192)
+def _solve(clauses: frozenset[Clause]) -> Model | None:
+    """Solves the rows, and branches only on a disjunction that their solution breaks."""
+    stack = [clauses]
+    for current in patiently(stack):
+        model = point_of([clause for clause in current if type(clause) is Row])
+        if model is not None:
+            broken = [c for c in current if type(c) is Either and not satisfied(c, model)]
+            if not broken:
+                return model
+            choice = min(broken, key=lambda clause: (len(clause.options), str(clause)))
+            stack += [current.difference([choice]).union(option) for option in choice.options]
+    return None
+
+
+class System(NamedTuple):
+    """A conjunction of clauses."""
+
+    parts: tuple[Part, ...] = ()
+
+    def given(self, formula: Formula) -> System:
+        return System(connect(self.parts, [part for clause in formula for part in _parts(clause)]))
+
+    def meet(self, other: System) -> System:
+        return System(connect(self.parts, other.parts))
+
+    def states(self, clause: Clause) -> bool:
+        return any(clause in part.clauses for part in self.parts)
+
+    def solution(self) -> Model | None:
+        """Values that satisfy every clause, if there are any."""
+        facts = [part for part in self.parts if part.links == part.sizes]
+        model: dict[str, int] = {}
+        agree = True
+        for part in self.parts:
+            clauses = part.clauses
+            for fact in facts:
+                if fact is not part and not fact.sizes.isdisjoint(part.sizes):
+                    clauses |= fact.clauses
+            found = _solve(clauses)
+            if found is None:
+                return None
+            agree = agree and not any(name in model for name in part.sizes)
+            model |= dict.fromkeys(part.sizes, 0)
+            model.update(found)
+        if agree:
+            return model
+        model = {}
+        for part in connect((), [Part(p.links | p.sizes, p.sizes, p.clauses) for p in self.parts]):
+            found = _solve(part.clauses)
+            if found is None:
+                return None
+            model.update(found)
+        return model
+
+    @property
+    def possible(self) -> bool:
+        return self.solution() is not None
+
+
+def uncovered(region: System, covers: Sequence[Formula]) -> System | None:
+    """A part of `region`, not empty, where none of `covers` holds."""
+    stack = [(region, tuple(covers))] if region.possible else []
+    for piece, left in patiently(stack):
+        while len(left) > 1 and not piece.given(left[0]).possible:
+            left = left[1:]
+        if not left:
+            return System(piece.parts)
+        for clause in left[0]:
+            if not piece.states(clause) and (outside := piece.given(negation(clause))).possible:
+                if len(left) == 1:
+                    return System(outside.parts)
+                stack.append((outside, left[1:]))
+                piece = piece.given((clause,))
+    return None
+
+
+def smallest(system: System, names: Iterable[str]) -> Model:
+    """The solution in which each variable in turn is least, and if it can be, not negative."""
+    model = system.solution()
+    assert model is not None
+    for name in names:
+        positive = system.given(row(variable(name)))
+        found = model if model.get(name, 0) >= 0 else positive.solution()
+        if found is not None:
+            model, low = found, 0
+            while low < (high := model.get(name, 0)):
+                middle = min(2 * low, (low + high) // 2)
+                found = positive.given(row(Form(((name, -1),), middle))).solution()
+                model, low = (model, middle + 1) if found is None else (found, low)
+        system = system.given(equal(variable(name), Form((), model.get(name, 0))))
+    return model

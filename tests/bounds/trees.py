@@ -1,0 +1,136 @@
+"""Builds stages and trees by hand, and rewrites them with no regard for what is legal."""
+
+from dataclasses import replace
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Var, as_index
+from tcsched.expr.stage import Axis, Program, Stage
+from tcsched.expr.sugar import stored
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Leaf, Loop, Tree, Window
+
+
+def buffer(name, *shape):
+    return Buffer(name, "float32", shape)
+
+
+def stage(name, target, ranges, value, reducer=None, left=None):
+    """`ranges` maps axis names to extents; `value` and `left` take the axes."""
+    axes = tuple(Axis(Var(f"{name}.{n}"), arith.ZERO, as_index(e)) for n, e in ranges.items())
+    names = [axis.var for axis in axes]
+    indices = target.subscripts(left(*names) if left else names[: len(target.shape)])
+    return Stage(name, target, axes, indices, stored(value(*names), target), reducer)
+
+
+def leaf(stage, *point, guard=()):
+    return Leaf(stage, tuple(map(as_index, point)), tuple(guard))
+
+
+def loop(var, extent, *body, kind="serial", windows=()):
+    return Loop(var, as_index(extent), body, kind, tuple(windows))
+
+
+def window(buffer, origin, extent, ring=None):
+    return Window(buffer, tuple(map(as_index, origin)), tuple(map(as_index, extent)), ring=ring)
+
+
+def nest(stage):
+    item = leaf(stage, *[axis.var for axis in stage.axes])
+    for axis in reversed(stage.axes):
+        item = loop(axis.var, axis.stop, item)
+    return item
+
+
+def tree(stages, *body, inputs=(), outputs=None, windows=()):
+    """The last stage's target is the output. With no body, each stage gets a nest of its own."""
+    outputs = tuple(outputs or [stages[-1].target])
+    sizes = Program(tuple(inputs), outputs, tuple(stages)).sizes
+    assumptions = tuple(size >= 0 for size in sizes)
+    order = tuple(stage.name for stage in stages)
+    body = body or tuple(map(nest, stages))
+    return Tree(tuple(inputs), outputs, sizes, assumptions, order, body, tuple(windows))
+
+
+def edit(root, name, change):
+    """Replaces each loop called `name` by the items that `change` makes of it."""
+    body = []
+    for item in root.body:
+        if isinstance(item, Leaf):
+            body.append(item)
+        else:
+            body += change(item) if item.name == name else [edit(item, name, change)]
+    return replace(root, body=tuple(body))
+
+
+def bound(items, values, guard=()):
+    """The items with loop variables replaced, and one more guard on each leaf."""
+
+    def put(exprs):
+        return tuple(substitute(expr, values) for expr in exprs)
+
+    return [
+        Leaf(item.stage, put(item.point), put(item.guard) + tuple(guard))
+        if isinstance(item, Leaf)
+        else Loop(
+            item.var,
+            substitute(item.extent, values),
+            tuple(bound(item.body, values, guard)),
+            item.kind,
+            put(item.windows),
+        )
+        for item in items
+    ]
+
+
+def split(root, name, factor, tail=False):
+    outer, inner, rest = (Var(f"{name}_{part}") for part in ("outer", "inner", "tail"))
+
+    def change(old):
+        def part(var, extent, value, guard=()):
+            values = {old.var: value}
+            windows = [substitute(window, values) for window in old.windows]
+            return loop(var, extent, *bound(old.body, values, guard), windows=windows)
+
+        value, whole = outer * factor + inner, old.extent // factor
+        if tail:
+            last = part(rest, old.extent % factor, whole * factor + rest)
+            return [loop(outer, whole, part(inner, factor, value)), last]
+        masked = part(inner, factor, value, [value < old.extent])
+        return [loop(outer, arith.ceil_div(old.extent, factor), masked)]
+
+    return edit(root, name, change)
+
+
+def _perfect(old):
+    return len(old.body) == 1 and isinstance(old.body[0], Loop) and not old.windows
+
+
+def swap(root, name):
+    """Moves the loop `name` one place inwards, where its body is one loop."""
+
+    def change(old):
+        if not _perfect(old) or old.var in old.body[0].extent.variables:
+            return [old]
+        inner = old.body[0]
+        moved = replace(old, body=inner.body, windows=inner.windows)
+        return [replace(inner, body=(moved,), windows=())]
+
+    return edit(root, name, change)
+
+
+def fuse(root, name):
+    """Fuses the loop `name` with the one inside it, into `name` + "_fused"."""
+
+    def change(old):
+        if not _perfect(old) or old.var in old.body[0].extent.variables:
+            return [old]
+        inner, both = old.body[0], Var(f"{name}_fused")
+        values = {old.var: both // inner.extent, inner.var: both % inner.extent}
+        windows = [substitute(window, values) for window in inner.windows]
+        return [loop(both, old.extent * inner.extent, *bound(inner.body, values), windows=windows)]
+
+    return edit(root, name, change)
+
+
+def mark(root, name, kind):
+    return edit(root, name, lambda old: [replace(old, kind=kind)])
