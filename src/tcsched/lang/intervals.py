@@ -18,7 +18,7 @@ from tcsched.expr.nodes import Affine, Binary, Cast, Const, Expr, Node, Select, 
 Interval = tuple[int, int]  # both ends are included
 Box = Mapping[Var, Interval]
 
-_MAX_STEPS = 100_000  # bounds points tried times uses of variables
+_MAX_STEPS = 20_000  # bounds points tried times uses of variables
 
 
 class Extremes(NamedTuple):

@@ -155,14 +155,10 @@ def _unexpected(text: str, at: int, found: str, possible: set[str]) -> str:
     expected = next(words for needed, words in _EXPECTED if needed <= possible)
     if not found:
         return f"expected {expected} but found the end of the source"
-    for mark, hint in _HINTS.items():
-        if text.find(mark, max(at - len(mark) + 1, 0), at + len(mark)) >= 0 and found not in "&&||":
-            return f"expected {expected} but found {mark!r}{hint}"
-    hint = ""
-    if found in ("&", "|"):
-        hint = _HINTS[found]
-    elif expected == "a type":
-        hint = suggestion(found, ELEMENT_TYPES)
+    for mark in _HINTS:  # the parser may stop in the middle of one
+        if len(mark) > 1 and mark in text[max(at - len(mark) + 1, 0) : at + len(mark)]:
+            found = mark
+    hint = suggestion(found, ELEMENT_TYPES) if expected == "a type" else _HINTS.get(found, "")
     return f"expected {expected} but found {found!r}{hint}"
 
 
@@ -171,8 +167,8 @@ def parse_text(text: str) -> tuple[syntax.Def, ...]:
         defs: Any = _parser().parse(text)
     except UnexpectedCharacters as error:
         at = error.pos_in_stream or 0
-        possible = error.interactive_parser.accepts()
-        raise Fault(_unexpected(text, at, text[at], possible), at) from None
+        state: Any = error.interactive_parser
+        raise Fault(_unexpected(text, at, text[at], state.accepts()), at) from None
     except UnexpectedToken as error:
         token, possible = error.token, error.accepts
         at = (token.start_pos if token else token.end_pos) or 0

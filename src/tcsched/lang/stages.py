@@ -17,6 +17,8 @@ from tcsched.lang.values import Builder, Sizes
 # An expression of a stage's indices, for whichever stage the builder belongs to.
 Formula = Callable[[Builder], Expr]
 
+_UNFUSED = ("read", "literal", "neg", "abs", "cast")
+
 
 class StageWriter:
     """Collects the stages of one program."""
@@ -133,10 +135,7 @@ class StageWriter:
         def right(builder: Builder) -> Expr:
             return builder.value(statement.right, dtype)
 
-        core = statement.right
-        while core.op in ("neg", "abs", "cast"):
-            core = core.args[0]
-        if not core.dtype.is_float or core.op in ("read", "literal"):
+        if all(term.op in _UNFUSED for term in statement.right.walk() if term.dtype.is_float):
             return right
         return self._helper(f"{statement.target}_values", dtype, ranges, ranges, right)
 

@@ -76,6 +76,7 @@ def _clauses(tree: Assignment, scope: Scope) -> tuple[dict[str, tuple[Term, Term
             scope.lets[clause.name.text] = scope.term(clause.value)
         else:
             name = clause.name.text
+            limits.enforce(len(bounds) + 1, limits.INDICES, "ranges", clause.name.at)
             bounds[name] = _bound(name, clause.start, scope), _bound(name, clause.stop, scope)
     return bounds, exists
 

@@ -125,7 +125,7 @@ def read(tensor: str, dtype: DType, subscripts: Sequence[Term], at: int) -> Term
         require_integer(subscript, f"subscript of {tensor!r}")
     term = _make("read", at, dtype, subscripts, tensor)
     term.reads, term.indices = True, _NONE
-    term.depth += 1
+    term.depth = 3 + max((arg.depth for arg in subscripts), default=0)  # Load, Checked and Cast
     return term
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Expr, Load, Var
-from tcsched.expr.types import BOOL, INDEX, INT64, DType
+from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.lang import fold, intervals
 from tcsched.lang.intervals import Interval
 from tcsched.lang.syntax import Name, Number
@@ -104,7 +104,7 @@ class Builder:
                 return arith.select(condition, *[self.value(arg, dtype) for arg in args[1:]])
         left, right = (self.value(arg, term.value or dtype) for arg in args)
         if op in arith.COMPARISONS:
-            return arith.compare(op, left, right)
+            return self._compare(op, left, right)
         if op in ("&&", "||"):
             return arith.binary(op, left, right)
         result = fold.binary(op, left, right)
@@ -112,6 +112,13 @@ class Builder:
             wrapped = fold.binary(op, fold.cast(INT64, left), fold.cast(INT64, right))
             return arith.cast(INDEX, wrapped)
         return result
+
+    def _compare(self, op: str, left: Expr, right: Expr) -> Expr:
+        if left.dtype is INDEX and self._overflows(arith.sub(left, right)):
+            # Indices are compared by their difference. A side that overflows alone is a uint64.
+            dtype = FLOAT64 if self._overflows(left) or self._overflows(right) else INT64
+            left, right = fold.cast(dtype, left), fold.cast(dtype, right)
+        return arith.compare(op, left, right)
 
     def _overflows(self, index: Expr) -> bool:
         """Whether an exact result may leave int64. It then has to wrap on every backend alike."""
