@@ -243,14 +243,12 @@ def nonnegative(index: Index) -> Expr:
     terms, offset = terms_of(index)
     if not terms:
         return TRUE if offset >= 0 else FALSE
-    if len(terms) > 1 or type(next(iter(terms))) is not Var:
-        for atom, coef in terms.items():
-            match atom, coef:
-                # x / d >= -r is x >= -r * d, and r >= x / d is r * d + d - 1 >= x.
-                case Binary("/", x, Const(d)), 1 | -1 if len(terms) > 1:
-                    rest = from_terms(terms | {atom: 0}, offset)
-                    if all(type(other) is Var for other in terms_of(rest)[0]):
-                        return nonnegative(combination([(rest, d), (x, coef)], (d - 1) * (coef < 0)))
+    others = [atom for atom in terms if type(atom) is not Var]
+    match others:
+        case [Binary("/", x, Const(d)) as atom] if abs(sign := terms[atom]) == 1:
+            # x / d >= -r is x >= -r * d, and r >= x / d is r * d + d - 1 >= x.
+            rest = from_terms(terms | {atom: 0}, offset)
+            return nonnegative(combination([(rest, d), (x, sign)], d - 1 if sign < 0 else 0))
     return Compare(">=", _shrink(add(index), math.gcd(*terms.values())), ZERO)
 
 

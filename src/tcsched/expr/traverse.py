@@ -110,3 +110,24 @@ def walk(root: Node) -> Iterator[Node]:
 def loads(root: Node) -> list[Load]:
     """The distinct reads in `root`, those inside subscripts included."""
     return list(dict.fromkeys(item for item in walk(root) if isinstance(item, Load)))
+
+
+MAX_DEPTH, MAX_OPERATIONS = 200, 50_000
+
+
+def excess(root: Node) -> str | None:
+    """Says how an expression is past the limits within which the recursive passes are safe."""
+    level = {id(root): (root, 1)}
+    operations = 0
+    for _ in range(MAX_DEPTH):
+        below: dict[int, tuple[Node, int]] = {}
+        for item, uses in level.values():
+            operations += uses
+            for child in () if isinstance(item, Buffer) else item.children():
+                below[id(child)] = (child, uses + below.get(id(child), (child, 0))[1])
+        if operations > MAX_OPERATIONS:
+            return f"has more than {MAX_OPERATIONS} operations"
+        if not below:
+            return None
+        level = below
+    return f"is nested more than {MAX_DEPTH} deep"

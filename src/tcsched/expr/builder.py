@@ -1,0 +1,212 @@
+"""`Compute` and `Reduce`: stages written as Python functions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tcsched.errors import SourceError
+from tcsched.expr import arith, sugar
+from tcsched.expr.nodes import Binary, Buffer, Cast, Expr, Load, Node, Select, Var, node
+from tcsched.expr.stage import Axis, Program, Stage, initializer
+from tcsched.expr.traverse import excess, map_children, walk
+from tcsched.expr.types import INDEX, INT32, DType, arithmetic_type
+
+MAX_AXES = 32
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """How `Reduce` combines values: `Sum`, `Product`, `Max` or `Min`."""
+
+    op: str
+
+
+Sum, Product, Max, Min = Reducer("+"), Reducer("*"), Reducer("max"), Reducer("min")
+
+
+class Tensor:
+    """The result of `Compute` or `Reduce`. `tensor[i, j]` reads an element."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._stage.target
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return self.buffer.shape
+
+    def __getitem__(self, subscripts: Any) -> Expr:
+        return _Read(self.buffer, self.buffer.subscripts(subscripts), self)
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter(self.buffer)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.buffer}>"
+
+
+@node
+class _Read(Load):
+    """A read that remembers the tensor, so that a program can be gathered from its outputs."""
+
+    source: Tensor
+
+
+def Compute(name: str, shape: Sequence[Expr | int], body: Callable[..., Any]) -> Tensor:
+    """The tensor whose element at (i, j, ...) is `body(i, j, ...)`.
+
+    Its loops take the names of the function's parameters.
+    """
+    return _define(name, shape, (), body, None)
+
+
+def Reduce(
+    name: str,
+    shape: Sequence[Expr | int],
+    reducer: Reducer,
+    body: Callable[..., Any],
+    over: Sequence[Expr | int],
+) -> Tensor:
+    """Like `Compute`, but `body` takes one more index for each extent in `over`, and is reduced
+    over those."""
+    if not isinstance(reducer, Reducer):
+        raise SourceError(f"the reducer of {name!r} must be tc.Sum, tc.Product, tc.Max or tc.Min")
+    return _define(name, shape, over, body, reducer.op)
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise SourceError(f"{name!r} cannot be a name: use letters, digits and underscores")
+
+
+def _axis_names(name: str, body: Callable[..., Any], count: int) -> list[str]:
+    if not callable(body):
+        raise SourceError(f"the body of {name!r} must be a function of its indices")
+    signature = inspect.signature(body)
+    try:
+        bound = signature.bind(*range(count))
+    except TypeError:
+        raise SourceError(f"{name!r} has {count} axes but its function takes {signature}") from None
+    names = []
+    for parameter, value in bound.arguments.items():
+        names += [f"{parameter}{n}" for n in value] if isinstance(value, tuple) else [parameter]
+    return names
+
+
+def _define(
+    name: str,
+    shape: Sequence[Expr | int],
+    over: Sequence[Expr | int],
+    body: Callable[..., Any],
+    reducer: str | None,
+) -> Tensor:
+    _check_name(name)
+    shape = Buffer(name, INT32, shape).shape
+    extents = shape + Buffer(name, INT32, over).shape
+    if len(extents) > MAX_AXES:
+        raise SourceError(f"{name!r} has {len(extents)} axes; the limit is {MAX_AXES}")
+    labels = _axis_names(name, body, len(extents))
+    axes = tuple(
+        Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
+        for label, extent in zip(labels, extents, strict=True)
+    )
+    value = sugar.as_expr(body(*(axis.var for axis in axes)), INT32)
+    if problem := excess(value):
+        raise SourceError(f"the body of {name!r} {problem}")
+    dtype = INT32 if value.dtype is INDEX else value.dtype
+    dtype = arithmetic_type(dtype) if reducer in ("+", "*") else dtype
+    indices = tuple(axis.var for axis in axes[: len(shape)])
+    target = Buffer(name, dtype, shape)
+    return Tensor(Stage(name, target, axes, indices, arith.cast(dtype, value), reducer))
+
+
+def _provable(index: Expr, axes: frozenset[Var]) -> bool:
+    """Whether isl can decide, given the sizes, that `index` stays in bounds."""
+    for part in walk(index):
+        match part:
+            case Load() | Select() | Cast():
+                return False
+            case Binary("*", left, right) if left.variables & axes and right.variables & axes:
+                return False
+            case Binary("/" | "%", _, right) if right.variables & axes:
+                return False
+    return True
+
+
+def _with_checks(item: Node, axes: frozenset[Var], guarded: bool) -> Any:
+    """Wraps in `Checked` each subscript that cannot be proved before the kernel runs."""
+    match item:
+        case Load(buffer, indices):
+            checked = []
+            for index, extent in zip(indices, buffer.shape, strict=True):
+                safe = not guarded and _provable(index, axes)
+                index = _with_checks(index, axes, guarded)
+                checked.append(index if safe else arith.checked(index, extent, buffer.name))
+            return Load(buffer, tuple(checked))
+        case Select(condition, then, otherwise):
+            arms = (_with_checks(arm, axes, True) for arm in (then, otherwise))
+            return Select(_with_checks(condition, axes, guarded), *arms)
+        case Binary("&&" | "||" as op, left, right):
+            return Binary(op, _with_checks(left, axes, guarded), _with_checks(right, axes, True))
+    return map_children(item, lambda child: _with_checks(child, axes, guarded))
+
+
+def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs and all that they read, producers first."""
+    done: dict[Tensor, None] = {}
+    stack = list(reversed(outputs))
+    while stack:
+        reads = (item for item in walk(stack[-1]._stage.value) if isinstance(item, _Read))
+        waiting = [read.source for read in reads if read.source not in done]
+        if waiting:
+            stack += reversed(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def program_of(outputs: Sequence[Tensor]) -> Program:
+    """The program that computes `outputs`. Its inputs are in order of first use."""
+    if not outputs or not all(isinstance(output, Tensor) for output in outputs):
+        raise SourceError("a LoopNest takes one or more results of Compute or Reduce")
+    if len(set(outputs)) < len(outputs):
+        raise SourceError("a tensor is listed twice among the outputs")
+    tensors = _in_order(outputs)
+    inputs: dict[Buffer, None] = {}
+    sizes: set[Var] = set()
+    stages = []
+    for tensor in tensors:
+        stage = tensor._stage
+        axes = frozenset(axis.var for axis in stage.axes)
+        for item in walk(stage):
+            if type(item) is Load:
+                inputs[item.buffer] = None
+            elif isinstance(item, Var) and item not in axes:
+                sizes.add(item)
+        if any(isinstance(item, Load) for axis in stage.axes for item in walk(axis)):
+            raise SourceError(f"the extents of {stage.name!r} may not read a tensor")
+        stage = replace(stage, value=_with_checks(stage.value, axes, False))
+        stages += [initializer(stage), stage] if stage.reducer else [stage]
+    seen = set()
+    for named in (*inputs, *tensors, *sizes):
+        if isinstance(named, Var) and "." in str(named.name):
+            raise SourceError(f"the index {named.name!r} is used outside its own tensor")
+        _check_name(named.name)
+        if named.name in seen:
+            raise SourceError(f"{named.name!r} is already defined")
+        seen.add(named.name)
+    return Program(tuple(inputs), tuple(output.buffer for output in outputs), tuple(stages))

@@ -1,0 +1,262 @@
+"""What is known about indices at one place in a program, and the simplifications that follow.
+
+The reasoning is sound and fast but not complete. Exact answers come from `bounds`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from tcsched.expr import arith
+from tcsched.expr.arith import FALSE, TRUE, Index, Terms
+from tcsched.expr.nodes import (
+    Affine,
+    Binary,
+    Buffer,
+    Cast,
+    Checked,
+    Compare,
+    Const,
+    Expr,
+    Select,
+    Var,
+)
+from tcsched.expr.traverse import N, map_children
+from tcsched.expr.types import INDEX
+
+# An int, or an infinity.
+Bound = Any
+_UNKNOWN = (-math.inf, math.inf)
+_CHAIN = 3  # relations combined in one argument
+
+
+def _floor_div(bound: Bound, divisor: int) -> Bound:
+    return bound // divisor if isinstance(bound, int) else bound
+
+
+class Facts:
+    """An immutable set of conditions that hold."""
+
+    __slots__ = ("_atoms", "_ranges", "_relations", "_simplified", "_truths")
+
+    def __init__(self, conditions: Iterable[Expr] = ()) -> None:
+        self._ranges: dict[Expr, tuple[Bound, Bound]] = {}
+        self._relations: list[tuple[Terms, int]] = []  # each sum is >= 0
+        self._truths: set[Expr] = set()
+        self._atoms: dict[Expr, tuple[Bound, Bound]] = {}
+        self._simplified: dict[Expr, Expr] = {}
+        for condition in conditions:
+            self._learn(condition)
+
+    def assume(self, *conditions: Expr) -> Facts:
+        more = Facts()
+        more._ranges, more._relations = dict(self._ranges), list(self._relations)
+        more._truths = set(self._truths)
+        for condition in conditions:
+            more._learn(condition)
+        return more
+
+    def within(self, var: Var, start: Index, stop: Index) -> Facts:
+        return self.assume(arith.at_least(var, start), arith.less(var, stop))
+
+    def _learn(self, condition: Expr) -> None:
+        for part in arith.operands("&&", condition):
+            if part in self._truths:
+                continue
+            self._truths.add(part)
+            if (slack := arith.slack(part)) is None:
+                continue
+            terms, offset = arith.terms_of(slack)
+            for atom, coef in terms.items():
+                if isinstance(atom, Binary) and atom.op == ("min" if coef > 0 else "max"):
+                    rest = arith.from_terms(terms | {atom: 0}, offset)
+                    for side in (atom.left, atom.right):
+                        self._learn(arith.nonnegative(arith.add(rest, arith.mul(side, coef))))
+                    break
+            else:
+                if len(terms) > 1:
+                    self._relations.append((terms, offset))
+                    continue
+                ((atom, coef),) = terms.items()
+                least, greatest = self._ranges.get(atom, _UNKNOWN)
+                self._ranges[atom] = (
+                    (max(least, -offset), greatest) if coef > 0 else (least, min(greatest, offset))
+                )
+
+    def lower(self, index: Index) -> Bound:
+        return self._lower(*arith.terms_of(index), _CHAIN)
+
+    def upper(self, index: Index) -> Bound:
+        terms, offset = arith.terms_of(index)
+        return -self._lower({atom: -coef for atom, coef in terms.items()}, -offset, _CHAIN)
+
+    def _lower(self, terms: Terms, offset: int, chain: int) -> Bound:
+        best = offset
+        for atom, coef in terms.items():
+            if coef:
+                best += coef * self._range(atom)[coef < 0]
+        if chain == 0:
+            return best
+        for atom, coef in terms.items():
+            if coef and len(terms) > 1 and type(atom) is Binary and atom.op in ("min", "max"):
+                rest = arith.from_terms(terms | {atom: 0}, offset)
+                sides = [
+                    self._lower(*arith.terms_of(arith.add(rest, arith.mul(side, coef))), chain - 1)
+                    for side in (atom.left, atom.right)
+                ]
+                best = max(best, min(sides) if (atom.op == "min") == (coef > 0) else max(sides))
+                break
+        for known, known_offset in self._relations:
+            ratios = set()
+            for atom, coef in known.items():
+                if terms.get(atom, 0) * coef > 0:
+                    common = math.gcd(coef, terms[atom])
+                    ratios.add((abs(coef) // common, abs(terms[atom]) // common))
+            for scale, weight in ratios:
+                # scale * index >= scale * index - weight * known, in which an atom cancels.
+                left = {atom: coef * scale for atom, coef in terms.items()}
+                for atom, coef in known.items():
+                    left[atom] = left.get(atom, 0) - coef * weight
+                rest_bound = self._lower(left, offset * scale - known_offset * weight, chain - 1)
+                best = max(best, -_floor_div(-rest_bound, scale))
+        return best
+
+    def _range(self, atom: Expr) -> tuple[Bound, Bound]:
+        if type(atom) is Var:
+            return self._ranges.get(atom, _UNKNOWN)
+        if atom not in self._atoms:
+            self._atoms[atom] = told = self._ranges.get(atom, _UNKNOWN)  # ends a circular argument
+            least, greatest = self._derived_range(atom)
+            self._atoms[atom] = max(least, told[0]), min(greatest, told[1])
+        return self._atoms[atom]
+
+    def _derived_range(self, atom: Expr) -> tuple[Bound, Bound]:
+        match atom:
+            case Binary(op, left, right):
+                a, b, c, d = self.lower(left), self.upper(left), self.lower(right), self.upper(right)
+                if op in ("min", "max"):
+                    return (min(a, c), min(b, d)) if op == "min" else (max(a, c), max(b, d))
+                if op == "*":
+                    corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
+                    return min(corners), max(corners)
+                if op == "/" and c == d and c > 0:
+                    return _floor_div(a, c), _floor_div(b, c)
+                if op == "/" and a >= 0 and c >= 0:
+                    return 0, b
+                if op == "%" and c >= 0:
+                    return 0, max(d - 1, 0)
+            case Select(_, then, otherwise):
+                return (
+                    min(self.lower(then), self.lower(otherwise)),
+                    max(self.upper(then), self.upper(otherwise)),
+                )
+            case Checked(_, extent):
+                return 0, max(self.upper(extent) - 1, 0)
+            case Cast(_, value) if value.dtype.bits < 64:
+                return value.dtype.limits
+        return _UNKNOWN
+
+    def proves(self, condition: Expr) -> bool:
+        return self.simplify(condition) == TRUE
+
+    def value(self, index: Expr) -> Expr:
+        """`index` simplified, as a constant if it can have only one value."""
+        index = self.simplify(index)
+        least = self.lower(index)
+        return Const(least) if isinstance(least, int) and least == self.upper(index) else index
+
+    def simplify(self, expr: N) -> N:
+        """An expression with the same value wherever these facts hold."""
+        kind = type(expr)
+        if kind is Const or kind is Var or kind is Buffer:
+            return expr
+        if isinstance(expr, Affine) and all(type(atom) is Var for atom in expr.atoms):
+            return expr
+        assert isinstance(expr, Expr)
+        found: Any = self._simplified.get(expr)
+        if found is None:
+            found = self._simplified[expr] = self._simplify(expr)
+        return found  # type: ignore[no-any-return]
+
+    def _simplify(self, expr: Expr) -> Expr:
+        match expr:
+            case Select(condition, then, otherwise):
+                condition = self.simplify(condition)
+                return arith.select(
+                    condition,
+                    self._given(condition).simplify(then),
+                    self._given(arith.unary("!", condition)).simplify(otherwise),
+                )
+            case Binary("&&" | "||" as op, left, right):
+                left = self.simplify(left)
+                reached = left if op == "&&" else arith.unary("!", left)
+                return arith.binary(op, left, self._given(reached).simplify(right))
+        expr = map_children(expr, self.simplify)
+        match expr:
+            case Affine():
+                return self._rejoin(expr)
+            case Compare(op, left, _) if left.dtype is INDEX:
+                least, greatest = self.lower(left), self.upper(left)
+                if op == ">=":
+                    holds = least >= 0 or expr in self._truths
+                    return TRUE if holds else FALSE if greatest < 0 else expr
+                if least > 0 or greatest < 0 or least == greatest:
+                    return TRUE if (least == greatest == 0) == (op == "==") else FALSE
+            case Binary("min" | "max" as op) if expr.dtype is INDEX:
+                return self._extreme(op, arith.operands(op, expr))
+            case Binary("/" | "%" as op, left, right) if expr.dtype is INDEX:
+                return self._divide(op, left, right)
+            case Checked(index, extent):
+                if self.lower(index) >= 0 and self.proves(arith.less(index, extent)):
+                    return index
+        return expr
+
+    def _given(self, condition: Expr) -> Facts:
+        useful = [part for part in arith.operands("&&", condition) if arith.slack(part) is not None]
+        return self.assume(*useful) if useful else self
+
+    def _extreme(self, op: str, items: list[Expr]) -> Expr:
+        for item in list(items):
+            gaps = (arith.sub(item, other) for other in items if other is not item)
+            if any(self.lower(gap) >= 0 if op == "min" else self.upper(gap) <= 0 for gap in gaps):
+                items.remove(item)
+        return arith.extreme(op, items)
+
+    def _divide(self, op: str, left: Expr, right: Expr) -> Expr:
+        divisor = arith.constant(right)
+        if divisor is None:
+            if self.lower(left) >= 0 and self.proves(arith.less(left, right)):
+                return arith.ZERO if op == "/" else left
+            return Binary(op, left, right)
+        # If left is step * coarse + fine with 0 <= fine < step, fine never carries.
+        terms, offset = arith.terms_of(left)
+        steps = {divisor} | {math.gcd(divisor, coef) for coef in terms.values()} - {1}
+        for step in sorted(steps, reverse=True):
+            fine = arith.from_terms({a: c for a, c in terms.items() if c % step}, offset)
+            carry = _floor_div(self.lower(fine), step)
+            if isinstance(carry, int) and carry == _floor_div(self.upper(fine), step):
+                fine = arith.sub(fine, carry * step)
+                coarse = arith.sub(left, fine)
+                if op == "/":
+                    return arith.div(coarse, divisor)
+                return arith.add(arith.mod(coarse, divisor), fine)
+        return Binary(op, left, right)
+
+    def _rejoin(self, total: Expr) -> Expr:
+        """Turns `d * (x / d) + x % d` back into x."""
+        terms, _ = arith.terms_of(total)
+        for atom, coef in terms.items():
+            for factor in arith.operands("*", atom):
+                match factor:
+                    case Binary("%", x, d) if self.lower(d) > 0:
+                        others = arith.operands("*", atom)
+                        others.remove(factor)
+                        weight = arith.product([coef, *others])
+                        whole = arith.mul(arith.mul(self.simplify(arith.div(x, d)), d), weight)
+                        wanted, _ = arith.terms_of(whole)
+                        if wanted and all(terms.get(a) == c for a, c in wanted.items()):
+                            rest = arith.sub(total, arith.add(whole, arith.mul(atom, coef)))
+                            return self._rejoin(arith.add(rest, arith.mul(x, weight)))
+        return total

@@ -1,0 +1,41 @@
+"""The operations of the builder that Python has no operator for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tcsched.expr import arith, sugar
+from tcsched.expr.nodes import Expr
+from tcsched.expr.types import as_dtype
+
+
+def where(condition: Any, then: Any, otherwise: Any) -> Expr:
+    """TC's `condition ? then : otherwise`. The branch that is not chosen reads nothing."""
+    return arith.select(sugar.condition(condition), *sugar.unify(then, otherwise))
+
+
+def minimum(a: Any, b: Any) -> Expr:
+    """The smaller value; NaN if either is."""
+    return sugar.operate("min", a, b)
+
+
+def maximum(a: Any, b: Any) -> Expr:
+    """The larger value; NaN if either is."""
+    return sugar.operate("max", a, b)
+
+
+def equal(a: Any, b: Any) -> Expr:
+    """TC's `a == b`."""
+    return sugar.operate("==", a, b)
+
+
+def not_equal(a: Any, b: Any) -> Expr:
+    """TC's `a != b`."""
+    return sugar.operate("!=", a, b)
+
+
+def cast(dtype: Any, value: Any) -> Expr:
+    """`value` converted to an element type, given by its TC name or as a NumPy type."""
+    target = as_dtype(dtype)
+    exact = as_dtype("float64") if isinstance(value, float) else target
+    return arith.cast(target, sugar.as_expr(value, exact))

@@ -1,0 +1,185 @@
+"""Prints expressions and statements as C-like text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import (
+    Affine,
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Checked,
+    Compare,
+    Const,
+    Expr,
+    Load,
+    Node,
+    Select,
+    Unary,
+    Var,
+)
+from tcsched.expr.stage import short_name
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
+from tcsched.expr.traverse import walk
+from tcsched.expr.types import BOOL, FLOAT32, INDEX
+
+_CONDITIONAL, _COMPARE, _SUM, _PRODUCT, _UNARY, _ATOM = 0, 3, 4, 5, 6, 7
+_BINDING = {"||": 1, "&&": 2, "+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT, "%": _PRODUCT}
+
+
+def show(root: Node) -> str:
+    if isinstance(root, Expr):
+        return _Printer({}).text(root)
+    if isinstance(root, Function):
+        root = root.body
+    if isinstance(root, Buffer):
+        return _Printer({}).declaration(root)
+    if not isinstance(root, Stmt):
+        return repr(root)
+    nodes = list(walk(root))
+    bound = {item.var for item in nodes if isinstance(item, For)}
+    outside = {item: short_name(item) for item in nodes if isinstance(item, Var)}
+    names = {var: name for var, name in outside.items() if var not in bound}
+    return "\n".join(_Printer(names).lines(root, ""))
+
+
+def highlighted(text: str) -> str:
+    """C-like text as HTML, for notebooks."""
+    from pygments import highlight
+    from pygments.formatters import HtmlFormatter
+    from pygments.lexers import CLexer
+
+    return str(highlight(text, CLexer(), HtmlFormatter(noclasses=True, nobackground=True)))
+
+
+def _literal(number: Const) -> str:
+    value, dtype = number.value, number.dtype
+    if dtype is BOOL:
+        return str(value).lower()
+    if not dtype.is_float:
+        return str(value)
+    if not math.isfinite(value):
+        return str(value).upper().replace("INF", "INFINITY")
+    return str(dtype.numpy.type(value)) + ("f" if dtype is FLOAT32 else "")
+
+
+class _Printer:
+    def __init__(self, names: dict[Var, str]) -> None:
+        self.names = names
+
+    def text(self, expr: Expr, binding: int = 0) -> str:
+        """`expr`, in parentheses if it binds more loosely than `binding`."""
+        text, own = self._spell(expr)
+        return f"({text})" if own < binding else text
+
+    def _list(self, exprs: tuple[Expr, ...]) -> str:
+        return ", ".join(self.text(expr) for expr in exprs)
+
+    def _spell(self, expr: Expr) -> tuple[str, int]:
+        match expr:
+            case Const():
+                return _literal(expr), _UNARY if expr.value < 0 else _ATOM
+            case Var():
+                return self.names.get(expr, short_name(expr)), _ATOM
+            case Affine():
+                return self._sum(expr)
+            case Binary(op, left, right) if op in _BINDING:
+                own = _BINDING[op]
+                return f"{self.text(left, own)} {op} {self.text(right, own + 1)}", own
+            case Compare(op, left, right):
+                if left.dtype is INDEX:
+                    op, left, right = _balanced(op, left)
+                return f"{self.text(left, _SUM)} {op} {self.text(right, _SUM)}", _COMPARE
+            case Unary("-" | "!" as op, value):
+                return op + self.text(value, _ATOM), _UNARY
+            case Select(condition, then, otherwise):
+                parts = self.text(condition, 1), self.text(then, 1), self.text(otherwise)
+                return "{} ? {} : {}".format(*parts), _CONDITIONAL
+            case Cast(dtype, value) if dtype is INDEX:
+                return self._spell(value)
+            case Cast(dtype, value):
+                return f"{dtype}({self.text(value)})", _ATOM
+            case Binary(name, left, right):
+                return f"{name}({self._list((left, right))})", _ATOM
+            case Unary(name, value):
+                return f"{name}({self.text(value)})", _ATOM
+            case Call(name, args):
+                return f"{name}({self._list(args)})", _ATOM
+            case Checked(index):
+                return f"checked({self.text(index)})", _ATOM
+            case Load(buffer, indices):
+                return self._element(buffer, indices), _ATOM
+        raise TypeError(f"cannot print {type(expr).__name__}")
+
+    def _sum(self, expr: Affine) -> tuple[str, int]:
+        terms = []
+        for atom, coef in zip(expr.atoms, expr.coefs, strict=True):
+            text = self.text(atom, _PRODUCT) + (f" * {abs(coef)}" if abs(coef) != 1 else "")
+            terms.append((coef < 0, -abs(coef), text))
+        if expr.offset:
+            terms.append((expr.offset < 0, 0, str(abs(expr.offset))))
+        terms.sort()
+        text = "".join(f" {'-' if negative else '+'} {text}" for negative, _, text in terms)
+        if terms[0][0] and not terms[0][2].replace("_", "").isalnum():
+            return "0" + text, _SUM  # `-x / 2` would negate first
+        return text.removeprefix(" + ").replace(" - ", "-", terms[0][0]), _SUM
+
+    def _element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> str:
+        return f"{buffer.name}[{self._list(indices)}]" if indices else buffer.name
+
+    def declaration(self, buffer: Buffer) -> str:
+        return f"{buffer.dtype} {self._element(buffer, buffer.shape)}"
+
+    def lines(self, stmt: Stmt, indent: str) -> Iterator[str]:
+        deeper = indent + "  "
+        match stmt:
+            case Block(stmts):
+                for item in stmts:
+                    yield from self.lines(item, indent)
+            case Store(buffer, indices, value, reducer):
+                target = self._element(buffer, indices)
+                if reducer in ("min", "max"):
+                    yield f"{indent}{target} = {reducer}({target}, {self.text(value)});"
+                else:
+                    yield f"{indent}{target} {reducer or ''}= {self.text(value)};"
+            case For(var, start, stop, body, kind):
+                name = short_name(var)
+                while name in self.names.values():
+                    name = var.name if name == short_name(var) != var.name else name + "_"
+                head = f"int {name} = {self.text(start)}; {name} < {self.text(stop, _SUM)}; {name}++"
+                prefix = "" if kind == "serial" else f"{kind} "
+                note = f"  // {var.name}" if "#" in var.name else ""
+                yield f"{indent}{prefix}for ({head}) {{{note}"
+                yield from _Printer(self.names | {var: name}).lines(body, deeper)
+                yield indent + "}"
+            case If(condition, then, otherwise):
+                yield f"{indent}if ({self.text(condition)}) {{"
+                yield from self.lines(then, deeper)
+                if otherwise != EMPTY:
+                    yield indent + "} else {"
+                    yield from self.lines(otherwise, deeper)
+                yield indent + "}"
+            case Allocate(buffer, body):
+                yield f"{indent}{self.declaration(buffer)};"
+                yield from self.lines(body, indent)
+            case Prefetch(buffer, indices):
+                yield f"{indent}prefetch({self._element(buffer, indices)});"
+            case _:
+                yield indent + repr(stmt)
+
+
+def _balanced(op: str, difference: Expr) -> tuple[str, Expr, Expr]:
+    """`difference op 0` with the loop variables on the left and no leading minus."""
+    terms, _ = arith.terms_of(difference)
+    loops = [atom for atom in terms if any("." in var.name for var in atom.variables)]
+    if not loops:
+        loops = [atom for atom, coef in terms.items() if coef < 0] or list(terms)
+    left = arith.from_terms({atom: terms[atom] for atom in loops})
+    if any(terms[atom] > 0 for atom in loops):
+        return op, left, arith.sub(left, difference)
+    right = arith.add(arith.sub(difference, left), int(op == ">="))
+    return "<" if op == ">=" else op, arith.mul(left, -1), right
