@@ -1,7 +1,7 @@
 """Measures the error of each builtin of the CPU backend against mpmath, as a Markdown table.
 
     python benchmarks/accuracy.py [--samples N] [--no-fma] [NAME ...]
-    python benchmarks/accuracy.py --every-float [--no-fma] NAME ...
+    python benchmarks/accuracy.py --sweep STEP [--no-fma] NAME ...
 
 The tests of the math library use the functions of this file too.
 """
@@ -235,12 +235,12 @@ def sampled_error(name, dtype, count, target):
     return ulp_errors(values, exact_values(name, dtype, args)).max()
 
 
-def exhaustive_error(name, target):
-    """The worst error over all 2**32 floats, against NumPy's or SciPy's float64 result."""
+def swept_error(name, step, target):
+    """The worst error over every `step`-th float, against NumPy's or SciPy's float64 result."""
     run = compiled(name, np.float32, target=target)
     truth = getattr(np, name, None) or getattr(scipy.special, name)
-    worst, beyond, chunk = 0.0, 2.0**128, 1 << 16
-    offsets = np.arange(chunk, dtype=np.uint32)
+    worst, beyond, chunk = 0.0, 2.0**128, step << 13
+    offsets = np.arange(0, chunk, step, dtype=np.uint32)
     for start in range(0, 1 << 32, chunk):
         x = (offsets + start).view(np.float32)
         with np.errstate(all="ignore"):
@@ -258,14 +258,16 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every builtin")
     parser.add_argument("--samples", type=int, default=5000)
     parser.add_argument("--no-fma", action="store_true", help="compile for plain SSE2 (x86 only)")
-    parser.add_argument("--every-float", action="store_true", help="minutes for each NAME")
+    parser.add_argument(
+        "--sweep", type=int, metavar="STEP", help="try every STEP-th float; 1 is slow"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(ARITY):
         parser.error(f"not a builtin: {', '.join(sorted(unknown))}")
     target = SSE2 if options.no_fma else HOST
-    if options.every_float:
+    if options.sweep:
         for name in options.names:
-            print(f"{name}: {exhaustive_error(name, target):.2f} ulp", flush=True)
+            print(f"{name}: {swept_error(name, options.sweep, target):.2f} ulp", flush=True)
         return
     print("| builtin | float | double |\n| --- | ---: | ---: |")
     for name in options.names or sorted(ARITY):

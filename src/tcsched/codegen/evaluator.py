@@ -30,7 +30,7 @@ from tcsched.expr.nodes import (
     Var,
 )
 from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Stmt, Store
-from tcsched.expr.traverse import walk
+from tcsched.expr.traverse import excess, walk
 
 if TYPE_CHECKING:
     from tcsched.loopnest.nest import LoopNest
@@ -319,6 +319,8 @@ def _snapshot(nest: object) -> LoopNest:
 
 
 def _as_function(stmt: Stmt) -> Function:
+    if problem := excess(stmt):
+        raise ArgumentError(f"the statement {problem}")
     nodes = list(walk(stmt))
     local = {item.buffer for item in nodes if isinstance(item, Allocate)}
     stored = [item.buffer for item in nodes if isinstance(item, Store)]
