@@ -1,4 +1,4 @@
-"""Judges a tree of constant sizes by listing all that it does. It shares no code with isl's side."""
+"""Judges a tree of constant sizes by listing all that it does. It uses nothing in bounds/."""
 
 import operator
 from collections import defaultdict, namedtuple

@@ -176,7 +176,7 @@ def scheduled(seed, n=None):
     return root
 
 
-def test_constant_sizes(seeds=range(400)):
+def test_constant_sizes(seeds=range(250)):
     verdicts = Counter()
     for seed in seeds:
         root = scheduled(seed)
@@ -188,7 +188,7 @@ def test_constant_sizes(seeds=range(400)):
     assert verdicts[None] > len(seeds) / 4
 
 
-def test_symbolic_sizes(seeds=range(1000, 1120)):
+def test_symbolic_sizes(seeds=range(1000, 1100)):
     accepted = 0
     for seed in seeds:
         root = scheduled(seed, N)

@@ -22,16 +22,15 @@ def _union(a: Cases, b: Cases) -> Cases:
 
 
 def guarded_loads(roots: Iterable[Expr]) -> dict[Load, Cases]:
-    """Each distinct read, operands first. Past `MAX_CASES`, only what the cases share is kept."""
+    """Each distinct read, from left to right. Too many cases are cut to what they share."""
     done: dict[int, dict[Load, Cases]] = {}
 
     def gather(parts: Iterable[tuple[Node, tuple[Expr, ...]]]) -> dict[Load, Cases]:
         found: dict[Load, Cases] = {}
         for part, tests in parts:
             if id(part) not in done:
-                done[id(part)] = gather(_operands(part))
-                if isinstance(part, Load):
-                    done[id(part)][part] = ALWAYS
+                own = {part: ALWAYS} if isinstance(part, Load) else {}
+                done[id(part)] = own | gather(_operands(part))
             for load, cases in done[id(part)].items():
                 cases = tuple(tests + case for case in cases) if tests else cases
                 found[load] = _union(found[load], cases) if load in found else cases

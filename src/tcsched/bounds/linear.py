@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tcsched.expr.types import BOOL, INDEX
 
 # The levels: sizes, a stage's axes, and the loops of the two executions that a query compares.
 SIZE, POINT, FIRST, SECOND = "0123"
+OPAQUE = "any"  # marks an operation on sizes of which nothing is known
 
 Terms = tuple[tuple[str, int], ...]
 Scope = Mapping[Var, str]  # a variable that it lacks is a size
@@ -59,6 +61,7 @@ class Defined(str):
 
     op: str
     operands: tuple[Form, ...]
+    condition: Formula  # of a selection
     definition: Formula
 
 
@@ -99,6 +102,7 @@ def row(form: Form, equal: bool = False) -> Formula:
     return (Row(terms, offset // common, equal),)
 
 
+@lru_cache(maxsize=4096)
 def equal(a: Form, b: Form) -> Formula:
     return row(minus(a, b), equal=True)
 
@@ -122,6 +126,7 @@ def less(a: Form, b: Form) -> Formula:
     return nonnegative(minus(b, a, -1))
 
 
+@lru_cache(maxsize=4096)
 def within(form: Form, start: Form, stop: Form) -> Formula:
     return nonnegative(minus(form, start)) + less(form, stop)
 
@@ -160,6 +165,17 @@ def names_in(clause: Clause) -> frozenset[str]:
     return frozenset().union(*[names_in(item) for option in clause.options for item in option])
 
 
+def with_definitions(formula: Formula, level: str) -> Formula:
+    """The formula, and the definitions that it rests on of the variables of `level` and above."""
+    clauses, seen = list(dict.fromkeys(formula)), set(formula)
+    for clause in clauses:
+        for name in names_in(clause):
+            if type(name) is Defined and name[0] >= level:
+                clauses += [rule for rule in name.definition if rule not in seen]
+                seen.update(name.definition)
+    return tuple(clauses)
+
+
 def _define(op: str, operands: tuple[Form, ...], condition: Formula = ()) -> Defined:
     used = [name for form in operands for name, _ in form.terms]
     used += [name for clause in condition for name in names_in(clause)]
@@ -169,7 +185,7 @@ def _define(op: str, operands: tuple[Form, ...], condition: Formula = ()) -> Def
     ]
     level = max(used, default=SIZE)[0]
     name = Defined(f"{level}{op}({','.join(texts)}{condition or ''})")
-    name.op, name.operands = op, operands
+    name.op, name.operands, name.condition = op, operands, condition
     return name
 
 
@@ -223,7 +239,7 @@ def form_of(index: Expr, scope: Scope) -> Form:
             test = formula_of(condition, scope)
             return _selection(test, form_of(then, scope), form_of(otherwise, scope))
         case Binary("*" | "/" | "%" as op, left, right) if index.variables.isdisjoint(scope):
-            name = _define(f"opaque{op}", (form_of(left, scope), form_of(right, scope)))
+            name = _define(OPAQUE + op, (form_of(left, scope), form_of(right, scope)))
             name.definition = ()
             return variable(name)
     raise NotAffine(index)
@@ -270,20 +286,26 @@ def all_hold(conditions: Iterable[Expr], scope: Scope, loose: bool = False) -> F
     return tuple(item for test in conditions for item in formula_of(test, scope, True, loose))
 
 
-def subscript_of(
-    index: Expr, extent: Expr, scope: Scope, unknown: str, clip: bool
-) -> tuple[Form, Formula]:
-    """A subscript and what is known of it. One that is not affine becomes the variable `unknown`.
+def subscripts_of(
+    indices: Iterable[Expr], shape: Iterable[Expr], scope: Scope, level: str, clip: bool
+) -> tuple[tuple[Form, ...], Formula]:
+    """Subscripts, and what is known of them. One that is not affine becomes a variable of `level`.
 
-    It is confined to its dimension if it is `Checked` or not affine, or if `clip`.
+    A subscript is confined to its dimension if it is `Checked` or not affine, or if `clip`.
     """
-    extents = [extent]
-    while isinstance(index, Checked):
-        extents.append(index.extent)
-        index, clip = index.index, True
-    try:
-        form = form_of(index, scope)
-    except NotAffine:
-        form, clip = variable(unknown), True
-    stops = dict.fromkeys(extents) if clip else {}
-    return form, tuple(c for stop in stops for c in within(form, Form(()), form_of(stop, scope)))
+    forms: list[Form] = []
+    known: Formula = ()
+    for dim, (index, extent) in enumerate(zip(indices, shape, strict=True)):
+        stops = [extent] if clip else []
+        while isinstance(index, Checked):
+            stops += [extent, index.extent]
+            index = index.index
+        try:
+            forms.append(form_of(index, scope))
+        except NotAffine:
+            forms.append(variable(f"{level}unknown{dim}"))
+            stops.append(extent)
+        for stop in dict.fromkeys(stops):
+            with suppress(NotAffine):
+                known += within(forms[-1], Form(()), form_of(stop, scope))
+    return tuple(forms), known

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,13 +18,18 @@ from tcsched.bounds.linear import (
     Terms,
     combine,
     either,
+    equal,
     names_in,
+    nonnegative,
     quotient,
     row,
     variable,
+    with_definitions,
 )
-from tcsched.bounds.solver import patiently, point_of, shadow
-from tcsched.bounds.system import Part, connect
+from tcsched.bounds.solver import shadow
+from tcsched.bounds.system import Part, connect, convex_cases
+
+Floors = dict[Terms, int]
 
 
 class Image(NamedTuple):
@@ -34,24 +39,19 @@ class Image(NamedTuple):
     unique: bool
 
 
+@lru_cache(maxsize=16384)
 def _hidden(clause: Clause) -> frozenset[str]:
     return frozenset([name for name in names_in(clause) if name[0] == SECOND])
 
 
 def project(formula: Formula) -> Image:
     """Eliminates the variables of the level SECOND, exactly."""
-    clauses, seen = list(dict.fromkeys(formula)), set(formula)
     kept, parts = [], []
-    for clause in clauses:  # grows by the definitions of hidden variables
-        hidden = _hidden(clause)
-        if not hidden:
+    for clause in with_definitions(formula, SECOND):
+        if hidden := _hidden(clause):
+            parts.append(Part(hidden, frozenset(), frozenset([clause])))
+        else:
             kept.append(clause)
-            continue
-        parts.append(Part(hidden, frozenset(), frozenset([clause])))
-        for name in hidden:
-            if type(name) is Defined:
-                clauses += [rule for rule in name.definition if rule not in seen]
-                seen.update(name.definition)
     images = [_project_part(part.clauses) for part in connect((), parts)]
     kept += [clause for image in images for clause in image.formula]
     return Image(tuple(dict.fromkeys(kept)), all(image.unique for image in images))
@@ -59,67 +59,115 @@ def project(formula: Formula) -> Image:
 
 @lru_cache(maxsize=2048)
 def _project_part(clauses: frozenset[Clause]) -> Image:
+    """Undoes splits and fusions by itself, since isl would need a parametric search for each."""
     current: Formula = tuple(sorted(clauses, key=str))
     unknown = set().union(*map(_hidden, current))
-    while unknown and (solved := _forced([c for c in current if type(c) is Row])):
-        current = _replace(current, *solved)
-        unknown.remove(solved[0])
+    floors = _floors(current, unknown)
+    while step := _step(current, floors):
+        old, new = step
+        current = tuple(clause for clause in current if clause != old) + new
+        for clause in new:
+            if solved := _solved(clause):
+                current = _replace(current, *solved)
+                unknown.discard(solved[0])
+    known = _tidy(clause for clause in current if not _hidden(clause))
     if not unknown:
-        return Image(current, True)
-    known = tuple(clause for clause in current if not _hidden(clause))
+        return Image(known, True)
     cases: list[Formula] = []
-    stack = [tuple(clause for clause in current if _hidden(clause))]
-    for case in patiently(stack):
-        rows = [clause for clause in case if type(clause) is Row]
-        choices = [clause for clause in case if type(clause) is Either]
-        if point_of(rows) is None:
-            continue
-        if choices:
-            stack += [(*rows, *choices[1:], *option) for option in choices[0].options]
-        else:
-            cases += shadow(rows, unknown) if rows else [()]
+    for rows in convex_cases(tuple(clause for clause in current if _hidden(clause))):
+        cases += shadow(rows, unknown) if rows else [()]
     return Image(known + either(cases), False)
 
 
-def _forced(rows: Sequence[Row]) -> tuple[str, Form] | None:
-    """A hidden variable and the only value that the rows leave it, in terms of the others.
+def _floors(formula: Formula, unknown: Iterable[str]) -> Floors:
+    """Constant lower bounds of sums: those that the rows state, and those of the quotients."""
+    floors: Floors = {}
+    for clause in formula:
+        if type(clause) is Row:
+            for sign in (1, -1) if clause.equal else (1,):
+                terms, least = _scaled(clause.terms, sign), -sign * clause.offset
+                floors[terms] = max(least, floors.get(terms, least))
+    for name in sorted(unknown, key=len):  # a quotient's name holds those of its operands
+        if type(name) is Defined and name.op == "/":
+            (terms, offset), (_, divisor) = name.operands
+            for sign in (1, -1):
+                bound = _least(_scaled(_by_weight(terms), sign), floors)
+                if bound is not None:
+                    key, least = ((name, sign),), sign * ((sign * bound + offset) // divisor)
+                    floors[key] = max(least, floors.get(key, least))
+    return floors
 
-    This undoes splits and fusions without isl: in x == 8 * a + b with 0 <= b < 8, a is x / 8.
+
+def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
+    """An equality on hidden variables, and simpler ones that say the same.
+
+    With 0 <= c < 6, x == 48 * a + 6 * b + c is x / 6 == 8 * a + b and x % 6 == c.
     """
-    floors: dict[Terms, float] = {}
-    for terms, offset, is_equality in rows:
-        floors[terms] = max(-offset, floors.get(terms, -math.inf))
-        if is_equality:
-            floors[_scaled(terms, -1)] = offset
-    for terms, offset, is_equality in rows:
-        hidden = sorted((t for t in terms if t[0][0] == SECOND), key=lambda t: -abs(t[1]))
-        if not (is_equality and hidden):
+    for clause in formula:
+        if type(clause) is not Row or not clause.equal or not _hidden(clause):
             continue
-        known = Form(tuple(term for term in terms if term[0][0] != SECOND), offset)
-        for place, (name, coef) in enumerate(hidden):
-            sign = 1 if coef > 0 else -1
-            rest = _scaled(hidden[:place] + hidden[place + 1 :], sign)
-            low, high = _least(rest, floors), -_least(_scaled(rest, -1), floors)
-            if high - low < abs(coef):
-                return name, quotient(combine([(known, -sign)], -int(low)), abs(coef))
+        if _solved(clause):
+            return clause, (clause,)
+        hidden = _by_weight([term for term in clause.terms if term[0][0] == SECOND])
+        known = Form(tuple(term for term in clause.terms if term[0][0] != SECOND), clause.offset)
+        if hidden[0][1] < 0:
+            hidden, known = _scaled(hidden, -1), combine([(known, -1)])
+        cuts = [hidden[:stop] for stop in range(len(hidden), 0, -1)]
+        for high in cuts + [(term,) for term in hidden[1:]]:
+            low = tuple(term for term in hidden if term not in high)
+            common = math.gcd(*[coef for _, coef in high])
+            least, most = _least(low, floors), _least(_scaled(low, -1), floors)
+            if least is None or most is None or -most - least >= common or not (low or common > 1):
+                continue
+            digit = quotient(combine([(known, -1)], -least), common)
+            upper = Form(tuple(sorted((name, coef // common) for name, coef in high)))
+            lower = combine([(Form(low), 1), (known, 1), (digit, common)])
+            return clause, equal(upper, digit) + row(lower, equal=True)
     return None
+
+
+def _solved(clause: Clause) -> tuple[str, Form] | None:
+    """The hidden variable and the value of an equality that gives one a value."""
+    if type(clause) is Row and clause.equal and len(hidden := _hidden(clause)) == 1:
+        (name,) = hidden
+        coef = dict(clause.terms)[name]
+        if abs(coef) == 1:
+            return name, combine([(Form(clause.terms, clause.offset), -coef), (variable(name), 1)])
+    return None
+
+
+def _tidy(clauses: Iterable[Clause]) -> Formula:
+    """Without the rows that only restate a definition, and with fewer quotients in the rest."""
+    result: list[Clause] = []
+    for clause in clauses:
+        if any(type(name) is Defined and clause in name.definition for name in names_in(clause)):
+            continue
+        if type(clause) is Row and not clause.equal:
+            result += nonnegative(Form(clause.terms, clause.offset))
+        else:
+            result.append(clause)
+    return tuple(dict.fromkeys(result))
+
+
+def _by_weight(terms: Iterable[tuple[str, int]]) -> Terms:
+    return tuple(sorted(terms, key=lambda term: -abs(term[1])))
 
 
 def _scaled(terms: Sequence[tuple[str, int]], factor: int) -> Terms:
     return tuple([(name, coef * factor) for name, coef in terms])
 
 
-def _least(terms: Terms, floors: dict[Terms, float]) -> float:
-    """A lower bound of a sum, from the rows that bound runs of its terms by constants."""
-    best: list[float] = [0]
+def _least(terms: Terms, floors: Floors) -> int | None:
+    """A lower bound of a sum, from those of runs of its terms."""
+    best = {0: 0}
     for stop in range(1, len(terms) + 1):
-        best.append(-math.inf)
-        for start in range(stop):
+        for start in [start for start in best if start < stop]:
             common = math.gcd(*[coef for _, coef in terms[start:stop]])
             run = tuple(sorted([(name, coef // common) for name, coef in terms[start:stop]]))
             if run in floors:
-                best[stop] = max(best[stop], best[start] + common * floors[run])
-    return best[-1]
+                bound = best[start] + common * floors[run]
+                best[stop] = max(bound, best.get(stop, bound))
+    return best.get(len(terms))
 
 
 def _replace(formula: Formula, name: str, value: Form) -> Formula:

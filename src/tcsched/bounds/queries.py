@@ -62,13 +62,14 @@ def stray(facts: System, points: Touch, domain: Domain) -> System | None:
 
 
 def _box(window: Window, site: Site, element: Iterable[Form]) -> Formula:
-    scope, formula = site.scope(), []
+    scope = site.scope()
+    formula: Formula = ()
     for dim, form in enumerate(element):
         if window.ring is None or dim != window.ring[0]:
             origin = form_of(window.origin[dim], scope)
             stop = combine([(origin, 1), (form_of(window.extent[dim], scope), 1)])
             formula += within(form, origin, stop)
-    return tuple(formula)
+    return formula
 
 
 @lru_cache(maxsize=CACHED)
@@ -85,6 +86,17 @@ def image(points: Touch, depth: int) -> Image:
     forms = [form_of(index, scope) for index in points.indices]
     axes = [variable(Domain.axis_name(place)) for place in range(len(forms))]
     return project(iterations(points.site, depth) + _same(axes, forms))
+
+
+@lru_cache(maxsize=CACHED)
+def _image_system(points: Touch, depth: int) -> System:
+    return System().given(image(points, depth).formula)
+
+
+@lru_cache(maxsize=CACHED)
+def overlap(facts: System, a: Touch, b: Touch, depth: int) -> bool:
+    """Whether two leaves run one point in one iteration of their outer `depth` loops."""
+    return _image_system(a, depth).meet(_image_system(b, depth)).meet(facts).possible
 
 
 @lru_cache(maxsize=CACHED)

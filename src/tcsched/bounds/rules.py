@@ -10,7 +10,7 @@ from tcsched.bounds.linear import Scope, form_of
 from tcsched.bounds.sites import Placed, Site, Storage, Use, domain_of, elements, points_of, survey
 from tcsched.bounds.system import System
 from tcsched.bounds.violation import Example, Violation, value_of
-from tcsched.expr.nodes import Var
+from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.tree import Loop, Tree
 
@@ -46,7 +46,7 @@ class Proof:
         self.tree, self.fixed = tree, fixed
         self.facts = queries.facts_of(tree.assumptions)
         self.places, self.storages = survey(tree)
-        self.writers: dict[object, dict[int, Stage]] = {}
+        self.writers: dict[Buffer, dict[int, Stage]] = {}
         for place in sorted(self.places, key=lambda place: place.rank):
             stage = place.leaf.stage
             self.writers.setdefault(stage.target, {}).setdefault(place.rank, stage)
@@ -78,7 +78,11 @@ class Proof:
     def _once(self, storage: Storage) -> Violations:
         depth = len(storage.path)
         for places in _leaves_by_rank(storage).values():
-            cases = [(a, b, depth, 0) for a, b in combinations(places, 2)]
+            cases = [
+                (a, b, depth, 0)
+                for a, b in combinations(places, 2)
+                if queries.overlap(self.facts, a.points, b.points, depth)
+            ]
             for place in places:
                 if not queries.image(place.points, depth).unique:
                     cases += [(place, place, level, 1) for level in range(depth, len(place.path))]
@@ -135,9 +139,7 @@ class Proof:
         reads = [use for use in storage.uses if use.verb != "writes"]
         last_read = max((use.place.rank for use in reads), default=-1)
         by_rank = _leaves_by_rank(storage)
-        for rank, stage in (
-            self.writers[storage.buffer].items() if storage.uses or is_result else ()
-        ):
+        for rank, stage in self.writers.get(storage.buffer, {}).items():
             if rank >= last_read and not is_result:
                 break
             domain = domain_of(stage)

@@ -18,8 +18,9 @@ from tcsched.bounds.linear import (
     all_hold,
     either,
     form_of,
+    formula_of,
     named,
-    subscript_of,
+    subscripts_of,
     variable,
     within,
 )
@@ -42,13 +43,8 @@ class Site(Node):
 
     def scope(self, shared: int | None = None) -> Scope:
         """The names of the loops; from `shared` on, those of a second execution."""
-        return {
-            var: named(FIRST if shared is None or depth < shared else SECOND, var)
-            for depth, var in enumerate(self.loops)
-        }
-
-    def outer(self, depth: int) -> Site:
-        return Site(self.loops[:depth], self.extents[:depth], ())
+        first = self.loops[:shared]
+        return _scope(first, self.loops[len(first) :])
 
 
 @node
@@ -177,13 +173,32 @@ def _touches(stage: Stage, points: Touch, buffer: Buffer) -> list[tuple[Touch, s
     return touches
 
 
+def _scope(first: Iterable[Var], second: Iterable[Var]) -> Scope:
+    return {var: named(FIRST, var) for var in first} | {var: named(SECOND, var) for var in second}
+
+
+@lru_cache(maxsize=CACHED)
+def _test(condition: Expr, first: frozenset[Var], second: frozenset[Var]) -> Formula:
+    return formula_of(condition, _scope(first, second))
+
+
+@lru_cache(maxsize=CACHED)
+def _loop(var: Var, extent: Expr, first: frozenset[Var], second: frozenset[Var]) -> Formula:
+    scope = _scope(first, second)
+    return within(variable(scope[var]), Form(()), form_of(extent, scope))
+
+
 @lru_cache(maxsize=CACHED)
 def iterations(site: Site, shared: int | None = None) -> Formula:
-    """The iterations in which a site runs."""
-    scope = site.scope(shared)
-    formula = all_hold(site.guard, scope)
+    """The iterations in which a site runs. Sites share most loops, so each is remembered."""
+    first = frozenset(site.loops[:shared])
+    second = frozenset(site.loops) - first
+    formula: Formula = ()
     for var, extent in zip(site.loops, site.extents, strict=True):
-        formula += within(variable(scope[var]), Form(()), form_of(extent, scope))
+        used = extent.variables | var.variables
+        formula += _loop(var, extent, first & used, second & used)
+    for test in site.guard:
+        formula += _test(test, first & test.variables, second & test.variables)
     return formula
 
 
@@ -199,19 +214,9 @@ def elements(touch: Touch, shared: int | None = None) -> tuple[System, tuple[For
     if touch.shape is None:
         return system, tuple([form_of(index, scope) for index in touch.indices])
     level = FIRST if shared is None else SECOND
-    forms, known = _subscripts(touch.indices, touch.shape, scope, level, touch.is_read)
+    forms, known = subscripts_of(touch.indices, touch.shape, scope, level, touch.is_read)
     taken = either(all_hold(case, scope, loose=True) for case in touch.cases)
     return system.given(known + taken), forms
-
-
-def _subscripts(
-    indices: tuple[Expr, ...], shape: tuple[Expr, ...], scope: Scope, level: str, clip: bool
-) -> tuple[tuple[Form, ...], Formula]:
-    pairs = [
-        subscript_of(index, extent, scope, f"{level}any{dim}", clip)
-        for dim, (index, extent) in enumerate(zip(indices, shape, strict=True))
-    ]
-    return tuple([form for form, _ in pairs]), tuple(c for _, known in pairs for c in known)
 
 
 def ranges(domain: Domain, point: Iterable[Form]) -> Formula:
@@ -228,5 +233,5 @@ def points_of(domain: Domain) -> tuple[System, Formula, tuple[Form, ...]]:
     """A stage's points; what holds of the element that one writes; and that element."""
     scope = domain.scope
     inside = ranges(domain, map(variable, scope.values())) + all_hold(domain.condition, scope)
-    forms, known = _subscripts(domain.indices, domain.shape, scope, POINT, False)
+    forms, known = subscripts_of(domain.indices, domain.shape, scope, POINT, False)
     return System().given(inside), known, forms

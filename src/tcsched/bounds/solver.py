@@ -1,4 +1,4 @@
-"""The two questions that isl answers: a point of a polyhedron, and its shadow.
+"""The questions that isl answers about a polyhedron: a point, its shadow, and its extremes.
 
 Constraints go in as a matrix in the PolyLib format, which isl reads some 25 times faster than its
 own notation, and which holds no names. Each question gets a context of its own and no isl object
@@ -9,12 +9,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache, lru_cache
+from contextlib import contextmanager
+from fractions import Fraction
+from functools import lru_cache, reduce
 from typing import Any
 
 from tcsched.bounds.linear import Form, Formula, Model, Row, combine, quotient, row, variable
 
-MAX_OPERATIONS = 300_000
+Piece = tuple[Formula, Form]  # a value, and where it applies
+
+# Caps on isl's operations. One of a search for a point, on large numbers, costs the most.
+MAX_SAMPLING, MAX_PARAMETRIC = 12_000, 1_000_000
 MAX_SECONDS = 1.0
 
 
@@ -43,14 +48,26 @@ def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
     return f"{len(lines)} {len(names) + 2}\n" + "\n".join(sorted(lines))
 
 
-def _read(matrix: str) -> Any:
+@contextmanager
+def _session() -> Iterator[Any]:
+    """A fresh context that prints nothing. With valid input, only its cap makes isl fail."""
     import islpy as isl
 
     context = isl.Context()
     context.set_on_error(isl.on_error.CONTINUE)
+    try:
+        yield context
+    except isl.Error as error:
+        raise TooHard from error
+
+
+def _read(context: Any, matrix: str, cap: int) -> Any:
+    import islpy as isl
+
+    context.set_max_operations(0)  # the parser would report the cap as a syntax error
     polyhedron = isl.BasicSet.read_from_str(context, matrix)
     context.reset_operations()
-    context.set_max_operations(MAX_OPERATIONS)
+    context.set_max_operations(cap)
     return polyhedron
 
 
@@ -58,14 +75,12 @@ def _read(matrix: str) -> Any:
 def _sample(matrix: str, count: int) -> tuple[int, ...] | None:
     import islpy as isl
 
-    try:
-        point = _read(matrix).sample_point()
+    with _session() as context:
+        point = _read(context, matrix, MAX_SAMPLING).sample_point()
         if point.is_void():
             return None
         values = [point.get_coordinate_val(isl.dim_type.set, place) for place in range(count)]
         return tuple([int(value.to_str()) for value in values])
-    except isl.Error as error:
-        raise TooHard from error
 
 
 def point_of(rows: Collection[Row]) -> Model | None:
@@ -77,41 +92,69 @@ def point_of(rows: Collection[Row]) -> Model | None:
     return None if values is None else dict(zip(names, values, strict=True))
 
 
+def _projection(context: Any, rows: Collection[Row], kept: list[str]) -> Any:
+    import islpy as isl
+
+    dropped = sorted({name for item in rows for name, _ in item.terms}.difference(kept))
+    whole = _read(context, _matrix(rows, kept + dropped), MAX_PARAMETRIC).to_set()
+    return whole.project_out(isl.dim_type.set, len(kept), len(dropped))
+
+
 def shadow(rows: Collection[Row], hidden: Collection[str]) -> list[Formula]:
     """The cases in which some integer values of the `hidden` variables satisfy the rows."""
     import islpy as isl
 
-    names = {name for item in rows for name, _ in item.terms}
-    kept, dropped = sorted(names.difference(hidden)), sorted(names.intersection(hidden))
-    try:
-        whole = _read(_matrix(rows, kept + dropped)).to_set()
-        image = whole.project_out(isl.dim_type.set, len(kept), len(dropped)).compute_divs()
-        return [_formula(piece, kept) for piece in image.get_basic_sets()]
-    except isl.Error as error:
-        raise TooHard from error
+    kept = sorted({name for item in rows for name, _ in item.terms}.difference(hidden))
+    with _session() as context:
+        return _cases(_projection(context, rows, kept), kept, isl.dim_type.in_)
 
 
-def _formula(piece: Any, names: Sequence[str]) -> Formula:
+def extremes(
+    union: Sequence[Collection[Row]], name: str, given: Sequence[str]
+) -> tuple[list[Piece], list[Piece]]:
+    """The least and the greatest value of a variable, piecewise in the `given` ones."""
     import islpy as isl
 
-    def form(source: Any, kind: Any) -> Form:
-        parts = [
-            (variable(name), int(source.get_coefficient_val(kind, place).to_str()))
-            for place, name in enumerate(names)
+    kind = isl.dim_type.param
+
+    def pieces(function: Any) -> list[Piece]:
+        return [
+            (case, _floor(value, given, kind))
+            for domain, value in function.coalesce().get_pieces()
+            for case in _cases(domain.coalesce(), given, kind)
         ]
-        for place in range(source.dim(isl.dim_type.div)):
-            if coef := int(source.get_coefficient_val(isl.dim_type.div, place).to_str()):
-                parts.append((local(place), coef))
-        return combine(parts, int(source.get_constant_val().to_str()))
 
-    @cache
-    def local(place: int) -> Form:
-        fraction = piece.get_div(place)
-        divisor = fraction.get_denominator_val()
-        return quotient(form(fraction.scale_val(divisor), isl.dim_type.in_), int(divisor.to_str()))
+    with _session() as context:
+        parts = [_projection(context, rows, [*given, name]) for rows in union]
+        whole = reduce(isl.Set.union, parts).move_dims(kind, 0, isl.dim_type.set, 0, len(given))
+        return pieces(whole.dim_min(0)), pieces(whole.dim_max(0))
 
-    return tuple(
-        clause
-        for constraint in piece.get_constraints()
-        for clause in row(form(constraint.get_aff(), isl.dim_type.in_), constraint.is_equality())
-    )
+
+def _cases(union: Any, names: Sequence[str], kind: Any) -> list[Formula]:
+    return [
+        tuple(
+            clause
+            for item in piece.get_constraints()
+            for clause in row(_floor(item.get_aff(), names, kind), item.is_equality())
+        )
+        for piece in union.compute_divs().get_basic_sets()
+    ]
+
+
+def _floor(fraction: Any, names: Sequence[str], kind: Any) -> Form:
+    """One of isl's affine functions, rounded down."""
+    import islpy as isl
+
+    divisor = int(fraction.get_denominator_val().to_str())
+
+    def scaled(value: Any) -> int:
+        return int(Fraction(value.to_str()) * divisor)
+
+    parts = [
+        (variable(name), scaled(fraction.get_coefficient_val(kind, place)))
+        for place, name in enumerate(names)
+    ]
+    for place in range(fraction.dim(isl.dim_type.div)):
+        if coef := scaled(fraction.get_coefficient_val(isl.dim_type.div, place)):
+            parts.append((_floor(fraction.get_div(place), names, kind), coef))
+    return quotient(combine(parts, scaled(fraction.get_constant_val())), divisor)

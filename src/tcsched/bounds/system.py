@@ -6,25 +6,26 @@ itself, so a step that changes one dimension asks isl nothing about the others.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.bounds.linear import (
     SIZE,
     Clause,
-    Defined,
     Either,
     Form,
     Formula,
     Model,
     Row,
+    Terms,
     equal,
     names_in,
     negation,
     row,
     satisfied,
     variable,
+    with_definitions,
 )
 from tcsched.bounds.solver import patiently, point_of
 
@@ -41,36 +42,57 @@ def connect(parts: Iterable[Part], more: Iterable[Part]) -> tuple[Part, ...]:
     """All the parts, those that share a link as one. The last to change comes first."""
     result = list(parts)
     for part in more:
-        apart = []
+        apart = [part]
         for other in result:
             if other.links.isdisjoint(part.links):
                 apart.append(other)
             else:
-                links, sizes = part.links | other.links, part.sizes | other.sizes
-                part = Part(links, sizes, part.clauses | other.clauses)
-        result = [part, *apart]
+                links, sizes, clauses = apart[0]
+                apart[0] = Part(links | other.links, sizes | other.sizes, clauses | other.clauses)
+        result = apart
     return tuple(result)
 
 
 @lru_cache(maxsize=16384)
 def _parts(clause: Clause) -> tuple[Part, ...]:
     """A clause and the definitions that it rests on."""
-    parts, pending, seen = [], [clause], {clause}
-    while pending:
-        item = pending.pop()
+    parts = []
+    for item in with_definitions((clause,), SIZE):
         names = names_in(item)
         sizes = frozenset([name for name in names if name[0] == SIZE])
         parts.append(Part(names - sizes or sizes, sizes, frozenset([item])))
-        for name in names:
-            if type(name) is Defined:
-                pending += [rule for rule in name.definition if rule not in seen]
-                seen.update(name.definition)
     return connect((), reversed(parts))
+
+
+def _out_of_range(clauses: Iterable[Clause]) -> bool:
+    """Whether a row contradicts its opposite, or the constant bounds of its variables.
+
+    That settles many questions for much less than isl would.
+    """
+    rows = [clause for clause in clauses if type(clause) is Row]
+    floors: dict[Terms, int] = {}
+    for terms, offset, _ in rows:
+        floors[terms] = max(-offset, floors.get(terms, -offset))
+    for terms, offset, _ in rows:
+        opposite = tuple([(name, -coef) for name, coef in terms])
+        if floors.get(opposite, offset) > offset:
+            return True
+        for name, coef in terms:
+            bound = floors.get(((name, -1 if coef > 0 else 1),))
+            if bound is None:
+                break
+            offset -= abs(coef) * bound
+        else:
+            if offset < 0:
+                return True
+    return False
 
 
 @lru_cache(maxsize=8192)
 def _solve(clauses: frozenset[Clause]) -> Model | None:
     """Solves the rows, and branches only on a disjunction that their solution breaks."""
+    if _out_of_range(clauses):
+        return None
     stack = [clauses]
     for current in patiently(stack):
         model = point_of([clause for clause in current if type(clause) is Row])
@@ -128,6 +150,20 @@ class System(NamedTuple):
         return self.solution() is not None
 
 
+def convex_cases(formula: Formula) -> Iterator[list[Row]]:
+    """The formula as a union of polyhedra, none of them empty. No definitions are added."""
+    stack = [formula]
+    for case in patiently(stack):
+        rows = [clause for clause in case if type(clause) is Row]
+        choices = [clause for clause in case if type(clause) is Either]
+        if point_of(rows) is None:
+            continue
+        if choices:
+            stack += [(*rows, *choices[1:], *option) for option in choices[0].options]
+        else:
+            yield rows
+
+
 def uncovered(region: System, covers: Sequence[Formula]) -> System | None:
     """A part of `region`, not empty, where none of `covers` holds."""
     stack = [(region, tuple(covers))] if region.possible else []
@@ -135,11 +171,11 @@ def uncovered(region: System, covers: Sequence[Formula]) -> System | None:
         while len(left) > 1 and not piece.given(left[0]).possible:
             left = left[1:]
         if not left:
-            return System(piece.parts)
+            return piece
         for clause in left[0]:
             if not piece.states(clause) and (outside := piece.given(negation(clause))).possible:
                 if len(left) == 1:
-                    return System(outside.parts)
+                    return outside
                 stack.append((outside, left[1:]))
                 piece = piece.given((clause,))
     return None

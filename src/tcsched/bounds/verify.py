@@ -12,6 +12,7 @@ from tcsched.bounds.solver import TooHard
 from tcsched.bounds.structure import malformed, nonlinear_sizes
 from tcsched.bounds.system import smallest
 from tcsched.bounds.violation import Violation
+from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.traverse import specialize
 from tcsched.expr.tree import Tree
@@ -62,4 +63,6 @@ def _samples(tree: Tree, nonlinear: tuple[Var, ...]) -> Iterator[Mapping[Var, in
             system = larger if larger.possible else system
         if system.possible:
             model = smallest(system, names)
-            yield {var: model.get(name, 0) for var, name in zip(nonlinear, names, strict=True)}
+            case = {var: model.get(name, 0) for var, name in zip(nonlinear, names, strict=True)}
+            if all(specialize(test, case) != arith.FALSE for test in tree.assumptions):
+                yield case  # the solver knows nothing of assumptions that are not affine

@@ -1,0 +1,185 @@
+"""Bounds inference: the box of elements that a statement reads or writes in each buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tcsched.bounds.accesses import guarded_loads
+from tcsched.bounds.linear import (
+    POINT,
+    SECOND,
+    SIZE,
+    Form,
+    Formula,
+    NotAffine,
+    Row,
+    Scope,
+    all_hold,
+    combine,
+    either,
+    equal,
+    form_of,
+    formula_of,
+    less,
+    named,
+    nonnegative,
+    quotient,
+    subscripts_of,
+    variable,
+    with_definitions,
+)
+from tcsched.bounds.piecewise import Speller
+from tcsched.bounds.project import project
+from tcsched.bounds.solver import TooHard, extremes
+from tcsched.bounds.system import System, convex_cases
+from tcsched.errors import ArgumentError
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
+from tcsched.expr.traverse import walk
+
+_SUBSCRIPT = f"{POINT}subscript"
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """All "load"s or all "store"s of a buffer lie from `start` to `stop`, both included."""
+
+    buffer: Buffer
+    kind: str
+    start: tuple[Expr, ...]
+    stop: tuple[Expr, ...]
+
+    def __repr__(self) -> str:
+        spans = ", ".join(f"{a}..{b}" for a, b in zip(self.start, self.stop, strict=True))
+        return f"<{self.kind} {self.buffer.name}[{spans}]>"
+
+
+class _Place(NamedTuple):
+    """The loops around a statement and when it runs. A loop may have a bound that is not known."""
+
+    scope: Scope
+    when: Formula = ()
+    depth: int = 0
+    bounded: bool = True
+
+
+class _Reach(NamedTuple):
+    when: Formula
+    element: tuple[Form, ...]
+
+
+def infer_bounds(stmt: Stmt) -> list[Access]:
+    """The bounds of the loads and of the stores of each buffer, in the order of the text.
+
+    They are expressions of the sizes and of the loops around `stmt`, and are exact for all values
+    of those for which it touches the buffer at all. A fold is both a load and a store, and an
+    access that can never run is left out.
+
+    A subscript that reads a tensor, or that is not affine in the loops of `stmt`, spans its
+    dimension, and a condition of that kind may go either way. A bound that is too hard to find
+    spans its dimension too.
+    """
+    if not isinstance(stmt, Stmt):
+        hint = "; pass its root_stmt" if hasattr(stmt, "root_stmt") else ""
+        raise ArgumentError(f"infer_bounds takes a statement, not {type(stmt).__name__}{hint}")
+    extents = dict.fromkeys(e for item in walk(stmt) if type(item) is Buffer for e in item.shape)
+    sizes = frozenset().union(*[extent.variables for extent in extents])
+    tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=repr))]
+    facts = System().given(all_hold(tests, {}, loose=True))
+    speller = Speller({named(SIZE, var): var for var in stmt.variables | sizes}, facts)
+    groups: dict[tuple[Buffer, str], dict[_Reach, None]] = {}
+    for buffer, kind, reach in _reaches(stmt, _Place({})):
+        if _may_run(facts.given(reach.when)):
+            groups.setdefault((buffer, kind), {})[reach] = None
+    accesses = []
+    for (buffer, kind), reaches in groups.items():
+        spans = [_span(reaches, dim, extent, speller) for dim, extent in enumerate(buffer.shape)]
+        start, stop = (tuple(span[end] for span in spans) for end in (0, 1))
+        accesses.append(Access(buffer, kind, start, stop))
+    return accesses
+
+
+def _may_run(system: System) -> bool:
+    try:
+        return system.possible
+    except TooHard:
+        return True
+
+
+def _reaches(stmt: Stmt, place: _Place) -> Iterator[tuple[Buffer, str, _Reach]]:
+    match stmt:
+        case Block(stmts):
+            for inner in stmts:
+                yield from _reaches(inner, place)
+        case Allocate(_, body):
+            yield from _reaches(body, place)
+        case For(_, start, stop, body):
+            yield from _loads([start, stop], place)
+            yield from _reaches(body, _enter(stmt, place))
+        case If(condition, then, otherwise):
+            yield from _loads([condition], place)
+            for branch, truth in ((then, True), (otherwise, False)):
+                test = formula_of(condition, place.scope, truth, loose=True)
+                yield from _reaches(branch, place._replace(when=place.when + test))
+        case Store(buffer, indices, value, reducer):
+            for kind in ("load", "store") if reducer else ("store",):
+                yield buffer, kind, _reach(buffer, indices, place, ())
+            yield from _loads([*indices, value], place)
+
+
+def _enter(loop: For, place: _Place) -> _Place:
+    name = f"{SECOND}{place.depth}"
+    when, bounded = place.when, place.bounded
+    for end in (0, 1):
+        try:
+            limit = form_of((loop.start, loop.stop)[end], place.scope)
+        except NotAffine:
+            bounded = False
+        else:
+            gap = combine([(variable(name), 1), (limit, -1)])
+            when += less(gap, Form(())) if end else nonnegative(gap)
+    return _Place({**place.scope, loop.var: name}, when, place.depth + 1, bounded)
+
+
+def _loads(roots: Iterable[Expr], place: _Place) -> Iterator[tuple[Buffer, str, _Reach]]:
+    for load, cases in guarded_loads(roots).items():
+        taken = either(all_hold(case, place.scope, loose=True) for case in cases)
+        yield load.buffer, "load", _reach(load.buffer, load.indices, place, taken)
+
+
+def _reach(buffer: Buffer, indices: Sequence[Expr], place: _Place, taken: Formula) -> _Reach:
+    element, known = subscripts_of(indices, buffer.shape, place.scope, SECOND, not place.bounded)
+    return _Reach(place.when + taken + known, element)
+
+
+def _span(reaches: Iterable[_Reach], dim: int, extent: Expr, speller: Speller) -> Sequence[Expr]:
+    try:
+        union = []
+        for when, element in reaches:
+            image = project(when + equal(variable(_SUBSCRIPT), element[dim])).formula
+            union += convex_cases(with_definitions(image, POINT))
+        names = {name for rows in union for item in rows for name, _ in item.terms}
+        given = sorted(name for name in names if name[0] == SIZE)
+        return [
+            speller.function(
+                [piece for piece in pieces if speller.facts.given(piece[0]).possible],
+                [limit for rows in union for item in rows for limit in _limits(item, sign)],
+            )
+            for pieces, sign in zip(extremes(union, _SUBSCRIPT, given), (1, -1), strict=True)
+        ]
+    except TooHard:
+        return arith.ZERO, arith.sub(extent, 1)
+
+
+def _limits(clause: Row, sign: int) -> Iterator[Form]:
+    """The lower bounds that a row puts on the subscript; with a `sign` of -1, the upper ones."""
+    for side in (1, -1) if clause.equal else (1,):
+        for plain in nonnegative(combine([(Form(clause.terms, clause.offset), side)])):
+            if isinstance(plain, Row):
+                rest = Form(tuple(t for t in plain.terms if t[0] != _SUBSCRIPT), plain.offset)
+                coef = dict(plain.terms).get(_SUBSCRIPT, 0) * sign
+                if coef > 0 and all(name[0] == SIZE for name, _ in rest.terms):
+                    yield quotient(combine([(rest, -sign)], (coef - 1) * (sign > 0)), coef)
