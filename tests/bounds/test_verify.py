@@ -246,7 +246,8 @@ def test_running_out_of_operations_is_a_quiet_refusal(monkeypatch, capfd):
     root = split(split(matmul(M, 1013, 1019), "C.m", 1021), "C.m_inner", 31)
     root = mark(root, "C.m_inner_outer", "parallel")
     with monkeypatch.context() as patch:
-        patch.setattr(solver, "MAX_SAMPLING", 1)
+        patch.setattr(solver, "FIRST_CAP", 1)
+        patch.setattr(solver, "LAST_CAP", 1)
         assert refusal(root)[0] == "effort"
     assert capfd.readouterr() == ("", "")
     assert verify(root) is None

@@ -157,7 +157,7 @@ def _reach(buffer: Buffer, indices: Sequence[Expr], place: _Place, taken: Formul
 
 def _span(reaches: Iterable[_Reach], dim: int, extent: Expr, speller: Speller) -> Sequence[Expr]:
     try:
-        union = []
+        union: list[list[Row]] = []
         for when, element in reaches:
             image = project(when + equal(variable(_SUBSCRIPT), element[dim])).formula
             union += convex_cases(with_definitions(image, POINT))

@@ -203,6 +203,23 @@ def quotient(dividend: Form, divisor: int) -> Form:
     return combine(((Form(whole, offset // divisor), 1), (variable(name), 1)))
 
 
+@lru_cache(maxsize=4096)
+def _remainder(dividend: Form, divisor: int) -> Form:
+    if all(name[0] != SECOND for name, coef in dividend.terms if coef % divisor):
+        return combine(((dividend, 1), (quotient(dividend, divisor), -divisor)))
+    match dividend:
+        # The same variable as for x / (a * b), which is how `arith` writes x / a / b.
+        case Form(((Defined(op="/") as inner, 1),), 0):
+            whole = quotient(inner.operands[0], inner.operands[1].offset * divisor)
+        case _:
+            whole = quotient(dividend, divisor)
+    value = combine(((dividend, 1), (whole, -divisor)))
+    name = _define("%", (dividend, Form((), divisor)))  # keeps the digits apart for `project`
+    name.definition = equal(variable(name), value)
+    name.definition += within(variable(name), Form(()), Form((), divisor))
+    return variable(name)
+
+
 def _extreme(op: str, a: Form, b: Form) -> Form:
     name = _define(op, (a, b))
     sign = 1 if op == "min" else -1
@@ -230,9 +247,7 @@ def form_of(index: Expr, scope: Scope) -> Form:
             forms = [form_of(atom, scope) for atom in atoms]
             return combine(zip(forms, coefs, strict=True), offset)
         case Binary("/" | "%" as op, left, Const(divisor)) if index.dtype is INDEX and divisor > 0:
-            dividend = form_of(left, scope)
-            whole = quotient(dividend, divisor)
-            return whole if op == "/" else combine(((dividend, 1), (whole, -divisor)))
+            return (quotient if op == "/" else _remainder)(form_of(left, scope), divisor)
         case Binary("min" | "max" as op, left, right) if index.dtype is INDEX:
             return _extreme(op, form_of(left, scope), form_of(right, scope))
         case Select(condition, then, otherwise) if index.dtype is INDEX:

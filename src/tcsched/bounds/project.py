@@ -62,8 +62,11 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
     """Undoes splits and fusions by itself, since isl would need a parametric search for each."""
     current: Formula = tuple(sorted(clauses, key=str))
     unknown = set().union(*map(_hidden, current))
-    floors = _floors(current, unknown)
-    while step := _step(current, floors):
+    floors = _floors(current, unknown, {})
+    while unknown:
+        step = _step(current, floors) or _step(current, _floors(current, unknown, floors))
+        if (step := step or _pinned(unknown, floors)) is None:
+            break
         old, new = step
         current = tuple(clause for clause in current if clause != old) + new
         for clause in new:
@@ -79,23 +82,29 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
     return Image(known + either(cases), False)
 
 
-def _floors(formula: Formula, unknown: Iterable[str]) -> Floors:
-    """Constant lower bounds of sums: those that the rows state, and those of the quotients."""
-    floors: Floors = {}
+def _floors(formula: Formula, unknown: Iterable[str], floors: Floors) -> Floors:
+    """Adds constant lower bounds of sums: from the rows, of their variables, and of quotients."""
     for clause in formula:
         if type(clause) is Row:
             for sign in (1, -1) if clause.equal else (1,):
-                terms, least = _scaled(clause.terms, sign), -sign * clause.offset
-                floors[terms] = max(least, floors.get(terms, least))
+                _raise(floors, _scaled(clause.terms, sign), -sign * clause.offset)
+    for terms, least in list(floors.items()):
+        for place, (name, coef) in enumerate(terms if 1 < len(terms) < 5 else ()):
+            others = _scaled(terms[:place] + terms[place + 1 :], -1)
+            if name[0] == SECOND and (bound := _least(others, floors)) is not None:
+                _raise(floors, ((name, 1 if coef > 0 else -1),), -((-least - bound) // abs(coef)))
     for name in sorted(unknown, key=len):  # a quotient's name holds those of its operands
         if type(name) is Defined and name.op == "/":
             (terms, offset), (_, divisor) = name.operands
             for sign in (1, -1):
                 bound = _least(_scaled(_by_weight(terms), sign), floors)
                 if bound is not None:
-                    key, least = ((name, sign),), sign * ((sign * bound + offset) // divisor)
-                    floors[key] = max(least, floors.get(key, least))
+                    _raise(floors, ((name, sign),), sign * ((sign * bound + offset) // divisor))
     return floors
+
+
+def _raise(floors: Floors, terms: Terms, least: int) -> None:
+    floors[terms] = max(least, floors.get(terms, least))
 
 
 def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
@@ -123,6 +132,16 @@ def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
             upper = Form(tuple(sorted((name, coef // common) for name, coef in high)))
             lower = combine([(Form(low), 1), (known, 1), (digit, common)])
             return clause, equal(upper, digit) + row(lower, equal=True)
+    return None
+
+
+def _pinned(unknown: Iterable[str], floors: Floors) -> tuple[Row, Formula] | None:
+    """The step that states the value of a variable whose bounds meet."""
+    for name in sorted(unknown):
+        least = floors.get(((name, 1),))
+        if least is not None and floors.get(((name, -1),)) == -least:
+            value = Row(((name, 1),), -least, True)
+            return value, (value,)
     return None
 
 

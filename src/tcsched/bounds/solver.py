@@ -8,18 +8,18 @@ outlives it, so threads and forked processes share nothing.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from tcsched.bounds.linear import Form, Formula, Model, Row, combine, quotient, row, variable
 
 Piece = tuple[Formula, Form]  # a value, and where it applies
 
-# Caps on isl's operations. One of a search for a point, on large numbers, costs the most.
-MAX_SAMPLING, MAX_PARAMETRIC = 12_000, 1_000_000
+_T = TypeVar("_T")
+
+FIRST_CAP, LAST_CAP = 4_000, 4_000_000  # on isl's operations
 MAX_SECONDS = 1.0
 
 
@@ -27,7 +27,7 @@ class TooHard(Exception):
     """A question took more than its share of work."""
 
 
-def patiently(stack: list[Any]) -> Iterator[Any]:
+def patiently(stack: list[_T]) -> Iterator[_T]:
     """Pops a search's stack until it is empty, within a limit on this thread's processor time."""
     deadline = time.thread_time() + MAX_SECONDS
     while stack:
@@ -48,39 +48,42 @@ def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
     return f"{len(lines)} {len(names) + 2}\n" + "\n".join(sorted(lines))
 
 
-@contextmanager
-def _session() -> Iterator[Any]:
-    """A fresh context that prints nothing. With valid input, only its cap makes isl fail."""
+def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
+    """Puts a question about some polyhedra.
+
+    isl can only be stopped by a count of operations, and on large numbers one costs a hundred
+    times more than on small ones. So the cap starts low, and grows while attempts are quick.
+    """
     import islpy as isl
 
-    context = isl.Context()
-    context.set_on_error(isl.on_error.CONTINUE)
-    try:
-        yield context
-    except isl.Error as error:
-        raise TooHard from error
-
-
-def _read(context: Any, matrix: str, cap: int) -> Any:
-    import islpy as isl
-
-    context.set_max_operations(0)  # the parser would report the cap as a syntax error
-    polyhedron = isl.BasicSet.read_from_str(context, matrix)
-    context.reset_operations()
-    context.set_max_operations(cap)
-    return polyhedron
+    cap = FIRST_CAP
+    while True:
+        context, start = isl.Context(), time.thread_time()
+        context.set_on_error(isl.on_error.CONTINUE)
+        polyhedra = [isl.BasicSet.read_from_str(context, matrix) for matrix in matrices]
+        context.reset_operations()
+        context.set_max_operations(cap)
+        try:
+            answer = question(*polyhedra)
+            isl.Val.zero(context)  # fails if the cap was reached and nothing said so
+        except isl.Error as error:
+            cap *= 3
+            if cap > LAST_CAP or time.thread_time() - start > MAX_SECONDS / 3:
+                raise TooHard from error
+        else:
+            context.set_max_operations(0)  # reading the answer counts operations too
+            return answer
 
 
 @lru_cache(maxsize=4096)
 def _sample(matrix: str, count: int) -> tuple[int, ...] | None:
     import islpy as isl
 
-    with _session() as context:
-        point = _read(context, matrix, MAX_SAMPLING).sample_point()
-        if point.is_void():
-            return None
-        values = [point.get_coordinate_val(isl.dim_type.set, place) for place in range(count)]
-        return tuple([int(value.to_str()) for value in values])
+    point = _ask([matrix], isl.BasicSet.sample_point)
+    if point.is_void():
+        return None
+    values = [point.get_coordinate_val(isl.dim_type.set, place) for place in range(count)]
+    return tuple([int(value.to_str()) for value in values])
 
 
 def point_of(rows: Collection[Row]) -> Model | None:
@@ -92,12 +95,17 @@ def point_of(rows: Collection[Row]) -> Model | None:
     return None if values is None else dict(zip(names, values, strict=True))
 
 
-def _projection(context: Any, rows: Collection[Row], kept: list[str]) -> Any:
+def _led_by(kept: Sequence[str], rows: Collection[Row]) -> str:
+    others = {name for item in rows for name, _ in item.terms}.difference(kept)
+    return _matrix(rows, [*kept, *sorted(others)])
+
+
+def _leading(count: int, polyhedron: Any) -> Any:
+    """The projection onto the first `count` dimensions."""
     import islpy as isl
 
-    dropped = sorted({name for item in rows for name, _ in item.terms}.difference(kept))
-    whole = _read(context, _matrix(rows, kept + dropped), MAX_PARAMETRIC).to_set()
-    return whole.project_out(isl.dim_type.set, len(kept), len(dropped))
+    kind = isl.dim_type.set
+    return polyhedron.to_set().project_out(kind, count, polyhedron.dim(kind) - count)
 
 
 def shadow(rows: Collection[Row], hidden: Collection[str]) -> list[Formula]:
@@ -105,8 +113,8 @@ def shadow(rows: Collection[Row], hidden: Collection[str]) -> list[Formula]:
     import islpy as isl
 
     kept = sorted({name for item in rows for name, _ in item.terms}.difference(hidden))
-    with _session() as context:
-        return _cases(_projection(context, rows, kept), kept, isl.dim_type.in_)
+    image = _ask([_led_by(kept, rows)], lambda whole: _leading(len(kept), whole).compute_divs())
+    return _cases(image, kept, isl.dim_type.in_)
 
 
 def extremes(
@@ -117,17 +125,23 @@ def extremes(
 
     kind = isl.dim_type.param
 
-    def pieces(function: Any) -> list[Piece]:
+    def question(*polyhedra: Any) -> list[list[tuple[Any, Any]]]:
+        parts = [_leading(len(given) + 1, polyhedron) for polyhedron in polyhedra]
+        whole = reduce(isl.Set.union, parts).move_dims(kind, 0, isl.dim_type.set, 0, len(given))
         return [
-            (case, _floor(value, given, kind))
-            for domain, value in function.coalesce().get_pieces()
-            for case in _cases(domain.coalesce(), given, kind)
+            [(domain.coalesce().compute_divs(), value) for domain, value in end.get_pieces()]
+            for end in (whole.dim_min(0).coalesce(), whole.dim_max(0).coalesce())
         ]
 
-    with _session() as context:
-        parts = [_projection(context, rows, [*given, name]) for rows in union]
-        whole = reduce(isl.Set.union, parts).move_dims(kind, 0, isl.dim_type.set, 0, len(given))
-        return pieces(whole.dim_min(0)), pieces(whole.dim_max(0))
+    least, greatest = (
+        [
+            (case, _floor(value, given, kind))
+            for domain, value in pieces
+            for case in _cases(domain, given, kind)
+        ]
+        for pieces in _ask([_led_by([*given, name], rows) for rows in union], question)
+    )
+    return least, greatest
 
 
 def _cases(union: Any, names: Sequence[str], kind: Any) -> list[Formula]:
@@ -137,7 +151,7 @@ def _cases(union: Any, names: Sequence[str], kind: Any) -> list[Formula]:
             for item in piece.get_constraints()
             for clause in row(_floor(item.get_aff(), names, kind), item.is_equality())
         )
-        for piece in union.compute_divs().get_basic_sets()
+        for piece in union.get_basic_sets()
     ]
 
 
