@@ -135,7 +135,12 @@ class Facts:
     def _derived_range(self, atom: Expr) -> tuple[Bound, Bound]:
         match atom:
             case Binary(op, left, right):
-                a, b, c, d = self.lower(left), self.upper(left), self.lower(right), self.upper(right)
+                a, b, c, d = (
+                    self.lower(left),
+                    self.upper(left),
+                    self.lower(right),
+                    self.upper(right),
+                )
                 if op in ("min", "max"):
                     return (min(a, c), min(b, d)) if op == "min" else (max(a, c), max(b, d))
                 if op == "*":

@@ -150,7 +150,9 @@ class _Printer:
                 name = short_name(var)
                 while name in self.names.values():
                     name = var.name if name == short_name(var) != var.name else name + "_"
-                head = f"int {name} = {self.text(start)}; {name} < {self.text(stop, _SUM)}; {name}++"
+                head = (
+                    f"int {name} = {self.text(start)}; {name} < {self.text(stop, _SUM)}; {name}++"
+                )
                 prefix = "" if kind == "serial" else f"{kind} "
                 note = f"  // {var.name}" if "#" in var.name else ""
                 yield f"{indent}{prefix}for ({head}) {{{note}"

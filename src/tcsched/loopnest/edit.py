@@ -1,0 +1,297 @@
+"""Finding things in a tree and rebuilding it: what the primitives have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from tcsched.errors import suggestion
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.expr.stage import Stage, short_name
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+
+Items = tuple[Item, ...]
+LeafTest = Callable[[Leaf], bool]
+
+
+class Refusal(Exception):
+    """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step."""
+
+    def __init__(self, reason: str, fix: str = "", example: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.fix, self.example = reason, fix, example
+
+
+def loop_names(tree: Tree) -> list[str]:
+    return list(dict.fromkeys(loop.name for _, loop in loops(tree.body)))
+
+
+def find_loop(tree: Tree, name: str) -> list[tuple[Path, Loop]]:
+    """Every copy of the loop."""
+    found = [(path, loop) for path, loop in loops(tree.body) if loop.name == name]
+    if not found:
+        known = loop_names(tree)
+        raise Refusal(
+            f"there is no loop {name!r}{suggestion(name, known) or '.'}",
+            f"the loops are {', '.join(known)}." if known else "this nest has no loops.",
+        )
+    return found
+
+
+def stages_of(tree: Tree) -> list[Stage]:
+    """The stages in program order."""
+    by_name = {leaf.stage.name: leaf.stage for _, leaf in leaves(tree.body)}
+    return [by_name[name] for name in tree.order]
+
+
+def buffers_of(tree: Tree) -> dict[str, Buffer]:
+    written = (leaf.stage.target for _, leaf in leaves(tree.body))
+    return {buffer.name: buffer for buffer in (*tree.inputs, *written, *tree.outputs)}
+
+
+def find_tensor(tree: Tree, name: str) -> Buffer:
+    known = buffers_of(tree)
+    if name not in known:
+        raise Refusal(
+            f"there is no tensor {name!r}{suggestion(name, known) or '.'}",
+            f"the tensors are {', '.join(known)}.",
+        )
+    return known[name]
+
+
+def reads(leaf: Leaf, buffer: Buffer) -> bool:
+    return any(load.buffer == buffer for load in leaf.reads)
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def new_tensor_name(tree: Tree, name: str) -> str:
+    labels = {loop.rpartition(".")[0] for loop in loop_names(tree)}
+    sizes = (var.name for var in tree.sizes)
+    return unused(name, {*buffers_of(tree), *tree.order, *labels, *sizes})
+
+
+def new_stage_name(tree: Tree, tensor: str) -> str:
+    """The name of one more statement on a tensor: `C#2`, `C#3`, ..."""
+    taken = {*tree.order, *(loop.rpartition(".")[0] for loop in loop_names(tree))}
+    number = 2
+    while f"{tensor}#{number}" in taken:
+        number += 1
+    return f"{tensor}#{number}"
+
+
+def insert_stages(tree: Tree, after: str, *names: str) -> Tree:
+    at = tree.order.index(after) + 1
+    return replace(tree, order=(*tree.order[:at], *names, *tree.order[at:]))
+
+
+@lru_cache(maxsize=1024)
+def _facts(assumptions: tuple[Expr, ...], ranges: tuple[tuple[Var, Expr], ...]) -> Facts:
+    if not ranges:
+        return Facts(assumptions)
+    return _facts(assumptions, ranges[:-1]).within(ranges[-1][0], 0, ranges[-1][1])
+
+
+def facts_at(tree: Tree, path: Iterable[Loop]) -> Facts:
+    """What holds inside the loops of `path`."""
+    return _facts(tree.assumptions, tuple((loop.var, loop.extent) for loop in path))
+
+
+def map_loops(
+    items: Items, name: str, change: Callable[[Path, Loop], Iterable[Item]], path: Path = ()
+) -> Items:
+    """Replaces each copy of a loop with what `change` makes of it."""
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Leaf):
+            result.append(item)
+        elif item.name == name:
+            result += change(path, item)
+        else:
+            body = map_loops(item.body, name, change, (*path, item))
+            result.append(item if body == item.body else replace(item, body=body))
+    return tuple(result)
+
+
+def update_loops(tree: Tree, name: str, change: Callable[[Path, Loop], Iterable[Item]]) -> Tree:
+    find_loop(tree, name)
+    return replace(tree, body=map_loops(tree.body, name, change))
+
+
+def update_scope(
+    tree: Tree, name: str | None, change: Callable[[Path, Items], tuple[Items, list[Window]]]
+) -> Tree:
+    """Changes the body of each copy of a loop, or of the whole tree, and adds windows to it."""
+    if name is None:
+        body, windows = change((), tree.body)
+        return replace(tree, body=body, windows=(*tree.windows, *windows))
+
+    def change_loop(path: Path, loop: Loop) -> list[Item]:
+        body, windows = change((*path, loop), loop.body)
+        return [replace(loop, body=body, windows=(*loop.windows, *windows))]
+
+    return update_loops(tree, name, change_loop)
+
+
+def map_leaves(
+    items: Iterable[Item], change: Callable[[Path, Leaf], Leaf | None], path: Path = ()
+) -> Items:
+    """Changes or drops each leaf. Loops left empty go, and so do windows that nothing writes."""
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Leaf):
+            if (leaf := change(path, item)) is not None:
+                result.append(leaf)
+        elif body := map_leaves(item.body, change, (*path, item)):
+            if body != item.body:
+                item = replace(item, body=body, windows=live_windows(item.windows, body))
+            result.append(item)
+    return tuple(result)
+
+
+def live_windows(windows: tuple[Window, ...], body: Items) -> tuple[Window, ...]:
+    """The windows that some leaf writes, other than through a window further in."""
+    return tuple(w for w in windows if writers(body, w.buffer))
+
+
+def writers(items: Items, buffer: Buffer) -> list[tuple[Path, Leaf]]:
+    """The leaves that write `buffer` in the storage that surrounds `items`."""
+    return [
+        (path, leaf)
+        for path, leaf in leaves(items)
+        if leaf.stage.target == buffer and owner_depth(path, buffer) == 0
+    ]
+
+
+def owner_depth(path: Path, buffer: Buffer) -> int:
+    """How many loops of `path` surround the storage that an access at its end uses."""
+    for depth in range(len(path), 0, -1):
+        if any(window.buffer == buffer for window in path[depth - 1].windows):
+            return depth
+    return 0
+
+
+def keep_leaves(items: Iterable[Item], wanted: LeafTest) -> Items:
+    return map_leaves(items, lambda _, leaf: leaf if wanted(leaf) else None)
+
+
+def contains(item: Item, wanted: LeafTest) -> bool:
+    return any(wanted(leaf) for _, leaf in leaves([item]))
+
+
+def with_body(tree: Tree, body: Items) -> Tree:
+    """The tree with a body from which leaves may have gone."""
+    left = {leaf.stage.name for _, leaf in leaves(body)}
+    order = tuple(name for name in tree.order if name in left)
+    return replace(tree, body=body, order=order, windows=live_windows(tree.windows, body))
+
+
+def rebind(items: Iterable[Item], values: Mapping[Var, Expr], guard: Sequence[Expr] = ()) -> Items:
+    """Substitutes for loop variables, and adds `guard` to every leaf. Stages stay as they are."""
+
+    def each(exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple([substitute(expr, values) for expr in exprs])
+
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Leaf):
+            result.append(Leaf(item.stage, each(item.point), (*each(item.guard), *guard)))
+        else:
+            var = values.get(item.var, item.var)
+            assert isinstance(var, Var)
+            windows = tuple(replace(w, origin=each(w.origin)) for w in item.windows)
+            body = rebind(item.body, values, guard)
+            result.append(replace(item, var=var, body=body, windows=windows))
+    return tuple(result)
+
+
+def tidy(tree: Tree, items: Items, path: Path) -> Items:
+    """Simplifies the points and guards of `items`, which stand inside the loops of `path`."""
+
+    def simplified(inner: Path, leaf: Leaf) -> Leaf:
+        facts = facts_at(tree, inner)
+        guard = dict.fromkeys(map(facts.simplify, leaf.guard))
+        kept = tuple(condition for condition in guard if condition != arith.TRUE)
+        return Leaf(leaf.stage, tuple(map(facts.simplify, leaf.point)), kept)
+
+    return map_leaves(items, simplified, path)
+
+
+def relabel(tree: Tree, items: Items, label: str, wanted: Callable[[Loop], bool]) -> Items:
+    """Renames the wanted loops of `items` after the statement `label`."""
+    taken, names = set(loop_names(tree)), dict[Var, Expr]()
+    for _, loop in loops(items):
+        if wanted(loop) and loop.var not in names:
+            name = unused(f"{label}.{short_name(loop.var)}", taken)
+            taken.add(name)
+            names[loop.var] = Var(name)
+    return rebind(items, names)
+
+
+def mirror(items: Items, twin: Callable[[Leaf], Leaf | None]) -> Items:
+    """Loops that visit, once each and in the same order, the elements that some leaves write.
+
+    `twin` gives the leaf to run there. The loops that its point does not use are left out.
+    """
+    result: list[Item] = []
+    for item in items:
+        made: Items
+        if isinstance(item, Leaf):
+            made = () if (leaf := twin(item)) is None else (leaf,)
+        else:
+            made = mirror(item.body, twin)
+            used = [e.variables for _, leaf in leaves(made) for e in leaf.point]
+            if any(item.var in variables for variables in used):
+                made = (Loop(item.var, item.extent, made, item.kind),)
+            else:
+                made = _unguarded(made, item.var)
+        result += [new for new in made if new not in result]
+    return tuple(result)
+
+
+def _unguarded(items: Items, var: Var) -> Items:
+    def change(_: Path, leaf: Leaf) -> Leaf:
+        return replace(leaf, guard=tuple(g for g in leaf.guard if var not in g.variables))
+
+    return map_leaves(items, change)
+
+
+def merge_copies(items: Items) -> Items:
+    """Joins neighbouring copies of a loop, which distributing it made."""
+    result: list[Item] = []
+    for item in items:
+        last = result[-1] if result else None
+        if (
+            isinstance(item, Loop)
+            and isinstance(last, Loop)
+            and (last.var, last.extent, last.kind) == (item.var, item.extent, item.kind)
+            and not {w.buffer for w in last.windows} & {w.buffer for w in item.windows}
+        ):
+            result[-1] = replace(
+                last,
+                body=merge_copies(last.body + item.body),
+                windows=last.windows + item.windows,
+                prefetches=tuple(dict.fromkeys(last.prefetches + item.prefetches)),
+            )
+        else:
+            result.append(item)
+    return tuple(result)
+
+
+def drop_dead_windows(items: Items) -> Items:
+    return tuple(
+        replace(
+            item, body=drop_dead_windows(item.body), windows=live_windows(item.windows, item.body)
+        )
+        if isinstance(item, Loop)
+        else item
+        for item in items
+    )

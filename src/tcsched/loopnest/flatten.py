@@ -1,0 +1,52 @@
+"""Replaces each access's subscripts with one offset. This is where strides enter."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Buffer, Expr, Load, Node
+from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
+from tcsched.expr.traverse import N, rewrite
+
+
+def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
+    if buffer.strides is not None:
+        return buffer.strides
+    return tuple(arith.product(buffer.shape[dim + 1 :]) for dim in range(len(buffer.shape)))
+
+
+def flat(buffer: Buffer) -> Buffer:
+    return Buffer(buffer.name, buffer.dtype, (arith.product(buffer.shape),))
+
+
+@lru_cache(maxsize=4096)
+def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    """How many elements an access lies from element (0, ..., 0)."""
+    total = arith.add(*map(arith.mul, indices, strides_of(buffer)))
+    # A buffer that is accessed is not empty, which lets a fused loop's / and % cancel.
+    return Facts(arith.at_least(extent, 1) for extent in buffer.shape).simplify(total)
+
+
+def flatten_indexes(stmt: N) -> N:
+    """`stmt` with every buffer one-dimensional and every access at its row-major offset.
+
+    A buffer with strides gets the offset that they give.
+    """
+
+    def rule(item: Node) -> Node:
+        match item:
+            case Load(buffer, indices):
+                return Load(flat(buffer), (offset(buffer, indices),))
+            case Prefetch(buffer, indices):
+                return Prefetch(flat(buffer), (offset(buffer, indices),))
+            case Store(buffer, indices, value, reducer):
+                return Store(flat(buffer), (offset(buffer, indices),), value, reducer)
+            case Allocate(buffer, body):
+                return Allocate(flat(buffer), body)
+            case Function(inputs, outputs, body):
+                return Function(tuple(map(flat, inputs)), tuple(map(flat, outputs)), body)
+        return item
+
+    return rewrite(stmt, rule)

@@ -1,0 +1,177 @@
+"""Turns a tree into plain statements: windows become allocations, and guards become conditions.
+
+For printing, a guard is an `if`, as far out as it can go. For running, a linear guard becomes a
+loop bound, and the loop is cut in two so that full tiles have constant extents.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Buffer, Expr, Load, Node
+from tcsched.expr.stmt import Allocate, For, Function, If, Stmt, Store, sequence
+from tcsched.expr.traverse import loads, rewrite
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.loopnest import region
+from tcsched.loopnest.edit import facts_at, writers
+from tcsched.loopnest.partition import clip, partition, specialized
+from tcsched.loopnest.prefetch import prefetches
+
+# Past this many versions of one statement, a tile's ragged edge is left to masks.
+_MAX_VERSIONS = 8
+
+Windows = Mapping[Buffer, Window]
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    """A statement that may run only if `guard` holds, and is faster where `wishes` do."""
+
+    stmt: Stmt
+    guard: tuple[Expr, ...]
+    wishes: tuple[Expr, ...] = ()
+    versions: int = 1
+
+
+@dataclass
+class Lowering:
+    """Lowers `tree`. Afterwards `stores` has the first store of each stage."""
+
+    tree: Tree
+    for_running: bool
+    stores: dict[str, Store] = field(default_factory=dict)
+
+    def statement(self) -> Stmt:
+        tree = self.tree
+        targets = dict.fromkeys(leaf.stage.target for _, leaf in leaves(tree.body))
+        windows = {
+            buffer: Window(buffer, (arith.ZERO,) * len(buffer.shape), buffer.shape)
+            for buffer in targets
+            if buffer not in tree.outputs and writers(tree.body, buffer)
+        } | {window.buffer: window for window in tree.windows}
+        body = self._scope(tree.body, (), {}, tuple(windows.values()))
+        stmt = _guarded(body.stmt, body.guard)
+        return specialized(stmt, facts_at(tree, ())) if self.for_running else stmt
+
+    def _scope(
+        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Window, ...]
+    ) -> _Lowered:
+        windows = {**outer, **{window.buffer: window for window in own}}
+        parts = [
+            self._leaf(item, path, windows)
+            if isinstance(item, Leaf)
+            else self._loop(item, path, windows)
+            for item in items
+        ]
+        shared = (
+            tuple(c for c in parts[0].guard if all(c in p.guard for p in parts)) if parts else ()
+        )
+        stmts = [
+            _guarded(sequence(part.stmt for part in run), guard)
+            for guard, run in groupby(parts, lambda p: tuple(c for c in p.guard if c not in shared))
+        ]
+        stmt = sequence(stmts)
+        for window in reversed(own):
+            stmt = Allocate(stored_buffer(window), stmt)
+        wishes = tuple(dict.fromkeys(wish for part in parts for wish in part.wishes))
+        return _Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
+
+    def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> _Lowered:
+        facts = facts_at(self.tree, path)
+        guard = [c for c in dict.fromkeys(map(facts.simplify, leaf.guard)) if c != arith.TRUE]
+        facts = facts.assume(*guard) if guard else facts
+        target = localized(leaf.write, windows, facts)
+        assert isinstance(target, Load)
+        value = localized(leaf.bind(leaf.stage.value), windows, facts)
+        store = Store(target.buffer, target.indices, value, leaf.stage.reducer)
+        self.stores.setdefault(leaf.stage.name, store)
+        return _Lowered(store, tuple(guard))
+
+    def _loop(self, loop: Loop, path: Path, windows: Windows) -> _Lowered:
+        inner = self._scope(loop.body, (*path, loop), windows, loop.windows)
+        var = loop.var
+        guard = [c for c in inner.guard if var not in c.variables]
+        own = [c for c in inner.guard if var in c.variables]
+        body = sequence([*prefetches(self.tree, path, loop), inner.stmt])
+        if not self.for_running:
+            return _Lowered(For(var, 0, loop.extent, _guarded(body, own), loop.kind), tuple(guard))
+
+        facts = facts_at(self.tree, path)
+        lanes = {outer.var for outer in path if outer.kind == "vector"}
+        bounds = [c for c in own if not c.variables & lanes and _is_linear(c, loop)]
+        made = For(
+            var, 0, loop.extent, _guarded(body, [c for c in own if c not in bounds]), loop.kind
+        )
+        for condition in bounds:
+            made = clip(made, condition)
+        guard += _open(facts, [region.for_some(c, var, loop.extent) for c in bounds])
+
+        is_tile = loop.kind in ("unrolled", "vector") and arith.constant(loop.extent) is not None
+        wishes = [*inner.wishes, *bounds] if is_tile else [*inner.wishes]
+        here = [] if is_tile else [wish for wish in wishes if var in wish.variables]
+        passed = [region.for_some(w, var, loop.extent, every=True) for w in wishes if w not in here]
+        stmt, versions = partition(made, here, facts, _MAX_VERSIONS // inner.versions)
+        return _Lowered(
+            stmt, tuple(dict.fromkeys(guard)), _open(facts, passed), inner.versions * versions
+        )
+
+
+def lower(tree: Tree) -> Function:
+    """The statements that the evaluator and the emitters run."""
+    return Function(tree.inputs, tree.outputs, Lowering(tree, for_running=True).statement())
+
+
+def _is_linear(condition: Expr, loop: Loop) -> bool:
+    slack = arith.slack(condition)
+    return slack is not None and bool(region.coefficient(slack, loop.var))
+
+
+def _open(facts: Facts, conditions: Sequence[Expr | None]) -> tuple[Expr, ...]:
+    """The conditions that the facts do not prove."""
+    simplified = (facts.simplify(c) for c in conditions if c is not None)
+    return tuple(c for c in dict.fromkeys(simplified) if c != arith.TRUE)
+
+
+def _guarded(stmt: Stmt, guard: Sequence[Expr]) -> Stmt:
+    return If(arith.all_of(guard), stmt) if guard else stmt
+
+
+def _kept_entries(window: Window) -> list[tuple[int, int, Expr]]:
+    """The stored dimensions as (dimension, step, extent), less those that a window cuts to one."""
+    entries = zip(region.layout_of(window), region.stored_extents(window), strict=True)
+    return [
+        (dim, step, extent)
+        for (dim, step), extent in entries
+        if extent != arith.ONE or window.buffer.shape[dim] == arith.ONE
+    ]
+
+
+def stored_buffer(window: Window) -> Buffer:
+    shape = [extent for _, _, extent in _kept_entries(window)]
+    return Buffer(window.buffer.name, window.buffer.dtype, shape)
+
+
+def localized(expr: Expr, windows: Windows, facts: Facts) -> Expr:
+    """`expr` simplified, with each access in the coordinates of its window's storage."""
+
+    def rule(item: Node) -> Node:
+        if not isinstance(item, Load) or item.buffer not in windows:
+            return item
+        window = windows[item.buffer]
+        rest = list(map(arith.sub, item.indices, window.origin))
+        if window.ring:
+            dim = window.ring[0]
+            rest[dim] = arith.mod(item.indices[dim], window.extent[dim])
+        indices = []
+        for dim, step, _ in _kept_entries(window):
+            indices.append(arith.div(rest[dim], step))
+            rest[dim] = arith.mod(rest[dim], step)
+        return replace(item, buffer=stored_buffer(window), indices=tuple(indices))
+
+    if any(load.buffer in windows for load in loads(expr)):
+        expr = rewrite(expr, rule)
+    return facts.simplify(expr)

@@ -1,0 +1,150 @@
+"""The primitive that copies what a loop reads into a local, and perhaps repacked, buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
+from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.traverse import loads, rewrite
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
+from tcsched.expr.types import ELEMENT_TYPES, DType, promote
+from tcsched.loopnest import edit, region
+from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.primitives.loops import MAX_FACTOR
+
+Layout = str | Sequence[int | Sequence[int]] | None
+
+
+def cache_name(tree: Tree, tensor: str) -> str:
+    return edit.new_tensor_name(tree, f"{tensor}_cache")
+
+
+def cache_read(
+    tree: Tree,
+    tensor: str,
+    loop: str | None = None,
+    *,
+    layout: Layout = None,
+    consumer: str | None = None,
+    dtype: str | None = None,
+) -> Tree:
+    """Copies what each iteration of `loop` (or the call) reads of `tensor` into `<tensor>_cache`.
+
+    `layout="packed"` stores the copy in the order in which the loops read it. A list gives the
+    stored dimensions, outermost first: a number is a dimension, and `(dimension, n)` its blocks
+    of n, so `[(1, 16), 0, 1]` is panels of 16 columns. `consumer` limits the step to one tensor's
+    reads, and `dtype` widens the elements as they are copied.
+    """
+    buffer = edit.find_tensor(tree, tensor)
+    only = None if consumer is None else edit.find_tensor(tree, consumer)
+    cache = Buffer(cache_name(tree, tensor), _wider(buffer, dtype), buffer.shape)
+
+    def sites_in(body: Items) -> list[region.Site]:
+        sites = region.read_sites(body, buffer)
+        return [site for site in sites if only in (None, site.leaf.stage.target)]
+
+    bodies = [tree.body] if loop is None else [x.body for _, x in edit.find_loop(tree, loop)]
+    readers = {site.leaf.stage.name: site.leaf.stage for b in bodies for site in sites_in(b)}
+    if not readers:
+        raise Refusal(
+            f"nothing {'in the nest' if loop is None else 'in this loop'} reads {tensor!r}."
+        )
+    first, *_, last = sorted(map(tree.order.index, [*readers, *readers]))
+    if any(stage.target == buffer for stage in edit.stages_of(tree)[first:last]):
+        raise Refusal(f"{tensor!r} is updated between these reads of it.", "pass consumer=.")
+    labels = _labels(readers[tree.order[first]], buffer)
+    axes = tuple(
+        Axis(Var(f"{cache.name}.{label}"), arith.ZERO, extent)
+        for label, extent in zip(labels, buffer.shape, strict=True)
+    )
+    indices = tuple(axis.var for axis in axes)
+    copy = Stage(cache.name, cache, axes, indices, arith.cast(cache.dtype, Load(buffer, indices)))
+
+    def from_cache(item: Node) -> Node:
+        match item:
+            case Load(source, subscripts) if source == buffer:
+                return arith.cast(buffer.dtype, Load(cache, subscripts))
+            case Cast(wanted, Cast(_, Load(source) as read)) if source == cache:
+                return arith.cast(wanted, read) if item.value.dtype is buffer.dtype else item
+        return item
+
+    def redirect(_: Path, leaf: Leaf) -> Leaf:
+        wanted = leaf.stage.name in readers
+        return replace(leaf, stage=rewrite(leaf.stage, from_cache)) if wanted else leaf
+
+    def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
+        if not (sites := sites_in(body)):
+            return body, []
+        window = replace(region.window_for(tree, path, sites), buffer=cache)
+        if layout == "packed":
+            window = replace(window, layout=region.packed_layout(tree, path, sites[0]))
+        elif layout is not None:
+            window = replace(window, layout=_parse_layout(layout, buffer))
+        nest = edit.tidy(tree, _copy_nest(copy, window, region.shared_guard(sites)), path)
+        at = next(n for n, item in enumerate(body) if sites_in((item,)))
+        return (*body[:at], *nest, *edit.map_leaves(body[at:], redirect)), [window]
+
+    tree = edit.update_scope(tree, loop, place)
+    return replace(tree, order=(*tree.order[:first], copy.name, *tree.order[first:]))
+
+
+def _wider(buffer: Buffer, name: str | None) -> DType:
+    old = buffer.dtype
+    new = old if name is None else ELEMENT_TYPES.get(name)
+    if new is None or promote(old, new) is not new or old.is_float != new.is_float:
+        raise Refusal(f"dtype={name!r} is not a wider type of the same kind as {old}.")
+    return new
+
+
+def _labels(reader: Stage, buffer: Buffer) -> list[str]:
+    """A name for each dimension: that of the first axis in the reader's subscript."""
+    labels: list[str] = []
+    access = next(load for load in loads(reader) if load.buffer == buffer)
+    for dim, index in enumerate(access.indices):
+        names = [short_name(axis.var) for axis in reader.axes if axis.var in index.variables]
+        labels.append(edit.unused(names[0] if names else f"d{dim}", labels))
+    return labels
+
+
+def _parse_layout(layout: Layout, buffer: Buffer) -> tuple[tuple[int, int], ...]:
+    entries: list[tuple[int, int]] = []
+    steps: dict[int, int] = {}
+    for entry in layout if isinstance(layout, tuple) else [None]:
+        match (entry, 1) if type(entry) is int else entry:
+            case (int(dim), int(step)) if 0 <= dim < len(buffer.shape) and 0 < step <= MAX_FACTOR:
+                if dim in steps and (steps[dim] <= step or steps[dim] % step):
+                    raise Refusal(f"each block of dimension {dim} must divide the one before it.")
+                steps[dim] = step
+                entries.append((dim, step))
+            case _:
+                raise Refusal(
+                    f"{layout!r} is not a layout of the {len(buffer.shape)} dimensions "
+                    f"of {buffer.name!r}.",
+                    'use "packed", or a list of dimensions and (dimension, block size) pairs.',
+                )
+    for dim in range(len(buffer.shape)):
+        if steps.get(dim) != 1:
+            raise Refusal(f"the layout leaves out dimension {dim} of {buffer.name!r}.")
+    return tuple(entries)
+
+
+def _copy_nest(copy: Stage, window: Window, guard: list[Expr]) -> Items:
+    """Loops that fill the window in the order in which it is stored."""
+    layout = region.layout_of(window)
+    names: list[str] = []
+    offsets: list[Expr] = [arith.ZERO] * len(copy.axes)
+    for dim, step in layout:
+        levels = [other for d, other in layout if d == dim]
+        suffix = "" if len(levels) == 1 else "_inner" if step == 1 else "_outer"
+        names.append(edit.unused(copy.axes[dim].var.name + suffix, names))
+        offsets[dim] += Var(names[-1]) * step
+    point = tuple(map(arith.add, window.origin, offsets))
+    for offset, count, index, axis in zip(offsets, window.extent, point, copy.axes, strict=True):
+        guard = [*guard, arith.less(offset, count), *region.inside(index, axis.start, axis.extent)]
+    item: Item = Leaf(copy, point, tuple(guard))
+    for name, extent in reversed(list(zip(names, region.stored_extents(window), strict=True))):
+        item = Loop(Var(name), extent, (item,))
+    return (item,)

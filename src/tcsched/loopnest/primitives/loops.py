@@ -1,0 +1,284 @@
+"""Primitives that reshape loops or change how they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.stage import short_name
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.loopnest.edit import (
+    Items,
+    Refusal,
+    find_loop,
+    find_tensor,
+    loop_names,
+    merge_copies,
+    rebind,
+    tidy,
+    unused,
+    update_loops,
+)
+from tcsched.loopnest.prefetch import can_prefetch
+from tcsched.loopnest.region import read_sites
+
+MAX_FACTOR = 2**31
+
+
+def split_names(tree: Tree, loop: str) -> tuple[str, str, str]:
+    """The names that a split gives to its outer, inner and tail loops."""
+    taken = loop_names(tree)
+    outer, inner, tail = (unused(f"{loop}_{part}", taken) for part in ("outer", "inner", "tail"))
+    return outer, inner, tail
+
+
+def fused_name(tree: Tree, *loops: str) -> str:
+    parts = [loops[0], *(short_name(Var(name)) for name in loops[1:])]
+    return unused("_".join(parts), loop_names(tree))
+
+
+def _positive(number: int, what: str) -> None:
+    if type(number) is not int or not 1 <= number <= MAX_FACTOR:
+        raise Refusal(f"{what} must be a whole number from 1 to {MAX_FACTOR}, not {number!r}.")
+
+
+def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:
+    _positive(factor, "the factor")
+    outer, inner, tail = map(Var, split_names(tree, loop))
+
+    def change(path: Path, old: Loop) -> Items:
+        index = arith.add(arith.mul(outer, factor), inner)
+        guard = [arith.less(index, old.extent)] if masked else []
+        count = arith.ceil_div(old.extent, factor) if masked else arith.div(old.extent, factor)
+        inner_kind = "serial" if old.kind == "parallel" else old.kind
+        piece = replace(
+            old,
+            var=inner,
+            extent=arith.add(factor),
+            body=rebind(old.body, {old.var: index}, guard),
+            kind=inner_kind,
+            windows=_moved(old, index),
+        )
+        made = [Loop(outer, count, (piece,), "serial" if old.kind == "vector" else old.kind)]
+        if not masked and (rest := arith.mod(old.extent, factor)) != arith.ZERO:
+            index = arith.add(arith.mul(count, factor), tail)
+            body, windows = rebind(old.body, {old.var: index}), _moved(old, index)
+            made.append(replace(piece, var=tail, extent=rest, body=body, windows=windows))
+        return tidy(tree, tuple(made), path)
+
+    return update_loops(tree, loop, change)
+
+
+def _moved(loop: Loop, index: Expr) -> tuple[Window, ...]:
+    return tuple(substitute(window, {loop.var: index}) for window in loop.windows)
+
+
+def split(tree: Tree, loop: str, factor: int) -> Tree:
+    """Splits `loop` into `<loop>_outer` and `<loop>_inner`, which has `factor` iterations.
+
+    Any remainder is masked. That keeps the nest perfect for later steps, and costs nothing in
+    the full tiles, because lowering gives the last tile its own code.
+    """
+    return _split(tree, loop, factor, masked=True)
+
+
+def split_with_mask(tree: Tree, loop: str, factor: int) -> Tree:
+    """Like `split`: a guard skips the iterations past the end."""
+    return _split(tree, loop, factor, masked=True)
+
+
+def split_with_tail(tree: Tree, loop: str, factor: int) -> Tree:
+    """Like `split`, but any remainder runs in a loop of its own, `<loop>_tail`."""
+    return _split(tree, loop, factor, masked=False)
+
+
+def tile(tree: Tree, first: str, second: str, first_factor: int, second_factor: int) -> Tree:
+    """Splits two nested loops and puts both outer halves outside both inner halves."""
+    first_outer, first_inner, _ = split_names(tree, first)
+    tree = split(tree, first, first_factor)
+    second_outer, second_inner, _ = split_names(tree, second)
+    tree = split(tree, second, second_factor)
+    return reorder(tree, first_outer, second_outer, first_inner, second_inner)
+
+
+def _rechain(
+    items: Items, names: tuple[str, ...], change: Callable[[list[Loop]], list[Loop]]
+) -> Items:
+    """Distributes loops until the named ones form perfect chains, and changes each chain.
+
+    A chain's last loop holds its body. A loop with windows ends a chain, as it cannot be split up.
+    """
+
+    def leads_on(item: Item) -> bool:
+        return any(loop.name in names for _, loop in loops([item]))
+
+    def chains(loop: Loop) -> list[list[Loop]]:
+        if loop.windows:
+            return [[replace(loop, body=_rechain(loop.body, names, change))]]
+        found: list[list[Loop]] = []
+        plain: list[Item] = []
+        for item in (*loop.body, None):
+            if item is not None and not leads_on(item):
+                plain.append(item)
+                continue
+            if plain:
+                found.append([replace(loop, body=tuple(plain))])
+                plain = []
+            if isinstance(item, Loop):
+                found += [[loop, *chain] for chain in chains(item)]
+        return found
+
+    def rebuilt(chain: list[Loop]) -> Loop:
+        *around, made = change(chain)
+        for loop in reversed(around):
+            made = replace(loop, body=(made,), windows=())
+        return made
+
+    result: list[Item] = []
+    for item in items:
+        if isinstance(item, Leaf) or not leads_on(item):
+            result.append(item)
+        elif item.name in names:
+            result += map(rebuilt, chains(item))
+        else:
+            result.append(replace(item, body=_rechain(item.body, names, change)))
+    return merge_copies(tuple(result))
+
+
+def _nesting(tree: Tree, names: tuple[str, ...]) -> list[Path]:
+    """The paths on which all the named loops lie."""
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise Refusal("it takes two or more different loops.")
+    for name in names:
+        find_loop(tree, name)
+    paths = [p for p, _ in leaves(tree.body) if set(names) <= {loop.name for loop in p}]
+    if not paths:
+        raise Refusal(
+            "these loops are not nested in one another.",
+            "name loops of one nest; compute_at and fuse_consumer bring two nests together.",
+        )
+    return paths
+
+
+def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
+    """The refusal for a temporary that lives between the named loops."""
+    depths = [depth for depth, loop in enumerate(path) if loop.name in names]
+    for loop in path[depths[0] : depths[-1]]:
+        for window in loop.windows:
+            return Refusal(
+                f"{window.buffer.name!r} is stored at {loop.name!r}, between these loops.",
+                f"take this step before the one that put {window.buffer.name!r} there.",
+            )
+    return None
+
+
+def reorder(tree: Tree, *loops: str) -> Tree:
+    """Puts the named loops in that order, outermost first, in the places that they hold now.
+
+    Statements between them get their own copies of the loops that move past them.
+    """
+    before = _nesting(tree, loops)
+
+    def permuted(chain: list[Loop]) -> list[Loop]:
+        named = iter(
+            sorted((x for x in chain if x.name in loops), key=lambda x: loops.index(x.name))
+        )
+        moved = [next(named) if loop.name in loops else loop for loop in chain]
+        return [*moved[:-1], replace(moved[-1], body=chain[-1].body, windows=chain[-1].windows)]
+
+    tree = replace(tree, body=_rechain(tree.body, loops, permuted))
+    for old, new in zip(before, _nesting(tree, loops), strict=True):
+        if tuple(loop.name for loop in new if loop.name in loops) != loops:
+            raise _pinned(old, loops) or AssertionError("only a window ends a chain")
+    return tree
+
+
+def fuse(tree: Tree, *loops: str) -> Tree:
+    """Joins directly nested loops, named outermost first, into one: `C.m`, `C.n` give `C.m_n`."""
+    for path in _nesting(tree, loops):
+        names = [loop.name for loop in path]
+        if tuple(names[names.index(loops[0]) :][: len(loops)]) != loops:
+            raise Refusal(
+                f"these loops are not directly nested in this order; the nest is {', '.join(names)}.",
+                "reorder them first.",
+            )
+        if refusal := _pinned(path, loops):
+            raise refusal
+    var = Var(fused_name(tree, *loops))
+
+    def fused(chain: list[Loop]) -> list[Loop]:
+        names = [loop.name for loop in chain]
+        if tuple(names[-len(loops) :]) != loops:
+            return chain
+        parts = chain[-len(loops) :]
+        kinds = {loop.kind for loop in parts} - {"serial"}
+        if len(kinds) > 1:
+            raise Refusal(f"one loop is {min(kinds)} and another {max(kinds)}.", "fuse them first.")
+        values: dict[Var, Expr] = {}
+        rest: Expr = var
+        for loop in reversed(parts[1:]):
+            values[loop.var], rest = arith.mod(rest, loop.extent), arith.div(rest, loop.extent)
+        values[parts[0].var] = rest
+        made = Loop(
+            var,
+            arith.product(loop.extent for loop in parts),
+            rebind(parts[-1].body, values),
+            kinds.pop() if kinds else "serial",
+            tuple(substitute(window, values) for window in parts[-1].windows),
+            tuple(hint for loop in parts for hint in loop.prefetches),
+        )
+        return [*chain[: -len(loops)], made]
+
+    return replace(tree, body=_rechain(tree.body, loops, fused))
+
+
+def _set_kind(tree: Tree, loop: str, kind: str) -> Tree:
+    def change(_: Path, old: Loop) -> list[Loop]:
+        if old.kind not in ("serial", kind):
+            raise Refusal(f"this loop is already {old.kind}.", "split it, and use one half each.")
+        return [replace(old, kind=kind)]
+
+    return update_loops(tree, loop, change)
+
+
+def unroll(tree: Tree, loop: str) -> Tree:
+    """Writes out every iteration of `loop`, whose extent must be a constant."""
+    return _set_kind(tree, loop, "unrolled")
+
+
+def vectorize(tree: Tree, loop: str) -> Tree:
+    """Runs the iterations of `loop`, however many, in the lanes of the machine's vectors.
+
+    They may not depend on one another, except by adding into (or otherwise reducing) one element.
+    """
+    return _set_kind(tree, loop, "vector")
+
+
+def parallel(tree: Tree, loop: str) -> Tree:
+    """Runs the iterations of `loop` on several threads. They may not depend on one another.
+
+    Directly nested parallel loops share the threads as if they were one loop.
+    """
+    return _set_kind(tree, loop, "parallel")
+
+
+def prefetch(tree: Tree, tensor: str, loop: str, distance: int = 1) -> Tree:
+    """In each iteration of `loop`, asks the cache for what is read `distance` iterations later."""
+    _positive(distance, "the distance")
+    buffer = find_tensor(tree, tensor)
+
+    if buffer not in (*tree.inputs, *tree.outputs):
+        raise Refusal(f"{tensor!r} is a temporary; only inputs and outputs can be prefetched.")
+    sites = [site for _, old in find_loop(tree, loop) for site in read_sites(old.body, buffer)]
+    if not sites:
+        raise Refusal(f"nothing in this loop reads {tensor!r}.")
+    if not all(can_prefetch(tree, site.access) for site in sites):
+        raise Refusal(f"the subscripts of {tensor!r} cannot be worked out ahead of time.")
+
+    def change(_: Path, old: Loop) -> list[Loop]:
+        return [replace(old, prefetches=(*old.prefetches, (tensor, distance)))]
+
+    return update_loops(tree, loop, change)

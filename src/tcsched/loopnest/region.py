@@ -1,0 +1,193 @@
+"""The box of elements that some accesses touch, by interval arithmetic.
+
+This is a quick estimate from above. The verifier proves each window that comes of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
+from tcsched.expr.traverse import loads, substitute
+from tcsched.expr.tree import Item, Leaf, Path, Tree, Window, leaves
+from tcsched.loopnest.edit import facts_at
+
+
+@dataclass(frozen=True)
+class Site:
+    """An access, and the loops between it and the place where the region is wanted."""
+
+    loops: Path
+    leaf: Leaf
+    access: Load
+
+
+def read_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
+    """The reads of `buffer` by the stages that compute other tensors."""
+    return [
+        Site(path, leaf, load)
+        for path, leaf in leaves(items)
+        if leaf.stage.target != buffer
+        for load in leaf.reads
+        if load.buffer == buffer
+    ]
+
+
+def write_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
+    return [Site(p, leaf, leaf.write) for p, leaf in leaves(items) if leaf.stage.target == buffer]
+
+
+def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:
+    """The window that holds what `sites` touch in one iteration of the loops of `path`."""
+    buffer = sites[0].access.buffer
+    spans = [_span(tree, path, sites, dim) for dim in range(len(buffer.shape))]
+    return Window(buffer, tuple(start for start, _ in spans), tuple(count for _, count in spans))
+
+
+def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr, Expr]:
+    whole = arith.ZERO, sites[0].access.buffer.shape[dim]
+    outer = facts_at(tree, path)
+    indices, lows, highs = [], [], []
+    for site in sites:
+        facts = facts_at(tree, path + site.loops)
+        index = facts.simplify(site.access.indices[dim])
+        index = index.index if isinstance(index, Checked) else index
+        low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
+        if low is None or high is None or loads(index):
+            return whole
+        indices.append((facts.assume(*site.leaf.guard), index))
+        lows.append(low)
+        highs.append(high)
+    start = outer.simplify(arith.minimum(*lows))
+    count = outer.simplify(arith.maximum(*(arith.sub(high, start) + 1 for high in highs)))
+    most = max(facts.upper(arith.sub(index, start)) for facts, index in indices) + 1
+    most = min(most, outer.upper(count))
+    if isinstance(most, int):
+        count = arith.add(max(most, 1))
+    elif not count.variables <= set(tree.sizes):
+        return whole
+    return whole if outer.proves(arith.at_least(count, whole[1])) else (start, count)
+
+
+def bound(index: Expr, loops: Path, facts: Facts, *, upper: bool) -> Expr | None:
+    """The least or greatest value of `index` over `loops`, in terms of the other variables."""
+    if all(loop.var not in index.variables for loop in loops):
+        return index
+
+    def of(part: Expr, *, flipped: bool = False) -> Expr | None:
+        return bound(part, loops, facts, upper=upper != flipped)
+
+    def both(op: str, left: Expr | None, right: Expr | None) -> Expr | None:
+        return None if left is None or right is None else arith.binary(op, left, right)
+
+    def fixed(part: Expr) -> bool:
+        return of(part) is part and facts.lower(part) >= 0
+
+    match index:
+        case Var():
+            extent = next(loop.extent for loop in loops if loop.var == index)
+            return arith.sub(extent, 1) if upper else arith.ZERO
+        case Affine(atoms, coefs, offset):
+            parts = [(of(a, flipped=c < 0), c) for a, c in zip(atoms, coefs, strict=True)]
+            known = [(part, coef) for part, coef in parts if part is not None]
+            return arith.combination(known, offset) if len(known) == len(parts) else None
+        case Binary("min" | "max" as op, left, right):
+            return both(op, of(left), of(right))
+        case Binary("/" | "*" as op, left, right) if fixed(right):
+            return both(op, of(left), right)
+        case Binary("*", left, right) if fixed(left):
+            return both("*", left, of(right))
+        case Binary("%", _, right) if fixed(right):
+            return arith.maximum(arith.sub(right, 1), 0) if upper else arith.ZERO
+        case Select(_, then, otherwise):
+            return both("max" if upper else "min", of(then), of(otherwise))
+    return None
+
+
+def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
+    return arith.at_least(index, start), arith.less(index, arith.add(start, count))
+
+
+def coefficient(index: Expr, var: Var) -> int | None:
+    """The c in `index = c * var + rest`, or None if the rest depends on `var`."""
+    terms, _ = arith.terms_of(index)
+    if any(atom != var and var in atom.variables for atom in terms):
+        return None
+    return terms.get(var, 0)
+
+
+def for_some(condition: Expr, var: Var, extent: Expr, *, every: bool = False) -> Expr | None:
+    """The condition for some (or every) 0 <= var < extent to meet `condition`, if it is linear."""
+    if var not in condition.variables:
+        return condition
+    slack = arith.slack(condition)
+    if slack is None or (coef := coefficient(slack, var)) is None:
+        return None
+    return substitute(condition, {var: arith.sub(extent, 1) if (coef > 0) != every else arith.ZERO})
+
+
+def shared_guard(sites: Sequence[Site]) -> list[Expr]:
+    """Conditions on the outer loops without which none of the sites runs."""
+    shared: list[Expr] | None = None
+    for site in sites:
+        guard = list(site.leaf.guard)
+        for loop in reversed(site.loops):
+            weaker = (for_some(condition, loop.var, loop.extent) for condition in guard)
+            guard = [condition for condition in weaker if condition is not None]
+        shared = guard if shared is None else [c for c in shared if c in guard]
+    return shared or []
+
+
+def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], ...]:
+    """The layout in which the loops around `site` walk through memory in order."""
+    facts = facts_at(tree, path + site.loops)
+    entries: list[tuple[int, int, int]] = []
+    for dim, index in enumerate(map(facts.simplify, site.access.indices)):
+        moving = [
+            (depth, loop)
+            for depth, loop in enumerate(site.loops)
+            if loop.var in index.variables and loop.extent != arith.ONE
+        ]
+        levels = [(moving[-1][0] if moving else -1, dim, 1)]
+        for count in range(len(moving) - 1, 0, -1):
+            depth, loop = moving[count - 1]
+            step = coefficient(index, loop.var) or 0
+            inner = tuple(loop for _, loop in moving[count:])
+            low, high = (bound(index, inner, facts, upper=upper) for upper in (False, True))
+            if low is None or high is None or step <= levels[-1][2] or step % levels[-1][2]:
+                break
+            if facts.upper(arith.sub(high, low)) >= step:
+                break
+            levels.append((depth, dim, step))
+        entries += levels
+    entries.sort()
+    following = [dim for _, dim, _ in entries[1:]] + [None]
+    return tuple((d, step) for (_, d, step), n in zip(entries, following, strict=False) if n != d)
+
+
+def stored_extents(window: Window) -> list[Expr]:
+    """The extent of each entry of a window's layout."""
+    spans, extents = list(window.extent), []
+    for dim, step in layout_of(window):
+        extents.append(arith.ceil_div(spans[dim], step))
+        spans[dim] = arith.add(step)
+    return extents
+
+
+def layout_of(window: Window) -> tuple[tuple[int, int], ...]:
+    return window.layout or tuple((dim, 1) for dim in range(len(window.extent)))
+
+
+def loop_order_layout(site: Site) -> tuple[tuple[int, int], ...]:
+    """The dimensions in the order of the innermost loop that moves along each."""
+
+    def depth(dim: int) -> int:
+        variables = site.access.indices[dim].variables
+        return max((n for n, loop in enumerate(site.loops) if loop.var in variables), default=-1)
+
+    dims = range(len(site.access.indices))
+    order = sorted(dims, key=depth)
+    return () if order == list(dims) else tuple((dim, 1) for dim in order)

@@ -1,0 +1,101 @@
+"""A schedule: the steps that turn an unscheduled nest into a scheduled one, as plain data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tcsched.errors import ScheduleError
+
+FORMAT, VERSION = "tcsched.schedule", 1
+MAX_JSON_CHARACTERS = 1 << 24
+
+# The primitives by name. `LoopNest` fills this in as it makes its methods.
+PRIMITIVES: dict[str, Any] = {}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A call of a primitive. Its arguments are None, integers, strings and tuples of those."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def __str__(self) -> str:
+        parts = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.options)]
+        return f"{self.name}({', '.join(parts)})"
+
+
+@dataclass(frozen=True, init=False)
+class Schedule:
+    """Scheduling steps in order. It prints as the Python calls that rebuild it on `nest`."""
+
+    steps: tuple[Step, ...]
+
+    def __init__(self, steps: Iterable[Step] = ()) -> None:
+        object.__setattr__(self, "steps", tuple(steps))
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __str__(self) -> str:
+        return "\n".join(f"nest.{step}" for step in self.steps)
+
+    def __repr__(self) -> str:
+        return f"<Schedule {'.'.join(map(str, self.steps)) or 'with no steps'}>"
+
+    def to_json(self) -> str:
+        """The schedule in a versioned format that later releases will read."""
+        steps = [
+            {"primitive": step.name, "args": step.args, "options": dict(step.options)}
+            for step in self.steps
+        ]
+        lines = ",".join(f"\n  {json.dumps(step)}" for step in steps)
+        return f'{{"format": "{FORMAT}", "version": {VERSION}, "steps": [{lines}\n]}}\n'
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Schedule:
+        """Reads what `to_json` wrote. The text is data: nothing in it is executed."""
+        if not isinstance(text, str | bytes):
+            raise ScheduleError(f"from_json takes text, not {type(text).__name__}")
+        if len(text) > MAX_JSON_CHARACTERS:
+            raise ScheduleError(f"a schedule is limited to {MAX_JSON_CHARACTERS} characters")
+        try:
+            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        except (ValueError, RecursionError) as error:
+            raise ScheduleError(f"the schedule is not valid JSON: {error}") from None
+        match data:
+            case {"format": name, "version": int(version), "steps": list(steps)} if name == FORMAT:
+                if version != VERSION:
+                    raise ScheduleError(
+                        f"the schedule has format version {version}, and this release of tcsched "
+                        f"reads version {VERSION}"
+                    )
+                return cls(_step(number, step) for number, step in enumerate(steps, 1))
+        raise ScheduleError(
+            f"the text is not a schedule: it needs format {FORMAT!r}, version, steps"
+        )
+
+
+def _step(number: int, data: Any) -> Step:
+    def frozen(value: Any, depth: int = 0) -> Any:
+        if isinstance(value, list) and depth < 3:
+            return tuple(frozen(item, depth + 1) for item in value)
+        if value is None or type(value) in (int, str):
+            return value
+        raise ScheduleError(f"step {number} has an argument that no primitive takes")
+
+    match data:
+        case {"primitive": str(name), "args": list(args), "options": dict(options)}:
+            if name not in PRIMITIVES:
+                raise ScheduleError(f"step {number} names the unknown primitive {name!r}")
+            if not all(key.isidentifier() for key in options):
+                raise ScheduleError(f"step {number} has an option that no primitive takes")
+            return Step(name, frozen(args), tuple((k, frozen(v)) for k, v in options.items()))
+    raise ScheduleError(f"step {number} needs a primitive, args and options")
