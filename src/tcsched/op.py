@@ -48,13 +48,20 @@ def build(nest: LoopNest, target: str = "cpu", schedule: Schedule | None = None)
     """
     if not isinstance(nest, LoopNest):
         raise ArgumentError(f"build takes a LoopNest, not {type(nest).__name__}")
-    _check_choices(schedule, target)
     with COMPILING:
-        if schedule is not None:
-            nest = nest.copy().apply(schedule)
-        elif not nest.schedule.steps:
-            nest = _default_nest(nest.program, target)
-        return Kernel(nest, target)
+        return Kernel(scheduled(nest, schedule, target), target)
+
+
+def scheduled(nest: LoopNest, schedule: Schedule | None, target: str) -> LoopNest:
+    """The loops that `build` compiles."""
+    _check_choices(schedule, target)
+    if schedule is not None:
+        return nest.copy().apply(schedule)
+    if nest.schedule.steps or target == "reference":
+        return nest
+    from tcsched.tune.default import default_nest
+
+    return default_nest(nest.program, host())
 
 
 def _check_choices(schedule: Any, target: Any) -> None:
@@ -62,14 +69,6 @@ def _check_choices(schedule: Any, target: Any) -> None:
     if not isinstance(schedule, Schedule | None):
         hint = "; pass its .schedule" if isinstance(schedule, LoopNest | Kernel) else ""
         raise ArgumentError(f"schedule= takes a Schedule, not {type(schedule).__name__}{hint}")
-
-
-def _default_nest(program: Program, target: str) -> LoopNest:
-    if target == "reference":
-        return LoopNest(program)
-    from tcsched.tune.default import default_nest
-
-    return default_nest(program, host())
 
 
 class Op:
@@ -211,11 +210,6 @@ class Op:
         _check_choices(schedule, target)
 
         def make() -> Kernel:
-            program = self._program(case)
-            if schedule is None:
-                nest = _default_nest(program, target)
-            else:
-                nest = LoopNest(program).apply(schedule)
-            return Kernel(nest, target, fixed=dict(case[2]), unreset=self._definition.unreset)
+            return build(LoopNest(self._program(case)), target, schedule)
 
         return remember(self._kernels, (case, schedule, target), make)

@@ -101,7 +101,7 @@ def test_outputs_that_cannot_exist():
     signature = Signature((), (Buffer("Y", "float", (N - 2,)),), (N,))
     with pytest.raises(ArgumentError, match=r"'Y' would have the shape \(-1,\) with N=1"):
         signature.bind((), {"N": 1})
-    with pytest.raises(ArgumentError, match="cannot allocate 'Y'"):
+    with pytest.raises(MemoryError, match="cannot allocate 'Y'"):
         signature.allocate({N: 2**62})
     assert signature.allocate({N: 5})[0].shape == (3,)
 

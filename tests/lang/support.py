@@ -5,8 +5,8 @@ import pytest
 
 from tcsched.codegen.evaluator import SimpleIREvaluator
 from tcsched.errors import ArgumentError, SourceError
-from tcsched.expr.stmt import Allocate, Block, For, Function, Store
 from tcsched.lang import choose, parse
+from tcsched.loopnest.nest import LoopNest
 
 
 def definition(source, constants=None):
@@ -25,19 +25,6 @@ def ranges_of(stage):
     return {a.var.name.partition(".")[2]: (int(a.start), int(a.stop)) for a in stage.axes}
 
 
-def _nest(made):
-    nests = []
-    for stage in made.stages:
-        stmt = Store(stage.target, stage.indices, stage.value, stage.reducer)
-        for axis in reversed(stage.axes):
-            stmt = For(axis.var, axis.start, axis.stop, stmt)
-        nests.append(stmt)
-    body = Block(nests)
-    for buffer in {stage.target for stage in made.stages} - set(made.outputs):
-        body = Allocate(buffer, body)
-    return Function(made.inputs, made.outputs, body)
-
-
 def run(source, *inputs):
     """The results of the reference evaluator."""
     parsed = definition(source)
@@ -47,7 +34,7 @@ def run(source, *inputs):
     }
     values = {p.name: int(arrays[p.name]) for p in parsed.parameters if p.is_size}
     made = parsed.instantiate([array.shape for array in arrays.values()], values=values)
-    return SimpleIREvaluator(_nest(made))(**arrays)
+    return SimpleIREvaluator(LoopNest(made))(**arrays)
 
 
 def assert_same(found, expected, dtype):

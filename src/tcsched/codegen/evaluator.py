@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tcsched.codegen import reference
-from tcsched.codegen.signature import Array, Signature, unaliased
+from tcsched.codegen.signature import Array, Signature, new_array, unaliased
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.arith import COMPARISONS
 from tcsched.expr.nodes import (
@@ -129,11 +129,8 @@ class _Scope:
 
         def run() -> None:
             shape = tuple([max(extent(), 0) for extent in extents])
-            try:
-                storage.values = np.empty(shape, buffer.dtype.numpy)
-                storage.written = np.zeros(shape, bool)
-            except (ValueError, MemoryError):
-                raise BackendError(f"no memory for {buffer.name!r} of shape {shape}") from None
+            storage.values = new_array(buffer.name, shape, buffer.dtype.numpy)
+            storage.written = np.zeros(shape, bool)
             body()
 
         return run
@@ -280,29 +277,29 @@ class SimpleIREvaluator:
     def __init__(self, nest_or_stmt: LoopNest | Stmt | Function) -> None:
         self._nest: LoopNest | None = None
         self._accumulated: tuple[Buffer, ...] = ()
+        self._neutral: Mapping[str, Any] = {}
         if isinstance(nest_or_stmt, Function):
             self._function = nest_or_stmt
+            self._signature = _signature_of(self._function)
         elif isinstance(nest_or_stmt, Stmt):
             self._function = _as_function(nest_or_stmt)
+            self._signature = _signature_of(self._function)
             self._accumulated = self._function.outputs
         else:
             self._nest = _snapshot(nest_or_stmt)
-            self._function = self._nest.lower()
-            self._accumulated = self._nest.program.accumulated
-        sizes = _free_variables(self._function) | set(
-            self._nest.program.sizes if self._nest else ()
-        )
-        by_name = tuple(sorted(sizes, key=lambda var: var.name))
-        self._signature = Signature(self._function.inputs, self._function.outputs, by_name)
+            program = self._nest.program
+            self._function, self._signature = self._nest.lower(), Signature.of(program)
+            self._accumulated, self._neutral = program.accumulated, program.neutral
 
     def __call__(self, /, *args: Any, outputs: Any = None, **kwargs: Any) -> Any:
         inputs, sizes = self._signature.bind(args, kwargs)
+        self._signature.check_fixed(inputs)
         if self._nest is not None:
             self._nest.check_sizes(sizes)
         if outputs is None:
             results = self._signature.allocate(sizes)
-            for array in results:
-                array.fill(0)
+            for buffer, array in zip(self._function.outputs, results, strict=True):
+                array.fill(self._neutral.get(buffer.name, 0))
         else:
             results = self._signature.check_outputs(outputs, sizes)
         evaluate(self._function, inputs, results, sizes, accumulated=self._accumulated)
@@ -331,6 +328,11 @@ def _as_function(stmt: Stmt) -> Function:
         if count > 1:
             raise ArgumentError(f"the statement uses {count} different buffers named {name!r}")
     return Function(inputs, outputs, stmt)
+
+
+def _signature_of(function: Function) -> Signature:
+    sizes = sorted(_free_variables(function), key=lambda var: var.name)
+    return Signature(function.inputs, function.outputs, tuple(sizes))
 
 
 def _free_variables(item: Node) -> frozenset[Var]:

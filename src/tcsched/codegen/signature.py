@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.nodes import Affine, Buffer, Const, Expr, Var
+from tcsched.expr.stage import Program
 from tcsched.expr.traverse import substitute
 from tcsched.expr.types import DType
 
@@ -46,17 +47,24 @@ def shape_of(buffer: Buffer, sizes: Mapping[Var, int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a program takes and gives."""
+    """What a program takes and gives. `fixed` has the inputs whose values are compiled in."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     sizes: tuple[Var, ...]
+    fixed: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of(program: Program) -> Signature:
+        return Signature(program.inputs, program.outputs, program.sizes, program.fixed)
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Array], dict[Var, int]]:
         """The inputs as arrays, and the value of every size."""
-        given = self._by_name(args, kwargs)
+        given = self.by_name(args, kwargs)
+        if missing := [repr(buffer.name) for buffer in self.inputs if buffer.name not in given]:
+            raise ArgumentError(f"missing {_count(len(missing), 'input')}: {', '.join(missing)}")
         arrays = [as_array(given[b.name], b.name, b.dtype) for b in self.inputs]
         for buffer, array in zip(self.inputs, arrays, strict=True):
             if array.ndim != len(buffer.shape):
@@ -74,7 +82,8 @@ class Signature:
             shape_of(buffer, sizes)
         return arrays, sizes
 
-    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs and sizes that a call gives."""
         names = [buffer.name for buffer in self.inputs]
         if len(args) > len(names):
             expected = _count(len(names), "input") + (f" ({', '.join(names)})" if names else "")
@@ -89,9 +98,16 @@ class Signature:
                 hint = "; pass a result as outputs=" if is_output else suggestion(name, known)
                 raise ArgumentError(f"{name!r} is not an input or a size{hint}")
             given[name] = value
-        if missing := [repr(name) for name in names if name not in given]:
-            raise ArgumentError(f"missing {_count(len(missing), 'input')}: {', '.join(missing)}")
         return given
+
+    def check_fixed(self, arrays: Sequence[Array]) -> None:
+        given = {buffer.name: array for buffer, array in zip(self.inputs, arrays, strict=True)}
+        for name, value in self.fixed:
+            if int(given[name]) != value:
+                raise ArgumentError(
+                    f"these loops were compiled for {name}={value}, not {int(given[name])}; "
+                    "make others for that value, or call the Op"
+                )
 
     def check_outputs(self, outputs: Any, sizes: Mapping[Var, int]) -> list[Array]:
         """The arrays of `outputs=`: one array, or a list or tuple of all results."""
@@ -109,15 +125,15 @@ class Signature:
 
     def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
         """New row-major outputs, with any contents."""
-        arrays = []
-        for buffer in self.outputs:
-            shape = shape_of(buffer, sizes)
-            try:
-                arrays.append(np.empty(shape, buffer.dtype.numpy))
-            except (ValueError, MemoryError) as error:
-                message = f"cannot allocate {buffer.name!r} of shape {shape}: {error}"
-                raise ArgumentError(message) from None
-        return arrays
+        return [new_array(b.name, shape_of(b, sizes), b.dtype.numpy) for b in self.outputs]
+
+
+def new_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A row-major array with any contents, for the tensor `name`."""
+    try:
+        return np.empty(shape, dtype)
+    except (ValueError, MemoryError):
+        raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}") from None
 
 
 def _count(number: int, noun: str) -> str:
@@ -263,11 +279,11 @@ def as_array(value: Any, name: str, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(wanted, copy=False)
     if is_typed and not _is_lossless(array.dtype, wanted):
-        _warn(
+        warn_user(
             f"{name!r} is converted from {array.dtype.name} to {wanted}, which can lose information"
         )
     elif not is_typed and not dtype.is_float and not np.array_equal(array, converted):
-        _warn(f"{name!r} is converted to {wanted}, which cannot hold its value")
+        warn_user(f"{name!r} is converted to {wanted}, which cannot hold its value")
     return converted
 
 
@@ -288,7 +304,7 @@ def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     return bool(np.can_cast(source, target, "safe"))
 
 
-def _warn(message: str) -> None:
+def warn_user(message: str) -> None:
     """Warns at the first line on the stack that is the user's."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -9,6 +9,7 @@ from typing import Any
 
 from tcsched.errors import SourceError
 from tcsched.expr import arith, sugar
+from tcsched.expr.equality import symbolic_equality
 from tcsched.expr.nodes import Binary, Buffer, Cast, Expr, Load, Node, Select, Var, node
 from tcsched.expr.stage import Axis, Program, Stage, initializer
 from tcsched.expr.traverse import excess, map_children, walk
@@ -124,7 +125,9 @@ def _define(
         Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
         for label, extent in zip(labels, extents, strict=True)
     )
-    value = sugar.as_expr(body(*(axis.var for axis in axes)), INT32)
+    with symbolic_equality():
+        result = body(*(axis.var for axis in axes))
+    value = sugar.as_expr(result, INT32)
     if problem := excess(value):
         raise SourceError(f"the body of {name!r} {problem}")
     dtype = INT32 if value.dtype is INDEX else value.dtype
@@ -202,7 +205,8 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
         stage = replace(stage, value=_with_checks(stage.value, axes, False))
         stages += [initializer(stage), stage] if stage.reducer else [stage]
     seen = set()
-    for named in (*inputs, *tensors, *sizes):
+    everything: list[Buffer | Tensor | Var] = [*inputs, *tensors, *sizes]
+    for named in everything:
         if isinstance(named, Var) and "." in str(named.name):
             raise SourceError(f"the index {named.name!r} is used outside its own tensor")
         _check_name(named.name)

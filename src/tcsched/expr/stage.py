@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, node
 from tcsched.expr.traverse import walk
@@ -60,19 +62,32 @@ class Program(Node):
 
     Every element of a target is written before it is read, and every element of an output is
     written, unless the output is among `accumulated`: those start from the caller's values.
+
+    `fixed` has the value of each integer input that is compiled in. `unreset` has the reducer of
+    each tensor whose first statement was written without its `!`. Both go by name.
     """
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     stages: tuple[Stage, ...]
     accumulated: tuple[Buffer, ...] = ()
+    fixed: tuple[tuple[str, int], ...] = ()
+    unreset: tuple[tuple[str, str], ...] = ()
 
     @property
     def sizes(self) -> tuple[Var, ...]:
         """The symbolic sizes, by name. A call makes them, all extents and all ranges >= 0."""
         axes = {axis.var for stage in self.stages for axis in stage.axes}
-        found = {item for item in walk(self) if isinstance(item, Var)} - axes
+        extents = [extent for item in walk(self) if type(item) is Buffer for extent in item.shape]
+        found = self.variables.union(*[extent.variables for extent in extents]) - axes
         return tuple(sorted(found, key=lambda var: var.name))
+
+    @property
+    def neutral(self) -> dict[str, Any]:
+        """What each accumulated output starts from if the caller gives no array, by name."""
+        first = {s.target.name: s.reducer for s in reversed(self.stages) if s.reducer is not None}
+        first |= self.unreset  # a statement over an empty range has no stage
+        return {b.name: arith.neutral(first[b.name], b.dtype).value for b in self.accumulated}
 
 
 def short_name(var: Var) -> str:

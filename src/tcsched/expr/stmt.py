@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tcsched.errors import SourceError
+from tcsched.expr.builder import Tensor
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
 from tcsched.expr.sugar import stored
 
@@ -29,6 +30,8 @@ class Block(Stmt):
     stmts: tuple[Stmt, ...]
 
     def __init__(self, stmts: Iterable[Stmt] = ()) -> None:
+        if not isinstance(stmts, Iterable):
+            raise SourceError(f"expected a list of statements, not {type(stmts).__name__}")
         flat: list[Stmt] = []
         for stmt in stmts:
             if not isinstance(stmt, Stmt):
@@ -56,8 +59,12 @@ class Store(Stmt):
     reducer: str | None
 
     def __init__(
-        self, buffer: Buffer, indices: Any, value: Any, reducer: str | None = None
+        self, buffer: Buffer | Tensor, indices: Any, value: Any, reducer: str | None = None
     ) -> None:
+        if isinstance(buffer, Tensor):
+            buffer = buffer.buffer
+        elif not isinstance(buffer, Buffer):
+            raise SourceError(f"a store needs a Buffer or a tensor, not {type(buffer).__name__}")
         if reducer is not None and reducer not in REDUCERS:
             raise SourceError(f"{reducer!r} is not a reducer; they are {', '.join(REDUCERS)}")
         indices, value = buffer.subscripts(indices), stored(value, buffer)

@@ -33,11 +33,15 @@ def as_expr(value: Any, beside: DType = INDEX) -> Expr:
     if isinstance(value, np.generic):
         return arith.const(value.item(), as_dtype(value.dtype))
     if isinstance(value, bool):
-        return arith.const(value, BOOL)
+        raise SourceError(
+            f"got the Python bool {value}. Outside the function of a Compute or Reduce, == and != "
+            "compare expressions as objects, so use tc.equal and tc.not_equal; "
+            f"for a constant, write np.{value}_"
+        )
     if isinstance(value, float):
         return arith.const(value, beside if beside.is_float else FLOAT32)
     if not isinstance(value, int):
-        hint = "; give it subscripts" if isinstance(value, Buffer) else ""
+        hint = "; give it subscripts" if hasattr(value, "name") and hasattr(value, "shape") else ""
         raise SourceError(f"expected a number or an expression, not {type(value).__name__}{hint}")
     if beside.is_float or (beside.kind == "u" and beside.bits >= 32 and _fits(value, beside)):
         return arith.const(value, beside)
@@ -66,11 +70,6 @@ def unify(*values: Any, arithmetic: bool = False) -> list[Expr]:
 
 
 def condition(value: Any) -> Expr:
-    if isinstance(value, bool):
-        raise SourceError(
-            "the condition is a Python bool; == and != compare expressions as objects, "
-            "so use tc.equal and tc.not_equal"
-        )
     expr = as_expr(value)
     if expr.dtype is not BOOL:
         raise SourceError(f"condition must be bool, not {expr.dtype}")
@@ -86,8 +85,6 @@ def operate(op: str, left: Any, right: Any) -> Expr:
         return arith.binary(op, *unify(left, right))
     if op == "**":
         return operate("*", left, left) if right == 2 else call("pow", left, right)
-    if isinstance(left, bool) or isinstance(right, bool):
-        condition(True)  # `(i == j) * x` would silently be 0
     a, b = unify(left, right, arithmetic=True)
     quotient = arith.binary("/" if op == "//" else op, a, b)
     return Call("floor", (quotient,)) if op == "//" and a.dtype.is_float else quotient

@@ -47,7 +47,8 @@ class Definition:
             for statement in body.statements
             if statement.first and statement.operator in REDUCERS and not statement.reset
         ]
-        self.unreset = tuple(statement.target for statement in unreset)
+        self._reducers = tuple((statement.target, statement.operator) for statement in unreset)
+        self.unreset = tuple(name for name, _ in self._reducers)
 
     def instantiate(
         self,
@@ -117,6 +118,8 @@ class Definition:
             outputs=tuple(sizes.buffers[name] for name in self.results),
             stages=tuple(writer.stages),
             accumulated=tuple(sizes.buffers[name] for name in kept),
+            fixed=tuple((p.name, sizes.values[p.name]) for p in self.parameters if p.is_size),
+            unreset=self._reducers,
         )
 
 

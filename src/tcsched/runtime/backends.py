@@ -53,9 +53,11 @@ class Cpu:
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
         function = self._function
+        arguments = list(zip(function.inputs + function.outputs, strides, strict=True))
+        sizes = {**_stride_variables(arguments), **sizes}
         values = {var.name: value for var, value in sizes.items()}
         changed = {}
-        for buffer, actual in zip(function.inputs + function.outputs, strides, strict=True):
+        for buffer, actual in arguments:
             shape = shape_of(buffer, sizes)
             declared = row_major(shape)
             if buffer.strides is not None:
@@ -76,6 +78,13 @@ class Cpu:
             self._variants, pattern, lambda: _compile(replace_buffers(function, changed))
         )
         return code.bind(values)
+
+
+def _stride_variables(arguments: Sequence[tuple[Buffer, Shape]]) -> dict[Var, int]:
+    """A guess at the variables in declared strides. Where it is wrong, a variant runs."""
+    pairs = [pair for b, actual in arguments for pair in zip(b.strides or (), actual, strict=False)]
+    guess = {var: 0 for declared, _ in pairs for var in declared.variables}
+    return guess | {declared: step for declared, step in pairs if isinstance(declared, Var)}
 
 
 def _compile(function: Function) -> NativeCode:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.signature import Array, Signature, _warn, shape_of, unaliased
+from tcsched.codegen.signature import Array, Signature, shape_of, unaliased, warn_user
 from tcsched.expr.nodes import Var
 from tcsched.runtime.arrays import (
     Arrays,
@@ -28,7 +28,7 @@ class Results:
     """How a kernel's outputs start out.
 
     `neutral` has the starting value of each output that is accumulated into, by name. `unreset`
-    has the operator of each tensor, output or not, whose first statement lacks its `!`.
+    has the reducer of each tensor, output or not, whose first statement lacks its `!`.
     """
 
     signature: Signature
@@ -44,11 +44,11 @@ class Results:
         return makers
 
     def warn(self, *, outputs_given: bool) -> None:
-        for name, operator in self.unreset.items():
+        for name, reducer in self.unreset.items():
             if not (outputs_given and name in self.neutral):
-                _warn(
-                    f"{name!r} has no value before its first {operator!r}, so it starts from the "
-                    f"neutral element; write '{operator}!' to say so"
+                warn_user(
+                    f"{name!r} has no value before its first '{reducer}=', so it starts from the "
+                    f"neutral element; write '{reducer}=!' to say so"
                 )
 
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from tcsched.codegen.signature import Signature
-from tcsched.errors import ArgumentError
-from tcsched.expr import arith
 from tcsched.expr.nodes import Var
-from tcsched.expr.stage import Program
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays import Arrays, addressable, as_input, layouts, stand_in
@@ -26,25 +23,17 @@ _PROFILE_SECONDS, _PROFILE_CALLS = 0.1, 3
 class Kernel:
     """A loop nest, as it was scheduled when the kernel was made, compiled for a target.
 
-    `tc.build` and `Op.compile` make one. An Op also says which integer inputs it has `fixed` to
-    a value, and which tensors are `unreset`: their first statement is a reduction without `!`.
+    `tc.build` and `Op.compile` make one.
     """
 
-    def __init__(
-        self,
-        nest: LoopNest,
-        target: str = "cpu",
-        *,
-        fixed: Mapping[str, int] | None = None,
-        unreset: Collection[str] = (),
-    ) -> None:
+    def __init__(self, nest: LoopNest, target: str = "cpu") -> None:
         make_backend = backend_for(target)
         self._nest = nest.copy()
         program = self._nest.program
         self._target = target
-        self._signature = Signature(program.inputs, program.outputs, program.sizes)
-        self._results = _results(program, self._signature, unreset)
-        self._fixed = dict(fixed or {})
+        self._signature = Signature.of(program)
+        self._results = Results(self._signature, program.neutral, dict(program.unreset))
+        self._fixed = program.fixed
         self._calls: dict[Hashable, Call] = {}
         self._checked_sizes: dict[Hashable, None] = {}
         with COMPILING:
@@ -119,7 +108,7 @@ class Kernel:
             key, sizes = layouts(arrays), None
         call = remember(self._calls, key, lambda: self._new_call(arrays, sizes))
         if self._fixed:
-            self._check_fixed(arrays)
+            self._signature.check_fixed(arrays)
         return arrays, call
 
     def _new_call(self, arrays: Arrays, known: dict[Var, int] | None) -> Call:
@@ -127,17 +116,3 @@ class Kernel:
         key = frozenset(sizes.items())
         remember(self._checked_sizes, key, lambda: self._nest.check_sizes(sizes))
         return Call(self._backend, self._results, arrays, sizes)
-
-    def _check_fixed(self, arrays: Arrays) -> None:
-        for buffer, array in zip(self._signature.inputs, arrays, strict=True):
-            if buffer.name in self._fixed and int(array) != self._fixed[buffer.name]:
-                raise ArgumentError(
-                    f"this kernel was compiled for {buffer.name}={self._fixed[buffer.name]}, "
-                    f"not {int(array)}; compile another, or call the Op"
-                )
-
-
-def _results(program: Program, signature: Signature, unreset: Collection[str]) -> Results:
-    first = {s.target.name: s.reducer for s in reversed(program.stages) if s.reducer is not None}
-    neutral = {b.name: arith.neutral(first[b.name], b.dtype).value for b in program.accumulated}
-    return Results(signature, neutral, {name: f"{first[name]}=" for name in (*neutral, *unreset)})
