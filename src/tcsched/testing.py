@@ -1,1 +1,244 @@
-"""Checks of schedules against the reference."""
+"""Checks a schedule by running it: `tc.testing.check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tcsched.codegen.evaluator import evaluate
+from tcsched.codegen.signature import Array, Signature, index_value, shape_of
+from tcsched.errors import ArgumentError, BackendError
+from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Node, Var
+from tcsched.expr.stage import Program
+from tcsched.expr.traverse import walk
+from tcsched.expr.types import BOOL, FLOAT32
+from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.schedule import Schedule
+from tcsched.op import Op, build, scheduled
+from tcsched.runtime.arrays import addressable, stand_in
+
+__all__ = ["check"]
+
+_GUARD = 4096  # elements on each side of an array
+_SHAKES = 4
+
+
+def check(
+    nest_or_op: LoopNest | Op,
+    /,
+    *inputs: Any,
+    schedule: Schedule | None = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float = 0.0,
+    **named: Any,
+) -> None:
+    """Raises AssertionError unless a schedule gives the results of the unscheduled evaluator.
+
+    The schedule is the one that `tc.build` would take. It runs on the evaluator and on the CPU,
+    with guard zones around every array. The evaluator is slow, so keep the sizes small.
+
+    Inputs go by position or by name, and symbolic sizes by name. A tuple stands for a random array
+    of that shape, and so does an input of a nest that is left out. Random subscripts are in range.
+
+    Integers must be equal. A float may be off by `atol`, plus `rtol` of itself, plus as much as it
+    moves when the inputs change by `rtol`, which allows for reordered sums whose terms cancel.
+    `rtol` is 1e-4, or 1e-10 if every float is a double.
+    """
+    __tracebackhide__ = True
+    if isinstance(nest_or_op, Op):
+        nest = nest_or_op.loop_nest(*inputs, **named)
+    elif isinstance(nest_or_op, LoopNest):
+        nest = nest_or_op
+    else:
+        raise ArgumentError(f"check takes a LoopNest or an Op, not {type(nest_or_op).__name__}")
+    tried = scheduled(nest, schedule, "cpu")
+    if rtol is None:
+        single = any(isinstance(x, Expr) and x.dtype is FLOAT32 for x in walk(nest.program))
+        rtol = 1e-4 if single else 1e-10
+    case = _Case(tried, inputs, named, np.random.default_rng(seed), rtol, atol)
+    for target in ("reference", "cpu"):
+        if (fault := next(case.faults(target), None)) is not None:
+            sizes = "".join(f", {var.name}={value}" for var, value in case.sizes.items())
+            raise AssertionError(f"{fault} (target={target!r}{sizes}, seed={seed})")
+
+
+class _Case:
+    """The arguments of one check, and the results that they should give."""
+
+    def __init__(
+        self,
+        nest: LoopNest,
+        given: Sequence[Any],
+        named: Mapping[str, Any],
+        rng: np.random.Generator,
+        rtol: float,
+        atol: float,
+    ) -> None:
+        self.nest, self.program = nest, nest.program
+        self.rng, self.rtol, self.atol = rng, rtol, atol
+        known, self.sizes = _bind(self.program, given, named)
+        nest.check_sizes(self.sizes)
+        self._unscheduled = LoopNest(self.program).lower()
+        self._starts = [self._draw(buffer, None) for buffer in self.program.outputs]
+        limits = _subscript_limits(self.program, self.sizes)
+        limits = {buffer: limit for buffer, limit in limits.items() if buffer.name not in known}
+        for spans in _narrowing(limits):
+            self.inputs = [
+                known[buffer.name]
+                if buffer.name in known
+                else self._draw(buffer, spans.get(buffer))
+                for buffer in self.program.inputs
+            ]
+            try:
+                self.expected = self._truth(self.inputs)
+                return
+            except IndexError:
+                if not limits:
+                    raise
+        names = ", ".join(repr(buffer.name) for buffer in limits)
+        raise ArgumentError(f"no random values of {names} keep subscripts in range; pass arrays")
+
+    def _draw(self, buffer: Buffer, span: tuple[int, int] | None) -> Array:
+        shape, dtype = shape_of(buffer, self.sizes), buffer.dtype
+        if dtype.is_float and span is None:
+            # With so few bits, sums of products are exact, and no order of them flips a comparison.
+            values = self.rng.integers(1, 129, shape) * self.rng.choice([-1 / 64, 1 / 64], shape)
+        else:
+            low, high = span or (-100, 101)
+            least, greatest = dtype.limits
+            values = self.rng.integers(int(max(low, least)), int(min(high, greatest + 1)), shape)
+        return np.asarray(values, dtype.numpy)
+
+    def _truth(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [start.copy() for start in self._starts]
+        accumulated = self.program.accumulated
+        evaluate(self._unscheduled, inputs, outputs, self.sizes, accumulated=accumulated)
+        return outputs
+
+    @cached_property
+    def _movement(self) -> list[Array]:
+        """How far each result moves when the float inputs change by up to `rtol`."""
+        most: list[Array] = [np.zeros(array.shape) for array in self.expected]
+        for _ in range(_SHAKES):
+            shaken = [
+                np.asarray(x * (1 + self.rng.uniform(-self.rtol, self.rtol, x.shape)), x.dtype)
+                if x.dtype.kind == "f"
+                else x
+                for x in self.inputs
+            ]
+            try:
+                moved = self._truth(shaken)
+            except IndexError:  # a subscript that is computed from a float
+                continue
+            for bound, new, old in zip(most, moved, self.expected, strict=True):
+                distance = np.abs(np.subtract(new, old, dtype=float))
+                np.maximum(bound, np.nan_to_num(distance, posinf=0), out=bound)
+        return most
+
+    def faults(self, target: str) -> Iterator[str]:
+        program = self.program
+        inputs = [_Guarded(array, keep=True) for array in self.inputs]
+        outputs = [
+            _Guarded(start, keep=buffer in program.accumulated)
+            for buffer, start in zip(program.outputs, self._starts, strict=True)
+        ]
+        kernel = build(self.nest, target, Schedule())
+        sizes = {var.name: value for var, value in self.sizes.items()}
+        try:
+            kernel(*[x.array for x in inputs], outputs=[x.array for x in outputs], **sizes)
+        except (BackendError, IndexError) as error:
+            yield str(error)
+        for buffer, guarded in zip(program.inputs, inputs, strict=True):
+            if guarded.changes().size:
+                yield f"the input {buffer.name!r}, or its guard zone, was written to"
+        for position, (buffer, guarded) in enumerate(zip(program.outputs, outputs, strict=True)):
+            changes = guarded.changes()
+            if (outside := changes[(changes < 0) | (changes >= guarded.array.size)]).size:
+                yield f"{buffer.name!r} was written outside its bounds, at offset {outside[0]}"
+            found, expected = guarded.array, self.expected[position]
+            if (wrong := self._differences(found, position)).any():
+                point = tuple(np.argwhere(wrong)[0].tolist())
+                yield (
+                    f"{buffer.name}{list(point) or ''} is {found[point]!s} but should be "
+                    f"{expected[point]!s}; {wrong.sum()} of {wrong.size} elements differ"
+                )
+
+    def _differences(self, found: Array, position: int) -> Array:
+        expected = self.expected[position]
+        if expected.dtype.kind != "f":
+            return np.asarray(found != expected)
+        atol = self.atol + float(np.finfo(expected.dtype).tiny)
+        with np.errstate(all="ignore"):
+            close = np.isclose(found, expected, self.rtol, atol, equal_nan=True)
+            if not close.all():
+                wider = atol + self._movement[position]
+                close = np.isclose(found, expected, self.rtol, wider, equal_nan=True)
+        return np.asarray(~close)
+
+
+def _bind(
+    program: Program, given: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[dict[str, Array], dict[Var, int]]:
+    """The inputs that have values, by name, and every size."""
+    values = dict(program.fixed) | Signature.of(program).by_name(given, named)
+    buffers = tuple(buffer for buffer in program.inputs if buffer.name in values)
+    stand_ins = {b.name: stand_in(values[b.name], b.name, b.dtype) for b in buffers}
+    signature = Signature(buffers, program.outputs, program.sizes, program.fixed)
+    arrays, sizes = signature.bind((), values | stand_ins)
+    signature.check_fixed(arrays)
+    pairs = zip(buffers, map(addressable, arrays), strict=True)
+    return {b.name: array for b, array in pairs if not isinstance(values[b.name], tuple)}, sizes
+
+
+def _subscript_limits(program: Program, sizes: Mapping[Var, int]) -> dict[Buffer, int]:
+    """For each input that subscripts are made from, the least extent that those must fit."""
+    sources = {buffer: {buffer} for buffer in program.inputs}
+
+    def origins(item: Node) -> set[Buffer]:
+        if isinstance(item, Load):
+            return sources.get(item.buffer, set())
+        return set().union(*map(origins, item.children()))
+
+    limits: dict[Buffer, int] = {}
+    for stage in program.stages:
+        for item in walk(stage):
+            if isinstance(item, Checked):
+                extent = index_value(item.extent, sizes)
+                for buffer in origins(item.index):
+                    limits[buffer] = min(extent, limits.get(buffer, extent))
+        sources.setdefault(stage.target, set()).update(origins(stage.value))
+    return {buffer: limit for buffer, limit in limits.items() if buffer.dtype is not BOOL}
+
+
+def _narrowing(limits: Mapping[Buffer, int]) -> Iterator[dict[Buffer, tuple[int, int]]]:
+    """Ranges to draw subscripts from: whole dimensions, then less, as `T(2 * I(i) - 1)` needs."""
+    for shift in range(max([1, *limits.values()]).bit_length()):
+        for low in (0, 1):
+            yield {buffer: (low, low + max(1, limit >> shift)) for buffer, limit in limits.items()}
+
+
+class _Guarded:
+    """An array with the layout of `model`, inside a block of values that spoil any result."""
+
+    def __init__(self, model: Array, *, keep: bool) -> None:
+        steps = zip(model.shape, model.strides, strict=True)
+        reach = [max(extent - 1, 0) * (stride // model.itemsize) for extent, stride in steps]
+        self._start = _GUARD - sum(min(0, distance) for distance in reach)
+        length = 2 * _GUARD + sum(map(abs, reach)) + 1
+        self._block = np.full(length * model.itemsize, 0x6B, np.uint8).view(model.dtype)
+        if model.dtype.kind in "fb":
+            self._block[:] = np.nan
+        offset = self._start * model.itemsize
+        self.array = np.ndarray(model.shape, model.dtype, self._block, offset, model.strides)
+        if keep:
+            self.array[...] = model
+        self._before = self._block.copy()
+
+    def changes(self) -> Array:
+        """The offsets from the first element at which the bits have changed."""
+        bits = f"u{self._block.itemsize}"
+        return np.flatnonzero(self._block.view(bits) != self._before.view(bits)) - self._start

@@ -1,0 +1,38 @@
+"""What the tests of schedules have in common."""
+
+import textwrap
+
+import numpy as np
+import pytest
+
+import tcsched as tc
+
+TARGETS = ["reference", "cpu"]
+on_each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def numbers(*shape, dtype=np.float32):
+    """Small whole numbers, so that float results are exact in any order."""
+    return np.random.default_rng(shape).integers(-9, 10, shape).astype(dtype)
+
+
+def run(nest, target, *inputs, **named):
+    """Runs the nest exactly as it is scheduled, even if it has no steps."""
+    return tc.build(nest, target, tc.Schedule())(*inputs, **named)
+
+
+def assert_gives(nest, inputs, expected):
+    """The nest gives `expected` on each target, and stays inside its arrays."""
+    for target in TARGETS:
+        np.testing.assert_array_equal(run(nest, target, *inputs), expected, target)
+    tc.testing.check(nest, *inputs, schedule=tc.Schedule())
+
+
+def assert_prints(shown, text):
+    assert str(shown) == textwrap.dedent(text).strip()
+
+
+def replay(nest, text):
+    """Runs Python lines, such as a printed schedule, on `nest`."""
+    exec(text, {"nest": nest})
+    return nest
