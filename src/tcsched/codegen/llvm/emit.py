@@ -1,0 +1,293 @@
+"""Emits a lowered function as an LLVM module: control flow, scratch memory and parallel tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from tcsched.codegen.llvm import abi
+from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_loads
+from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
+from tcsched.codegen.llvm.registers import Analysis, resident_cells
+from tcsched.codegen.llvm.stores import Stores
+from tcsched.codegen.llvm.target import Target
+from tcsched.codegen.llvm.values import NOTHING, Values
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
+from tcsched.expr.traverse import walk
+from tcsched.loopnest.flatten import flatten_indexes
+from tcsched.loopnest.region import coefficient
+
+_ALIGN = 64
+_STACK_BYTES = 32 << 10  # for one function; Python's threads can have stacks as small as 128 KiB
+_MAX_BYTES = 2.0**60
+
+
+@dataclass
+class _Module:
+    target: Target
+    analysis: Analysis
+    sizes: list[Var]
+    declarations: dict[str, str] = field(default_factory=dict)
+    checked: list[str] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)
+
+
+def emit(function: Function, target: Target) -> abi.Module:
+    nodes = list(walk(function))
+    bound = {item.var for item in nodes if isinstance(item, For)}
+    sizes = sorted({item for item in nodes if isinstance(item, Var)} - bound, key=lambda v: v.name)
+    flat = flatten_indexes(function)
+    body = Expansion(target.vector_bytes).run(flat.body, {}, Facts())
+    module = _Module(target, Analysis(set(flat.inputs)), sizes)
+
+    writer = Writer(module.declarations)
+    kernel = _Function(module, writer, writer.slot(I32, 4), in_task=False)
+    values = kernel.values
+    writer.line(f"store i32 {abi.OK}, {values.status}")
+    kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
+    kernel.run(body, {item.buffer for item in nodes if isinstance(item, Allocate)})
+    writer.line(f"ret {writer.effect(I32, f'load i32, {values.status}')}")
+
+    text = [
+        f"{NOTHING} = private constant i64 0",
+        writer.finish(f"i32 @{abi.ENTRY}(ptr %arguments) nounwind"),
+        *module.tasks,
+        *module.declarations.values(),
+    ]
+    return abi.Module("\n".join(text) + "\n", tuple(v.name for v in sizes), tuple(module.checked))
+
+
+def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:
+    """`stmt` and the statements inside it."""
+    if isinstance(stmt, Stmt):
+        yield stmt
+        if not isinstance(stmt, Store) and (into_tasks or getattr(stmt, "kind", "") != "parallel"):
+            for child in stmt.children():
+                yield from _statements(child, into_tasks=into_tasks)
+
+
+class _Function:
+    """The kernel, or a task that the thread pool runs."""
+
+    def __init__(self, module: _Module, writer: Writer, status: Value, *, in_task: bool) -> None:
+        self.module, self.writer, self.in_task = module, writer, in_task
+        self.values = Values(writer, module.target, module.checked, status)
+        self.stores = Stores(self.values)
+        self._scratch: dict[Buffer, Value] = {}
+        self._heap: list[Value] = []
+
+    def _word(self, words: Value, number: int) -> Value:
+        return self.writer.pure(PTR, f"getelementptr i64, {words}, i64 {number}", words)
+
+    def _read_word(self, words: Value, number: int, type: Type) -> Value:
+        return self.writer.effect(type, f"load {type}, {self._word(words, number)}")
+
+    def unpack(self, words: Value, buffers: list[Buffer], variables: list[Var]) -> None:
+        for number, buffer in enumerate(buffers):
+            self.values.pointers[buffer] = self._read_word(words, number, PTR)
+        for number, var in enumerate(variables, len(buffers)):
+            self.values.variables[var] = self._read_word(words, number, I64)
+
+    def run(self, body: Stmt, temporaries: set[Buffer]) -> None:
+        self._allocate(body, temporaries)
+        self.statement(body)
+        self._leave()
+
+    def _allocate(self, body: Stmt, temporaries: set[Buffer]) -> None:
+        """Makes the function's scratch memory once, however often its loops use it."""
+        writer, values = self.writer, self.values
+        room, failed = _STACK_BYTES, writer.const(0, I1)
+        wanted = {
+            stmt.buffer: None
+            for stmt in _statements(body, into_tasks=self.in_task)
+            if isinstance(stmt, Allocate)
+        }
+        for buffer in sorted(wanted, key=lambda b: arith.constant(b.shape[0]) or _MAX_BYTES):
+            size = buffer.shape[0] * buffer.dtype.size
+            if (known := arith.constant(size)) is not None and known <= room:
+                room -= known
+                self._scratch[buffer] = writer.slot(f"[{known} x i8]", _ALIGN)
+                continue
+            block = writer.effect(PTR, writer.call_text("malloc", PTR, values.value(size + _ALIGN)))
+            self._heap.append(block)
+            failed |= block.compare("==", Value(writer, PTR, "null"))
+            gap = -block.convert("ptrtoint", "i64") & _ALIGN - 1
+            self._scratch[buffer] = writer.pure(
+                PTR, f"getelementptr i8, {block}, {gap}", block, gap
+            )
+        for buffer in sorted(temporaries, key=repr):
+            size = writer.const(buffer.dtype.size, Type("double"))  # in which it cannot wrap
+            for extent in buffer.shape:
+                size *= values.value(extent).convert("sitofp", "double")
+            failed |= size > _MAX_BYTES
+        values.fail_if(failed, abi.OUT_OF_MEMORY)
+
+    def _leave(self) -> None:
+        self.writer.line("br label %exit")
+        self.writer.label("exit")
+        for block in self._heap:
+            self.writer.line(self.writer.call_text("free", VOID, block))
+
+    def statement(self, stmt: Stmt) -> None:
+        values, analysis = self.values, self.module.analysis
+        match stmt:
+            case Store():
+                self.stores.emit(stmt)
+            case Block(stmts):
+                with values.state(neighbours=_neighbours(stmts)):
+                    for item in stmts:
+                        self.statement(item)
+            case Lanes(_, count, body):
+                near = values.neighbours or _neighbours([stmt])
+                facts = values.facts.within(LANE, 0, count)
+                with values.state(lanes=stmt, facts=facts, neighbours=near):
+                    self.statement(body)
+            case Together(body):
+                with self.stores.held(analysis.uses(body, None)):
+                    self.statement(body)
+            case Allocate(buffer, body):
+                values.pointers[buffer] = self._scratch[buffer]
+                values.versions[buffer] += 1
+                with ExitStack() as stack:
+                    uses = analysis.uses(body, values.lanes).get(buffer)
+                    if cells := resident_cells(uses, local=True):
+                        stack.enter_context(self.stores.local(buffer, cells))
+                    self.statement(body)
+            case If(condition, then, otherwise):
+                self._branch(condition, then)
+                self._branch(arith.unary("!", condition), otherwise)
+            case For() if stmt.kind == "parallel" and not self.in_task:
+                self._parallel(stmt)
+            case For():
+                self._loop(stmt)
+            case Prefetch(buffer, (index,)):
+                self._prefetch(buffer, index)
+
+    def _branch(self, condition: Expr, body: Stmt) -> None:
+        if body == EMPTY:
+            return
+        values = self.values
+        holds = values.value(condition)
+        with ExitStack() as stack:
+            if holds.type.lanes:
+                stack.enter_context(values.state(mask=values.narrowed(holds)))
+                holds = values.any(values.active() or holds)
+            stack.enter_context(self.writer.when(holds))
+            facts = values.facts.assume(condition)
+            stack.enter_context(values.state(facts=facts, neighbours={}))
+            self.statement(body)
+
+    def _loop(self, loop: For) -> None:
+        values, analysis = self.values, self.module.analysis
+        start, stop = values.value(loop.start), values.value(loop.stop)
+        inner = list(_statements(loop.body))
+        written = {stmt.buffer for stmt in inner if isinstance(stmt, Store | Allocate)}
+        with ExitStack() as stack:
+            if not values.facts.proves(arith.less(loop.start, loop.stop)):
+                stack.enter_context(self.writer.when(start < stop))
+            stack.enter_context(self.stores.held(analysis.across(loop, values.lanes)))
+            innermost = not any(isinstance(stmt, For) for stmt in inner)
+            fixed = values.pointers.keys() - written if innermost else ()
+            invariant = dict.fromkeys(fixed, self.writer.depth)
+            values.versions.update(written)
+            counter = stack.enter_context(self.writer.loop(start, stop))
+            stack.enter_context(
+                values.state(
+                    variables={**values.variables, loop.var: counter},
+                    facts=values.facts.within(loop.var, loop.start, loop.stop),
+                    invariant=invariant,
+                    neighbours={},
+                )
+            )
+            self._iteration(loop.body)
+        values.versions.update(written)
+
+    def _iteration(self, body: Stmt) -> None:
+        with self.stores.held(self.module.analysis.uses(body, self.values.lanes), once=True):
+            self.statement(body)
+
+    def _prefetch(self, buffer: Buffer, index: Expr) -> None:
+        values, writer = self.values, self.writer
+        values.forget_reads()
+        pointer = values.address(buffer, index)
+        values.forget_reads()
+        flags = [writer.const(flag, I32) for flag in (0, 3, 1)]  # to read, into L1, as data
+        for lane in range(pointer.type.lanes or 1):
+            one = writer.extract(pointer, lane) if pointer.type.lanes else pointer
+            writer.line(writer.call_text("llvm.prefetch.p0", VOID, one, *flags))
+
+    def _parallel(self, outer: For) -> None:
+        values, writer = self.values, self.writer
+        loops = [outer]
+        while isinstance(inner := loops[-1].body, For) and inner.kind == "parallel":
+            if any(x.var in inner.start.variables | inner.stop.variables for x in loops):
+                break
+            loops.append(inner)
+        used = {access.buffer for access in accesses(outer)}
+        used |= {stmt.buffer for stmt in _statements(outer) if isinstance(stmt, Prefetch)}
+        buffers = [buffer for buffer in values.pointers if buffer in used]
+        variables = list(values.variables)
+        words = [*(values.pointers[b] for b in buffers), *values.variables.values(), values.status]
+        context = writer.slot(f"[{len(words)} x i64]", 8)
+        for number, word in enumerate(words):
+            writer.line(f"store {word}, {self._word(context, number)}")
+
+        name = f"@task{len(self.module.tasks)}"
+        self.module.tasks.append(self._task(name, loops, buffers, variables))
+        count = writer.const(1, I64)
+        for loop in loops:
+            count *= values.value(arith.maximum(loop.stop - loop.start, 0))
+        writer.line(writer.call_text(abi.PARALLEL, VOID, Value(writer, PTR, name), context, count))
+        values.versions.update(used)
+        with writer.when(writer.effect(I32, f"load i32, {values.status}").compare("!=", abi.OK)):
+            writer.line("br label %exit")
+            writer.label(writer.fresh("never"))
+
+    def _task(
+        self, name: str, loops: list[For], buffers: list[Buffer], variables: list[Var]
+    ) -> str:
+        writer = Writer(self.module.declarations)
+        context, worker = (Value(writer, PTR, ref) for ref in ("%context", "%worker"))
+        task = _Function(self.module, writer, context, in_task=True)
+        values = task.values
+        task.unpack(context, buffers, variables)
+        values.status = task._read_word(context, len(buffers) + len(variables), PTR)
+        values.facts = self.values.facts
+        task._allocate(loops[-1].body, set())
+        claimed = writer.slot("[2 x i64]", 8)
+        writer.line("br label %claim")
+        writer.label("claim")
+        with writer.when(writer.effect(I1, writer.call_text(abi.CLAIM, I1, worker, claimed))):
+            with writer.loop(*(task._read_word(claimed, n, I64) for n in (0, 1))) as rest:
+                for loop in reversed(loops):
+                    place, extent = rest, values.value(loop.stop - loop.start)
+                    if loop is not loops[0]:
+                        place, rest = (rest.instruction(op, extent) for op in ("urem", "udiv"))
+                    values.variables[loop.var] = values.value(loop.start) + place
+                    values.facts = values.facts.within(loop.var, loop.start, loop.stop)
+                task._iteration(loops[-1].body)
+            writer.line("br label %claim")
+            writer.label(writer.fresh("never"))
+        task._leave()
+        writer.line("ret void")
+        return writer.finish(f"internal void {name}({context}, {worker}) nounwind")
+
+
+def _neighbours(stmts: tuple[Stmt, ...] | list[Stmt]) -> dict[tuple[Buffer, Expr, Expr], set[int]]:
+    """The strided reads that a block surely makes, which can then share their loads."""
+    found: dict[tuple[Buffer, Expr, Expr], set[int]] = {}
+    for lanes in (stmt for stmt in stmts if isinstance(stmt, Lanes)):
+        body = lanes.body.stmts if isinstance(lanes.body, Block) else [lanes.body]
+        reads: list[Load] = [
+            load for s in body if isinstance(s, Store) for load in certain_loads(s.value)
+        ]
+        for load in reads:
+            if coefficient(load.indices[0], LANE) not in (0, 1, None):
+                terms, offset = arith.terms_of(load.indices[0])
+                key = load.buffer, arith.from_terms(terms), lanes.count
+                found.setdefault(key, set()).add(offset)
+    return found

@@ -1,0 +1,133 @@
+"""Vector loads and stores. None of them touches memory beyond its first and last element.
+
+Nothing is assumed of alignment. A `count` is how many leading lanes are in use; the others load
+as zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcsched.codegen.llvm.ir import I64, PTR, VOID, Type, Value, Writer
+from tcsched.codegen.llvm.target import Target
+
+_ROW_BYTES = 16  # shuffles are cheap only within groups of this size
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Accesses to one buffer. Loads of one `version` are shared, and hoisted as far as `floor`."""
+
+    writer: Writer
+    target: Target
+    scalar: str
+    version: object
+    floor: int
+
+    def at(self, pointer: Value, offset: Value | int) -> Value:
+        if isinstance(offset, int):
+            if offset == 0:
+                return pointer
+            offset = self.writer.const(offset, I64)
+        text = f"getelementptr {self.scalar}, {pointer}, {offset}"
+        return self.writer.pure(offset.type.of("ptr"), text, pointer, offset)
+
+    def _read(self, type: Type, text: str, *operands: Value) -> Value:
+        return self.writer.pure(type, text, *operands, floor=self.floor, version=self.version)
+
+    def load(self, pointer: Value, lanes: int = 0) -> Value:
+        type = Type(self.scalar, lanes)
+        return self._read(type, f"load {type}, {pointer}, align 1", pointer)
+
+    def masked_load(self, pointer: Value, mask: Value) -> Value:
+        """From consecutive elements, or from a vector of pointers."""
+        type = mask.type.of(self.scalar)
+        kind = "gather" if pointer.type.lanes else "load"
+        name = f"llvm.masked.{kind}.{type.suffix}.{pointer.type.suffix}"
+        args = pointer, mask, self.writer.const(0, type)
+        return self._read(type, self.writer.call_text(name, type, *args), *args)
+
+    def leading(self, pointer: Value, count: int, width: int) -> Value:
+        if count == width:
+            return self.load(pointer, width)
+        wide = Type(self.scalar).bits >= 32
+        if self.target.has("avx512bw") or (self.target.has("avx") and wide):
+            return self.masked_load(
+                pointer, self.writer.vector([n < count for n in range(width)], "i1")
+            )
+        part = self.load(pointer, count)
+        return self.writer.shuffle(part, part.like(0), [min(n, count) for n in range(width)])
+
+    def strided(self, pointer: Value, stride: int, count: int, width: int, near: range) -> Value:
+        """Lane n from `n * stride`. The same lanes at each offset in `near` are read as well."""
+        group = _ROW_BYTES * 8 // Type(self.scalar).bits
+        if abs(stride) <= 4 and not (abs(stride) == group <= len(near)):
+            return self._picked(pointer, stride, count, width, near)
+        if len(near) >= group and width >= group:
+            first = min(near.start + -near.start // group * group, near.stop - group)
+            return self._transposed(self.at(pointer, first), stride, count, width, group)[-first]
+        scalars = [self.load(self.at(pointer, lane * stride)) for lane in range(count)]
+        return self.writer.assemble(scalars, width)
+
+    def _picked(self, pointer: Value, stride: int, count: int, width: int, near: range) -> Value:
+        """Loads the whole span, and picks lanes from it. Neighbours share the loads."""
+        before = -near.start % abs(stride)
+        low = min(0, (count - 1) * stride) - before
+        span = (count - 1) * abs(stride) + min(abs(stride), near.stop + before)
+        starts = [max(0, min(start, span - width)) for start in range(0, span, width)]
+        parts = [self.leading(self.at(pointer, low + s), min(width, span), width) for s in starts]
+        order = []
+        for lane in range(width):
+            place = min(lane, count - 1) * stride - low
+            order.append(place // width * width + place - starts[place // width])
+        return self.writer.shuffle(self._joined(parts), None, order)
+
+    def _transposed(
+        self, pointer: Value, stride: int, count: int, width: int, group: int
+    ) -> list[Value]:
+        """The vectors at `group` consecutive offsets, from one short load for each lane."""
+        zero = self.writer.const(0, Type(self.scalar, group))
+        rows = [self.load(self.at(pointer, n * stride), group) for n in range(count)]
+        rows += [zero] * (width - count)
+        vectors = [self._joined(rows[n::group]) for n in range(group)]
+        half = group // 2
+        orders = [
+            [
+                base + side + n + other
+                for base in range(0, width, group)
+                for n in range(half)
+                for other in (0, width)
+            ]
+            for side in (0, half)
+        ]
+        for _ in range(group.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [self.writer.shuffle(a, b, order) for a, b in pairs for order in orders]
+        return vectors
+
+    def _joined(self, parts: Sequence[Value]) -> Value:
+        while len(parts) > 1:
+            parts = [*parts, parts[-1]][: len(parts) + len(parts) % 2]
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.writer.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
+        return parts[0]
+
+    def store(self, pointer: Value, value: Value) -> None:
+        self.writer.line(f"store {value}, {pointer}, align 1")
+
+    def masked_store(self, pointer: Value, value: Value, mask: Value) -> None:
+        kind = "store" if pointer.type == PTR else "scatter"
+        name = f"llvm.masked.{kind}.{value.type.suffix}.{pointer.type.suffix}"
+        self.writer.line(self.writer.call_text(name, VOID, value, pointer, mask))
+
+    def store_leading(self, pointer: Value, value: Value, count: int) -> None:
+        """As narrower vectors, because a masked store takes ten times as long on some CPUs."""
+        done, size = 0, value.type.lanes
+        while done < count:
+            while size > count - done:
+                size //= 2
+            whole = size == value.type.lanes
+            part = value if whole else self.writer.shuffle(value, None, range(done, done + size))
+            self.store(self.at(pointer, done), part)
+            done += size

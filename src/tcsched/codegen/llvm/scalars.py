@@ -1,0 +1,110 @@
+"""TC's operators and conversions as LLVM instructions, for any number of lanes."""
+
+from __future__ import annotations
+
+from tcsched.codegen.llvm.ir import Type, Value, Writer
+from tcsched.codegen.llvm.math.pieces import constant
+from tcsched.codegen.llvm.target import Target
+from tcsched.expr.nodes import Const
+from tcsched.expr.types import BOOL, DType
+
+_UNSIGNED = {"<": "ult", "<=": "ule", ">": "ugt", ">=": "uge", "==": "==", "!=": "!="}
+
+
+def scalar_of(dtype: DType) -> str:
+    if dtype.is_float:
+        return "float" if dtype.bits == 32 else "double"
+    return "i1" if dtype is BOOL else f"i{dtype.bits}"
+
+
+def literal(writer: Writer, number: Const, lanes: int = 0) -> Value:
+    return writer.const(number.value, Type(scalar_of(number.dtype), lanes))
+
+
+def compare(op: str, a: Value, b: Value, dtype: DType) -> Value:
+    return a.compare(_UNSIGNED[op] if dtype.kind in "ub" else op, b)
+
+
+def operate(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
+    if op in ("min", "max"):
+        return _extreme(op, a, b, dtype, target)
+    if dtype is BOOL:
+        return a | b if op == "+" else a & b
+    if op in "+-*" or (op == "/" and dtype.is_float):
+        return a.operate(op, b)
+    if dtype.is_float:
+        rest = a.instruction("frem", b)
+        rest = ((rest < 0.0) ^ (b < 0.0)).select(rest + b, rest)
+        zero = a.instruction("frem", b).compare("==", 0.0)
+        return zero.select(a.like(0.0).intrinsic("copysign", b), rest)
+    return _divide(op, a, b, dtype)
+
+
+def _divide(op: str, a: Value, b: Value, dtype: DType) -> Value:
+    """Rounds down, and never traps: the divisors 0 and -1 are swapped for 1."""
+    zero = b.compare("==", 0)
+    if dtype.kind == "u":
+        return zero.select(0, a.instruction("udiv" if op == "/" else "urem", zero.select(1, b)))
+    negating = b.compare("==", -1)
+    safe = (zero | negating).select(1, b)
+    quotient = a / safe
+    rest = a - quotient * safe
+    short = rest.compare("!=", 0) & ((rest ^ safe) < 0)
+    if op == "%":
+        return short.select(rest + safe, rest)
+    return zero.select(0, negating.select(0 - a, short.select(quotient - 1, quotient)))
+
+
+def _extreme(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
+    if not dtype.is_float:
+        return a.intrinsic(("s" if dtype.kind == "i" else "u") + op, b)
+    if not target.is_x86:
+        return a.intrinsic(f"{op}imum", b)
+    # x86's instruction gives its second operand if either is NaN. So one of the two orders gives
+    # the NaN, and OR-ing anything into a NaN leaves a NaN.
+    relation = "<" if op == "min" else ">"
+    for known, other in ((a, b), (b, a)):
+        if (number := constant(known)) is not None and number == number:
+            return known.compare(relation, other).select(known, other)
+    bits = f"i{dtype.bits}"
+    first, second = (x.compare(relation, y).select(x, y) for x, y in ((a, b), (b, a)))
+    both = first.convert("bitcast", bits) | second.convert("bitcast", bits)
+    return both.convert("bitcast", a.type.scalar)
+
+
+def absolute(value: Value, dtype: DType) -> Value:
+    if dtype.is_float:
+        return value.intrinsic("fabs")
+    return (value < 0).select(-value, value) if dtype.kind == "i" else value
+
+
+def convert(value: Value, old: DType, new: DType) -> Value:
+    scalar = scalar_of(new)
+    if new is BOOL:
+        return value.compare("!=", 0)
+    if old.is_float and new.is_float:
+        return value.convert("fpext" if new.bits > old.bits else "fptrunc", scalar)
+    if new.is_float:
+        return value.convert("sitofp" if old.kind == "i" else "uitofp", scalar)
+    if old.is_float:
+        result = value.type.of(scalar)
+        name = (
+            f"llvm.fpto{'s' if new.kind == 'i' else 'u'}i.sat.{result.suffix}.{value.type.suffix}"
+        )
+        return value.writer.call(name, result, value)
+    if scalar == value.type.scalar:
+        return value
+    widen = "sext" if old.kind == "i" else "zext"
+    return value.convert(widen if new.bits > value.type.bits else "trunc", scalar)
+
+
+def halved(op: str, vector: Value, lanes: int, dtype: DType, target: Target) -> Value:
+    """Folds a vector's upper half into its lower half until it has `lanes`."""
+    while (half := vector.type.lanes // 2) >= lanes:
+        low, high = (vector.writer.shuffle(vector, None, range(n, n + half)) for n in (0, half))
+        vector = operate(op, low, high, dtype, target)
+    return vector
+
+
+def fold_lanes(op: str, vector: Value, dtype: DType, target: Target) -> Value:
+    return vector.writer.extract(halved(op, vector, 1, dtype, target), 0)

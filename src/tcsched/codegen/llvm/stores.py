@@ -1,0 +1,193 @@
+"""Emits stores and folds, and keeps the elements that they update in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tcsched.codegen.llvm import scalars
+from tcsched.codegen.llvm.expand import LANE, Lanes
+from tcsched.codegen.llvm.ir import Type, Value
+from tcsched.codegen.llvm.registers import Cell, Uses, cell_of, lane_sums, resident_cells
+from tcsched.codegen.llvm.values import Values
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr, Load
+from tcsched.expr.stmt import EMPTY, Store
+from tcsched.expr.types import BOOL
+from tcsched.loopnest.region import coefficient
+
+
+class Stores:
+    def __init__(self, values: Values) -> None:
+        self.values, self.writer = values, values.writer
+        # One partial result in each lane, for an element that a vector loop reduces into.
+        self._sums: dict[Buffer, dict[tuple[Cell, int], Value]] = {}
+
+    def emit(self, store: Store) -> None:
+        values = self.values
+        values.forget_reads()
+        buffer, (index,), reducer = store.buffer, store.indices, store.reducer
+        stride = coefficient(index, LANE)
+        if reducer is None:
+            self._put(buffer, index, values.value(store.value))
+        elif values.lanes is None or stride:
+            old = values.load(Load(buffer, (index,)))
+            self._put(buffer, index, values.fold(reducer, old, store.value))
+        elif stride == 0:
+            self._fold_across(store, reducer)
+        else:
+            self._fold_lane_by_lane(store, reducer)
+        values.forget_reads()
+
+    def _fold_across(self, store: Store, reducer: str) -> None:
+        values, dtype = self.values, store.buffer.dtype
+        active, cell = values.active(), cell_of(store.indices[0], values.lanes)
+        type = Type(scalars.scalar_of(dtype), values.width)
+        if cell and (slot := self._sums.get(store.buffer, {}).get((cell, values.width))):
+            old = self.writer.effect(type, f"load {type}, {slot}")
+            new = values.fold(reducer, old, store.value)
+            self.writer.line(f"store {active.select(new, old) if active else new}, {slot}")
+            return
+        terms = self.writer.splat(values.value(store.value), values.width)
+        if active is not None:
+            terms = active.select(terms, arith.neutral(reducer, dtype).value)
+        self._fold_vector(store.buffer, store.indices[0], reducer, terms)
+
+    def _fold_vector(self, buffer: Buffer, index: Expr, reducer: str, terms: Value) -> None:
+        values = self.values
+        total = scalars.fold_lanes(reducer, terms, buffer.dtype, values.target)
+        with values.state(lanes=None, mask=None):
+            old = values.load(Load(buffer, (index,)))
+            new = scalars.operate(reducer, old, total, buffer.dtype, values.target)
+            self._put(buffer, index, new)
+        values.forget_reads()
+
+    def _fold_lane_by_lane(self, store: Store, reducer: str) -> None:
+        """For lanes that may name the same element."""
+        values, writer, buffer = self.values, self.writer, store.buffer
+        terms = writer.splat(values.value(store.value), values.width)
+        offsets, active = values.value(store.indices[0]), values.active()
+        for lane in range(values.width):
+            with ExitStack() as stack:
+                if active is not None:
+                    stack.enter_context(writer.when(writer.extract(active, lane)))
+                memory = values.memory(buffer)
+                pointer = memory.at(values.pointers[buffer], writer.extract(offsets, lane))
+                old = memory.load(pointer)
+                old = old.compare("!=", 0) if buffer.dtype is BOOL else old
+                term = writer.extract(terms, lane)
+                new = scalars.operate(reducer, old, term, buffer.dtype, values.target)
+                memory.store(pointer, new.convert("zext", "i8") if buffer.dtype is BOOL else new)
+                values.versions[buffer] += 1
+
+    def _put(self, buffer: Buffer, index: Expr, value: Value) -> None:
+        values, writer = self.values, self.writer
+        stride = coefficient(index, LANE)
+        if values.lanes is not None and stride == 0:
+            # The verifier lets only one lane get here.
+            value, active = writer.splat(value, values.width), values.active()
+            only = writer.extract(value, 0)
+            for lane in range(1, values.width if active else 0):
+                assert active is not None
+                only = writer.extract(active, lane).select(writer.extract(value, lane), only)
+            with values.state(lanes=None, mask=None):
+                self._put(buffer, index, only)
+            return
+        value = writer.splat(value, values.width)
+        if (register := values.register(buffer, index)) is not None:
+            slot, type = register
+            if values.mask is not None:
+                old = writer.effect(type, f"load {type}, {slot}")
+                value = writer.splat(values.mask, values.width).select(value, old)
+            writer.line(f"store {value}, {slot}")
+            return
+        value = value.convert("zext", "i8") if buffer.dtype is BOOL else value
+        memory = values.memory(buffer)
+        count = arith.constant(values.lanes.count) if values.lanes else None
+        if values.lanes is None:
+            memory.store(values.address(buffer, index), value)
+        elif stride is None or count is None or values.mask is not None:
+            pointer = values.address(buffer, index - LANE if stride == 1 else index)
+            active = values.active() or writer.const(1, value.type.of("i1"))
+            memory.masked_store(pointer, value, active)
+        elif stride == 1:
+            memory.store_leading(values.address(buffer, index - LANE), value, count)
+        else:
+            pointer = values.address(buffer, index - LANE * stride)
+            for lane in range(count):
+                memory.store(memory.at(pointer, lane * stride), writer.extract(value, lane))
+        values.versions[buffer] += 1
+
+    @contextmanager
+    def local(self, buffer: Buffer, cells: dict[Cell, bool]) -> Iterator[None]:
+        """Registers in place of a whole temporary."""
+        scalar = scalars.scalar_of(buffer.dtype)
+        slots = {}
+        for cell in cells:
+            type = Type(scalar, cell.width)
+            slots[cell] = self.writer.slot(type)
+            # Without this, a lane that is never written would seem to carry over between tiles.
+            self.writer.line(f"store {self.writer.const(0, type)}, {slots[cell]}")
+        with self.values.state(registers={**self.values.registers, buffer: slots}):
+            yield
+
+    @contextmanager
+    def held(self, summary: Uses, *, once: bool = False) -> Iterator[None]:
+        """Keeps in registers what the statement inside updates in place.
+
+        A statement that runs only `once` gains nothing unless it uses a cell several times.
+        """
+        with ExitStack() as stack:
+            for buffer, uses in summary.items():
+                if self.values.mask is not None or not uses or buffer in self._sums:
+                    continue
+                if sums := lane_sums(uses):
+                    keys = [(use.cell, use.lanes) for use in sums]
+                    stack.enter_context(self._summed(buffer, keys, sums[0].reducer or ""))
+                elif buffer not in self.values.registers:
+                    cells = resident_cells(uses)
+                    if cells and not (once and len(cells) == len(uses)):
+                        stack.enter_context(self._resident(buffer, cells))
+            yield
+
+    @contextmanager
+    def _resident(self, buffer: Buffer, cells: dict[Cell, bool]) -> Iterator[None]:
+        values, writer = self.values, self.writer
+        slots, types = {}, {}
+        for cell in cells:
+            with self._lanes_of(cell) as index:
+                value = values.load(Load(buffer, (index,)))
+            slots[cell], types[cell] = writer.slot(value.type), value.type
+            writer.line(f"store {value}, {slots[cell]}")
+        with values.state(registers={**values.registers, buffer: slots}):
+            yield
+        for cell in (cell for cell, written in cells.items() if written):
+            with self._lanes_of(cell) as index:
+                type = types[cell]
+                self._put(buffer, index, writer.effect(type, f"load {type}, {slots[cell]}"))
+
+    @contextmanager
+    def _lanes_of(self, cell: Cell) -> Iterator[Expr]:
+        self.values.forget_reads()
+        with self.values.state(lanes=Lanes(cell.width, cell.count, EMPTY) if cell.width else None):
+            yield cell.first + LANE if cell.width else cell.first
+        self.values.forget_reads()
+
+    @contextmanager
+    def _summed(self, buffer: Buffer, keys: list[tuple[Cell, int]], reducer: str) -> Iterator[None]:
+        writer, dtype, target = self.writer, buffer.dtype, self.values.target
+        slots, types = {}, {}
+        for key in keys:
+            start = scalars.literal(writer, arith.neutral(reducer, dtype), key[1])
+            slots[key], types[key] = writer.slot(start.type), start.type
+            writer.line(f"store {start}, {slots[key]}")
+        self._sums[buffer] = slots
+        yield
+        del self._sums[buffer]
+        for cell in dict.fromkeys(cell for cell, _ in keys):
+            own = sorted((key for key in keys if key[0] == cell), key=lambda key: -key[1])
+            total, *rest = (writer.effect(types[k], f"load {types[k]}, {slots[k]}") for k in own)
+            for part in rest:
+                total = scalars.halved(reducer, total, part.type.lanes, dtype, target)
+                total = scalars.operate(reducer, total, part, dtype, target)
+            self._fold_vector(buffer, cell.first, reducer, total)

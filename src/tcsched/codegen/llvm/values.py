@@ -1,0 +1,311 @@
+"""Emits expressions. One that does not depend on the lane stays a scalar."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tcsched.codegen.llvm import abi, scalars
+from tcsched.codegen.llvm.expand import LANE, Lanes
+from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value, Writer
+from tcsched.codegen.llvm.math import builtin
+from tcsched.codegen.llvm.memory import Memory
+from tcsched.codegen.llvm.registers import Cell, cell_of
+from tcsched.codegen.llvm.target import Target
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import (
+    Affine,
+    Binary,
+    Buffer,
+    Call,
+    Cast,
+    Checked,
+    Compare,
+    Const,
+    Expr,
+    Load,
+    Select,
+    Unary,
+    Var,
+)
+from tcsched.expr.traverse import walk
+from tcsched.expr.types import BOOL, INDEX, INT32, DType
+from tcsched.loopnest.region import coefficient
+
+NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
+
+
+class Values:
+    """The state of one function while it is emitted, and the expressions in it."""
+
+    def __init__(self, writer: Writer, target: Target, checked: list[str], status: Value) -> None:
+        self.writer, self.target, self.checked, self.status = writer, target, checked, status
+        self.variables: dict[Var, Value] = {}
+        self.pointers: dict[Buffer, Value] = {}
+        self.registers: dict[Buffer, dict[Cell, Value]] = {}
+        self.versions: Counter[Buffer] = Counter()
+        self.facts = Facts()
+        self.lanes: Lanes | None = None
+        # The lanes (or the one scalar) for which the conditions around the expression hold.
+        self.mask: Value | None = None
+        self.maybe_none = False
+        # Buffers that the innermost loop leaves alone, and where their loads can be hoisted to.
+        self.invariant: dict[Buffer, int] = {}
+        # The offsets at which this block reads each strided pattern.
+        self.neighbours: dict[tuple[Buffer, Expr, Expr], set[int]] = {}
+        self._reads: dict[tuple[Load, int], Value] = {}
+
+    @contextmanager
+    def state(self, **changes: object) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        yield
+        vars(self).update(before)
+
+    @property
+    def width(self) -> int:
+        return self.lanes.width if self.lanes else 0
+
+    def fail_if(self, condition: Value, status: int) -> None:
+        with self.writer.when(condition):
+            self.writer.line(f"store atomic i32 {status}, {self.status} monotonic, align 4")
+            self.writer.line("br label %exit")
+            self.writer.label(self.writer.fresh("never"))
+
+    def any(self, mask: Value) -> Value:
+        if not mask.type.lanes:
+            return mask
+        return self.writer.call(f"llvm.vector.reduce.or.{mask.type.suffix}", I1, mask)
+
+    def active(self) -> Value | None:
+        """The lanes that count, or None for all."""
+        if self.lanes is None or self.lanes.count == arith.add(self.width):
+            return self.mask and self.writer.splat(self.mask, self.width)
+        if (count := arith.constant(self.lanes.count)) is not None:
+            leading = self.writer.vector([n < count for n in range(self.width)], "i1")
+        else:
+            leading = self.value(arith.less(LANE, self.lanes.count))
+        return self.narrowed(leading)
+
+    def narrowed(self, condition: Value) -> Value:
+        if self.mask is None:
+            return condition
+        a, b = self._alike(self.mask, condition)
+        return a & b
+
+    def _alike(self, *values: Value) -> list[Value]:
+        lanes = max(value.type.lanes for value in values)
+        return [self.writer.splat(value, lanes) for value in values]
+
+    def operands(self, *exprs: Expr) -> list[Value]:
+        return self._alike(*map(self.value, exprs))
+
+    def value(self, expr: Expr) -> Value:
+        match expr:
+            case Load():
+                return self.load(expr)
+            case Const():
+                return scalars.literal(self.writer, expr)
+            case Var():
+                return self._iota("i64") if expr == LANE else self.variables[expr]
+            case Affine():
+                return self._sum(expr)
+            case Binary("&&" | "||" as op, left, right):
+                first = self.value(left)
+                a, b = self._alike(first, self._where(first if op == "&&" else ~first, right))
+                return a.select(b, 0) if op == "&&" else a.select(1, b)
+            case Binary():
+                return self._binary(expr)
+            case Compare(op, left, right):
+                if (short := self._short_index(left)) is not None and right == arith.ZERO:
+                    return short.compare(op, 0)
+                return scalars.compare(op, *self.operands(left, right), left.dtype)
+            case Unary(op, operand):
+                value = self.value(operand)
+                return (
+                    ~value
+                    if op == "!"
+                    else -value
+                    if op == "-"
+                    else scalars.absolute(value, expr.dtype)
+                )
+            case Select(condition, then, otherwise):
+                chosen = self.value(condition)
+                arms = self._where(chosen, then), self._where(~chosen, otherwise)
+                chosen, a, b = self._alike(chosen, *arms)
+                return chosen.select(a, b)
+            case Cast(dtype, operand):
+                return self._cast(operand, dtype)
+            case Call("exp", (Binary("-", left, right),)):
+                # Unfused, `x - max(x)` is exactly 0 at the maximum, however large x is.
+                a, b = self.operands(left, right)
+                return builtin("exp", [a - b], self.target)
+            case Call(name, args):
+                return builtin(name, self.operands(*args), self.target)
+            case Checked(index, extent, tensor):
+                return self._checked(index, extent, tensor)
+        raise TypeError(f"unknown expression {type(expr).__name__}")
+
+    def _where(self, condition: Value, expr: Expr) -> Value:
+        with self.state(mask=self.narrowed(condition), maybe_none=True):
+            return self.value(expr)
+
+    def _iota(self, scalar: str, step: int = 1) -> Value:
+        return self.writer.vector([lane * step for lane in range(self.width)], scalar)
+
+    def _sum(self, expr: Affine) -> Value:
+        terms = []
+        for atom, coef in zip(expr.atoms, expr.coefs, strict=True):
+            value = self.value(atom)
+            terms.append(value if coef == 1 else value * coef)
+        if expr.offset:
+            terms.append(self.writer.const(expr.offset, I64))
+        # Outer loops' terms first, so that the partial sums leave the inner loops.
+        total, *rest = sorted(terms, key=lambda term: (term.type.lanes, term.depth))
+        for term in rest:
+            a, b = self._alike(total, term)
+            total = a + b
+        return total
+
+    def _short_index(self, index: Expr) -> Value | None:
+        """32-bit lanes with the signs of an index that is linear in the lane."""
+        step = coefficient(index, LANE) if index.dtype is INDEX else None
+        if not step or abs(step) > 1 << 20:
+            return None
+        reach = abs(step) * self.width
+        first = self.value(index - LANE * step).intrinsic("smin", reach).intrinsic("smax", -reach)
+        return self.writer.splat(first.convert("trunc", "i32"), self.width) + self._iota(
+            "i32", step
+        )
+
+    def _cast(self, operand: Expr, dtype: DType) -> Value:
+        if operand.dtype is INDEX and (step := coefficient(operand, LANE)) and dtype is not BOOL:
+            least, greatest = INT32.limits
+            fits = least <= self.facts.lower(operand) and self.facts.upper(operand) <= greatest
+            if dtype is INT32 or (fits and dtype.is_float):  # few CPUs convert 64-bit lanes
+                first = self.value(operand - LANE * step).convert("trunc", "i32")
+                lanes = self.writer.splat(first, self.width) + self._iota("i32", step)
+                return scalars.convert(lanes, INT32, dtype)
+        return scalars.convert(self.value(operand), operand.dtype, dtype)
+
+    def _binary(self, expr: Binary) -> Value:
+        op, left, right, dtype = expr.op, expr.left, expr.right, expr.dtype
+        if dtype.is_float and op in ("+", "-"):
+            if self._is_product(right, left):
+                return self.fold(op, self.value(left), right)
+            if self._is_product(left, right):
+                addend = self.value(right)
+                return self.fold("+", addend if op == "+" else -addend, left)
+        a, b = self.operands(left, right)
+        if dtype is INDEX and op in ("/", "%") and (divisor := arith.constant(right)):
+            if divisor > 0 and divisor & (divisor - 1) == 0:
+                return a >> divisor.bit_length() - 1 if op == "/" else a & divisor - 1
+            if divisor > 0 and self.facts.lower(left) >= 0:
+                return a.instruction("udiv" if op == "/" else "urem", b)
+        return scalars.operate(op, a, b, dtype, self.target)
+
+    @staticmethod
+    def _is_product(expr: Expr, addend: Expr) -> bool:
+        """Whether to fuse: a product that is the same in all lanes is better hoisted."""
+        varies = LANE in expr.variables or LANE not in addend.variables
+        return isinstance(expr, Binary) and expr.op == "*" and varies
+
+    def fold(self, op: str, old: Value, term: Expr) -> Value:
+        """`old op term`, as one multiply-add if it can be."""
+        if op in ("+", "-") and term.dtype.is_float and isinstance(term, Binary) and term.op == "*":
+            a, b, c = self._alike(*self.operands(term.left, term.right), old)
+            return (a if op == "+" else -a).intrinsic("fmuladd", b, c)
+        a, b = self._alike(old, self.value(term))
+        return scalars.operate(op, a, b, term.dtype, self.target)
+
+    def _checked(self, index: Expr, extent: Expr, tensor: str) -> Value:
+        value, limit = self.operands(index, extent)
+        bad = value.compare("uge", limit)
+        if (active := self.active() if bad.type.lanes else self._reached()) is not None:
+            bad = active.select(bad, 0)
+        if tensor not in self.checked:
+            self.checked.append(tensor)
+        self.fail_if(self.any(bad), abi.BAD_SUBSCRIPT + self.checked.index(tensor))
+        return value
+
+    def _reached(self) -> Value | None:
+        """Whether any lane evaluates the expression, or None if one surely does."""
+        if not self.maybe_none or self.mask is None:
+            return None
+        return self.any((self.active() if self.mask.type.lanes else None) or self.mask)
+
+    def memory(self, buffer: Buffer, *, hoist: bool = False) -> Memory:
+        scalar = "i8" if buffer.dtype is BOOL else scalars.scalar_of(buffer.dtype)
+        depth = self.writer.depth
+        floor = self.invariant.get(buffer, depth) if hoist else depth
+        return Memory(self.writer, self.target, scalar, self.versions[buffer], floor)
+
+    def address(self, buffer: Buffer, index: Expr) -> Value:
+        """The constant part comes last, so that neighbours share a pointer."""
+        terms, offset = arith.terms_of(index)
+        memory, pointer = self.memory(buffer), self.pointers[buffer]
+        if LANE in index.variables:
+            return memory.at(pointer, self.value(index))
+        if terms:
+            pointer = memory.at(pointer, self.value(arith.from_terms(terms)))
+        return memory.at(pointer, offset)
+
+    def register(self, buffer: Buffer, index: Expr) -> tuple[Value, Type] | None:
+        """The stack slot that stands for an access; LLVM turns those into registers."""
+        if buffer not in self.registers:
+            return None
+        cell = cell_of(index, self.lanes)
+        assert cell is not None
+        return self.registers[buffer][cell], Type(scalars.scalar_of(buffer.dtype), cell.width)
+
+    def load(self, access: Load) -> Value:
+        buffer, (index,) = access.buffer, access.indices
+        if (register := self.register(buffer, index)) is not None:
+            return self.writer.effect(register[1], f"load {register[1]}, {register[0]}")
+        # In a branch, a value that the statement has read anyway needs no mask.
+        key = access, self.versions[buffer]
+        if key in self._reads:
+            return self._reads[key]
+        value = self._from_memory(buffer, index)
+        value = value.compare("!=", 0) if buffer.dtype is BOOL else value
+        if not self.maybe_none:
+            self._reads[key] = value
+        return value
+
+    def forget_reads(self) -> None:
+        self._reads.clear()
+
+    def _from_memory(self, buffer: Buffer, index: Expr) -> Value:
+        stride = coefficient(index, LANE)
+        if stride == 0:
+            pointer, reached = self.address(buffer, index), self._reached()
+            if reached is not None:
+                pointer = reached.select(pointer, Value(self.writer, PTR, NOTHING))
+            # A load must stay behind the check of its subscript.
+            hoist = self.mask is None and not any(isinstance(x, Checked) for x in walk(index))
+            return self.memory(buffer, hoist=hoist).load(pointer)
+        assert self.lanes is not None
+        memory, count = self.memory(buffer), arith.constant(self.lanes.count)
+        if stride is not None and count is not None and self.mask is None:
+            pointer = self.address(buffer, index - LANE * stride)
+            if stride == 1:
+                return memory.leading(pointer, count, self.width)
+            return memory.strided(pointer, stride, count, self.width, self._near(buffer, index))
+        active = self.active() or self.writer.const(1, Type("i1", self.width))
+        return memory.masked_load(
+            self.address(buffer, index - LANE if stride == 1 else index), active
+        )
+
+    def _near(self, buffer: Buffer, index: Expr) -> range:
+        """The run of offsets around `index` at which this block reads the same pattern."""
+        assert self.lanes is not None
+        terms, offset = arith.terms_of(index)
+        offsets = self.neighbours.get((buffer, arith.from_terms(terms), self.lanes.count), set())
+        low, high = 0, 1
+        while offset + low - 1 in offsets:
+            low -= 1
+        while offset + high in offsets:
+            high += 1
+        return range(low, high)
