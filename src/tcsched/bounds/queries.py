@@ -123,6 +123,21 @@ def missed(
 
 
 @lru_cache(maxsize=CACHED)
+def undefined(facts: System, domains: tuple[Domain, ...], read: Touch) -> System | None:
+    """The iterations in which `read` names an element that none of the stages assigns."""
+    domains = tuple(domain.by_element() for domain in domains)
+    if any(domain.is_whole for domain in domains):
+        return None
+    system, element = elements(read)
+    covers = []
+    for domain in domains:
+        names = tuple(map(variable, domain.scope.values()))
+        system = system.given(_same(names, element))
+        covers.append(ranges(domain, names) + all_hold(domain.condition, domain.scope))
+    return uncovered(system.meet(facts), covers)
+
+
+@lru_cache(maxsize=CACHED)
 def _meeting(facts: System, a: Touch, b: Touch, shared: int, ring: Ring | None) -> System:
     (first, here), (second, there) = elements(a), elements(b, shared)
     system = first.meet(second).meet(facts)

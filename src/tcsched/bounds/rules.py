@@ -54,7 +54,8 @@ class Proof:
     def violations(self) -> Violations:
         for place in self.places:
             yield from self._domain(place)
-        for rule in (self._once, self._window, self._coverage, self._dependences, self._ring):
+        rules = self._once, self._window, self._coverage, self._defined, self._dependences
+        for rule in (*rules, self._ring):
             for storage in self.storages:
                 yield from rule(storage)
 
@@ -175,6 +176,23 @@ class Proof:
         )
         reason = f"{_who(use)} needs elements of {tensor} that would not be computed in full there."
         return _violation("coverage", loop, stage, tensor, reason, example.sentence(text))
+
+    def _defined(self, storage: Storage) -> Violations:
+        """A step that rewrites stages must leave no temporary to be read before it has a value."""
+        if storage.buffer in self.tree.outputs:
+            return
+        stages, tensor = self.writers.get(storage.buffer, {}), storage.buffer.name
+        for use in storage.uses:
+            if use.verb == "writes":
+                continue
+            earlier = (s for rank, s in stages.items() if rank < use.place.rank and not s.reducer)
+            if found := queries.undefined(self.facts, tuple(map(domain_of, earlier)), use.touch):
+                scope = use.touch.site.scope()
+                example = self._example(found, scope)
+                element = example.element(tensor, elements(use.touch)[1])
+                text = example.sentence(f"{_who(use)} {use.verb} {element}{example.at(scope)}")
+                reason = f"{_who(use)} needs elements of {tensor} that nothing writes before it."
+                yield _violation("coverage", None, use.place.leaf.stage, tensor, reason, text)
 
     def _dependences(self, storage: Storage) -> Violations:
         depth = len(storage.path)

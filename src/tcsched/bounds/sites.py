@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from tcsched.bounds.linear import (
     within,
 )
 from tcsched.bounds.system import System
+from tcsched.expr.arith import ZERO
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, node
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import substitute
@@ -74,6 +75,17 @@ class Domain(Node):
     @property
     def scope(self) -> Scope:
         return {axis.var: self.axis_name(place) for place, axis in enumerate(self.axes)}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the axes span the shape, with no condition."""
+        spans = [(axis.start, axis.stop) for axis in self.axes]
+        return not self.condition and spans == [(ZERO, extent) for extent in self.shape]
+
+    def by_element(self) -> Domain:
+        """The points of a stage that has no reducer, with the axes in the order of the indices."""
+        axes: dict[Expr, Axis] = {axis.var: axis for axis in self.axes}
+        return replace(self, axes=tuple(axes[index] for index in self.indices))
 
 
 def domain_of(stage: Stage) -> Domain:

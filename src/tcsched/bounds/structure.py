@@ -85,13 +85,6 @@ def malformed(tree: Tree) -> Iterator[Violation]:
             yield _fault(reason, stage=name, tensor=target)
         if stage.target in inputs:
             yield _fault(f"{name} writes the input {target}", stage=name, tensor=target)
-        for buffer in stage_reads(stage):
-            if buffer not in first and buffer not in inputs:
-                reason = f"{name} reads {buffer.name}, which nothing writes"
-                yield _fault(reason, stage=name, tensor=buffer.name)
-    for buffer in tree.outputs:
-        if buffer not in first:
-            yield _fault(f"nothing writes the output {buffer.name}", tensor=buffer.name)
     for buffer in dict.fromkeys(window.buffer for window in windows):
         start = first.get(buffer)
         continues = start is not None and (start.reducer or buffer in stage_reads(start))

@@ -238,6 +238,11 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: binary("&&", a, b), conditions, start)
 
 
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    start: Expr = FALSE
+    return reduce(lambda a, b: binary("||", a, b), conditions, start)
+
+
 def nonnegative(index: Index) -> Expr:
     """The condition `index >= 0`."""
     terms, offset = terms_of(index)

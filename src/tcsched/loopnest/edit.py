@@ -19,11 +19,16 @@ LeafTest = Callable[[Leaf], bool]
 
 
 class Refusal(Exception):
-    """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step."""
+    """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step.
 
-    def __init__(self, reason: str, fix: str = "", example: str = "") -> None:
+    `blames` names tensors and loops whose earlier steps are in the way.
+    """
+
+    def __init__(
+        self, reason: str, fix: str = "", example: str = "", blames: Iterable[str] = ()
+    ) -> None:
         super().__init__(reason)
-        self.reason, self.fix, self.example = reason, fix, example
+        self.reason, self.fix, self.example, self.blames = reason, fix, example, frozenset(blames)
 
 
 def loop_names(tree: Tree) -> list[str]:
@@ -61,6 +66,31 @@ def find_tensor(tree: Tree, name: str) -> Buffer:
             f"the tensors are {', '.join(known)}.",
         )
     return known[name]
+
+
+def find_producer(tree: Tree, name: str) -> tuple[Buffer, list[Stage]]:
+    """A tensor that the nest computes, and its stages."""
+    buffer = find_tensor(tree, name)
+    stages = [stage for stage in stages_of(tree) if stage.target == buffer]
+    if buffer in tree.inputs:
+        raise Refusal(
+            f"{name!r} is an input, so nothing computes it.", "use cache_read to copy it."
+        )
+    if not stages:
+        raise Refusal(f"{name!r} has no statement to run at these sizes.")
+    return buffer, stages
+
+
+def window_names(tree: Tree) -> set[str]:
+    """The tensors that some step has given a place to be stored."""
+    inner = (window for _, loop in loops(tree.body) for window in loop.windows)
+    return {window.buffer.name for window in (*tree.windows, *inner)}
+
+
+def scopes_around(tree: Tree, name: str) -> list[str | None]:
+    """A loop, the loops around it from the inside out, and None for the whole tree."""
+    paths = [path for path, _ in find_loop(tree, name)]
+    return [name, *dict.fromkeys(loop.name for path in paths for loop in reversed(path)), None]
 
 
 def reads(leaf: Leaf, buffer: Buffer) -> bool:

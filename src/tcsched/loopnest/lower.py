@@ -17,7 +17,7 @@ from tcsched.expr.stmt import Allocate, For, Function, If, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import region
-from tcsched.loopnest.edit import facts_at, writers
+from tcsched.loopnest.edit import facts_at, owner_depth
 from tcsched.loopnest.partition import clip, partition, specialized
 from tcsched.loopnest.prefetch import prefetches
 
@@ -47,11 +47,16 @@ class Lowering:
 
     def statement(self) -> Stmt:
         tree = self.tree
-        targets = dict.fromkeys(leaf.stage.target for _, leaf in leaves(tree.body))
+        used = dict.fromkeys(
+            access.buffer
+            for path, leaf in leaves(tree.body)
+            for access in (*leaf.reads, leaf.write)
+            if not owner_depth(path, access.buffer)
+        )
         windows = {
             buffer: Window(buffer, (arith.ZERO,) * len(buffer.shape), buffer.shape)
-            for buffer in targets
-            if buffer not in tree.outputs and writers(tree.body, buffer)
+            for buffer in used
+            if buffer not in (*tree.inputs, *tree.outputs)
         } | {window.buffer: window for window in tree.windows}
         body = self._scope(tree.body, (), {}, tuple(windows.values()))
         stmt = _guarded(body.stmt, body.guard)
@@ -96,7 +101,8 @@ class Lowering:
         var = loop.var
         guard = [c for c in inner.guard if var not in c.variables]
         own = [c for c in inner.guard if var in c.variables]
-        body = sequence([*prefetches(self.tree, path, loop), inner.stmt])
+        hints = prefetches(self.tree, path, loop, lambda read: localized(read, windows, Facts()))
+        body = sequence([*hints, inner.stmt])
         if not self.for_running:
             return _Lowered(For(var, 0, loop.extent, _guarded(body, own), loop.kind), tuple(guard))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
@@ -17,61 +18,62 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store
 from tcsched.expr.tree import Tree
+from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal, loop_names
+from tcsched.loopnest.history import Trail, perform, signature_of, take
 from tcsched.loopnest.lower import Lowering, lower
-from tcsched.loopnest.primitives import accumulators, caching, consumers, loops, placement
+from tcsched.loopnest.primitives import (
+    accumulators,
+    caching,
+    consumers,
+    inline,
+    placement,
+    sliding,
+)
+from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.proof import prove
 from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step
+
+__all__ = ["LoopNest", "perform"]
 
 P = ParamSpec("P")
 Named = str | Tensor | Buffer | Store
 
 
-def primitive(transform: Callable[Concatenate[Tree, P], Tree]) -> Callable[..., LoopNest]:
+def primitive(
+    transform: Callable[Concatenate[Tree, P], Tree],
+) -> Callable[Concatenate[LoopNest, P], LoopNest]:
     """Makes a tree rewrite a method, a step of a `Schedule`, and an entry of its JSON."""
     PRIMITIVES[transform.__name__] = transform
-    signature = inspect.signature(transform)
+    signature = signature_of(transform)
 
-    @wraps(transform)
+    @wraps(transform, assigned=("__name__", "__doc__"))
     def method(nest: LoopNest, /, *args: Any, **kwargs: Any) -> LoopNest:
-        bound = signature.bind(None, *args, **kwargs)
-        options = tuple((key, _plain(value)) for key, value in bound.kwargs.items())
-        return nest._take([Step(transform.__name__, _plain(bound.args[1:]), options)])
+        with suppress(TypeError):  # `perform` refuses arguments that do not bind
+            bound = signature.bind(None, *args, **kwargs)
+            args, kwargs = bound.args[1:], bound.kwargs
+        options = tuple((key, _plain(value)) for key, value in kwargs.items())
+        return nest._take([Step(transform.__name__, tuple(map(_plain, args)), options)])
 
-    parameters = list(signature.parameters.values())
+    _, *parameters = signature.parameters.values()
     self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    vars(method)["__signature__"] = inspect.Signature([self, *parameters[1:]])
+    method.__qualname__ = f"LoopNest.{transform.__name__}"
+    vars(method)["__signature__"] = inspect.Signature(
+        [self, *parameters], return_annotation="LoopNest"
+    )
     return method
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """An argument as data: loops and tensors by their names."""
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
+        return tuple(_plain(item, depth + 1) for item in value) if depth < 3 else ...
     if isinstance(value, np.integer):
         return int(value)
     if isinstance(value, Store):
         return value.buffer.name
     return value.name if isinstance(value, For | Tensor | Buffer) else value
-
-
-def perform(tree: Tree, step: Step) -> Tree:
-    """The tree after one step, not yet proved."""
-    transform = PRIMITIVES[step.name]
-    signature = inspect.signature(transform)
-    try:
-        bound = signature.bind(tree, *step.args, **dict(step.options))
-    except TypeError as error:
-        raise Refusal(f"{error}.") from None
-    for name, value in bound.arguments.items():
-        wanted = signature.parameters[name].annotation
-        given = value if name == "loops" else [value]
-        if wanted.startswith("str") and not all(
-            isinstance(item, str) or (item is None and "None" in wanted) for item in given
-        ):
-            raise Refusal(f"{name} must be given by name, not as {value!r}.")
-    return transform(*bound.args, **bound.kwargs)  # type: ignore[no-any-return]
 
 
 class LoopNest:
@@ -81,32 +83,29 @@ class LoopNest:
     """
 
     def __init__(self, outputs: Sequence[Tensor] | Tensor | Program) -> None:
-        self._reads_depend_on_sizes = False
-        if isinstance(outputs, Program):
-            self._program = outputs
-        else:
-            self._program = program_of(outputs if isinstance(outputs, list | tuple) else [outputs])  # type: ignore[list-item]
-        self._start = unscheduled(self._program)
-        self._history: tuple[tuple[Step, Tree], ...] = ()
+        is_checked = isinstance(outputs, Program)
         if not isinstance(outputs, Program):
-            if (fault := out_of_bounds(self._program, self._start.assumptions)) is not None:
-                if not self._start.sizes:
-                    raise SourceError(fault)
-                self._reads_depend_on_sizes = True
+            outputs = program_of(outputs if isinstance(outputs, Sequence) else [outputs])
+        self._program, self._start = outputs, unscheduled(outputs)
+        self._history: tuple[tuple[Step, Trail], ...] = ()
+        fault = None if is_checked else out_of_bounds(outputs, self._start.assumptions)
+        if fault is not None and not self._start.sizes:
+            raise SourceError(fault)
+        self._reads_depend_on_sizes = fault is not None
 
-    split = primitive(loops.split)
-    split_with_mask = primitive(loops.split_with_mask)
-    split_with_tail = primitive(loops.split_with_tail)
-    tile = primitive(loops.tile)
-    reorder = primitive(loops.reorder)
-    fuse = primitive(loops.fuse)
-    unroll = primitive(loops.unroll)
-    vectorize = primitive(loops.vectorize)
-    parallel = primitive(loops.parallel)
-    prefetch = primitive(loops.prefetch)
+    split = primitive(reshaping.split)
+    split_with_mask = primitive(reshaping.split_with_mask)
+    split_with_tail = primitive(reshaping.split_with_tail)
+    tile = primitive(reshaping.tile)
+    reorder = primitive(reshaping.reorder)
+    fuse = primitive(reshaping.fuse)
+    unroll = primitive(reshaping.unroll)
+    vectorize = primitive(reshaping.vectorize)
+    parallel = primitive(reshaping.parallel)
+    prefetch = primitive(reshaping.prefetch)
     compute_at = primitive(placement.compute_at)
-    compute_inline = primitive(placement.compute_inline)
-    store_at = primitive(placement.store_at)
+    compute_inline = primitive(inline.compute_inline)
+    store_at = primitive(sliding.store_at)
     fuse_consumer = primitive(consumers.fuse_consumer)
     cache_read = primitive(caching.cache_read)
     cache_write = primitive(accumulators.cache_write)
@@ -118,7 +117,7 @@ class LoopNest:
 
     @property
     def tree(self) -> Tree:
-        return self._history[-1][1] if self._history else self._start
+        return self._history[-1][1][-1][1] if self._history else self._start
 
     @property
     def schedule(self) -> Schedule:
@@ -156,7 +155,8 @@ class LoopNest:
         if not self._history:
             raise ScheduleError("there is no step to undo")
         if len(self._history) > 1:
-            self._prove(self._history[:-1])  # `_adopt` proves only its last tree
+            step, trail = self._history[-2]  # `_adopt` proves only its last tree
+            _prove(len(self._history) - 1, step, trail[-1][1])
         self._history = self._history[:-1]
         return self
 
@@ -169,40 +169,36 @@ class LoopNest:
     def _take(self, steps: Iterable[Step]) -> LoopNest:
         history = list(self._history)
         for step in steps:
+            trail = history[-1][1] if history else ()
             try:
-                history.append((step, perform(history[-1][1] if history else self._start, step)))
+                history.append((step, take(self._start, trail, step)))
             except Refusal as refusal:
+                refusal.fix = refusal.fix or way_out(self._start, trail, step, refusal)
                 raise _refused(len(history) + 1, step, refusal) from None
-            self._prove(history)
         self._history = tuple(history)
         return self
 
     def _adopt(self, history: Sequence[tuple[Step, Tree]]) -> LoopNest:
-        """Takes on the scheduler's own steps. Proving only the last tree keeps first calls quick."""
-        if history:
-            self._prove(history)
-        self._history = tuple(history)
+        """Takes on the scheduler's own steps. Proving only the last keeps first calls quick."""
+        trail = tuple(history)
+        if trail:
+            _prove(len(trail), *trail[-1])
+        self._history = tuple((step, trail[:count]) for count, (step, _) in enumerate(trail, 1))
         return self
-
-    @staticmethod
-    def _prove(
-        history: Sequence[tuple[Step, Tree]], sizes: Mapping[Var, int] | None = None
-    ) -> None:
-        step, tree = history[-1]
-        try:
-            prove(tree, sizes)
-        except Refusal as refusal:
-            raise _refused(len(history), step, refusal) from None
 
     def check_sizes(self, sizes: Mapping[Var, int]) -> None:
         """Finishes the proofs that had to wait for the values of symbolic sizes."""
-        if self._reads_depend_on_sizes:
-            if (fault := out_of_bounds(self._program, self._start.assumptions, sizes)) is not None:
-                raise ArgumentError(fault)
+        if self._reads_depend_on_sizes and (
+            fault := out_of_bounds(self._program, self._start.assumptions, sizes)
+        ):
+            raise ArgumentError(fault)
         # Steps that rewrite stages trust the tree before them, so each tree is proved.
-        for count, (_, tree) in enumerate(self._history if sizes else (), 1):
-            if needed := nonlinear_sizes(tree):
-                self._prove(self._history[:count], {var: sizes[var] for var in needed})
+        seen: set[Tree] = set()
+        for number, (step, trail) in enumerate(self._history if sizes else (), 1):
+            for _, tree in trail:
+                if tree not in seen and (needed := nonlinear_sizes(tree)):
+                    _prove(number, step, tree, {var: sizes[var] for var in needed})
+                seen.add(tree)
 
     def get_loop_body_for(self, tensor: Named) -> Store:
         """The store of a tensor's first statement, or of a statement such as `C#2`."""
@@ -242,6 +238,13 @@ def _loops_around(stmt: Any, store: Store) -> list[For] | None:
         if isinstance(child, Stmt) and (inner := _loops_around(child, store)) is not None:
             return [stmt, *inner] if isinstance(stmt, For) else inner
     return None
+
+
+def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
+    try:
+        prove(tree, sizes)
+    except Refusal as refusal:
+        raise _refused(number, step, refusal) from None
 
 
 def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:

@@ -1,4 +1,4 @@
-"""Puts a tree to the verifier, and words what it finds as a refusal with a way out."""
+"""Puts a tree to the verifier, and turns what it finds into a refusal."""
 
 from __future__ import annotations
 
@@ -7,17 +7,25 @@ from collections.abc import Mapping
 from tcsched.bounds.verify import Violation, verify
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
-from tcsched.expr.tree import Item, Leaf, Loop, Tree, leaves, loops
-from tcsched.loopnest.edit import Refusal
+from tcsched.expr.tree import Item, Leaf, Tree, leaves, loops
+from tcsched.loopnest.edit import Refusal, window_names
 
 MAX_UNROLLED, MAX_DEPTH, MAX_LEAVES = 4096, 64, 4096
+
+
+class Disproved(Refusal):
+    """The verifier's refusal. The way out depends on the step, so `advice` adds it."""
+
+    def __init__(self, violation: Violation, blames: set[str]) -> None:
+        super().__init__(violation.reason, example=violation.example, blames=blames)
+        self.violation = violation
 
 
 def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
     """Raises a Refusal unless `tree` means what its program means and can be compiled."""
     _check_form(tree)
     if (violation := verify(tree, sizes)) is not None:
-        raise Refusal(violation.reason, _way_out(tree, violation), violation.example)
+        raise Disproved(violation, window_names(tree) & {violation.tensor})
 
 
 def _check_form(tree: Tree) -> None:
@@ -50,40 +58,3 @@ def _statements(item: Item) -> int:
         return 1
     copies = (arith.constant(item.extent) or 1) if item.kind == "unrolled" else 1
     return copies * sum(map(_statements, item.body))
-
-
-def _way_out(tree: Tree, violation: Violation) -> str:
-    tensor = violation.tensor
-    if violation.kind in ("race", "vector") and violation.loop:
-        return _race_way_out(
-            tree, violation.loop, "parallel" if violation.kind == "race" else "vectorize"
-        )
-    return {
-        "order": f"keep the loops that finish {tensor!r} inside the ones it shares with its reader.",
-        "once": "name a loop outside the reduction, so that each element is handled once.",
-        "coverage": f"place {tensor!r} at a loop that holds all its statements and all its readers.",
-        "window": f"place consumers first, and {tensor!r} after them.",
-        "ring": f"store {tensor!r} at a loop inside the parallel or reordered one.",
-        "effort": "use fewer levels of fuse and split on one loop.",
-        "unsupported": "take this step before fusing loops whose extents are symbolic.",
-    }.get(violation.kind, "")
-
-
-def _race_way_out(tree: Tree, name: str, primitive: str) -> str:
-    def is_free(loop: Loop) -> bool:
-        return loop.kind == "serial" and all(
-            loop.var in leaf.write.variables and not leaf.stage.is_scatter
-            for _, leaf in leaves(loop.body)
-        )
-
-    fixes = []
-    for path, leaf in leaves(tree.body):
-        if name in (loop.name for loop in path):
-            fixes += [f"use {primitive}({x.name!r})" for x in path if is_free(x)][:1]
-            stage = leaf.stage
-            if stage.reducer and not stage.is_scatter and Var(name) not in leaf.write.variables:
-                fixes.append(f"call rfactor({name!r}) first to get private partial results")
-    unique = list(dict.fromkeys(fixes))[:2]
-    return (
-        ", or ".join(unique or ["keep this loop serial, or store its temporaries inside it"]) + "."
-    )

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from tcsched.expr import arith
-from tcsched.expr.facts import Facts
+from tcsched.expr.facts import Bound, Facts
 from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
 from tcsched.expr.traverse import loads, substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, Window, leaves
@@ -51,10 +52,12 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
     whole = arith.ZERO, sites[0].access.buffer.shape[dim]
     outer = facts_at(tree, path)
     indices, lows, highs = [], [], []
+    fewest = 1
     for site in sites:
         facts = facts_at(tree, path + site.loops)
         index = facts.simplify(site.access.indices[dim])
-        index = index.index if isinstance(index, Checked) else index
+        if isinstance(index, Checked):
+            index, fewest = index.index, 2  # a dimension of 1 is not stored, nor then checked
         low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
         if low is None or high is None or loads(index):
             return whole
@@ -63,13 +66,30 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         highs.append(high)
     start = outer.simplify(arith.minimum(*lows))
     count = outer.simplify(arith.maximum(*(arith.sub(high, start) + 1 for high in highs)))
-    most = max(facts.upper(arith.sub(index, start)) for facts, index in indices) + 1
-    most = min(most, outer.upper(count))
+    most = max(_greatest(arith.sub(index, start), facts) for facts, index in indices) + 1
+    most = min(most, _greatest(count, outer))
     if isinstance(most, int):
-        count = arith.add(max(most, 1))
+        count = arith.add(max(most, fewest))
     elif not count.variables <= set(tree.sizes):
         return whole
     return whole if outer.proves(arith.at_least(count, whole[1])) else (start, count)
+
+
+def _greatest(index: Expr, facts: Facts) -> Bound:
+    """An upper bound that sees how near two quotients are, as the rows of a fused loop's tile."""
+    best = facts.upper(index)
+    terms, _ = arith.terms_of(index)
+    for (a, weight), (b, other) in permutations(terms.items(), 2):
+        match a, b:
+            case Binary("/", x, divisor), Binary("/", y, same) if (
+                divisor == same and weight == -other > 0 and facts.lower(divisor) >= 0
+            ):
+                gap = facts.upper(arith.sub(x, y))
+                if isinstance(gap, int):
+                    steps = -(-max(gap, 0) // max(facts.lower(divisor), 1))
+                    rest = arith.combination([(index, 1), (a, -weight), (b, weight)])
+                    best = min(best, facts.upper(rest) + weight * steps)
+    return best
 
 
 def bound(index: Expr, loops: Path, facts: Facts, *, upper: bool) -> Expr | None:

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tcsched.errors import ScheduleError
+from tcsched.expr.tree import Tree
 
 FORMAT, VERSION = "tcsched.schedule", 1
 MAX_JSON_CHARACTERS = 1 << 24
 
 # The primitives by name. `LoopNest` fills this in as it makes its methods.
-PRIMITIVES: dict[str, Any] = {}
+PRIMITIVES: dict[str, Callable[..., Tree]] = {}
+
+
+def is_data(value: Any, depth: int = 0) -> bool:
+    """Whether a step can hold `value` as an argument."""
+    if isinstance(value, tuple):
+        return depth < 2 and all(is_data(item, depth + 1) for item in value)
+    return value is None or type(value) is int or isinstance(value, str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +44,10 @@ class Schedule:
     steps: tuple[Step, ...]
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
-        object.__setattr__(self, "steps", tuple(steps))
+        given = tuple(steps) if isinstance(steps, Iterable) else (steps,)
+        if not all(isinstance(step, Step) and step.name in PRIMITIVES for step in given):
+            raise ScheduleError("a Schedule holds steps; take one from nest.schedule or from_json")
+        object.__setattr__(self, "steps", given)
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)

@@ -13,8 +13,6 @@ from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
 
-_TAIL = "part of {!r} runs in a tail, outside this loop."
-
 
 def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
     """Computes what each iteration of `loop` writes of `tensor` in the local `<tensor>_acc`.
@@ -78,7 +76,8 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         for stage in stages
         for a, b in zip(_spatial(stage), _spatial(first), strict=True)
     )
-    if not covers or any(load.buffer == buffer for load in loads(first.value)):
+    variants = {leaf.stage for _, leaf in leaves(tree.body) if leaf.stage.name == first.name}
+    if not covers or any(load.buffer == buffer for v in variants for load in loads(v.value)):
         raise Refusal(f"{first.name!r} continues from values of {buffer.name!r} outside this loop.")
     local = Buffer(edit.new_tensor_name(tree, f"{buffer.name}_acc"), buffer.dtype, buffer.shape)
     span = tree.order[tree.order.index(first.name) : tree.order.index(stages[-1].name) + 1]
@@ -93,14 +92,27 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         return Leaf(out, leaf.point, leaf.guard) if leaf.stage.name == first.name else None
 
     def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
-        if not (sites := region.write_sites(body, local)):
+        def pending(inner: Path, leaf: Leaf) -> Leaf | None:
+            mine = leaf.stage.target == local and not edit.owner_depth(inner, local)
+            return leaf if mine else None
+
+        if not (writes := edit.map_leaves(body, pending)):
             return body, []
-        at = 1 + max(n for n, item in enumerate(body) if region.write_sites([item], local))
-        copy = edit.relabel(tree, edit.mirror(body, twin), name, lambda _: True)
-        return (*body[:at], *copy, *body[at:]), [_window(tree, path, sites)]
+        at = 1 + max(n for n, item in enumerate(body) if edit.writers((item,), local))
+        copy = edit.relabel(tree, edit.mirror(writes, twin), name, lambda _: True)
+        window = _window(tree, path, region.write_sites(writes, local))
+        return (*body[:at], *copy, *body[at:]), [window]
 
     changed = replace(tree, body=edit.map_leaves(tree.body, retarget))
-    return edit.insert_stages(edit.update_scope(changed, loop, place), stages[-1].name, name)
+    for scope in _homes(tree, loop, {stage.name for stage in stages}):
+        changed = edit.update_scope(changed, scope, place)
+    return edit.insert_stages(changed, stages[-1].name, name)
+
+
+def _homes(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
+    """Where the stages get an accumulator: at `loop`, and if they have a tail, around that."""
+    paths = (path for path, leaf in leaves(tree.body) if leaf.stage.name in stages)
+    return [loop] if all(_depth(path, loop) for path in paths) else edit.scopes_around(tree, loop)
 
 
 def _window(tree: Tree, path: Path, sites: list[region.Site]) -> Window:
@@ -174,13 +186,11 @@ def _factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suf
         point = (*leaf.write.indices, *dict(walk.loops))
         return Leaf(walk.stage(leaf.stage, names[walk]), point, leaf.guard)
 
-    tree = changed = replace(tree, body=edit.map_leaves(tree.body, over_loops))
+    changed = tree = replace(tree, body=edit.map_leaves(tree.body, over_loops))
     for name in names.values():
         paths = [path for path, leaf in leaves(tree.body) if leaf.stage.name == name]
-        if all(_depth(path, loop) for path in paths for loop in ((at,) if at else kept)):
+        if any(_depth(path, at or kept[0]) for path in paths):
             changed = _make_partial(changed, name, kept, at, suffix)
-    if changed is tree:
-        raise Refusal(_TAIL.format(stage.name), "use split in place of split_with_tail.")
     return changed
 
 
@@ -233,26 +243,31 @@ def _make_partial(
             return leaf
         return replace(leaf, stage=replace(leaf.stage, target=partial, indices=indices))
 
+    def pending(leaf: Leaf) -> bool:
+        return leaf.stage.name == name and leaf.stage.target != partial
+
     def wrap(around: Path, body: Items) -> tuple[Items, list[Window]]:
         """Puts the starting value and the combining statement around the reduction."""
         mine = [
             n
             for n, item in enumerate(body)
             if (at is not None or (isinstance(item, Loop) and item.var in reducing))
-            and edit.contains(item, lambda leaf: leaf.stage.name == name)
+            and edit.contains(item, pending)
         ]
         if not mine:
             return body, []
         low, high = mine[0], mine[-1] + 1
         middle = edit.map_leaves(body[low:high], retarget)
-        before = edit.mirror(middle, twin(start))
-        after = _serial(edit.mirror(middle, twin(total)), reducing)
+        folds = edit.map_leaves(edit.keep_leaves(body[low:high], pending), retarget)
+        before = edit.mirror(folds, twin(start))
+        after = _serial(edit.mirror(folds, twin(total)), reducing)
         after = edit.relabel(tree, after, total.name, lambda _: True)
-        window = _window(tree, around, region.write_sites(middle, partial))
+        window = _window(tree, around, region.write_sites(folds, partial))
         return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [window]
 
-    homes: list[str | None] = [at]
-    if at is None:
+    if at is not None:
+        homes = _homes(tree, at, {name})
+    else:
         paths = [p for p, leaf in leaves(tree.body) if leaf.stage.name == name]
         outside = [p[: next(n for n, x in enumerate(p) if x.var in reducing)] for p in paths]
         homes = list(dict.fromkeys(p[-1].name if p else None for p in outside))

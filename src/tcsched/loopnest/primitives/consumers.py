@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load
-from tcsched.expr.stage import Stage
+from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
 
@@ -22,20 +22,8 @@ def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
     """
     if consumer not in tree.order or "#" not in consumer:
         edit.find_tensor(tree, consumer)
-    inside = {leaf.stage.name for _, x in edit.find_loop(tree, loop) for _, leaf in leaves(x.body)}
-    first = min(map(tree.order.index, inside))
-    last_inside = [
-        s for s in edit.stages_of(tree) if s.name in inside and s.target.name == consumer
-    ]
-    start = tree.order.index(last_inside[-1].name) if last_inside else first
-    stages = [
-        stage
-        for stage in edit.stages_of(tree)[start:]
-        if stage.name not in inside
-        and (consumer in (stage.target.name, stage.name) or stage.name == f"{consumer}#init")
-    ]
     sources: list[Buffer] = []
-    for stage in stages:
+    for stage in _waiting(tree, consumer, loop):
         if (source := _source(tree, stage, loop)) is not None:
             tree = _fuse(tree, stage, loop, *source)
             sources.append(source[0].target)
@@ -52,13 +40,31 @@ def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
     return tree
 
 
+def _inside(tree: Tree, loop: str) -> set[str]:
+    return {leaf.stage.name for _, x in edit.find_loop(tree, loop) for _, leaf in leaves(x.body)}
+
+
+def _waiting(tree: Tree, consumer: str, loop: str) -> list[Stage]:
+    """The consumer's stages that come after the loop's first stage, and after its own in there."""
+    inside = _inside(tree, loop)
+    stages = edit.stages_of(tree)
+    ranks = [rank for rank, stage in enumerate(stages) if stage.name in inside]
+    start = max((rank for rank in ranks if stages[rank].target.name == consumer), default=ranks[0])
+    return [
+        stage
+        for stage in stages[start:]
+        if stage.name not in inside
+        and (stage.target.name == consumer or stage.name in (consumer, f"{consumer}#init"))
+    ]
+
+
 def _source(tree: Tree, consumer: Stage, loop: str) -> tuple[Stage, Load] | None:
     """The last stage in the loop whose elements `consumer` reads one by one, and that read."""
     axes = {axis.var for axis in consumer.axes}
     reads = loads(consumer.value)
     if consumer.reducer and not consumer.reduction_axes:
         reads.append(Load(consumer.target, consumer.indices))
-    inside = {leaf.stage.name for _, x in edit.find_loop(tree, loop) for _, leaf in leaves(x.body)}
+    inside = _inside(tree, loop)
     for stage in reversed(edit.stages_of(tree)[: tree.order.index(consumer.name)]):
         if stage.name in inside and not stage.is_scatter:
             for read in reads:
@@ -72,14 +78,15 @@ def _is(stage: Stage) -> edit.LeafTest:
     return lambda leaf: leaf.stage.name == stage.name
 
 
+def _holds(item: Item, loop: str) -> bool:
+    return any(inner.name == loop for _, inner in loops([item]))
+
+
 def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
     """Moves a stage, such as a starting value, in front of the nest that holds `loop`."""
 
-    def holds_loop(item: Item) -> bool:
-        return any(loop in (outer.name for outer in path) for path, _ in leaves([item]))
-
     def move(items: Items) -> Items:
-        first = next(n for n, item in enumerate(items) if holds_loop(item))
+        first = next(n for n, item in enumerate(items) if _holds(item, loop))
         later = edit.keep_leaves(items[first + 1 :], _is(stage))
         rest = edit.keep_leaves(items[first + 1 :], lambda leaf: not _is(stage)(leaf))
         home = items[first]
@@ -90,19 +97,23 @@ def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
     return replace(tree, body=move(tree.body))
 
 
-def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -> Tree:
+def _check_unscheduled(tree: Tree, consumer: Stage, loop: str) -> None:
     around = {outer.var for path, _ in edit.find_loop(tree, loop) for outer in path}
-    places = [(path, leaf) for path, leaf in leaves(tree.body) if _is(consumer)(leaf)]
-    own = [outer for outer in places[0][0] if outer.var not in around]
-    if (
-        len(places) > 1
-        or len(own) != len(consumer.axes)
-        or any(x.kind != "serial" or x.windows or x.prefetches for x in own)
-    ):
+    paths = [path for path, leaf in leaves(tree.body) if _is(consumer)(leaf)]
+    own = [outer for path in paths for outer in path if outer.var not in around]
+    plain = [x for x in own if x.kind == "serial" and not x.windows and not x.prefetches]
+    ranks = [short_name(axis.var) for axis in consumer.axes]
+    in_order = [short_name(x.var) for x in own] == ranks
+    if len(paths) > 1 or plain != own or not in_order:
         raise Refusal(
             f"the loops of {consumer.name!r} have been scheduled, and this step replaces them.",
-            "take this step first.",
+            f"take this step first, and then schedule the loops that it gives {consumer.name!r}.",
+            blames=[axis.var.name for axis in consumer.axes],
         )
+
+
+def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -> Tree:
+    _check_unscheduled(tree, consumer, loop)
     rest = replace(tree, body=edit.keep_leaves(tree.body, lambda leaf: not _is(consumer)(leaf)))
     free = [axis for axis in consumer.axes if axis.var not in read.indices]
 
@@ -131,12 +142,26 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
             result.append(item)
         return tuple(result)
 
-    def append(path: Path, body: Items) -> tuple[Items, list[Window]]:
-        made = with_free_axes(edit.mirror(body, twin))
-        made = edit.relabel(rest, made, consumer.name, lambda _: True)
-        return (*body, *edit.tidy(tree, made, path)), []
+    def epilogue(path: Path, items: Items) -> Items:
+        made = with_free_axes(edit.mirror(items, twin))
+        return edit.tidy(tree, edit.relabel(rest, made, consumer.name, lambda _: True), path)
 
-    return edit.update_scope(rest, loop, append)
+    def fused(path: Path, items: Items) -> Items:
+        """Adds the consumer to each copy of the loop, and after each tail of the producer."""
+        result: list[Item] = []
+        for item in items:
+            if isinstance(item, Loop) and _holds(item, loop):
+                inner = (*path, item)
+                is_home = item.name == loop
+                body = (
+                    item.body + epilogue(inner, item.body) if is_home else fused(inner, item.body)
+                )
+                result.append(replace(item, body=body))
+            else:
+                result += (item, *epilogue(path, (item,)))
+        return tuple(result)
+
+    return replace(rest, body=fused((), rest.body))
 
 
 def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
@@ -153,7 +178,8 @@ def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
         return tree
     for _, copy in edit.find_loop(tree, loop):
         writes, reads = (f(copy.body, buffer) for f in (region.write_sites, region.read_sites))
-        if reads and not writes:
+        is_stencil = any(len(region.read_sites([site.leaf], buffer)) > 1 for site in reads)
+        if is_stencil or (reads and not writes):
             return tree
 
     def place(path: Path, body: Items) -> tuple[Items, list[Window]]:

@@ -17,6 +17,7 @@ from tcsched.loopnest.edit import (
     find_tensor,
     loop_names,
     merge_copies,
+    owner_depth,
     rebind,
     tidy,
     unused,
@@ -170,7 +171,8 @@ def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
         for window in loop.windows:
             return Refusal(
                 f"{window.buffer.name!r} is stored at {loop.name!r}, between these loops.",
-                f"take this step before the one that put {window.buffer.name!r} there.",
+                "reshape the loops first, and place tensors in them afterwards.",
+                blames=[other.buffer.name for other in loop.windows],
             )
     return None
 
@@ -269,12 +271,11 @@ def prefetch(tree: Tree, tensor: str, loop: str, distance: int = 1) -> Tree:
     """In each iteration of `loop`, asks the cache for what is read `distance` iterations later."""
     _positive(distance, "the distance")
     buffer = find_tensor(tree, tensor)
-
-    if buffer not in (*tree.inputs, *tree.outputs):
-        raise Refusal(f"{tensor!r} is a temporary; only inputs and outputs can be prefetched.")
     sites = [site for _, old in find_loop(tree, loop) for site in read_sites(old.body, buffer)]
     if not sites:
         raise Refusal(f"nothing in this loop reads {tensor!r}.")
+    if any(owner_depth((x,), buffer) for _, old in find_loop(tree, loop) for _, x in loops([old])):
+        raise Refusal(f"{tensor!r} is stored anew in each iteration of this loop.")
     if not all(can_prefetch(tree, site.access) for site in sites):
         raise Refusal(f"the subscripts of {tensor!r} cannot be worked out ahead of time.")
 

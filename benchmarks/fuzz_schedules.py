@@ -1,0 +1,68 @@
+"""Takes random scheduling steps on random programs, and checks the result of each.
+
+Run it from the repository's root: python -m benchmarks.fuzz_schedules --accepted 20000
+"""
+
+import argparse
+import faulthandler
+import itertools
+import math
+import os
+import re
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+
+from tests.loopnest.random_steps import Tally, check_seed
+
+
+def report(tally: Tally, reasons: int) -> None:
+    print(f"{'primitive':18}{'tried':>8}{'accepted':>10}{'share':>8}")
+    rows = [(name, tried, tally.accepted[name]) for name, tried in sorted(tally.tried.items())]
+    for name, tried, accepted in [*rows, ("all", tally.tried.total(), tally.accepted.total())]:
+        print(f"{name:18}{tried:8}{accepted:10}{accepted / max(tried, 1):8.0%}")
+    kinds: Counter[tuple[str, str]] = Counter()
+    seeds = {}
+    for seed, name, message in tally.refusals:
+        reason = message.splitlines()[1].removeprefix("  reason:  ")
+        kind = (
+            name,
+            re.sub(r"'[^']*'|\b[A-FX]\d*\b[\w#.]*|\b[A-FX]\d*_[\w#.]*|\d+", "_", reason)[:80],
+        )
+        kinds[kind] += 1
+        seeds[kind] = seed
+    for kind, count in kinds.most_common(reasons):
+        print(f"{count:5} {kind[0]}: {kind[1]} (seed {seeds[kind]})")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, help="stop after this many programs")
+    parser.add_argument("--accepted", type=int, default=20_000, help="or accepted steps")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="or seconds")
+    parser.add_argument("--reasons", type=int, default=0, help="list the commonest refusals")
+    parser.add_argument("--no-native", action="store_true", help="leave out the machine code")
+    options = parser.parse_args()
+    faulthandler.enable()
+    tally, failed, deadline = Tally(), [], time.monotonic() + options.seconds
+    seed = options.first
+    for seed in itertools.islice(itertools.count(options.first), options.seeds):
+        try:
+            check_seed(seed, tally, native=not options.no_native)
+        except Exception:
+            traceback.print_exc(limit=-3)
+            failed.append(seed)
+        if tally.accepted.total() >= options.accepted or time.monotonic() > deadline:
+            break
+    report(tally, options.reasons)
+    print(f"seeds {options.first} to {seed}; failed: {failed or 'none'}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TCSCHED_CACHE_DIR"] = folder  # these kernels are of no use afterwards
+        sys.exit(main())

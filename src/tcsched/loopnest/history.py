@@ -1,0 +1,143 @@
+"""Takes one more step, if need be by putting it before earlier steps that are in its way.
+
+A temporary that is stored at a loop pins that loop. To reorder or fuse it, the steps are replayed
+with the placement last, so that the temporary follows its loop and gets a new region.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from tcsched.expr.tree import Tree, leaves, loops
+from tcsched.loopnest.edit import Refusal, window_names
+from tcsched.loopnest.primitives.loops import fused_name, split_names
+from tcsched.loopnest.proof import prove
+from tcsched.loopnest.schedule import PRIMITIVES, Step, is_data
+
+# Steps in the order in which they took effect, each with the tree that it gave.
+Trail = tuple[tuple[Step, Tree], ...]
+
+_RESHAPING = ("reorder", "fuse", "tile")
+_PLACING = ("compute_at", "fuse_consumer")
+
+signature_of = cache(inspect.signature)
+
+
+def perform(tree: Tree, step: Step) -> Tree:
+    """The tree after one step, not yet proved."""
+    transform = PRIMITIVES[step.name]
+    signature = signature_of(transform)
+    try:
+        bound = signature.bind(tree, *step.args, **dict(step.options))
+    except TypeError as error:
+        raise Refusal(f"{error}.", f"see help(LoopNest.{step.name}).") from None
+    for name, value in list(bound.arguments.items())[1:]:
+        wanted = signature.parameters[name].annotation
+        given = value if name == "loops" else [value]
+        if wanted.startswith("str") and not all(
+            isinstance(item, str) or (item is None and "None" in wanted) for item in given
+        ):
+            raise Refusal(f"{name} must be given by name, not as {value!r}.")
+        if wanted != "int" and not is_data(value):
+            raise Refusal(f"{name} cannot be {value!r}.")
+    return transform(*bound.args, **bound.kwargs)
+
+
+def take(start: Tree, trail: Trail, step: Step) -> Trail:
+    """The trail with one more step, proved. Raises a Refusal if there is no way to take it."""
+    try:
+        return _extended(start, trail, step)
+    except Refusal as refusal:
+        if step.name in _RESHAPING + _PLACING:
+            with suppress(Refusal):
+                return _replayed(start, trail, step, refusal)
+        raise
+
+
+def _last(start: Tree, trail: Trail) -> Tree:
+    return trail[-1][1] if trail else start
+
+
+def _extended(start: Tree, trail: Trail, step: Step) -> Trail:
+    tree = perform(_last(start, trail), step)
+    prove(tree)
+    return (*trail, (step, tree))
+
+
+def _replayed(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> Trail:
+    """Takes `step` before the steps that `refusal` blames, and those steps again after it."""
+    blamed: set[str] = set()
+    while not blamed.issuperset(refusal.blames):
+        blamed.update(refusal.blames)
+        kept, waiting = _without(start, trail, blamed)
+        if not waiting:
+            break
+        try:
+            result = _extended(start, kept, step)
+        except Refusal as again:
+            refusal = again
+            continue
+        for other in _following(waiting, _last(start, kept), step):
+            # A second compute_at of one tensor takes the place of the first.
+            if not (step.name == other.name == "compute_at" and step.args[0] == other.args[0]):
+                result = _extended(start, result, other)
+        if _keeps_statements(_last(start, trail), result[-1][1], step):
+            return result
+        break
+    raise refusal
+
+
+def _without(start: Tree, trail: Trail, blamed: Iterable[str]) -> tuple[Trail, list[Step]]:
+    """Sets aside the steps that place or name what is blamed, and those that build on them."""
+    owned = set(blamed)
+    kept: Trail = ()
+    waiting: list[Step] = []
+    for before, (step, after) in zip((start, *(tree for _, tree in trail)), trail, strict=False):
+        placed = window_names(after) - window_names(before)
+        if owned.isdisjoint([*placed, *_names(step)]):
+            if not waiting:
+                kept = (*kept, (step, after))
+                continue
+            with suppress(Refusal):
+                longer = _extended(start, kept, step)
+                kept, waiting = longer, _following(waiting, _last(start, kept), step)
+                continue
+        waiting.append(step)
+        owned |= placed | _moved_loops(before, after)
+    return kept, waiting
+
+
+def _names(step: Step) -> Iterator[Any]:
+    yield from step.args
+    yield from (value for _, value in step.options)
+
+
+def _moved_loops(before: Tree, after: Tree) -> set[str]:
+    """The loops of `after` that are new, or have no copy left where they were."""
+
+    def places(tree: Tree) -> set[tuple[str, ...]]:
+        return {tuple(x.name for x in (*path, loop)) for path, loop in loops(tree.body)}
+
+    now = places(after)
+    return {place[-1] for place in now} - {place[-1] for place in now & places(before)}
+
+
+def _following(steps: Sequence[Step], tree: Tree, change: Step) -> list[Step]:
+    """`steps`, with the loops that `change` splits or fuses in `tree` under their new names."""
+    renamed: dict[Any, str] = {}
+    if change.name == "fuse":
+        renamed = dict.fromkeys(change.args, fused_name(tree, *change.args))
+    elif change.name == "tile" or change.name.startswith("split"):
+        renamed = {old: split_names(tree, old)[1] for old in change.args if isinstance(old, str)}
+    return [Step(s.name, tuple(renamed.get(a, a) for a in s.args), s.options) for s in steps]
+
+
+def _keeps_statements(old: Tree, new: Tree, step: Step) -> bool:
+    """Whether the replayed steps did all that they had done, in tails too."""
+    before, after = (Counter(leaf.stage.name for _, leaf in leaves(x.body)) for x in (old, new))
+    return before == after if step.name in _RESHAPING else before.keys() <= after.keys()

@@ -1,0 +1,105 @@
+"""The primitive that stores a tensor further out than it is computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Expr
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, loops
+from tcsched.loopnest import edit, region
+from tcsched.loopnest.edit import Items, Refusal
+
+
+def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
+    """Keeps a tensor that `compute_at` placed for a whole iteration of the outer `loop` (or call).
+
+    Each iteration then computes only the elements that are new: a sliding window. Only as much
+    is stored as is still needed, in a ring.
+    """
+    buffer = edit.find_tensor(tree, tensor)
+
+    def hoist(path: Path, body: Items) -> tuple[Items, list[Window]]:
+        homes = [((*p, x), w) for p, x in loops(body) for w in x.windows if w.buffer == buffer]
+        if not homes:
+            return body, []
+        if len(homes) > 1:
+            raise Refusal(
+                f"{tensor!r} is computed in {len(homes)} places, and a window slides along one.",
+                "name a loop further in, or use split in place of split_with_tail.",
+            )
+        ((between, window),) = homes
+        if window.ring:
+            raise Refusal(f"{tensor!r} is already a sliding window.", "undo that step.")
+
+        def only_new(_: Path, leaf: Leaf) -> Leaf:
+            if leaf.stage.target != buffer:
+                return leaf
+            fresh = _slide(tree, between, window, leaf.write.indices)[1]
+            return replace(leaf, guard=(*leaf.guard, *fresh))
+
+        def slide(inner: Path, home: Loop) -> list[Loop]:
+            if window not in home.windows:
+                return [home]
+            windows = tuple(other for other in home.windows if other != window)
+            slid = edit.tidy(tree, edit.map_leaves(home.body, only_new), (*path, *inner, home))
+            return [replace(home, body=slid, windows=windows)]
+
+        wider = _slide(tree, between, window, window.origin)[0]
+        return edit.map_loops(body, between[-1].name, slide), [wider]
+
+    hoisted = edit.update_scope(tree, loop, hoist)
+    if hoisted == tree:
+        where = "the nest" if loop is None else repr(loop)
+        raise Refusal(
+            f"{tensor!r} is not stored at a loop inside {where}.",
+            "name a tensor that compute_at or cache_read has put at a loop further in.",
+        )
+    return hoisted
+
+
+def _slide(
+    tree: Tree, between: Path, window: Window, element: Sequence[Expr]
+) -> tuple[Window, list[Expr]]:
+    """The window around all of `between`, and when `element` is new to it."""
+    facts = edit.facts_at(tree, ())
+    origin, extent = list(window.origin), list(window.extent)
+    fresh: list[Expr] = []
+    ring: tuple[int, int] | None = None
+    turn: Expr = arith.ZERO
+    for loop in reversed(between):
+        moving = {} if loop.extent == arith.ONE else _steps(origin, loop)
+        new = [arith.less(loop.var, 1)]
+        for dim, step in moving.items():
+            behind, ahead = region.inside(element[dim], origin[dim] - step, extent[dim])
+            new.append(arith.unary("!", ahead if step > 0 else behind))
+        if arith.TRUE not in new:
+            fresh.append(arith.any_of(new))
+        if len(moving) == 1 and loop.kind not in ("parallel", "vector"):
+            ((dim, step),) = moving.items()
+            if ring != (way := (dim, 1 if step > 0 else -1)):
+                ring, turn = way, extent[dim]
+        elif loop.extent != arith.ONE:
+            ring = None
+        origin = [substitute(start, {loop.var: arith.ZERO}) for start in origin]
+        for dim, step in moving.items():
+            travel = facts.simplify(arith.mul(arith.maximum(loop.extent - 1, 0), abs(step)))
+            origin[dim] -= 0 if step > 0 else travel
+            extent[dim] += travel
+    if ring and not window.layout and arith.constant(turn) is not None:
+        extent[ring[0]] = turn
+        return Window(window.buffer, tuple(origin), tuple(extent), ring=ring), fresh
+    return Window(window.buffer, tuple(origin), tuple(extent), window.layout), fresh
+
+
+def _steps(origin: Sequence[Expr], loop: Loop) -> dict[int, int]:
+    """How far the window moves in each iteration of `loop`, by dimension."""
+    steps = [region.coefficient(start, loop.var) for start in origin]
+    if None in steps:
+        raise Refusal(
+            f"the part that is read does not move evenly along {loop.name!r}.",
+            "leave the tensor where it is, or store it at that loop or further in.",
+        )
+    return {dim: step for dim, step in enumerate(steps) if step}

@@ -1,0 +1,187 @@
+"""Random steps on a nest, and the check that each is refused or keeps the program's meaning."""
+
+import inspect
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import tcsched as tc
+from tcsched.codegen.evaluator import evaluate
+from tcsched.expr import arith
+from tcsched.expr.stmt import Allocate, Function, If
+from tcsched.expr.tree import leaves
+from tcsched.loopnest.schedule import PRIMITIVES, Step
+from tests.loopnest.random_programs import draw_case
+
+NONSENSE = [0, -2, 2**40, "", "nothing", "A.nothing", None, (), (0, 0), ((0, 0),), 1.5, True]
+GUARD_BYTES, GUARD = 256, 0x5A
+MAX_LEAVES = 24  # past this a sequence ends, since tails double the nest
+
+
+def _arguments(rng, tree, name):
+    """Likely values for each parameter name that a primitive may have, around one statement."""
+    every = leaves(tree.body)
+    path, leaf = rng.choice(every + [pair for pair in every if "#init" not in pair[1].stage.name])
+    loops = [loop.name for loop in path]
+    target, read = leaf.stage.target, [load.buffer for load in leaf.reads]
+    stored = [(depth, w.buffer) for depth, loop in enumerate(path) for w in loop.windows]
+    tensors = {"cache_write": [target], "store_at": [buffer for _, buffer in stored]}.get(
+        name, read
+    )
+    tensor = rng.choice(tensors) if tensors else None
+    places = loops + [None] * (name == "cache_read")
+    if name == "store_at" and tensor is not None:
+        places = [None, *loops[: next(depth for depth, buffer in stored if buffer == tensor)]]
+    if name == "rfactor":
+        places = [loop.name for loop in path if loop.var not in leaf.write.variables]
+    groups = [loops[n : n + size] for size in (2, 2, 3) for n in range(len(loops) - size + 1)]
+    if name == "reorder":
+        groups = [rng.sample(loops, len(group)) for group in groups]
+    pair = rng.choice([group[:2] for group in groups] or [[]])
+    dims = list(range(0 if tensor is None else len(tensor.shape)))
+    blocks = [(dim, rng.choice([2, 3, 4])) for dim in dims[-1:]]
+    readers = [x.stage for _, x in every if any(load.buffer == target for load in x.reads)]
+    consumers = [rng.choice([stage.target.name] * 3 + [stage.name]) for stage in readers]
+    factors = [1, 2, 2, 2, 3, 3, 4, 4, 5, 8, 16]
+    return {
+        "loop": places,
+        "loops": groups,
+        "first": pair[:1],
+        "second": pair[1:],
+        "factor": factors,
+        "first_factor": factors,
+        "second_factor": factors,
+        "distance": factors,
+        "tensor": [] if tensor is None else [tensor.name],
+        "producer": [buffer.name for buffer in read if buffer not in (*tree.inputs, target)],
+        "consumer": [target.name] if name == "cache_read" else consumers,
+        "layout": ["packed", "packed", tuple(dims[::-1]), (*blocks, *dims)],
+        "dtype": ["int32", "int64", "double"],
+    }
+
+
+def draw_step(rng, tree):
+    """A call of a registered primitive: mostly a likely one, and at times nonsense."""
+    for _ in range(20):
+        name = rng.choice(sorted(PRIMITIVES))
+        _, *parameters = inspect.signature(PRIMITIVES[name]).parameters.values()
+        wanted = [p for p in parameters if p.kind is not p.KEYWORD_ONLY or rng.random() < 0.3]
+        for _ in range(4):
+            likely = _arguments(rng, tree, name)
+            if all(likely[parameter.name] for parameter in wanted):
+                break
+        else:
+            continue
+        args, options = [], []
+        for parameter in wanted:
+            value = rng.choice(likely[parameter.name])
+            values = value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+            if rng.random() < 0.04:
+                names = [x.name for path, _ in leaves(tree.body) for x in path] + [*tree.order]
+                values[-1] = rng.choice(rng.choice([NONSENSE, names]))
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                options.append((parameter.name, values[0]))
+            else:
+                args += values
+        return Step(name, tuple(args), tuple(options))
+    return Step("unroll", ("nothing",))
+
+
+def definition(program):
+    """The stages run one by one, with no help from the code under test."""
+    stmts = []
+    for stage in program.stages:
+        stmt = tc.Store(stage.target, stage.indices, stage.value, stage.reducer)
+        stmt = If(arith.all_of(stage.condition), stmt)
+        for axis in reversed(stage.axes):
+            stmt = tc.For(axis.var, axis.start, axis.stop, stmt)
+        stmts.append(stmt)
+    body = tc.Block(stmts)
+    for buffer in {stage.target for stage in program.stages} - set(program.outputs):
+        body = Allocate(buffer, body)
+    return body
+
+
+def evaluated(program, body, call):
+    sizes, inputs, start = call
+    outputs = [array.copy() for array in start]
+    function = Function(program.inputs, program.outputs, body)
+    evaluate(function, inputs, outputs, sizes, accumulated=program.accumulated)
+    return outputs
+
+
+def compiled(kernel, call):
+    """The kernel's results, from arrays that lie between guard zones."""
+    sizes, inputs, start = call
+    blocks, arrays = [], []
+    for array in (*inputs, *start):
+        blocks.append(np.full(array.nbytes + 2 * GUARD_BYTES, GUARD, np.uint8))
+        arrays.append(blocks[-1][GUARD_BYTES:-GUARD_BYTES].view(array.dtype).reshape(array.shape))
+        arrays[-1][...] = array
+    given, outputs = arrays[: len(inputs)], arrays[len(inputs) :]
+    kernel(*given, outputs=outputs, **{var.name: value for var, value in sizes.items()})
+    for block in blocks:
+        assert (block[:GUARD_BYTES] == GUARD).all() and (block[-GUARD_BYTES:] == GUARD).all()
+    assert_same(given, inputs, "the inputs")
+    return outputs
+
+
+def assert_same(found, expected, what):
+    for a, b in zip(found, expected, strict=True):
+        assert np.array_equal(a, b), f"{what}: {a.tolist()} is not {b.tolist()}"
+
+
+@dataclass
+class Tally:
+    """Steps by primitive. `refusals` has each refused step's message."""
+
+    tried: Counter = field(default_factory=Counter)
+    accepted: Counter = field(default_factory=Counter)
+    refusals: list = field(default_factory=list)
+
+
+def check_seed(seed, tally, *, native=True):
+    """Takes random steps on a random program, and checks the nest after each of them."""
+    rng = random.Random(seed)
+    case = draw_case(rng)
+    nest, program = case.nest.copy(), case.nest.program
+    expected = [evaluated(program, definition(program), call) for call in case.calls]
+    step = None
+    try:
+        for _ in range(rng.choice([4, 8, 12])):
+            if not 0 < len(leaves(nest.tree.body)) <= MAX_LEAVES:
+                break
+            step, before = draw_step(rng, nest.tree), (nest.tree, nest.schedule)
+            tally.tried[step.name] += 1
+            try:
+                getattr(nest, step.name)(*step.args, **dict(step.options))
+            except tc.ScheduleError as error:
+                assert (nest.tree, nest.schedule) == before, "a refused step changed the nest"
+                tally.refusals.append((seed, step.name, str(error)))
+                continue
+            _check_nest(nest, case.calls, expected, native)
+            tally.accepted[step.name] += 1
+        restored = tc.Schedule.from_json(nest.schedule.to_json())
+        assert restored == nest.schedule
+        assert case.nest.copy().apply(restored).tree == nest.tree, "the replay differs"
+    except Exception as error:
+        sizes = [{var.name: value for var, value in call[0].items()} for call in case.calls]
+        error.add_note(f"seed {seed}, sizes {sizes}\n{case.text}\n{nest.schedule}\nlast: {step}")
+        raise
+
+
+def _check_nest(nest, calls, expected, native):
+    program, printed, lowered = nest.program, nest.root_stmt, nest.lower().body
+    str(printed)
+    kernel = tc.build(nest) if native else None
+    for call, wanted in zip(calls, expected, strict=True):
+        try:
+            nest.check_sizes(call[0])
+        except tc.ScheduleError:
+            continue  # a proof that had to wait for the sizes may refuse them
+        assert_same(evaluated(program, printed, call), wanted, "root_stmt")
+        assert_same(evaluated(program, lowered, call), wanted, "lower()")
+        if kernel is not None:
+            assert_same(compiled(kernel, call), wanted, "machine code")
