@@ -1,0 +1,237 @@
+"""What the cost model sees of one statement: its loops, and how they move through memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
+from tcsched.expr.stage import short_name
+from tcsched.expr.traverse import walk
+from tcsched.expr.tree import Leaf, Loop
+from tcsched.expr.types import FLOAT32, INDEX, INT32
+from tcsched.loopnest.flatten import strides_of
+from tcsched.tune.draft import Draft
+
+# Vector instructions for one operation, where that is not 1.
+_WEIGHTS = {"/": 7.0, "%": 20.0, "min": 2.0, "max": 2.0, "sqrt": 10.0, "rsqrt": 17.0}
+_CHEAP_CALLS = {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
+_CALL = 18.0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop, or several that walk every operand's memory as one."""
+
+    loops: tuple[str, ...]
+    extent: int
+    exact: bool  # or else the extent is an estimate
+    reduces: bool
+
+    @property
+    def label(self) -> str:
+        return "_".join(short_name(Var(name)).removesuffix("_inner") for name in self.loops)
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    extent: int
+    stride: int
+    steps: tuple[tuple[int, int], ...]  # (axis, how far one iteration moves the subscript)
+    spread: int  # between the least and the greatest of a stencil's offsets
+    linear: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """The accesses of one buffer that differ only by constant offsets."""
+
+    buffer: Buffer
+    dimensions: tuple[Dimension, ...]  # the most contiguous first
+    taps: int
+    local: bool  # it was just computed, so it is in cache
+    packable: bool
+
+    @cached_property
+    def strides(self) -> dict[int, int | None]:
+        """Elements between iterations, for each axis that moves it; None where that varies."""
+        found: dict[int, int | None] = {}
+        for dim in self.dimensions:
+            for axis, step in dim.steps:
+                so_far = found.get(axis, 0)
+                known = dim.linear and so_far is not None
+                found[axis] = (so_far or 0) + step * dim.stride if known else None
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """The loops that belong to one statement alone. `operands[0]` is its target."""
+
+    axes: tuple[Axis, ...]
+    operands: tuple[Operand, ...]
+    work: float  # vector instructions for a point
+    temporaries: int  # registers that they need
+    element: int  # bytes of a lane
+    reducer: str | None
+    rounds: bool  # a float32 sum, whose chains of additions must stay short
+    paired: bool  # a sum of products of small integers, which some CPUs take two at a time
+    scatter: bool
+
+    @cached_property
+    def spatial(self) -> list[int]:
+        """In the order of the target's memory."""
+        strides = self.operands[0].strides
+        found = [n for n, axis in enumerate(self.axes) if not axis.reduces]
+        return sorted(found, key=lambda n: -abs(strides.get(n) or 0))
+
+    @cached_property
+    def reducing(self) -> list[int]:
+        """In the order of the largest operand's memory."""
+        found = [n for n, axis in enumerate(self.axes) if axis.reduces]
+        reads = [op for op in self.operands[1:] if all(op.strides.get(n) for n in found)]
+        if not reads or self.scatter:
+            return found
+        largest = max(
+            reads,
+            key=lambda op: (
+                max(d.extent * abs(d.stride) for d in op.dimensions) if op.dimensions else 0
+            ),
+        )
+        return sorted(found, key=lambda n: -abs(largest.strides[n] or 0))
+
+
+def work_of(value: Expr, reducer: str | None = None) -> float:
+    """About how many vector instructions one evaluation takes, loads aside."""
+    total = 0.0 if reducer is None else 3.0 if reducer in ("min", "max") else 1.0
+    stack: list[tuple[Expr, bool]] = [(value, reducer == "+")]
+    seen = set()
+    while stack:
+        expr, under_sum = stack.pop()
+        if isinstance(expr, Load | Const) or expr.dtype is INDEX or expr in seen:
+            continue
+        seen.add(expr)
+        op = expr.op if isinstance(expr, Binary) else expr.name if isinstance(expr, Call) else ""
+        if isinstance(expr, Call) and op not in _CHEAP_CALLS:
+            total += _WEIGHTS.get(op, _CALL)
+        elif not (op == "*" and under_sum and expr.dtype.is_float) and not _widens(expr):
+            total += _WEIGHTS.get(op, 1.0)
+        stack += [(child, op in ("+", "-")) for child in expr.children() if isinstance(child, Expr)]
+    return total
+
+
+def _widens(expr: Expr) -> bool:
+    return isinstance(expr, Cast) and isinstance(expr.value, Load) and expr.dtype.is_integer
+
+
+def describe(
+    draft: Draft, leaf: Leaf, loops: Sequence[Loop], local: Mapping[Buffer, Sequence[int]]
+) -> Band:
+    """`local` has the extents of the temporaries that live inside a loop around the statement."""
+    stage, numbers = leaf.stage, {loop.var: n for n, loop in enumerate(loops)}
+    bare = {index for index in leaf.write.indices if isinstance(index, Var)}
+    axes = tuple(
+        Axis(
+            (loop.name,),
+            max(draft.estimate(loop.extent), 1),
+            arith.constant(loop.extent) is not None,
+            loop.var not in (bare if stage.is_scatter else leaf.write.variables),
+        )
+        for loop in loops
+    )
+    patterns: dict[tuple[Buffer, tuple[Expr, ...]], list[Load]] = {}
+    for load in leaf.reads:
+        bases = tuple(arith.from_terms(arith.terms_of(_bare(i))[0]) for i in load.indices)
+        patterns.setdefault((load.buffer, bases), []).append(load)
+    operands = []
+    for group in ([leaf.write], *patterns.values()):
+        buffer = group[0].buffer
+        alone = sum(other == buffer for other, _ in patterns) == 1 and buffer != stage.target
+        operands.append(_operand(draft, group, numbers, local.get(buffer), packable=alone))
+    work = max(work_of(stage.value, stage.reducer), 0.5)
+    match stage.value:
+        case Binary("*", Cast(_, Load() as a), Cast(_, Load() as b)) if stage.reducer == "+":
+            small = all(x.dtype.bits == 8 or x.dtype.label == "int16" for x in (a, b))
+            paired = small and stage.value.dtype is INT32 and a.buffer != b.buffer
+            paired = paired and a.dtype.is_integer and b.dtype.is_integer
+        case _:
+            paired = False
+    return Band(
+        axes,
+        tuple(operands),
+        work,
+        0 if work <= 1 else 1 if work <= 3 else 2 if work <= 6 else 6,
+        max(operand.buffer.dtype.size for operand in operands),
+        stage.reducer,
+        stage.reducer == "+" and stage.target.dtype is FLOAT32,
+        paired,
+        stage.is_scatter,
+    )
+
+
+def _bare(index: Expr) -> Expr:
+    return index.index if isinstance(index, Checked) else index
+
+
+def _operand(
+    draft: Draft,
+    group: Sequence[Load],
+    numbers: Mapping[Var, int],
+    window: Sequence[int] | None,
+    *,
+    packable: bool,
+) -> Operand:
+    buffer = group[0].buffer
+    stored = buffer if window is None else Buffer(buffer.name, buffer.dtype, list(window))
+    dimensions = []
+    for dim, (extent, stride) in enumerate(zip(stored.shape, strides_of(stored), strict=True)):
+        terms, _ = arith.terms_of(_bare(group[0].indices[dim]))
+        offsets = [arith.terms_of(_bare(load.indices[dim]))[1] for load in group]
+        moving = {atom: coef for atom, coef in terms.items() if atom.variables & numbers.keys()}
+        steps = {
+            numbers[v]: c for atom, c in moving.items() for v in atom.variables if v in numbers
+        }
+        dimensions.append(
+            Dimension(
+                max(draft.estimate(extent), 1),
+                draft.estimate(stride),
+                tuple(sorted(steps.items())),
+                max(offsets) - min(offsets),
+                all(isinstance(atom, Var) for atom in moving),
+            )
+        )
+    dimensions.sort(key=lambda d: abs(d.stride))
+    plain = not any(isinstance(x, Checked | Load) for i in group[0].indices for x in walk(i))
+    packable = packable and plain and all(d.linear for d in dimensions) and bool(dimensions)
+    return Operand(buffer, tuple(dimensions), len(group), window is not None, packable)
+
+
+def merged(band: Band, outer: int, inner: int) -> Band | None:
+    """The band with two axes as one, if every operand sees them as one run of memory."""
+    first, second = band.axes[outer], band.axes[inner]
+    if first.reduces != second.reduces or not (first.exact and second.exact):
+        return None
+    operands = []
+    for operand in band.operands:
+        a, b = (operand.strides.get(axis, 0) for axis in (outer, inner))
+        own = [d for d in operand.dimensions if {outer, inner} & dict(d.steps).keys()]
+        if a is None or b is None or a != b * second.extent or any(len(d.steps) > 1 for d in own):
+            return None
+        dimensions = []
+        for dim in operand.dimensions:
+            if dim in own and dim.steps[0][0] == outer:
+                continue
+            extent = dim.extent * first.extent if dim in own else dim.extent
+            steps = tuple((axis - (axis > outer), step) for axis, step in dim.steps)
+            dimensions.append(replace(dim, extent=extent, steps=steps))
+        # A window is a box, and a piece of a fused loop is not.
+        packable = operand.packable and not own
+        operands.append(replace(operand, dimensions=tuple(dimensions), packable=packable))
+    axes = list(band.axes)
+    axes[inner] = Axis(
+        first.loops + second.loops, first.extent * second.extent, True, first.reduces
+    )
+    del axes[outer]
+    return replace(band, axes=tuple(axes), operands=tuple(operands))

@@ -1,0 +1,75 @@
+"""A schedule while it is being written, and the named decisions that shape it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Expr
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Leaf, Path, Tree, leaves
+from tcsched.loopnest.nest import perform
+from tcsched.loopnest.primitives.loops import fused_name, split_names
+from tcsched.loopnest.schedule import Step
+from tcsched.runtime.machine import Machine
+
+T = TypeVar("T", bound=Hashable)
+
+_TYPICAL_SIZE = 512  # what the cost model takes a symbolic size to be
+
+
+class Decisions:
+    """Answers each question from `given`, or else with the cost model's pick, and records it.
+
+    A search varies `given`; replaying the answers at another size moves a schedule there.
+    """
+
+    def __init__(self, given: Mapping[str, Hashable] | None = None) -> None:
+        self._given = dict(given or {})
+        self.taken: dict[str, Hashable] = {}
+        self.options: dict[str, tuple[Hashable, ...]] = {}
+
+    def pick(self, name: str, options: Iterable[T], preferred: T) -> T:
+        known = tuple(dict.fromkeys([preferred, *options]))
+        chosen = next(
+            (option for option in known if option == self._given.get(name, preferred)), preferred
+        )
+        self.options[name], self.taken[name] = known, chosen
+        return chosen
+
+
+class Draft:
+    """Takes steps without proving each; the finished tree is proved once."""
+
+    def __init__(self, tree: Tree, machine: Machine, decisions: Decisions) -> None:
+        self.tree, self.machine, self.decisions = tree, machine, decisions
+        self.history: list[tuple[Step, Tree]] = []
+
+    def do(self, primitive: str, *args: Any, **options: Any) -> None:
+        step = Step(primitive, args, tuple(options.items()))
+        self.tree = perform(self.tree, step)
+        self.history.append((step, self.tree))
+
+    def split(self, loop: str, factor: int) -> tuple[str, str]:
+        outer, inner, _ = split_names(self.tree, loop)
+        self.do("split", loop, factor)
+        return outer, inner
+
+    def fuse(self, *loops: str) -> str:
+        name = fused_name(self.tree, *loops)
+        self.do("fuse", *loops)
+        return name
+
+    def reorder(self, stage: str, loops: Iterable[str]) -> None:
+        """Puts some of the loops around a stage in order, if they are not already."""
+        wanted = list(loops)
+        if [loop.name for loop in self.place(stage)[0] if loop.name in wanted] != wanted:
+            self.do("reorder", *wanted)
+
+    def place(self, stage: str) -> tuple[Path, Leaf]:
+        return next((p, leaf) for p, leaf in leaves(self.tree.body) if leaf.stage.name == stage)
+
+    def estimate(self, size: Expr) -> int:
+        known = substitute(size, dict.fromkeys(size.variables, arith.add(_TYPICAL_SIZE)))
+        return arith.constant(known) or 0
