@@ -134,6 +134,16 @@ class _Printer:
     def declaration(self, buffer: Buffer) -> str:
         return f"{buffer.dtype} {self._element(buffer, buffer.shape)}"
 
+    def _fresh_name(self, var: Var) -> str:
+        """`i` for the loop `T.i`, or `T_i` inside another loop that is called `i`."""
+        taken = self.names.values()
+        if short_name(var) not in taken:
+            return short_name(var)
+        name = var.name.replace("#", "_").replace(".", "_")
+        while name in taken:
+            name += "_"
+        return name
+
     def lines(self, stmt: Stmt, indent: str) -> Iterator[str]:
         deeper = indent + "  "
         match stmt:
@@ -147,14 +157,12 @@ class _Printer:
                 else:
                     yield f"{indent}{target} {reducer or ''}= {self.text(value)};"
             case For(var, start, stop, body, kind):
-                name = short_name(var)
-                while name in self.names.values():
-                    name = var.name if name == short_name(var) != var.name else name + "_"
+                name = self._fresh_name(var)
                 head = (
                     f"int {name} = {self.text(start)}; {name} < {self.text(stop, _SUM)}; {name}++"
                 )
                 prefix = "" if kind == "serial" else f"{kind} "
-                note = f"  // {var.name}" if "#" in var.name else ""
+                note = f"  // {var.name}" if "#" in var.name or name != short_name(var) else ""
                 yield f"{indent}{prefix}for ({head}) {{{note}"
                 yield from _Printer(self.names | {var: name}).lines(body, deeper)
                 yield indent + "}"
