@@ -36,3 +36,12 @@ def replay(nest, text):
     """Runs Python lines, such as a printed schedule, on `nest`."""
     exec(text, {"nest": nest})
     return nest
+
+
+def refusal(nest, step):
+    """The message with which one step, such as `split("Y.i", 0)`, is refused."""
+    before = str(nest), nest.schedule
+    with pytest.raises(tc.ScheduleError) as caught:
+        replay(nest, f"nest.{step}")
+    assert (str(nest), nest.schedule) == before
+    return str(caught.value)

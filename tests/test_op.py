@@ -258,3 +258,39 @@ def test_which_schedule_a_kernel_gets():
         tc.build(op)
     with pytest.raises(tc.ArgumentError, match="'X' is not a shape"):
         op.loop_nest((3, -1))
+
+
+@targets
+def test_a_nest_refuses_another_value_of_a_compiled_in_size(target):
+    nest = tc.define(POOL).loop_nest((12,), 3)
+    for run in tc.build(nest, target), tc.SimpleIREvaluator(nest):
+        assert run(numbers(12), 3).tolist() == [2, 5, 8, 11]
+        with pytest.raises(tc.ArgumentError, match="compiled for w=3, not 4"):
+            run(numbers(12), w=4)
+
+
+def test_the_evaluator_starts_a_new_output_from_the_neutral_element():
+    nest = tc.define("def f(float(M,K) X) -> (Y) { Y(m) max= X(m,k) }").loop_nest((2, 3))
+    assert tc.SimpleIREvaluator(nest)(-1 - numbers(2, 3)).tolist() == [-1, -4]
+
+
+@pytest.mark.parametrize("result", ["T", "Y"])
+def test_no_memory_is_a_memory_error_everywhere(result):
+    nest = tc.define(f"""def f(int32(2) I) -> ({result}) {{
+        T(i,j) = 1.0 where i in 0:{10**8}, j in 0:{10**8}
+        Y = T(I(0), I(1))
+    }}""").loop_nest((2,))
+    kernels = [tc.build(nest, target, tc.Schedule()) for target in ("reference", "cpu")]
+    for run in tc.SimpleIREvaluator(nest), *kernels:
+        with pytest.raises(MemoryError):
+            run([0, 0])
+
+
+def test_the_public_names():
+    names = """
+        ArgumentError BackendError Block Buffer Compute Error For Kernel LoopNest Max Min Op Product
+        Reduce Schedule ScheduleError SimpleIREvaluator SourceError Store Sum Var build cast define
+        equal flatten_indexes infer_bounds math maximum minimum not_equal testing where
+    """
+    assert tc.__all__ == names.split()
+    assert all(hasattr(tc, name) for name in tc.__all__)

@@ -148,3 +148,15 @@ def test_profile_gives_the_median(monkeypatch):
 def test_other_targets_are_refused(target, error, message):
     with pytest.raises(error, match=message):
         Kernel(scaling(), target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("strides", [("S", "T"), ("S", "S"), ("S", "double")])
+def test_variables_in_strides_are_not_sizes(target, strides):
+    steps = [2 * tc.Var("U") if name == "double" else tc.Var(name) for name in strides]
+    strided = tc.Buffer("X", "float32", (M, N), steps)
+    nest = tc.LoopNest([tc.Compute("Y", (M, N), lambda i, j: strided[i, j] + 1)])
+    kernel, big = tc.build(nest, target), numbers(6, 8)
+    for x in big, big.T, big[::-2, ::2], big[:0], as_strided(big, (3, 3), (4, 4)):
+        assert_array_equal(kernel(x), x + 1)
+        assert_array_equal(tc.SimpleIREvaluator(nest)(x), x + 1)

@@ -1,0 +1,42 @@
+import pytest
+from numpy.testing import assert_array_equal
+
+import tcsched as tc
+from tests.support import numbers
+
+N, i = tc.Var("N"), tc.Var("i")
+X, J = tc.Buffer("X", "float32", (N,)), tc.Buffer("J", "int32", (N,))
+SQUARE = tc.Compute("square", (N,), lambda n: X[n] * X[n])
+TOTAL = tc.Reduce("total", (), tc.Sum, lambda n: SQUARE[n], over=(N,))
+
+
+def test_statements_may_write_and_read_tensors():
+    fill = tc.For(i, 0, N, tc.Store(SQUARE, i, X[i] * X[i]))
+    add = tc.Block([tc.Store(TOTAL, (), 0), tc.For(i, 0, N, tc.Store(TOTAL, (), SQUARE[i], "+"))])
+    x = numbers(5)
+    squares, total = tc.SimpleIREvaluator(tc.Block([fill, add]))(x)
+    assert_array_equal(squares, x * x)
+    assert total == x @ x
+    assert tc.SimpleIREvaluator(add)(square=x) == x.sum()  # what nothing writes is an input
+    assert "<load square[0..N - 1]>" in map(repr, tc.infer_bounds(add))
+    assert str(tc.flatten_indexes(add)).splitlines()[2] == "  total[0] += square[i];"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tc.Store("X", i, 1), "needs a Buffer or a tensor, not str"),
+        (lambda: tc.Store(J, i, X[i]), "cannot store float in int32 tensor 'J' without a cast"),
+        (lambda: tc.Store(J, i, i == N), "use tc.equal"),
+        (lambda: tc.Store(X, (i, i), 1), "is given 2 subscripts"),
+        (lambda: tc.Store(X, i, 1, "-"), "not a reducer"),
+        (lambda: tc.For("i", 0, N, []), "must be a Var"),
+        (lambda: tc.For(i, 0, 2.5, []), "must be an integer, not float"),
+        (lambda: tc.For(i, 0, N, [], "fast"), "not a kind of loop"),
+        (lambda: tc.For(i, 0, N, X[i]), "expected a list of statements"),
+        (lambda: tc.Block([X[i]]), "holds statements"),
+    ],
+)
+def test_mistakes(make, message):
+    with pytest.raises(tc.SourceError, match=message):
+        make()

@@ -1,0 +1,125 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tcsched as tc
+from tcsched.loopnest.schedule import PRIMITIVES
+from tests.loopnest.programs import MATMUL, Example
+from tests.support import assert_gives, numbers, replay
+
+# Written by release 0.1. Every later release must read it, so never write it again.
+VERSION_1 = Path(__file__).with_name("schedule_v1.json")
+
+
+def pipeline_reference(a, b):
+    layer = np.maximum((2 * a) @ b, 0)
+    smooth = layer[:-1] + 1 + layer[1:] + 1
+    return smooth.sum(1)
+
+
+PIPELINE = Example(
+    """(float(M,K) A, float(K,N) B) -> Z {
+        D(m,k) = 2 * A(m,k)
+        C(m,n) +=! D(m,k) * B(k,n)
+        R(m,n) = fmax(C(m,n), 0)
+        T(t,u) = R(t,u) + 1
+        Y(y,x) = T(y,x) + T(y + 1,x)
+        Z(y) +=! Y(y,x)
+    }""",
+    [numbers(9, 7), numbers(7, 13)],
+    pipeline_reference,
+)
+STEPS = 'split("C.n", factor=4).reorder("C.k", "C.n_inner").cache_read("B", layout=[(1, 4), 0, 1])'
+
+
+def document(*steps, **changes):
+    return json.dumps({"format": "tcsched.schedule", "version": 1, "steps": steps} | changes)
+
+
+def step(name, *args, **options):
+    return {"primitive": name, "args": args, "options": options}
+
+
+def test_a_schedule_prints_as_the_calls_that_rebuild_it():
+    nest = MATMUL.nest(STEPS)
+    assert str(nest.schedule).splitlines() == [
+        "nest.split('C.n', 4)",
+        "nest.reorder('C.k', 'C.n_inner')",
+        "nest.cache_read('B', layout=((1, 4), 0, 1))",
+    ]
+    assert str(replay(MATMUL.nest(), str(nest.schedule))) == str(nest)
+
+
+def test_schedules_are_values():
+    first, second = MATMUL.nest(STEPS).schedule, MATMUL.nest(STEPS).schedule
+    assert len({first, second, MATMUL.nest(STEPS).undo().schedule, tc.Schedule()}) == 3
+    assert MATMUL.nest().schedule == tc.Schedule() == tc.Schedule.from_json(document())
+
+
+def test_a_schedule_moves_to_other_sizes():
+    op, a, b = tc.define(f"def f{MATMUL.source}"), numbers(2, 9), numbers(9, 3)
+    np.testing.assert_array_equal(op(a, b, schedule=MATMUL.nest(STEPS).schedule), a @ b)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        str.encode,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+    ],
+)
+def test_json_round_trip(saved):
+    schedule = MATMUL.nest(STEPS).schedule
+    assert tc.Schedule.from_json(saved(schedule.to_json())) == schedule
+
+
+def test_version_1_is_still_read_and_written():
+    schedule = tc.Schedule.from_json(VERSION_1.read_bytes())
+    assert {step.name for step in schedule} == set(PRIMITIVES)
+    assert json.loads(schedule.to_json()) == json.loads(VERSION_1.read_bytes())
+    nest = PIPELINE.nest().apply(schedule)
+    assert_gives(nest, PIPELINE.inputs, pipeline_reference(*PIPELINE.inputs))
+    assert replay(PIPELINE.nest(), str(schedule)).schedule == schedule
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "takes text, not NoneType"),
+        ("", "not valid JSON"),
+        (b"\xff\x00{", "not valid JSON"),
+        (document(step("unroll", "C.k"))[:-5], "not valid JSON"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param(" " * (2**24 + 1), "limited to", id="long"),
+        ("[]", "not a schedule"),
+        (document(format="other"), "not a schedule"),
+        (document(version="1"), "not a schedule"),
+        (document(version=2), "has format version 2, and this release of tcsched reads version 1"),
+        (document({"primitive": "unroll"}), "step 1 needs a primitive, args and options"),
+        (document(step("unroll", "C.k"), step("undo")), "step 2 names the unknown primitive"),
+        (document(step("split", "C.k", 2.5)), "an argument that no primitive takes"),
+        (document(step("split", "C.k", **{"x=print()": 1})), "an option that no primitive takes"),
+    ],
+)
+def test_bad_json(text, message):
+    with pytest.raises(tc.ScheduleError, match=message):
+        tc.Schedule.from_json(text)
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (step("split", "C.k"), "missing a required argument: 'factor'"),
+        (step("unroll", "C.k", twice=1), "unexpected keyword argument 'twice'"),
+        (step("unroll", ["C.k"]), "must be given by name"),
+        (step("parallel", "C.k"), "threads would race"),
+    ],
+)
+def test_loaded_steps_are_checked_like_any_others(bad, words):
+    with pytest.raises(tc.ScheduleError, match=words):
+        MATMUL.nest().apply(tc.Schedule.from_json(document(bad)))
