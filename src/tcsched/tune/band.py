@@ -9,7 +9,7 @@ from functools import cached_property
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
 from tcsched.expr.stage import short_name
-from tcsched.expr.traverse import walk
+from tcsched.expr.traverse import loads, walk
 from tcsched.expr.tree import Leaf, Loop
 from tcsched.expr.types import FLOAT32, INDEX, INT32
 from tcsched.loopnest.flatten import strides_of
@@ -145,10 +145,12 @@ def describe(
     for load in leaf.reads:
         bases = tuple(arith.from_terms(arith.terms_of(_bare(i))[0]) for i in load.indices)
         patterns.setdefault((load.buffer, bases), []).append(load)
+    subscripts = {x.buffer for load in (leaf.write, *leaf.reads) for x in loads(load)[1:]}
     operands = []
     for group in ([leaf.write], *patterns.values()):
         buffer = group[0].buffer
-        alone = sum(other == buffer for other, _ in patterns) == 1 and buffer != stage.target
+        alone = sum(other == buffer for other, _ in patterns) == 1
+        alone = alone and buffer != stage.target and buffer not in subscripts
         operands.append(_operand(draft, group, numbers, local.get(buffer), packable=alone))
     work = max(work_of(stage.value, stage.reducer), 0.5)
     match stage.value:

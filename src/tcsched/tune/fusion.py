@@ -12,7 +12,6 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads, walk
 from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.tune.band import work_of
-from tcsched.tune.cost import FORK_CYCLES, ceil_div
 from tcsched.tune.draft import Draft
 
 _MAX_MEMBERS = 16
@@ -47,13 +46,24 @@ class Group:
     root: Phase
     members: list[Buffer] = field(default_factory=list)
     reach: dict[Buffer, dict[int, Reach]] = field(default_factory=dict)
-    tile: dict[int, int] = field(default_factory=dict)  # by dimension of the root, outermost first
-    parallel: int = 0  # how many of those dimensions are shared among threads
-    strip: int = 0  # iterations of the last dimension over which the members slide
+    stages: list[Stage] = field(default_factory=list)
 
 
 def points(draft: Draft, stage: Stage) -> int:
     return math.prod(draft.estimate(axis.extent) for axis in stage.axes)
+
+
+def bytes_of(draft: Draft, buffer: Buffer) -> int:
+    return draft.estimate(arith.product(buffer.shape)) * buffer.dtype.size
+
+
+def reuses(draft: Draft, stage: Stage) -> bool:
+    """Whether a statement is like a matrix product: long sums, with every operand used often."""
+    terms = math.prod(draft.estimate(axis.extent) for axis in stage.reduction_axes)
+    left = [a for a in stage.axes if a not in stage.reduction_axes and draft.estimate(a.extent) > 1]
+    reads = loads(stage.value)
+    shared = all(any(axis.var not in load.variables for axis in left) for load in reads)
+    return terms >= 8 and len(reads) > 1 and shared
 
 
 def inline(draft: Draft) -> None:
@@ -127,7 +137,7 @@ def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
         target = group.root.stage.target
         dims = [d for d, extent in enumerate(target.shape) if draft.estimate(extent) > 1]
         group.reach[target] = {} if group.root.stage.is_scatter else {d: Reach(d) for d in dims}
-        inside = list(group.root.stages)
+        inside = group.stages = list(group.root.stages)
         for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left) if fuse):
             own, users = writers[buffer], readers.get(buffer, [])
             if (
@@ -149,26 +159,27 @@ def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
             whole = position[own[-1].name] < min(position[user.name] for user in users)
             if not (settled and whole and all(user in inside for user in users)):
                 continue
-            if not any(s.is_scatter for s in own) and _join(draft, group, buffer, users):
+            if not any(s.is_scatter for s in own) and _join(draft, group, own, users):
                 inside += own
-        if group.members:
-            _size_tiles(draft, group, inside)
         yield group, [phase for phase in left if phase.stage.target in group.members]
         left = [phase for phase in left if phase.stage.target not in group.members]
 
 
-def _join(draft: Draft, group: Group, buffer: Buffer, users: Sequence[Stage]) -> bool:
+def _join(draft: Draft, group: Group, own: Sequence[Stage], users: Sequence[Stage]) -> bool:
     """Adds a producer if the root can still be tiled so that little of it is computed twice."""
-    root = group.root.stage.target
-    reach = {d: r for d in group.reach[root] if (r := _reach(draft, group, d, buffer, users))}
+    root, buffer = group.root.stage.target, own[0].target
+    reach = {d: r for d in group.reach[root] if (r := reach_of(draft, group, d, buffer, users))}
     tiles = math.prod(draft.estimate(root.shape[d]) for d in reach)
     before = math.prod(draft.estimate(root.shape[d]) for d in group.reach[root])
-    size = draft.estimate(arith.product(buffer.shape)) * buffer.dtype.size
-    keeps_all = len(reach) == len(group.reach[root])
+    size = bytes_of(draft, buffer)
     # A small producer is not worth the dimensions that it would take from the root.
-    worth = keeps_all or (
+    worth = len(reach) == len(group.reach[root]) or (
         tiles >= min(draft.machine.threads, before) and size > draft.machine.l1 / 4
     )
+    # Nor is it worth reading large weights again for every tile.
+    weights = [x.buffer for stage in (*own, *users) if reuses(draft, stage) for x in loads(stage)]
+    heaviest = max((bytes_of(draft, b) for b in weights if b not in (buffer, root)), default=0)
+    worth = worth and heaviest <= max(draft.machine.l2 / 2, size / 2)
     if not reach or not draft.decisions.pick(f"{buffer.name}.fuse", (False, True), worth):
         return False
     group.members.append(buffer)
@@ -177,7 +188,7 @@ def _join(draft: Draft, group: Group, buffer: Buffer, users: Sequence[Stage]) ->
     return True
 
 
-def _reach(
+def reach_of(
     draft: Draft, group: Group, root_dim: int, buffer: Buffer, users: Sequence[Stage]
 ) -> Reach | None:
     shapes, lows, highs = set(), [], []
@@ -208,77 +219,3 @@ def _reach(
     ((dim, scale),) = shapes
     halo = max(max(highs) - min(lows) + 1 - scale, 0)
     return Reach(dim, scale, halo) if 8 * halo <= draft.estimate(buffer.shape[dim]) else None
-
-
-def extents_of(draft: Draft, group: Group, buffer: Buffer) -> list[int]:
-    """The shape of what one tile touches of the root or a member."""
-    extents = [max(draft.estimate(extent), 1) for extent in buffer.shape]
-    for root_dim, size in group.tile.items():
-        reach = group.reach[buffer][root_dim]
-        extents[reach.dim] = min(extents[reach.dim], reach.scale * size + reach.halo)
-    return extents
-
-
-def _size_tiles(draft: Draft, group: Group, stages: Sequence[Stage]) -> None:
-    """Cuts the root's dimensions, outermost first, until a tile's temporaries fit in cache."""
-    machine, root = draft.machine, group.root.stage.target
-    lanes = machine.target.vector_bytes // root.dtype.size
-    cycles = sum(points(draft, s) * (work_of(s.value, s.reducer) + 1) for s in stages) / lanes / 2
-    threads = machine.threads if cycles > 3 * FORK_CYCLES else 1
-    # A statement that reuses its operands needs tiles large enough to spread its packing over.
-    reuses = any(
-        s.reducer
-        and points(draft, s) > 8 * max(_elements(draft, x.buffer) for x in [*loads(s), s_target])
-        for s in stages
-        for s_target in [s.target[s.indices]]
-    )
-    budget = machine.l2 / 2 if reuses else machine.l1 / 2
-
-    def footprint() -> int:
-        return sum(math.prod(extents_of(draft, group, b)) * b.dtype.size for b in group.members)
-
-    tasks = 1
-    for dim in sorted(group.reach[root]):
-        extent = draft.estimate(root.shape[dim])
-        halo = max(ceil_div(r[dim].halo, r[dim].scale) for r in group.reach.values())
-        last = dim == max(group.reach[root])
-        innermost = any(
-            r[dim].dim == len(b.shape) - 1 and len(b.shape) > 1 for b, r in group.reach.items()
-        )
-        unit = 4 * lanes if innermost or (len(root.shape) == 1 and halo) else 12 if reuses else 1
-        wanted = 1 if threads == 1 else ceil_div(threads * (1 if reuses else 4), tasks)
-        sizes = sorted(
-            {min(unit << n, extent) for n in range(32)} | {1}
-            if not (last or halo)
-            else {min(unit << n, extent) for n in range(32)}
-        )
-        size = sizes[0]
-        for option in sizes:
-            group.tile[dim] = option
-            if footprint() <= budget and ceil_div(extent, option) >= wanted:
-                size = option
-        slides = halo and not reuses and size < 8 * halo and unit == 1
-        if halo and not slides:
-            size = min(max(size, 8 * halo), extent)
-        if (
-            size > unit and ceil_div(extent, size) < 8 * threads
-        ):  # equal tiles, as many for each thread
-            count = ceil_div(ceil_div(extent, size), threads if wanted > 1 else 1) * (
-                threads if wanted > 1 else 1
-            )
-            step = 2 if unit == 12 else unit
-            size = ceil_div(ceil_div(extent, count), step) * step
-        name = f"{group.root.stage.name}.fused_tile.{dim}"
-        group.tile[dim] = size = 1 if slides else draft.decisions.pick(name, sizes, size)
-        if slides:
-            group.strip = max(16 * halo, ceil_div(extent, 2 * wanted)) if wanted > 1 else extent
-        balanced = tasks >= 8 * threads or tasks % threads == 0
-        if threads > 1 and not balanced:
-            group.parallel += 1
-        tasks *= ceil_div(extent, group.strip or size)
-        if slides or (footprint() <= budget and (tasks >= threads or last)):
-            break
-
-
-def _elements(draft: Draft, buffer: Buffer) -> int:
-    return draft.estimate(arith.product(buffer.shape))

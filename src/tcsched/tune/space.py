@@ -5,6 +5,7 @@ from __future__ import annotations
 from tcsched.tune import fusion
 from tcsched.tune.draft import Draft
 from tcsched.tune.fusion import Group, Phase
+from tcsched.tune.group_tiles import group_tiles
 from tcsched.tune.statements import Setting, schedule_statement
 
 
@@ -19,7 +20,7 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
             for phase in reversed(members):
                 if phase.stage.target == buffer:
                     _schedule(draft, phase, setting)
-        for buffer in group.members if group.strip else ():
+        for buffer in group.members if setting.sliding else ():
             draft.do("store_at", buffer.name, setting.around[-2])
 
 
@@ -30,16 +31,17 @@ def _schedule(draft: Draft, phase: Phase, setting: Setting) -> None:
 def _tile_loops(draft: Draft, group: Group) -> Setting:
     """Brings the loops over the group's tiles to the outside of its root."""
     stage = group.root.stage
-    around = []
-    for dim, size in group.tile.items():
+    tiles = group_tiles(draft, group)
+    around: list[str] = []
+    for dim, size in tiles.sizes.items():
         (var,) = stage.indices[dim].variables
-        if group.strip and dim == max(group.tile):
-            around += draft.split(var.name, group.strip)
+        if tiles.strip and dim == max(tiles.sizes):
+            around += draft.split(var.name, tiles.strip)
         else:
             around.append(var.name if size == 1 else draft.split(var.name, size)[0])
     inner = [loop.name for loop in draft.place(stage.name)[0] if loop.name not in around]
     draft.reorder(stage.name, [*around, *inner])
-    for name in around[: group.parallel]:
+    for name in around[: tiles.parallel]:
         draft.do("parallel", name)
-    local = {buffer: fusion.extents_of(draft, group, buffer) for buffer in group.members}
-    return Setting(tuple(around), group.parallel, local)
+    local = {buffer: tiles.extents(draft, buffer, group.reach[buffer]) for buffer in group.members}
+    return Setting(tuple(around), tiles.parallel, local, sliding=bool(tiles.strip))

@@ -15,7 +15,8 @@ from tcsched.loopnest.prefetch import can_prefetch
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune import copies, tiling
 from tcsched.tune.band import Band, describe, merged
-from tcsched.tune.cost import MAX_CHAIN, Model, Tiling, ceil_div
+from tcsched.tune.cost import MAX_CHAIN, Model
+from tcsched.tune.register_tile import Tiling, ceil_div
 from tcsched.tune.draft import Draft
 
 _UNROLLED_WORK = 160  # vector instructions in the innermost loop
@@ -30,6 +31,7 @@ class Setting:
     around: tuple[str, ...] = ()
     parallel: int = 0
     local: Mapping[Buffer, Sequence[int]] = field(default_factory=dict)
+    sliding: bool = False  # the last loop around it computes only the new rows of `local`
 
 
 def schedule_statement(
@@ -106,13 +108,10 @@ class _Nest:
         self.outer: dict[int, str] = {}
         self.middle: dict[int, str] = {}
         self.inner: dict[int, str] = {}
-        self.paired = model.pairs and len(chosen.packed) == 2 and not self._across
+        self.paired = model.tiles.is_paired(chosen)
+        self._across = model.tiles.is_across(chosen)
         exact = all(axis.exact for axis in self.band.axes)
         self.parallel = model.estimate(chosen)[1] or (not exact and model.threads > 1)
-
-    @property
-    def _across(self) -> bool:
-        return self.tiling.vector is not None and self.band.axes[self.tiling.vector].reduces
 
     def build(self, epilogues: Sequence[Stage]) -> list[Stage]:
         """Gives back the epilogues that could not be fused."""
@@ -164,7 +163,7 @@ class _Nest:
         whole = block >= axis.extent and (axis.exact or (axis.reduces and not self.band.rounds))
         if not axis.exact and axis.reduces and self.band.rounds and block >= axis.extent:
             last = number == self.band.reducing[-1]
-            block = MAX_CHAIN // 2 * tile if last else 1
+            block = MAX_CHAIN // 2 * min(tile, self.model.tiles.lanes) if last else 1
         if not axis.exact and not axis.reduces and block >= axis.extent:
             whole = number != self.band.spatial[0] and not chosen.packed
             block = ceil_div(block, tile) * tile
@@ -188,15 +187,15 @@ class _Nest:
         else:
             self.outer[number], self.middle[number] = draft.split(name, ceil_div(block, tile))
 
-    def _extent(self, name: str) -> Loop:
+    def _loop(self, name: str) -> Loop:
         return next(loop for loop in self.draft.place(self.stage.name)[0] if loop.name == name)
 
     def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:
         """Shares out the reduction's outermost loop, if the other axes give too few tasks."""
         if self.tiling.parts == 1 or not passes or not self.parallel:
             return [], passes
-        count = self.draft.estimate(self._extent(passes[0]).extent)
-        if arith.constant(self._extent(passes[0]).extent) is None:
+        count = self.draft.estimate(self._loop(passes[0]).extent)
+        if arith.constant(self._loop(passes[0]).extent) is None:
             count = 64 * self.tiling.parts
         if count <= self.tiling.parts:
             return passes[:1], passes[1:]
@@ -204,41 +203,35 @@ class _Nest:
         return [outer], [inner, *passes[1:]]
 
     def _short_chains(self, passes: list[str]) -> tuple[list[str], list[str]]:
-        """Finds the loops that need a sum of their own, so that no sum takes too many terms."""
-        if not self.band.rounds:
-            return passes, []
-        limit = MAX_CHAIN // 4
+        """The passes, split as needed, and those whose iterations each need a sum of their own."""
+        limit, chain = MAX_CHAIN // 4, 1
         loops: list[str] = []
         sums: list[str] = []
-        chain = 1
         for name in reversed(passes):
-            extent = arith.constant(self._extent(name).extent)
-            if loops and (extent is None or chain * extent > limit):
+            extent = arith.constant(self._loop(name).extent) or limit * limit
+            while self.band.rounds and chain * extent > limit:
+                if (room := limit // chain) > 1:
+                    name, inner = self.draft.split(name, room)
+                    loops.insert(0, inner)
+                    extent = ceil_div(extent, room)
                 sums.insert(0, name)
                 chain = 1
-            for _ in range(2 if extent is None else 4):
-                if extent is not None and extent <= limit:
-                    break
-                name, inner = self.draft.split(name, limit)
-                loops.insert(0, inner)
-                if sums[:1] != [] and sums[0] == inner.removesuffix("_inner"):
-                    sums[0] = inner
-                sums.insert(0, name)
-                extent = extent and ceil_div(extent, limit)
-                if extent is None:
-                    break
             loops.insert(0, name)
-            chain *= extent or limit
+            chain *= extent
         return loops, sums
 
     def _needs_accumulator(self, passes: list[str]) -> bool:
-        band, chosen = self.band, self.tiling
-        if not band.reducing or band.scatter or self._across or chosen.vector is None:
-            return band.rounds and bool(passes) and not self._across and not band.scatter
+        """Whether the emitter cannot simply hold the target's own elements in registers."""
+        band, vector = self.band, self.tiling.vector
+        if not band.reducing or band.scatter:
+            return False
         exact = all(axis.exact for axis in band.axes)
         terms = math.prod(band.axes[n].extent for n in band.reducing)
-        long = band.rounds and bool(passes) and (terms > MAX_CHAIN or not exact)
-        return long or not exact or band.operands[0].strides.get(chosen.vector) != 1
+        if band.rounds and passes and (terms > MAX_CHAIN or not exact):
+            return True
+        if vector is None or self._across:
+            return False
+        return not exact or band.operands[0].strides.get(vector) != 1
 
     def _pack(self, shared: list[str], passes: list[str]) -> None:
         draft, setting, outside = self.draft, self.setting, shared + passes
@@ -271,9 +264,9 @@ class _Nest:
             draft.do("vectorize", tile[-1])
         for name in shared if self.parallel else ():
             draft.do("parallel", name)
-        lanes = math.prod(chosen.tile) / (self.model.lanes if tile else 1)
+        lanes = math.prod(chosen.tile) / (self.model.tiles.lanes if tile else 1)
         work = max(lanes, 1) * band.work
-        roomy = self.model.registers(chosen) * 2 <= draft.machine.target.vector_registers
+        roomy = self.model.tiles.registers(chosen) * 2 <= draft.machine.target.vector_registers
         for number in reversed(band.reducing) if not (self._across or self.paired) else ():
             axis = band.axes[number]
             work *= chosen.block[number]

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from tcsched.tune.cost import MAX_CHAIN, Model, Tiling, ceil_div
+from tcsched.tune.cost import MAX_CHAIN, Model
+from tcsched.tune.register_tile import Tiling, ceil_div
 from tcsched.tune.draft import Decisions
 
-_SEEDS = 2  # register tiles, for each vector axis, whose blocks are worked out
+_SEEDS = 3  # register tiles, for each vector axis, whose blocks are worked out
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 4096)
-_CUTS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
+_CUTS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 
 Options = dict[Hashable, Tiling]
 
@@ -22,7 +23,7 @@ def candidates(model: Model) -> list[tuple[float, Tiling]]:
     found = []
     for vector in _vector_axes(model):
         tiles = sorted(_register_tiles(model, vector), key=lambda t: _roughly(model, t))
-        shapes = {tuple(tiling.unrolled): tiling for tiling in reversed(tiles)}
+        shapes = {(*t.unrolled, sum(t.tile) > 8 + t.tile[vector or 0]): t for t in reversed(tiles)}
         found += sorted(shapes.values(), key=lambda t: _roughly(model, t))[:_SEEDS]
     least = min(_roughly(model, tiling) for tiling in found)
     return [_descend(model, t) for t in found if _roughly(model, t) <= 2.5 * least]
@@ -59,7 +60,7 @@ def _vector_axes(model: Model) -> list[int | None]:
 
 
 def _register_tiles(model: Model, vector: int | None) -> Iterator[Tiling]:
-    band, lanes, extents = model.band, model.lanes, model.extents
+    band, lanes, extents = model.band, model.tiles.lanes, model.extents
     registers = model.machine.target.vector_registers
     ones = [1] * len(extents)
     if vector is None:
@@ -87,7 +88,7 @@ def _register_tiles(model: Model, vector: int | None) -> Iterator[Tiling]:
                 break
             sized = shape | {vector: min(count * lanes, extents[vector])}
             tiling = _seed(model, vector, tuple([sized.get(n, 1) for n in range(len(extents))]))
-            if model.registers(tiling) <= registers or (count == 1 and not shape):
+            if model.tiles.registers(tiling) <= registers or (count == 1 and not shape):
                 yield tiling
 
 
@@ -118,15 +119,15 @@ def _packable(model: Model) -> list[int]:
         and op.packable
         and op.strides
         and band.reducing
-        and points * model.shared.get(n, 1) >= 2 * math.prod(model.extents[a] for a in op.strides)
+        and points * model.serves.get(n, 1) >= 2 * math.prod(model.extents[a] for a in op.strides)
     ]
 
 
 def _roughly(model: Model, tiling: Tiling) -> float:
     packing = (
-        model.packing(n, tiling, model.extents) / model.shared.get(n, 1) for n in tiling.packed
+        model.packing(n, tiling, model.extents) / model.serves.get(n, 1) for n in tiling.packed
     )
-    return sum(model.kernel(tiling)) + sum(packing)
+    return sum(model.tiles.cycles(tiling)) + sum(packing)
 
 
 def _descend(model: Model, tiling: Tiling) -> tuple[float, Tiling]:
@@ -216,7 +217,7 @@ def _cuts(model: Model, tiling: Tiling) -> Options:
     band = model.band
     if not band.reducing or band.scatter:
         return {}
-    lanes = math.prod(tiling.tile[n] for n in band.reducing)
+    lanes = min(math.prod(tiling.tile[n] for n in band.reducing), model.tiles.lanes)
     terms = math.prod(model.extents[n] for n in band.reducing)
     exact = all(band.axes[n].exact for n in band.reducing)
     limit = MAX_CHAIN * lanes if band.rounds else terms

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tcsched.codegen.llvm.pairs import joined_sums
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
@@ -123,7 +124,7 @@ class Expansion:
             runs = facts.simplify(arith.less(0, lanes))
             inside = facts.assume(runs).within(LANE, 0, lanes)
             body = self.run(loop.body, values | {loop.var: arith.add(first, LANE)}, inside)
-            made = Lanes(width, lanes, _privatized(body, width))
+            made = Lanes(width, lanes, _privatized(joined_sums(body), width))
             return made if runs == arith.TRUE else If(runs, made)
 
         def repeated(first: Expr, trips: Expr, width: int) -> Stmt:

@@ -34,5 +34,11 @@ class Target:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
     @property
+    def has_pair_sums(self) -> bool:
+        """Whether full vectors of 16-bit pairs can be multiplied and added in one instruction."""
+        needed = {16: "sse2", 32: "avx2", 64: "avx512bw"}[self.vector_bytes]
+        return self.is_x86 and self.has(needed)
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.is_x86

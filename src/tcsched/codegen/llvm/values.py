@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tcsched.codegen.llvm import abi, scalars
 from tcsched.codegen.llvm.expand import LANE, Lanes
 from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
+from tcsched.codegen.llvm.pairs import PAIR_SUMS, pair_factors
 from tcsched.codegen.llvm.registers import Cell, cell_of
 from tcsched.codegen.llvm.target import Target
 from tcsched.expr import arith
@@ -192,6 +194,8 @@ class Values:
 
     def _binary(self, expr: Binary) -> Value:
         op, left, right, dtype = expr.op, expr.left, expr.right, expr.dtype
+        if (factors := pair_factors(expr)) and (total := self._pair_sum(factors)):
+            return total
         if dtype.is_float and op in ("+", "-"):
             if self._is_product(right, left):
                 return self.fold(op, self.value(left), right)
@@ -205,6 +209,24 @@ class Values:
             if divisor > 0 and self.facts.lower(left) >= 0:
                 return a.instruction("udiv" if op == "/" else "urem", b)
         return scalars.operate(op, a, b, dtype, self.target)
+
+    def _pair_sum(self, factors: tuple[Load, Load]) -> Value | None:
+        """`a[0] * b[0] + a[1] * b[1]` in each lane, as one instruction, where there is one."""
+        name = PAIR_SUMS.get(self.width) if self.target.has_pair_sums else None
+        count = arith.constant(self.lanes.count) if self.lanes else None
+        held = any(load.buffer in self.registers for load in factors)
+        strides = [coefficient(load.indices[0], LANE) for load in factors]
+        fits = 4 * self.width <= self.target.vector_bytes and set(strides) <= {0, 2}
+        if name is None or count is None or self.mask is not None or held or not fits:
+            return None
+        halves, args = Type("i16", 2 * self.width), []
+        for load, stride in zip(factors, strides, strict=True):
+            pointer = self.address(load.buffer, load.indices[0] - LANE * (stride or 0))
+            memory = replace(self.memory(load.buffer), scalar="i32")
+            pairs = memory.leading(pointer, count, self.width) if stride else memory.load(pointer)
+            pairs = self.writer.splat(pairs, self.width)
+            args.append(self.writer.pure(halves, f"bitcast {pairs} to {halves}", pairs))
+        return self.writer.call(name, Type("i32", self.width), *args)
 
     @staticmethod
     def _is_product(expr: Expr, addend: Expr) -> bool:

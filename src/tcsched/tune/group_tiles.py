@@ -1,0 +1,95 @@
+"""Sizes the tiles of a fused group, so that what its statements share stays in cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tcsched.expr.nodes import Buffer
+from tcsched.expr.traverse import loads
+from tcsched.tune.band import work_of
+from tcsched.tune.cost import FORK_CYCLES
+from tcsched.tune.draft import Draft
+from tcsched.tune.fusion import Group, Reach, points, reach_of, reuses
+from tcsched.tune.register_tile import ceil_div
+
+_ROWS = 12  # a multiple of the usual heights of a register tile
+_HALOS = 8  # a tile is at least this many times as long as the part that it recomputes
+
+
+@dataclass
+class GroupTiles:
+    sizes: dict[int, int] = field(default_factory=dict)  # by the root's dimension, outermost first
+    parallel: int = 0  # how many of those dimensions are shared among threads
+    strip: int = 0  # if not 0, the members slide over this many iterations of the last one
+
+    def extents(self, draft: Draft, buffer: Buffer, reach: Mapping[int, Reach]) -> list[int]:
+        """The shape of what one tile touches of a tensor."""
+        extents = [max(draft.estimate(extent), 1) for extent in buffer.shape]
+        for dim, size in self.sizes.items():
+            along = reach[dim]
+            extents[along.dim] = min(extents[along.dim], along.scale * size + along.halo)
+        return extents
+
+
+def _shared(draft: Draft, group: Group) -> dict[Buffer, dict[int, Reach]]:
+    """The members, and the other tensors that several statements read tile by tile."""
+    found = {buffer: group.reach[buffer] for buffer in group.members}
+    dims = group.reach[group.root.stage.target]
+    for buffer in dict.fromkeys(load.buffer for stage in group.stages for load in loads(stage)):
+        users = [s for s in group.stages if any(load.buffer == buffer for load in loads(s))]
+        if buffer not in group.reach and len(users) > 1:
+            reach = {d: r for d in dims if (r := reach_of(draft, group, d, buffer, users))}
+            found |= {buffer: reach} if len(reach) == len(dims) else {}
+    return found
+
+
+def group_tiles(draft: Draft, group: Group) -> GroupTiles:
+    """Cuts the root's dimensions, outermost first, until a tile fits and every thread has work."""
+    machine, root = draft.machine, group.root.stage.target
+    lanes = machine.target.vector_bytes // root.dtype.size
+    work = sum(points(draft, s) * (work_of(s.value, s.reducer) + 1) for s in group.stages)
+    threads = machine.threads if work / lanes / 2 > 3 * FORK_CYCLES else 1
+    # A statement that reuses its operands needs tiles large enough to spread its packing over.
+    dense = any(reuses(draft, stage) for stage in group.stages)
+    budget = machine.l2 / 2 if dense else machine.l1 / 2
+    shared, tiles = _shared(draft, group), GroupTiles()
+    rank = max(len(buffer.shape) for buffer in shared)
+
+    def fits(dim: int, size: int) -> bool:
+        tiles.sizes[dim] = size
+        shapes = {buffer: tiles.extents(draft, buffer, reach) for buffer, reach in shared.items()}
+        return sum(math.prod(shape) * b.dtype.size for b, shape in shapes.items()) <= budget
+
+    tasks, dims = 1, sorted(group.reach[root])
+    for dim in dims:
+        extent = draft.estimate(root.shape[dim])
+        halo = max(ceil_div(reach[dim].halo, reach[dim].scale) for reach in group.reach.values())
+        contiguous = any(reach[dim].dim == rank - 1 for reach in shared.values())
+        unit = 4 * lanes if contiguous else _ROWS if dense else 1
+        options = sorted({min(unit << n, extent) for n in range(32)})
+        options = options if contiguous or halo or dim == dims[-1] else sorted({1, *options})
+        wanted = 1 if threads == 1 else ceil_div(threads * (1 if dense else 4), tasks)
+        good = [size for size in options if fits(dim, size) and ceil_div(extent, size) >= wanted]
+        size = max(good, default=options[0])
+        if size < _HALOS * halo and unit == 1:
+            size, tiles.strip = 1, max(2 * _HALOS * halo, ceil_div(extent, 2 * wanted))
+        else:
+            size = _evened(extent, max(size, _HALOS * halo), unit, threads if wanted > 1 else 1)
+            size = draft.decisions.pick(f"{group.root.stage.name}.fused_tile.{dim}", options, size)
+        done = fits(dim, size)
+        tiles.parallel += threads > 1 and tasks < 8 * threads and tasks % threads != 0
+        tasks *= ceil_div(extent, tiles.strip or size)
+        if tiles.strip or (done and tasks >= threads):
+            break
+    return tiles
+
+
+def _evened(extent: int, size: int, unit: int, threads: int) -> int:
+    """About `size`, such that a few tiles come out equal, and as many for each thread."""
+    count = ceil_div(extent, size)
+    if size <= unit or count >= 8 * threads:
+        return min(size, extent)
+    step = 2 if unit == _ROWS else unit
+    return min(ceil_div(ceil_div(extent, ceil_div(count, threads) * threads), step) * step, extent)

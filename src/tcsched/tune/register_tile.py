@@ -1,0 +1,144 @@
+"""Tilings, and the cycles and registers that their innermost loops take.
+
+The constants describe a typical core that starts two vector operations and two loads a cycle.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+from tcsched.runtime.machine import Machine
+from tcsched.tune.band import Band, Operand
+from tcsched.tune.footprint import PAGE, WAYS, footprint
+
+TRANSPOSED = 2.0  # cycles for each vector that is transposed in registers
+_LATENCY, _ISSUE, _LOOP = 4.5, 4.5, 12.0
+_OVERLAPPED = 32  # steps within which a core starts on the next tile before this one has ended
+_CODE_SIZE = 0.0008  # the share of run time that one more accumulator's code must save
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Loops from the outside in: `parts` of the reduction and blocks, in parallel; passes over the
+    reduction's blocks; tiles in `order`; the terms of one pass; the register tile.
+
+    `tile` and `block` give a size for each axis of the band.
+    """
+
+    vector: int | None
+    tile: tuple[int, ...]
+    block: tuple[int, ...]
+    order: tuple[int, ...]
+    packed: frozenset[int] = frozenset()
+    parts: int = 1
+
+    @property
+    def unrolled(self) -> list[int]:
+        """The axes of the register tile, outermost first, without the vector axis."""
+        found = [n for n, size in enumerate(self.tile) if size > 1 and n != self.vector]
+        return sorted(found, key=lambda n: -self.tile[n])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class TileCosts:
+    def __init__(self, band: Band, machine: Machine) -> None:
+        self.band, self.machine = band, machine
+        self.lanes = machine.target.vector_bytes // band.element
+        self._known: dict[object, tuple[float, float]] = {}
+
+    def is_across(self, tiling: Tiling) -> bool:
+        """Whether the lanes hold terms of one result."""
+        return tiling.vector is not None and self.band.axes[tiling.vector].reduces
+
+    def is_paired(self, tiling: Tiling) -> bool:
+        """Whether two steps at a time become one multiply-add of 16-bit pairs."""
+        able = self.band.paired and self.machine.target.has_pair_sums
+        return able and tiling.packed == {1, 2} and not self.is_across(tiling)
+
+    def _vectors(self, tiling: Tiling, tile: tuple[int, ...]) -> list[int]:
+        return [ceil_div(s, self.lanes) if n == tiling.vector else s for n, s in enumerate(tile)]
+
+    def registers(self, tiling: Tiling) -> int:
+        """The accumulators, and the operands that stay live to be reused."""
+        sizes = self._vectors(tiling, tiling.tile)
+        nest = [*tiling.unrolled, *([] if tiling.vector is None else [tiling.vector])]
+        live = 0
+        for operand in self.band.operands[1:]:
+            idle = [n for n, a in enumerate(nest) if a not in operand.strides and sizes[a] > 1]
+            if idle:
+                live += math.prod(sizes[a] for a in nest[idle[0] :] if a in operand.strides)
+        accumulators = math.prod(sizes) if self.band.reducing else 0
+        return accumulators + max(live + self.band.temporaries, 1)
+
+    def _access(self, operand: Operand, tiling: Tiling, packed: bool) -> tuple[float, float]:
+        """Loads and other instructions to fetch (or store) one vector."""
+        if tiling.vector not in operand.strides:
+            return 1.0, 0.0 if packed or operand.buffer.dtype.size == self.band.element else 2.0
+        assert tiling.vector is not None
+        stride, size = operand.strides[tiling.vector], operand.buffer.dtype.size
+        widening = float(size < self.band.element and not packed)
+        others = [s for axis, s in operand.strides.items() if axis != tiling.vector]
+        if packed:  # packing reorders dimensions, but leaves a strided or sliding one as it is
+            steps = next(s for dim in operand.dimensions if tiling.vector in (s := dict(dim.steps)))
+            stride = steps.pop(tiling.vector)
+            others = [*steps.values()]
+        if stride == 1:
+            shifted = operand.taps > 1 or any(s is None or s % self.lanes for s in others)
+            return 1.0 + shifted * self.lanes * size / self.machine.line, widening
+        if stride is not None and abs(stride) <= 4:
+            return max(abs(stride), 1), abs(stride) + widening
+        rows = [tiling.tile[a] for a in tiling.unrolled if operand.strides.get(a) == 1]
+        if stride and rows and rows[0] * size >= 16:
+            return 2.0, 2 * TRANSPOSED
+        return self.lanes, 1.5 * self.lanes
+
+    def cycles(self, tiling: Tiling) -> tuple[float, float]:
+        """For all steps of all register tiles, and for starting and ending each tile once."""
+        key = tiling.vector, tiling.tile, tiling.packed
+        if key not in self._known:
+            self._known[key] = self._cycles(tiling)
+        return self._known[key]
+
+    def _cycles(self, tiling: Tiling) -> tuple[float, float]:
+        band, axes = self.band, self.band.axes
+        costs = [self._access(op, tiling, n in tiling.packed) for n, op in enumerate(band.operands)]
+        store = 5.0 if self.is_across(tiling) else costs[0][0] + costs[0][1] / 2
+        terms = math.prod(ceil_div(axes[n].extent, tiling.tile[n]) for n in band.reducing)
+        latency = _LATENCY * min(terms / _OVERLAPPED, 1) if band.reducing else 0
+        # Each axis has full tiles, and perhaps one that is ragged.
+        kinds = [
+            [
+                (size, axis.extent // size),
+                *([(axis.extent % size, 1)] if axis.extent % size else []),
+            ]
+            for size, axis in zip(tiling.tile, axes, strict=True)
+        ]
+        steps = edges = code = 0.0
+        for kind in product(*kinds):
+            sizes = self._vectors(tiling, tuple([size for size, _ in kind]))
+            count, vectors = math.prod([count for _, count in kind]), math.prod(sizes)
+            loads, work = 0.0, vectors * band.work
+            for operand, (load, extra) in zip(band.operands[1:], costs[1:], strict=True):
+                fetched = operand.taps * math.prod([sizes[axis] for axis in operand.strides])
+                loads, work = loads + fetched * load, work + fetched * extra
+            busy = max(work / 2, loads / 2, (work + loads + 2) / _ISSUE) + 0.06 * loads
+            steps += count * max(busy, latency)
+            results = math.prod([sizes[n] for n in band.spatial])
+            edges += count / terms * (results * store + _LOOP * (terms > 9))
+            code += vectors
+        factor = (1 + _CODE_SIZE * code) * (2 if self._evicts_itself(tiling) else 1)
+        return factor * steps / (1 + self.is_paired(tiling)), edges
+
+    def _evicts_itself(self, tiling: Tiling) -> bool:
+        """Whether one step reads more rows than the L1 set that they share can hold."""
+        rows = (
+            footprint(operand, tiling.tile, self.machine.line)
+            for n, operand in enumerate(self.band.operands)
+            if n and n not in tiling.packed
+        )
+        return sum(row.runs for row in rows if row.gap and row.gap % PAGE == 0) > WAYS
