@@ -61,10 +61,7 @@ def scheduled(nest: LoopNest, schedule: Schedule | None, target: str) -> LoopNes
         return nest
     from tcsched.tune.default import default_nest
 
-    chosen = default_nest(nest.program, host())
-    # A nest made from a Program trusts its subscripts, but the builder's may wait for the sizes.
-    chosen._reads_depend_on_sizes = nest._reads_depend_on_sizes
-    return chosen
+    return default_nest(nest, host())
 
 
 def _check_choices(schedule: Any, target: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 
 from tcsched.errors import ScheduleError
-from tcsched.expr.stage import Program
 from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.nest import LoopNest
 from tcsched.runtime.machine import Machine
@@ -14,10 +13,10 @@ from tcsched.tune.space import schedule_program
 
 
 def nest_for(
-    program: Program, machine: Machine, decisions: Decisions, *, fuse: bool = True
+    unscheduled: LoopNest, machine: Machine, decisions: Decisions, *, fuse: bool = True
 ) -> LoopNest:
     """The point of the space that `decisions` names, proved."""
-    nest = LoopNest(program)
+    nest = unscheduled.copy()
     draft = Draft(nest.tree, machine, decisions)
     try:
         schedule_program(draft, fuse=fuse)
@@ -26,13 +25,13 @@ def nest_for(
     return nest._adopt(draft.history)
 
 
-def default_nest(program: Program, machine: Machine) -> LoopNest:
+def default_nest(unscheduled: LoopNest, machine: Machine) -> LoopNest:
     """A refusal here is a gap in the scheduler, not the user's mistake, so the call goes on."""
     for fuse in (True, False):
         try:
-            return nest_for(program, machine, Decisions(), fuse=fuse)
+            return nest_for(unscheduled, machine, Decisions(), fuse=fuse)
         except ScheduleError as error:
             slower = "without fusion" if fuse else "unscheduled"
             message = f"the default schedule was refused, so this operator runs {slower}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return LoopNest(program)
+    return unscheduled

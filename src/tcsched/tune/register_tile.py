@@ -126,7 +126,7 @@ class TileCosts:
             for operand, (load, extra) in zip(band.operands[1:], costs[1:], strict=True):
                 fetched = operand.taps * math.prod([sizes[axis] for axis in operand.strides])
                 loads, work = loads + fetched * load, work + fetched * extra
-            busy = max(work / 2, loads / 2, (work + loads + 2) / _ISSUE) + 0.06 * loads
+            busy = max(work / 2, loads / 2, (work + loads + 2) / _ISSUE) + 0.1 * loads
             steps += count * max(busy, latency)
             results = math.prod([sizes[n] for n in band.spatial])
             edges += count / terms * (results * store + _LOOP * (terms > 9))
