@@ -23,6 +23,7 @@ def report(tally: Tally, reasons: int) -> None:
     rows = [(name, tried, tally.accepted[name]) for name, tried in sorted(tally.tried.items())]
     for name, tried, accepted in [*rows, ("all", tally.tried.total(), tally.accepted.total())]:
         print(f"{name:18}{tried:8}{accepted:10}{accepted / max(tried, 1):8.0%}")
+    print(f"checks skipped because a proof refused the sizes of the call: {len(tally.late)}")
     kinds: Counter[tuple[str, str]] = Counter()
     seeds = {}
     for seed, name, message in tally.refusals:
@@ -44,14 +45,19 @@ def main() -> int:
     parser.add_argument("--accepted", type=int, default=20_000, help="or accepted steps")
     parser.add_argument("--seconds", type=float, default=math.inf, help="or seconds")
     parser.add_argument("--reasons", type=int, default=0, help="list the commonest refusals")
-    parser.add_argument("--no-native", action="store_true", help="leave out the machine code")
+    parser.add_argument(
+        "--native",
+        choices=["each", "last", "never"],
+        default="each",
+        help="after which steps of a sequence the machine code is checked too",
+    )
     options = parser.parse_args()
     faulthandler.enable()
     tally, failed, deadline = Tally(), [], time.monotonic() + options.seconds
     seed = options.first
     for seed in itertools.islice(itertools.count(options.first), options.seeds):
         try:
-            check_seed(seed, tally, native=not options.no_native)
+            check_seed(seed, tally, options.native)
         except Exception:
             traceback.print_exc(limit=-3)
             failed.append(seed)

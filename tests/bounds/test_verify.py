@@ -226,7 +226,6 @@ FOLDING = replace(CONSUMER, reducer="+")
         (blur(stages=(PRODUCER, FOLDING), windows=[window(Y, [0], [N])]), "Y starts from"),
         (blur(nest(PRODUCER), nest(CONSUMER), nest(FOLDING)), "two different statements"),
         (replace(blur(), order=("Y",)), "T has no turn"),
-        (blur(stages=(CONSUMER,)), "reads T, which nothing writes"),
         (blur(stages=(SHIFTING,)), "that it writes at other points"),
         (blur(local(kind="simd")), "not a kind of loop"),
     ],
@@ -235,6 +234,12 @@ def test_a_malformed_tree_is_refused(root, reason):
     found = verify(root)
     assert found.kind == "structure"
     assert reason in found.reason
+
+
+def test_a_temporary_may_not_be_read_unless_something_writes_it():
+    found = verify(blur(stages=(CONSUMER,)))
+    assert found.kind == "coverage"
+    assert "elements of T that nothing writes" in found.reason
 
 
 def test_names_mean_nothing_to_isl():

@@ -60,11 +60,15 @@ class Array:
 
 @dataclass
 class Case:
-    """An unscheduled nest, its text, and one or two calls: (sizes, inputs, starting outputs)."""
+    """An unscheduled nest, its text, and one or two calls: (sizes, inputs, starting outputs).
+
+    `subscripts` names the inputs that gathers and scatters read.
+    """
 
     nest: tc.LoopNest
     text: str
     calls: list
+    subscripts: set
 
 
 class _Writer:
@@ -98,13 +102,14 @@ class _Writer:
         self.inputs.append(Array(name, dtype, tuple(shape), handle, limit=limit))
         return self.inputs[-1]
 
-    def walk(self, extent, spatial, reduced):
+    def walk(self, extent, spatial, reduced, plain):
         """Adds axes that walk a dimension. Gives a function from their values to subscripts."""
         kinds = ["same"] * 6 + ["reduce"] * 3 + ["reverse", "stride", "repeat", "pad"]
         if self.at_least(extent, 1):
             kinds += ["gather", "clamp", "wrap", "fixed"]
         if self.at_least(extent, 2):
             kinds += ["stencil"] * 3 + ["window"] * 2
+        kinds = ["same"] * 4 + ["reduce"] if plain else kinds
         kind, s, r = self.rng.choice(kinds), len(spatial), len(reduced)
         if kind == "reduce":
             reduced.append(extent)
@@ -174,7 +179,8 @@ class _Writer:
                 source = rng.choice(self.tensors + self.tensors[-1:] * 3)
             else:
                 source = self.new_input([self.extent() for _ in range(rng.choice([1, 2, 2, 2, 3]))])
-            walks = [self.walk(extent, spatial, reduced) for extent in source.shape]
+            plain = rng.random() < 0.35
+            walks = [self.walk(extent, spatial, reduced, plain) for extent in source.shape]
             spatial += [self.extent()] if rng.random() < 0.6 - 0.25 * len(spatial) else []
             reduced += [self.extent()] if rng.random() < 0.1 else []
             if self.most(spatial + reduced) <= MAX_POINTS:
@@ -204,7 +210,7 @@ class _Writer:
                         read = ops.where(inside, read, ops.cast(source.dtype, 1))
                 reads.append((source, read))
             axes = list(zip(i, (*shape, *reduced), strict=True))
-            reads += [self.side_read(axes) for _ in range(rng.choice([0, 1, 1, 2]))]
+            reads += [self.side_read(axes) for _ in range(rng.choice([0, 0, 1, 1, 2]))]
             if axes and rng.random() < 0.2:
                 reads.append((Array("", "int32", (), None, 40), rng.choice(i)))
             if self.in_text:  # TC refuses an index that has a range and no use
@@ -304,4 +310,4 @@ def draw_case(rng):
         )
         for sizes in writer.sizes
     ]
-    return Case(nest, text, calls)
+    return Case(nest, text, calls, {name for name, limit in limits.items() if limit is not None})

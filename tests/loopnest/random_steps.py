@@ -2,7 +2,9 @@
 
 import inspect
 import random
+import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +18,7 @@ from tcsched.loopnest.schedule import PRIMITIVES, Step
 from tests.loopnest.random_programs import draw_case
 
 NONSENSE = [0, -2, 2**40, "", "nothing", "A.nothing", None, (), (0, 0), ((0, 0),), 1.5, True]
+FAVOURED = ["compute_at", "compute_at", "fuse_consumer", "store_at", "rfactor", "reorder"]
 GUARD_BYTES, GUARD = 256, 0x5A
 MAX_LEAVES = 24  # past this a sequence ends, since tails double the nest
 
@@ -36,13 +39,21 @@ def _arguments(rng, tree, name):
         places = [None, *loops[: next(depth for depth, buffer in stored if buffer == tensor)]]
     if name == "rfactor":
         places = [loop.name for loop in path if loop.var not in leaf.write.variables]
+    if name == "fuse_consumer":
+        places = [loop.name for loop in path if loop.var in leaf.write.variables]
     groups = [loops[n : n + size] for size in (2, 2, 3) for n in range(len(loops) - size + 1)]
     if name == "reorder":
         groups = [rng.sample(loops, len(group)) for group in groups]
     pair = rng.choice([group[:2] for group in groups] or [[]])
     dims = list(range(0 if tensor is None else len(tensor.shape)))
     blocks = [(dim, rng.choice([2, 3, 4])) for dim in dims[-1:]]
-    readers = [x.stage for _, x in every if any(load.buffer == target for load in x.reads)]
+    inside = {x.stage.name for other, x in every if other[:1] == path[:1]}
+    readers = [
+        x.stage
+        for _, x in every
+        if x.stage.name not in inside
+        and any(y.buffer == target and all(type(i) is tc.Var for i in y.indices) for y in x.reads)
+    ]
     consumers = [rng.choice([stage.target.name] * 3 + [stage.name]) for stage in readers]
     factors = [1, 2, 2, 2, 3, 3, 4, 4, 5, 8, 16]
     return {
@@ -65,7 +76,7 @@ def _arguments(rng, tree, name):
 def draw_step(rng, tree):
     """A call of a registered primitive: mostly a likely one, and at times nonsense."""
     for _ in range(20):
-        name = rng.choice(sorted(PRIMITIVES))
+        name = rng.choice(sorted(PRIMITIVES) + FAVOURED)
         _, *parameters = inspect.signature(PRIMITIVES[name]).parameters.values()
         wanted = [p for p in parameters if p.kind is not p.KEYWORD_ONLY or rng.random() < 0.3]
         for _ in range(4):
@@ -121,7 +132,9 @@ def compiled(kernel, call):
         arrays.append(blocks[-1][GUARD_BYTES:-GUARD_BYTES].view(array.dtype).reshape(array.shape))
         arrays[-1][...] = array
     given, outputs = arrays[: len(inputs)], arrays[len(inputs) :]
-    kernel(*given, outputs=outputs, **{var.name: value for var, value in sizes.items()})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has no value before its first")
+        kernel(*given, outputs=outputs, **{var.name: value for var, value in sizes.items()})
     for block in blocks:
         assert (block[:GUARD_BYTES] == GUARD).all() and (block[-GUARD_BYTES:] == GUARD).all()
     assert_same(given, inputs, "the inputs")
@@ -135,15 +148,19 @@ def assert_same(found, expected, what):
 
 @dataclass
 class Tally:
-    """Steps by primitive. `refusals` has each refused step's message."""
+    """Steps by primitive. `refusals` has the messages of steps, and `late` those of calls."""
 
     tried: Counter = field(default_factory=Counter)
     accepted: Counter = field(default_factory=Counter)
     refusals: list = field(default_factory=list)
+    late: list = field(default_factory=list)
 
 
-def check_seed(seed, tally, *, native=True):
-    """Takes random steps on a random program, and checks the nest after each of them."""
+def check_seed(seed, tally, native="each"):
+    """Takes random steps on a random program, and checks the nest after each of them.
+
+    `native` says when machine code is checked too: after "each" step, the "last" one, or "never".
+    """
     rng = random.Random(seed)
     case = draw_case(rng)
     nest, program = case.nest.copy(), case.nest.program
@@ -161,8 +178,13 @@ def check_seed(seed, tally, *, native=True):
                 assert (nest.tree, nest.schedule) == before, "a refused step changed the nest"
                 tally.refusals.append((seed, step.name, str(error)))
                 continue
-            _check_nest(nest, case.calls, expected, native)
+            _check_statements(nest, case.calls, expected, tally)
+            if native == "each":
+                _check_machine_code(nest, case.calls, expected, tally)
             tally.accepted[step.name] += 1
+        if native == "last" and nest.schedule.steps:
+            _check_machine_code(nest, case.calls, expected, tally)
+        _check_bad_subscripts(nest, case, expected, tally)
         restored = tc.Schedule.from_json(nest.schedule.to_json())
         assert restored == nest.schedule
         assert case.nest.copy().apply(restored).tree == nest.tree, "the replay differs"
@@ -172,16 +194,40 @@ def check_seed(seed, tally, *, native=True):
         raise
 
 
-def _check_nest(nest, calls, expected, native):
-    program, printed, lowered = nest.program, nest.root_stmt, nest.lower().body
-    str(printed)
-    kernel = tc.build(nest) if native else None
+def _allowed(nest, calls, expected, tally):
+    """The calls and their results, less those that a proof which waited for the sizes refuses."""
     for call, wanted in zip(calls, expected, strict=True):
         try:
             nest.check_sizes(call[0])
-        except tc.ScheduleError:
-            continue  # a proof that had to wait for the sizes may refuse them
+        except tc.ScheduleError as error:
+            tally.late.append(str(error))
+            continue
+        yield call, wanted
+
+
+def _check_statements(nest, calls, expected, tally):
+    program, printed, lowered = nest.program, nest.root_stmt, nest.lower().body
+    assert str(printed) or not leaves(nest.tree.body)
+    for call, wanted in _allowed(nest, calls, expected, tally):
         assert_same(evaluated(program, printed, call), wanted, "root_stmt")
         assert_same(evaluated(program, lowered, call), wanted, "lower()")
-        if kernel is not None:
-            assert_same(compiled(kernel, call), wanted, "machine code")
+
+
+def _check_machine_code(nest, calls, expected, tally):
+    kernel = tc.build(nest)
+    for call, wanted in _allowed(nest, calls, expected, tally):
+        assert_same(compiled(kernel, call), wanted, "machine code")
+
+
+def _check_bad_subscripts(nest, case, expected, tally):
+    """A subscript that is out of range raises IndexError, unless the result does not need it."""
+    program = nest.program
+    for (sizes, inputs, start), wanted in _allowed(nest, case.calls, expected, tally):
+        bad = [
+            np.full_like(array, 255) if buffer.name in case.subscripts else array
+            for buffer, array in zip(program.inputs, inputs, strict=True)
+        ]
+        if case.subscripts:
+            with suppress(IndexError):
+                found = evaluated(program, nest.lower().body, (sizes, bad, start))
+                assert_same(found, wanted, "with bad subscripts")

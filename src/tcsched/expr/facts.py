@@ -194,10 +194,10 @@ class Facts:
                     self._given(condition).simplify(then),
                     self._given(arith.unary("!", condition)).simplify(otherwise),
                 )
-            case Binary("&&" | "||" as op, left, right):
+            case Binary("&&" | "||" as lazy, left, right):
                 left = self.simplify(left)
-                reached = left if op == "&&" else arith.unary("!", left)
-                return arith.binary(op, left, self._given(reached).simplify(right))
+                reached = left if lazy == "&&" else arith.unary("!", left)
+                return arith.binary(lazy, left, self._given(reached).simplify(right))
         expr = map_children(expr, self.simplify)
         match expr:
             case Affine():

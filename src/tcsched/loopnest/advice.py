@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 from tcsched.expr.tree import Tree, leaves
@@ -24,8 +24,8 @@ _LOOP_ARGUMENT = {
     "cache_write": 1,
 }
 _GENERAL = {
-    "race": "keep that loop serial, or use a loop whose iterations write different elements.",
-    "vector": "keep that loop serial, or use a loop whose iterations write different elements.",
+    "race": "keep the loop serial, or use one whose iterations write different elements.",
+    "vector": "keep the loop serial, or use one whose iterations write different elements.",
     "ring": "leave out store_at, or store the tensor at a loop further in.",
     "effort": "use fewer levels of fuse and split on one loop.",
     "unsupported": "take this step before fusing loops whose extents are symbolic.",
@@ -33,13 +33,25 @@ _GENERAL = {
 
 
 def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
+    """The `fix` of a refusal that came without one. It is empty if none is known."""
     if not isinstance(refusal, Disproved):
         return ""
-    kind = refusal.violation.kind
+    kind, tensor = refusal.violation.kind, refusal.violation.tensor
+    tree = trail[-1][1] if trail else start
     if kind == "effort":
         return _GENERAL[kind]
+    if kind in ("race", "vector", "ring") and any(
+        other.name == "store_at" and other.args[:1] == (tensor,)
+        for other in (step, *(earlier for earlier, _ in trail))
+    ):
+        return (
+            f"a window slides only along serial loops, so store {tensor!r} at the parallel or "
+            "vector loop, or inside it; split a loop to have both."
+            if kind != "ring" or step.name in ("parallel", "vectorize")
+            else _GENERAL[kind]
+        )
 
-    def works(steps: Sequence[Step]) -> bool:
+    def works(*steps: Step) -> bool:
         longer = trail
         try:
             for other in steps:
@@ -48,15 +60,19 @@ def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
             return False
         return True
 
-    others = islice(_at_other_loops(trail[-1][1] if trail else start, step), _MAX_TRIALS)
-    fixes = [f"use {other}" for other in islice((x for x in others if works([x])), 1)]
-    if step.name in ("parallel", "vectorize") and works(
-        [first := Step("rfactor", step.args), step]
-    ):
+    others = [*islice(_at_other_loops(tree, step), _MAX_TRIALS), *_other_way(tree, step, tensor)]
+    fixes = [f"use {other}" for other in islice(filter(works, others), 1)]
+    if step.name in ("parallel", "vectorize") and works(first := Step("rfactor", step.args), step):
         fixes.append(f"call {first} first to get private partial results")
-    if fixes:
-        return ", or ".join(fixes) + "."
-    return _GENERAL.get(kind, "leave this step out, or change the loops around it first.")
+    return ", or ".join(fixes) + "." if fixes else _GENERAL.get(kind, "")
+
+
+def _other_way(tree: Tree, step: Step, tensor: str | None) -> list[Step]:
+    """In place of moving a consumer to its producer, moving the producer to the consumer."""
+    if step.name != "fuse_consumer":
+        return []
+    paths = [path for path, leaf in leaves(tree.body) if leaf.stage.target.name == step.args[0]]
+    return [Step("compute_at", (tensor, loop.name)) for path in paths[-1:] for loop in path[:1]]
 
 
 def _at_other_loops(tree: Tree, step: Step) -> Iterator[Step]:

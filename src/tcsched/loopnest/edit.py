@@ -187,6 +187,22 @@ def map_leaves(
     return tuple(result)
 
 
+def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
+    """Changes what the leaves compute. Every loop and window stays."""
+    return tuple(
+        replace(item, stage=change(item.stage))
+        if isinstance(item, Leaf)
+        else replace(item, body=map_stages(item.body, change))
+        for item in items
+    )
+
+
+def stored_inside(items: Iterable[Item], buffer: Buffer) -> Loop | None:
+    """A loop among or within `items` that has storage of its own for `buffer`."""
+    homes = (loop for _, loop in loops(items) if any(w.buffer == buffer for w in loop.windows))
+    return next(homes, None)
+
+
 def live_windows(windows: tuple[Window, ...], body: Items) -> tuple[Window, ...]:
     """The windows that some leaf writes, other than through a window further in."""
     return tuple(w for w in windows if writers(body, w.buffer))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -51,12 +51,30 @@ def perform(tree: Tree, step: Step) -> Tree:
 def take(start: Tree, trail: Trail, step: Step) -> Trail:
     """The trail with one more step, proved. Raises a Refusal if there is no way to take it."""
     try:
-        return _extended(start, trail, step)
+        direct = _extended(start, trail, step)
     except Refusal as refusal:
-        if step.name in _RESHAPING + _PLACING:
-            with suppress(Refusal):
-                return _replayed(start, trail, step, refusal)
+        if step.name in _RESHAPING + _PLACING and (
+            replayed := _replayed(start, trail, step, refusal.blames)
+        ):
+            return replayed
         raise
+    if step.name not in _RESHAPING:
+        return direct
+    return _replayed(start, trail, step, _left_behind(start, direct)) or direct
+
+
+def _left_behind(start: Tree, trail: Trail) -> set[str]:
+    """The tensors that were placed at a loop which the last step has moved."""
+    (step, after), before = trail[-1], _last(start, trail[:-1])
+    placed = (other.args for other, _ in trail if other.name in _PLACING and not other.options)
+    names = {tensor for tensor, loop in placed if loop in step.args}
+    if step.name == "reorder":
+        old, new = (
+            {(window.buffer.name, x.name) for _, x in loops(tree.body) for window in x.windows}
+            for tree in (before, after)
+        )
+        names |= {tensor for tensor, _ in old - new}
+    return names
 
 
 def _last(start: Tree, trail: Trail) -> Tree:
@@ -69,27 +87,24 @@ def _extended(start: Tree, trail: Trail, step: Step) -> Trail:
     return (*trail, (step, tree))
 
 
-def _replayed(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> Trail:
-    """Takes `step` before the steps that `refusal` blames, and those steps again after it."""
-    blamed: set[str] = set()
-    while not blamed.issuperset(refusal.blames):
-        blamed.update(refusal.blames)
-        kept, waiting = _without(start, trail, blamed)
-        if not waiting:
-            break
-        try:
-            result = _extended(start, kept, step)
-        except Refusal as again:
-            refusal = again
-            continue
+def _replayed(start: Tree, trail: Trail, step: Step, blames: Set[str]) -> Trail | None:
+    """Takes `step` before the steps that are blamed, and those again after it, if that works."""
+    kept, waiting = _without(start, trail, blames) if blames else (trail, [])
+    if not waiting:
+        return None
+    try:
+        result = _extended(start, kept, step)
+    except Refusal as refusal:
+        more = refusal.blames - blames
+        return _replayed(start, trail, step, more | blames) if more else None
+    try:
         for other in _following(waiting, _last(start, kept), step):
             # A second compute_at of one tensor takes the place of the first.
             if not (step.name == other.name == "compute_at" and step.args[0] == other.args[0]):
                 result = _extended(start, result, other)
-        if _keeps_statements(_last(start, trail), result[-1][1], step):
-            return result
-        break
-    raise refusal
+    except Refusal:
+        return None
+    return result if _keeps_statements(_last(start, trail), result[-1][1], step) else None
 
 
 def _without(start: Tree, trail: Trail, blamed: Iterable[str]) -> tuple[Trail, list[Step]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import groupby
 
 from tcsched.expr import arith
@@ -126,6 +127,7 @@ class Lowering:
         )
 
 
+@lru_cache(maxsize=4)
 def lower(tree: Tree) -> Function:
     """The statements that the evaluator and the emitters run."""
     return Function(tree.inputs, tree.outputs, Lowering(tree, for_running=True).statement())

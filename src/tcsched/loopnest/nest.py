@@ -28,6 +28,7 @@ from tcsched.loopnest.primitives import (
     caching,
     consumers,
     inline,
+    partials,
     placement,
     sliding,
 )
@@ -109,7 +110,7 @@ class LoopNest:
     fuse_consumer = primitive(consumers.fuse_consumer)
     cache_read = primitive(caching.cache_read)
     cache_write = primitive(accumulators.cache_write)
-    rfactor = primitive(accumulators.rfactor)
+    rfactor = primitive(partials.rfactor)
 
     @property
     def program(self) -> Program:

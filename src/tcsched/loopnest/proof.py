@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tcsched.bounds.verify import Violation, verify
@@ -11,6 +12,7 @@ from tcsched.expr.tree import Item, Leaf, Tree, leaves, loops
 from tcsched.loopnest.edit import Refusal, window_names
 
 MAX_UNROLLED, MAX_DEPTH, MAX_LEAVES = 4096, 64, 4096
+MAX_ITERATIONS = 2**62  # which also keeps the coefficients of every index within 64 bits
 
 
 class Disproved(Refusal):
@@ -34,6 +36,8 @@ def _check_form(tree: Tree) -> None:
     for path, loop in loops(tree.body):
         if len(path) >= MAX_DEPTH:
             raise Refusal(f"the nest would be more than {MAX_DEPTH} loops deep.")
+        if math.prod(arith.constant(x.extent) or 1 for x in (*path, loop)) > MAX_ITERATIONS:
+            raise Refusal(f"{loop.name!r} would have more than 2**62 iterations in all.")
         if loop.kind == "unrolled" and arith.constant(loop.extent) is None:
             raise Refusal(
                 f"{loop.name!r} has {loop.extent} iterations, which is not a constant.",

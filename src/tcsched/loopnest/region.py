@@ -12,7 +12,7 @@ from itertools import permutations
 from tcsched.expr import arith
 from tcsched.expr.facts import Bound, Facts
 from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
-from tcsched.expr.traverse import loads, substitute
+from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.tree import Item, Leaf, Path, Tree, Window, leaves
 from tcsched.loopnest.edit import facts_at
 
@@ -59,7 +59,8 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         if isinstance(index, Checked):
             index, fewest = index.index, 2  # a dimension of 1 is not stored, nor then checked
         low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
-        if low is None or high is None or loads(index):
+        is_plain = not any(isinstance(part, Load | Checked) for part in walk(index))
+        if low is None or high is None or not is_plain:
             return whole
         indices.append((facts.assume(*site.leaf.guard), index))
         lows.append(low)

@@ -52,9 +52,17 @@ def cache_read(
         raise Refusal(
             f"nothing {'in the nest' if loop is None else 'in this loop'} reads {tensor!r}."
         )
-    first, *_, last = sorted(map(tree.order.index, [*readers, *readers]))
+    if home := edit.stored_inside((item for body in bodies for item in body), buffer):
+        raise Refusal(
+            f"{tensor!r} exists only inside {home.name!r}.", "name that loop, or one inside it."
+        )
+    ranks = [tree.order.index(name) for name in readers]
+    first, last = min(ranks), max(ranks)
     if any(stage.target == buffer for stage in edit.stages_of(tree)[first:last]):
-        raise Refusal(f"{tensor!r} is updated between these reads of it.", "pass consumer=.")
+        raise Refusal(
+            f"{tensor!r} is updated between these reads of it.",
+            "name a loop, or a consumer, that has only one of them.",
+        )
     labels = _labels(readers[tree.order[first]], buffer)
     axes = tuple(
         Axis(Var(f"{cache.name}.{label}"), arith.ZERO, extent)

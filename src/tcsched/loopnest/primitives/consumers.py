@@ -102,8 +102,7 @@ def _check_unscheduled(tree: Tree, consumer: Stage, loop: str) -> None:
     paths = [path for path, leaf in leaves(tree.body) if _is(consumer)(leaf)]
     own = [outer for path in paths for outer in path if outer.var not in around]
     plain = [x for x in own if x.kind == "serial" and not x.windows and not x.prefetches]
-    ranks = [short_name(axis.var) for axis in consumer.axes]
-    in_order = [short_name(x.var) for x in own] == ranks
+    in_order = [short_name(x.var) for x in own] == [short_name(a.var) for a in consumer.axes]
     if len(paths) > 1 or plain != own or not in_order:
         raise Refusal(
             f"the loops of {consumer.name!r} have been scheduled, and this step replaces them.",

@@ -21,8 +21,9 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     sources = {load.buffer for load in loads(stage.value)}
 
     def expanded(item: Node) -> Node:
-        is_read = isinstance(item, Load) and item.buffer == stage.target
-        return _value_at(stage, item) if is_read and isinstance(item, Load) else item
+        if isinstance(item, Load) and item.buffer == stage.target:
+            return _value_at(stage, item)
+        return item
 
     def inlined(_: Path, leaf: Leaf) -> Leaf | None:
         old = leaf.stage

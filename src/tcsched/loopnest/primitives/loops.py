@@ -17,8 +17,8 @@ from tcsched.loopnest.edit import (
     find_tensor,
     loop_names,
     merge_copies,
-    owner_depth,
     rebind,
+    stored_inside,
     tidy,
     unused,
     update_loops,
@@ -171,7 +171,7 @@ def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
         for window in loop.windows:
             return Refusal(
                 f"{window.buffer.name!r} is stored at {loop.name!r}, between these loops.",
-                "reshape the loops first, and place tensors in them afterwards.",
+                f"name only loops inside {loop.name!r}, or leave out the step that put it there.",
                 blames=[other.buffer.name for other in loop.windows],
             )
     return None
@@ -204,7 +204,8 @@ def fuse(tree: Tree, *loops: str) -> Tree:
         names = [loop.name for loop in path]
         if tuple(names[names.index(loops[0]) :][: len(loops)]) != loops:
             raise Refusal(
-                f"these loops are not directly nested in this order; the nest is {', '.join(names)}.",
+                "these loops are not directly nested in this order; "
+                f"the nest is {', '.join(names)}.",
                 "reorder them first.",
             )
         if refusal := _pinned(path, loops):
@@ -218,7 +219,10 @@ def fuse(tree: Tree, *loops: str) -> Tree:
         parts = chain[-len(loops) :]
         kinds = {loop.kind for loop in parts} - {"serial"}
         if len(kinds) > 1:
-            raise Refusal(f"one loop is {min(kinds)} and another {max(kinds)}.", "fuse them first.")
+            raise Refusal(
+                f"one loop is {min(kinds)} and another {max(kinds)}.",
+                "fuse them first.",
+            )
         values: dict[Var, Expr] = {}
         rest: Expr = var
         for loop in reversed(parts[1:]):
@@ -274,8 +278,8 @@ def prefetch(tree: Tree, tensor: str, loop: str, distance: int = 1) -> Tree:
     sites = [site for _, old in find_loop(tree, loop) for site in read_sites(old.body, buffer)]
     if not sites:
         raise Refusal(f"nothing in this loop reads {tensor!r}.")
-    if any(owner_depth((x,), buffer) for _, old in find_loop(tree, loop) for _, x in loops([old])):
-        raise Refusal(f"{tensor!r} is stored anew in each iteration of this loop.")
+    if home := stored_inside((old for _, old in find_loop(tree, loop)), buffer):
+        raise Refusal(f"{tensor!r} is stored anew in each iteration of {home.name!r}.")
     if not all(can_prefetch(tree, site.access) for site in sites):
         raise Refusal(f"the subscripts of {tensor!r} cannot be worked out ahead of time.")
 

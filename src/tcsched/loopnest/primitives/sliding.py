@@ -79,8 +79,10 @@ def _slide(
             fresh.append(arith.any_of(new))
         if len(moving) == 1 and loop.kind not in ("parallel", "vector"):
             ((dim, step),) = moving.items()
-            if ring != (way := (dim, 1 if step > 0 else -1)):
-                ring, turn = way, extent[dim]
+            way = dim, 1 if step > 0 else -1
+            # Going on along the same dimension, the ring keeps what two iterations share.
+            turn = arith.maximum(turn, extent[dim] - abs(step)) if way == ring else extent[dim]
+            ring = way
         elif loop.extent != arith.ONE:
             ring = None
         origin = [substitute(start, {loop.var: arith.ZERO}) for start in origin]

@@ -1,0 +1,229 @@
+"""The primitive that gives a reduction partial results, which `cache_write` builds on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr, Load, Var
+from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.loopnest import edit, region
+from tcsched.loopnest.edit import Items, Refusal
+
+
+def rfactor(tree: Tree, loop: str) -> Tree:
+    """Gives each iteration of a reduction loop its own partial result, in `<tensor>_partial`.
+
+    The loop can then run in parallel or in vector lanes. A new statement (`<tensor>#2`, or the next
+    free number) combines the partial results.
+    """
+    edit.find_loop(tree, loop)
+    stages = {
+        leaf.stage.name: leaf.stage
+        for path, leaf in leaves(tree.body)
+        if leaf.stage.reducer and Var(loop) in dict(Walk.of(path, leaf).loops)
+    }
+    if not stages:
+        raise Refusal(
+            "this is not a loop of a reduction.", "it can be parallel or vector as it is."
+        )
+    for stage in stages.values():
+        if stage.is_scatter:
+            raise Refusal(f"{stage.name!r} is a scatter, which may write any element.")
+        tree = factor(tree, stage, (loop,), None, "partial")
+    return tree
+
+
+def depth_of(path: Path, loop: str) -> int:
+    """How many loops of `path` lead down to `loop` and include it; 0 if it is not there."""
+    return next((depth for depth, outer in enumerate(path, 1) if outer.name == loop), 0)
+
+
+def homes_of(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
+    """Where the stages get an accumulator: at `loop`, and if they have a tail, around that."""
+    paths = (path for path, leaf in leaves(tree.body) if leaf.stage.name in stages)
+    return [loop] if all(depth_of(path, loop) for path in paths) else edit.scopes_around(tree, loop)
+
+
+def accumulator(tree: Tree, path: Path, sites: list[region.Site]) -> Window:
+    """A window for these writes, laid out in the order of their loops."""
+    window = region.window_for(tree, path, sites)
+    return replace(window, layout=region.loop_order_layout(sites[0]))
+
+
+def spatial_axes(stage: Stage) -> list[Axis]:
+    """The axis of each dimension of the target, for a stage that is no scatter."""
+    by_var: dict[Expr, Axis] = {axis.var: axis for axis in stage.axes}
+    return [by_var[index] for index in stage.indices]
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How a leaf walks its stage's reduction axes. A tail walks them in another way."""
+
+    loops: tuple[tuple[Var, Expr], ...]
+    point: tuple[Expr, ...]
+    guard: frozenset[Expr]
+
+    @staticmethod
+    def of(path: Path, leaf: Leaf) -> Walk:
+        point = tuple(leaf.bind(axis.var) for axis in leaf.stage.reduction_axes)
+        used = frozenset().union(*(index.variables for index in point))
+        others = {loop.var for loop in path} - used
+        guard = (g for g in leaf.guard if g.variables & used and not g.variables & others)
+        loops = tuple((loop.var, loop.extent) for loop in path if loop.var in used)
+        return Walk(loops, point, frozenset(guard))
+
+    def stage(self, old: Stage, name: str) -> Stage:
+        """`old` with this walk's loops as its reduction axes."""
+        spatial = spatial_axes(old)
+        labels: list[str] = []
+        for var in (*(axis.var for axis in spatial), *(var for var, _ in self.loops)):
+            labels.append(edit.unused(short_name(var), labels))
+        fresh = [Var(f"{name}.{label}") for label in labels]
+        left, right = fresh[: len(spatial)], fresh[len(spatial) :]
+        of_loop: dict[Var, Expr] = dict(zip(dict(self.loops), right, strict=True))
+        values: dict[Var, Expr] = dict(zip((axis.var for axis in spatial), left, strict=True))
+        for axis, index in zip(old.reduction_axes, self.point, strict=True):
+            values[axis.var] = substitute(index, of_loop)
+        condition = [substitute(g, of_loop) for g in sorted(self.guard, key=repr)]
+        condition += [substitute(c, values) for c in old.condition]
+        axes = [replace(axis, var=var) for axis, var in zip(spatial, left, strict=True)]
+        axes += [Axis(v, arith.ZERO, n) for v, (_, n) in zip(right, self.loops, strict=True)]
+        value, kept = substitute(old.value, values), tuple(dict.fromkeys(condition))
+        return Stage(name, old.target, tuple(axes), tuple(left), value, old.reducer, kept)
+
+
+def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suffix: str) -> Tree:
+    """Makes the `kept` reduction loops dimensions of a partial result that lives at loop `at`."""
+    names: dict[Walk, str] = {}
+    for path, leaf in leaves(tree.body):
+        if leaf.stage.name != stage.name or (walk := Walk.of(path, leaf)) in names:
+            continue
+        if mixed := [var.name for var, _ in walk.loops if var in leaf.write.variables]:
+            raise Refusal(
+                f"{mixed[0]!r} runs over both the elements and the terms of {stage.name!r}.",
+                "take this step before fusing those loops.",
+            )
+        name = stage.name
+        if names:  # a tail becomes a statement of its own
+            name = edit.new_stage_name(tree, stage.target.name)
+            tree = edit.insert_stages(tree, [*names.values()][-1], name)
+        names[walk] = name
+
+    def over_loops(path: Path, leaf: Leaf) -> Leaf:
+        if leaf.stage.name != stage.name:
+            return leaf
+        walk = Walk.of(path, leaf)
+        point = (*leaf.write.indices, *dict(walk.loops))
+        return Leaf(walk.stage(leaf.stage, names[walk]), point, leaf.guard)
+
+    tree = replace(tree, body=edit.map_leaves(tree.body, over_loops))
+    for name in names.values():
+        paths = [path for path, leaf in leaves(tree.body) if leaf.stage.name == name]
+        if any(depth_of(path, at or kept[0]) for path in paths):
+            tree = _make_partial(tree, name, kept, at, suffix)
+    return tree
+
+
+def _make_partial(
+    tree: Tree, name: str, kept: tuple[str, ...], at: str | None, suffix: str
+) -> Tree:
+    model = next(leaf for _, leaf in leaves(tree.body) if leaf.stage.name == name)
+    old, rank = model.stage, len(model.stage.indices)
+    assert old.reducer is not None
+    reducing = {index for index in model.point[rank:] if isinstance(index, Var)}
+    private = set(map(Var, kept))
+    extra = [n for n, index in enumerate(model.point) if n >= rank and index in private]
+    places = [*range(rank), *extra]
+    axes = tuple(old.axes[n] for n in places)
+    indices = tuple(axis.var for axis in axes)
+    shape = (*old.target.shape, *(old.axes[n].stop for n in extra))
+    tensor = old.target.name
+    partial = Buffer(edit.new_tensor_name(tree, f"{tensor}_{suffix}"), old.target.dtype, shape)
+    summed = {axis.var for axis in old.axes} - set(indices)
+    condition = tuple(c for c in old.condition if not c.variables & summed)
+    start = Stage(
+        f"{partial.name}#init",
+        partial,
+        axes,
+        indices,
+        arith.neutral(old.reducer, partial.dtype),
+        condition=condition,
+    )
+    total = Stage(
+        edit.new_stage_name(tree, tensor),
+        old.target,
+        axes,
+        old.indices,
+        Load(partial, indices),
+        old.reducer,
+        condition,
+    )
+    dropped = reducing - private
+
+    def twin(stage: Stage) -> Callable[[Leaf], Leaf | None]:
+        def make(leaf: Leaf) -> Leaf | None:
+            if leaf.stage.name != name:
+                return None
+            guard = tuple(g for g in leaf.guard if not g.variables & dropped)
+            return Leaf(stage, tuple(leaf.point[n] for n in places), guard)
+
+        return make
+
+    def retarget(_: Path, leaf: Leaf) -> Leaf:
+        if leaf.stage.name != name:
+            return leaf
+        return replace(leaf, stage=replace(leaf.stage, target=partial, indices=indices))
+
+    def pending(leaf: Leaf) -> bool:
+        return leaf.stage.name == name and leaf.stage.target != partial
+
+    def wrap(around: Path, body: Items) -> tuple[Items, list[Window]]:
+        """Puts the starting value and the combining statement around the reduction."""
+        mine = [
+            n
+            for n, item in enumerate(body)
+            if (at is not None or (isinstance(item, Loop) and item.var in reducing))
+            and edit.contains(item, pending)
+        ]
+        if not mine:
+            return body, []
+        low, high = mine[0], mine[-1] + 1
+        middle = edit.map_leaves(body[low:high], retarget)
+        folds = edit.map_leaves(edit.keep_leaves(body[low:high], pending), retarget)
+        before = edit.mirror(folds, twin(start))
+        after = _serial(edit.mirror(folds, twin(total)), reducing)
+        after = edit.relabel(tree, after, total.name, lambda _: True)
+        window = accumulator(tree, around, region.write_sites(folds + before, partial))
+        return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [window]
+
+    if at is not None:
+        homes = homes_of(tree, at, {name})
+    else:
+        paths = [p for p, leaf in leaves(tree.body) if leaf.stage.name == name]
+        outside = [p[: next(n for n, x in enumerate(p) if x.var in reducing)] for p in paths]
+        homes = list(dict.fromkeys(p[-1].name if p else None for p in outside))
+    changed = tree
+    for home in homes:
+        changed = edit.update_scope(changed, home, wrap)
+    position = tree.order.index(name)
+    order = (*tree.order[:position], start.name, name, total.name, *tree.order[position + 1 :])
+    return replace(changed, order=order)
+
+
+def _serial(items: Items, reducing: set[Var]) -> Items:
+    """Takes the threads off the loops that the combining statement reduces over."""
+    return tuple(
+        replace(
+            item,
+            body=_serial(item.body, reducing),
+            kind="serial" if item.kind == "parallel" and item.var in reducing else item.kind,
+        )
+        if isinstance(item, Loop)
+        else item
+        for item in items
+    )
