@@ -1,0 +1,60 @@
+"""Runs the manual: each ```python block, whose output must equal a ```text block just after it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tcsched as tc
+from tcsched.loopnest.schedule import PRIMITIVES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SCRIPTS = sorted(ROOT.glob("examples/*.py"))
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n*```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+
+
+def text_of(name):
+    return (ROOT / name).read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_the_code_of_a_page_runs_and_prints_what_is_shown(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = text_of(page), {}
+    for block in BLOCK.finditer(text):
+        code, shown = block.groups()
+        padding = "\n" * text.count("\n", 0, block.start(1))  # so a traceback has the page's lines
+        exec(compile(padding + code, page, "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert shown is None or printed == shown, f"{page.name}, line {len(padding)}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_to_files(page):
+    links = re.findall(
+        r"\]\((?!http)([^)#\s]+)", re.sub(r"```.*?```", "", text_of(page), flags=re.S)
+    )
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_an_example_runs(script, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-W", "error", script], cwd=tmp_path, capture_output=True, timeout=300
+    )
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    assert b"NumPy" in done.stdout or script.name == "timing.py"
+
+
+def test_the_manual_is_complete():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in text_of(PAGES[0])] == []
+    assert [name for name in tc.__all__ if f"`{name}" not in text_of("docs/api.md")] == []
+    assert [name for name in PRIMITIVES if f".{name}(" not in text_of("docs/primitives.md")] == []
+
+
+def test_ci_runs_the_test_command_of_the_readme():
+    (command,) = re.findall(r"^python3 -m venv .*pytest.*$", text_of("README.md"), re.MULTILINE)
+    assert command in text_of(".ci/run")
