@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from tcsched.expr.traverse import loads
 _MAX_CELLS, _MAX_SUMS = 40, 16
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Cell:
     """`count` consecutive elements from `base + offset`, in a vector of `width`, or 0: a scalar."""
 
     base: Expr

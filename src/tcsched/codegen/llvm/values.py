@@ -123,7 +123,8 @@ class Values:
             case Compare(op, left, right):
                 if (short := self._short_index(left)) is not None and right == arith.ZERO:
                     return short.compare(op, 0)
-                return scalars.compare(op, *self.operands(left, right), left.dtype)
+                a, b = self.operands(left, right)
+                return scalars.compare(op, a, b, left.dtype)
             case Unary(op, operand):
                 value = self.value(operand)
                 return (
