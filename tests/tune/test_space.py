@@ -18,7 +18,9 @@ def check_random_program(seed):
     rng = random.Random(seed)
     with pytest.MonkeyPatch.context() as patch:
         if seed % 4:
-            patch.setattr(random_programs, "SIZES", [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300, 2100])
+            patch.setattr(
+                random_programs, "SIZES", [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300, 2100]
+            )
             patch.setattr(random_programs, "MAX_POINTS", 400_000)
         case = random_programs.draw_case(rng)
     machine = rng.choice(list(MACHINES))
@@ -72,3 +74,21 @@ def test_decisions_move_to_another_size():
     a, b = rng.integers(-9, 9, (37, 301)).astype("f4"), rng.integers(-9, 9, (301, 91)).astype("f4")
     nest = nest_for(MATMUL.loop_nest(a, b), machine, Decisions(first.taken))
     np.testing.assert_array_equal(tc.build(nest)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_reset_after_an_earlier_statement_is_no_epilogue(machine):
+    op = tc.define("def f(float(M,N) X) -> Y { Y(m,n) = X(m,n) + 5  Y(m,n) +=! 2 * X(m,n) }")
+    x = np.arange(300 * 131, dtype="f4").reshape(300, 131)
+    nest = nest_for(op.loop_nest(x), MACHINES[machine], Decisions())
+    np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)
+
+
+def test_several_symbolic_reduction_axes():
+    c, h, w = map(tc.Var, "CHW")
+    x = tc.Buffer("x", "float32", (c, h, w))
+    total = tc.Reduce("total", (), tc.Sum, lambda k, y, z: x[k, y, z], over=(c, h, w))
+    kernel = tc.build(tc.LoopNest([total]))
+    for shape in [(0, 2, 3), (3, 5, 7), (2, 3, 3_000_000), (2, 1_000_000, 3), (3_000_000, 2, 1)]:
+        values = np.full(shape, 0.1, "f4")
+        assert kernel(values) == pytest.approx(values.sum(dtype="f8"), rel=1e-4)

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Load
-from tcsched.expr.tree import Loop, Path, Window
+from tcsched.expr.tree import Loop, Path
+from tcsched.loopnest.edit import facts_at
 from tcsched.loopnest.flatten import offset
 from tcsched.loopnest.lower import localized
-from tcsched.loopnest.edit import facts_at
 from tcsched.loopnest.region import coefficient
 from tcsched.tune.cost import FORK_CYCLES
 from tcsched.tune.draft import Draft
 
 
-def own_loops(draft: Draft, stage: str) -> list[Loop]:
+def _own_loops(draft: Draft, stage: str) -> list[Loop]:
     return [loop for loop in draft.place(stage)[0] if loop.name.startswith(f"{stage}.")]
+
+
+def _stem(loop: str) -> str:
+    return loop.rpartition(".")[2].rstrip("_")
 
 
 def _strides(draft: Draft, path: Path, access: Load) -> dict[str, int | None]:
     """How many elements each loop moves an access, in the storage that it really uses."""
     scopes = [draft.tree.windows, *(loop.windows for loop in path)]
-    windows: dict[object, Window] = {w.buffer: w for scope in scopes for w in scope}
-    stored = localized(access, windows, facts_at(draft.tree, path))  # type: ignore[arg-type]
+    windows = {w.buffer: w for scope in scopes for w in scope}
+    stored = localized(access, windows, facts_at(draft.tree, path))
     assert isinstance(stored, Load)
     place = offset(stored.buffer, stored.indices)
     found = {}
@@ -36,11 +41,12 @@ def _strides(draft: Draft, path: Path, access: Load) -> dict[str, int | None]:
 def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
     """Unrolls a statement's copy of the register tile, with vectors along its target's memory.
 
-    `tile` has the short names of the tile's loops, with the vector loop last.
+    `tile` names the loops that those were copied from.
     """
     path, leaf = draft.place(stage)
     strides = _strides(draft, path, leaf.write)
-    loops = [x for x in own_loops(draft, stage) if x.name.rpartition(".")[2].rstrip("_") in tile]
+    copied = set(map(_stem, tile))
+    loops = [loop for loop in _own_loops(draft, stage) if _stem(loop.name) in copied]
     if not loops:
         return
     along = [x for x in loops if strides[x.name] == 1 and x.extent != arith.ONE]
@@ -49,32 +55,32 @@ def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
         return
     others = [loop.name for loop in loops if loop is not vector]
     draft.reorder(stage, [*others, vector.name])
-    for name in others:
-        draft.do("unroll", name)
+    # Unrolling pays only where the values are still in registers, or are transposed there.
+    if len(loops) == len(_own_loops(draft, stage)) or vector is not loops[-1]:
+        for name in others:
+            draft.do("unroll", name)
     draft.do("vectorize", vector.name)
 
 
 def finish_pack(draft: Draft, stage: str, *, threads: bool) -> None:
     """Reads the source in the order of its memory, and transposes in registers where it must."""
     path, leaf = draft.place(stage)
-    loops = [loop for loop in own_loops(draft, stage) if loop.extent != arith.ONE]
+    loops = [loop for loop in _own_loops(draft, stage) if loop.extent != arith.ONE]
     if not loops:
         return
     source = _strides(draft, path, leaf.reads[0])
-    far = 1 << 62
     sizes = {loop.name: draft.estimate(loop.extent) for loop in loops}
     *names, vector = (loop.name for loop in loops)
     inside = []
     if sizes[vector] == 2 and names:  # pairs: two rows are interleaved
         inside, vector = [vector], names.pop()
-    names.sort(key=lambda name: -(far if source[name] is None else source[name] or 0))
+    names.sort(key=lambda name: -(source[name] or math.inf))
     element = leaf.reads[0].dtype.size
     unrolled = []
     if source[vector] != 1 and names and source[names[-1]] in (1, len(inside) + 1):
         group = min(16 // element // (len(inside) + 1), sizes[names[-1]])
         if group > 1:
             names[-1], rows = draft.split(names[-1], group)
-            sizes[names[-1]] = 1
             unrolled = [rows]
             if sizes[vector] > 64:
                 lanes = draft.machine.target.vector_bytes // element

@@ -16,9 +16,9 @@ from tcsched.tune.register_tile import TRANSPOSED, TileCosts, Tiling, ceil_div
 
 FORK_CYCLES = 5000
 MAX_CHAIN = 2048  # additions in a row; this keeps a float32 sum of like signs within 1e-4
-_L2_BYTES, _L3_BYTES, _MEMORY_BYTES = 24.0, 12.0, 5.0  # a cycle, for one core
+_L3_BYTES, _MEMORY_BYTES = 12.0, 5.0  # a cycle, for one core
 _STREAMS = 10  # that the hardware prefetches well at once
-_TASK_CYCLES = 30
+_TASK_CYCLES = 60
 
 Spans = tuple[int, ...]
 
@@ -45,6 +45,9 @@ class Model:
         self.extents = tuple(axis.extent for axis in band.axes)
         self._footprints: dict[tuple[int, bool, Spans], Footprint] = {}
         sizes = [self._footprint(n, False, self.extents).bytes for n in range(len(band.operands))]
+        self._near_bytes = (
+            8 + machine.target.vector_bytes / 2
+        )  # from L2, which keeps up with vectors
         self._far_bytes = _L3_BYTES if sum(sizes) <= machine.l3 * 0.6 else _MEMORY_BYTES
         self._large = [
             n
@@ -115,7 +118,7 @@ class Model:
         # Threads wait for the last task, and cores are never quite equally fast.
         tasks = self._times(nest.spans[nest.shared])
         rounds = max(tasks / self.threads, ceil_div(max(round(tasks), 1), self.threads))
-        shared = total / tasks * (rounds + 0.1) + FORK_CYCLES
+        shared = total / tasks * (rounds + 0.1) + FORK_CYCLES * (1 + min(tasks, self.threads) / 16)
         shared += min(before, before / self.threads + FORK_CYCLES)
         return min((shared + after, True), (before + total + after, False))
 
@@ -132,7 +135,9 @@ class Model:
         moving = stalled = 0.0
         depth = reloaded(self.machine.l1 * 0.85)
         for n, piece in enumerate(prints[depth]):
-            cycles = piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / _L2_BYTES
+            cycles = (
+                piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._near_bytes
+            )
             moving += cycles
             stalled += cycles * 24 / piece.run
 
@@ -165,5 +170,5 @@ class Model:
             vectors *= ceil_div(width, lanes) * lanes / width * (2 if width % lanes else 1)
             if operand.strides[inner[-1]] != 1:
                 vectors *= 1 + TRANSPOSED if rows.extent >= 4 and rows.stride == 1 else lanes
-        speed = _L2_BYTES if operand.local else self._far_bytes
+        speed = self._near_bytes if operand.local else self._far_bytes
         return 100 + 1.5 * vectors + source.bytes / speed * (1 + min(192 / source.run, 1.5))

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Expr
+from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest.nest import perform
@@ -16,7 +16,7 @@ from tcsched.runtime.machine import Machine
 
 T = TypeVar("T", bound=Hashable)
 
-_TYPICAL_SIZE = 512  # what the cost model takes a symbolic size to be
+_TYPICAL_ELEMENTS, _TYPICAL_POINTS = 4e6, 2e8  # of a tensor and of a statement with symbolic sizes
 
 
 class Decisions:
@@ -39,11 +39,25 @@ class Decisions:
         return chosen
 
 
+def _typical_size(tree: Tree) -> int:
+    """What the cost model takes a symbolic size to be: less, the more of them are multiplied."""
+    stages = [leaf.stage for _, leaf in leaves(tree.body)]
+    shapes = [buffer.shape for buffer in (*tree.inputs, *(stage.target for stage in stages))]
+    ranges = [[axis.extent for axis in stage.axes] for stage in stages]
+    rank, depth = (
+        max([1, *(sum(bool(extent.variables) for extent in extents) for extents in group)])
+        for group in (shapes, ranges)
+    )
+    size = min(_TYPICAL_ELEMENTS ** (1 / rank), _TYPICAL_POINTS ** (1 / depth))
+    return 16 * max(round(size / 16), 1)
+
+
 class Draft:
     """Takes steps without proving each; the finished tree is proved once."""
 
     def __init__(self, tree: Tree, machine: Machine, decisions: Decisions) -> None:
         self.tree, self.machine, self.decisions = tree, machine, decisions
+        self._typical = arith.add(_typical_size(tree))
         self.history: list[tuple[Step, Tree]] = []
 
     def do(self, primitive: str, *args: Any, **options: Any) -> None:
@@ -71,5 +85,8 @@ class Draft:
         return next((p, leaf) for p, leaf in leaves(self.tree.body) if leaf.stage.name == stage)
 
     def estimate(self, size: Expr) -> int:
-        known = substitute(size, dict.fromkeys(size.variables, arith.add(_TYPICAL_SIZE)))
+        known = substitute(size, dict.fromkeys(size.variables, self._typical))
         return arith.constant(known) or 0
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        return self.estimate(arith.product(buffer.shape)) * buffer.dtype.size

@@ -1,21 +1,20 @@
-"""Decides which temporaries are inlined, and which are computed tile by tile with a consumer."""
+"""Decides which temporaries are computed tile by tile with their consumers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Checked, Expr, Var
+from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Var
 from tcsched.expr.stage import Stage
-from tcsched.expr.traverse import loads, walk
-from tcsched.loopnest.edit import Refusal, stages_of
-from tcsched.tune.band import work_of
+from tcsched.expr.traverse import loads
+from tcsched.loopnest.edit import stages_of
 from tcsched.tune.draft import Draft
 
 _MAX_MEMBERS = 16
-_REPEATED_WORK = 3  # instructions an element that are cheaper to repeat than to store and load
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,13 @@ class Group:
     stages: list[Stage] = field(default_factory=list)
 
 
+@lru_cache(maxsize=1024)
+def reads_of(stage: Stage) -> tuple[Load, ...]:
+    return tuple(loads(stage))
+
+
 def points(draft: Draft, stage: Stage) -> int:
     return math.prod(draft.estimate(axis.extent) for axis in stage.axes)
-
-
-def bytes_of(draft: Draft, buffer: Buffer) -> int:
-    return draft.estimate(arith.product(buffer.shape)) * buffer.dtype.size
 
 
 def reuses(draft: Draft, stage: Stage) -> bool:
@@ -66,44 +66,15 @@ def reuses(draft: Draft, stage: Stage) -> bool:
     return terms >= 8 and len(reads) > 1 and shared
 
 
-def inline(draft: Draft) -> None:
-    for name in reversed(draft.tree.order):
-        stages = stages_of(draft.tree)
-        stage = next(stage for stage in stages if stage.name == name)
-        buffer = stage.target
-        if (
-            stage.reducer
-            or buffer in draft.tree.outputs
-            or sum(s.target == buffer for s in stages) > 1
-        ):
-            continue
-        uses = {
-            s.name: sum(x.buffer == buffer for x in loads(s)) * points(draft, s) for s in stages
-        }
-        readers = [count for count in uses.values() if count]
-        repeats = sum(readers) / max(points(draft, stage), 1)
-        work = work_of(stage.value) + 4 * any(isinstance(x, Checked) for x in walk(stage.value))
-        # Two copies of a formula may round differently, and argmin compares one with the other.
-        worth = work == 0 or (len(readers) <= 1 and work * (repeats - 1) <= _REPEATED_WORK)
-        if draft.decisions.pick(f"{name}.inline", (False, True), worth):
-            try:
-                draft.do("compute_inline", buffer.name)
-            except Refusal:
-                continue  # its inputs change before it is read, or the formula grows too large
-
-
 def phases_of(stages: Sequence[Stage]) -> list[Phase]:
     """The program's statements, without the starting values that share their reduction's loops."""
     phases: list[Phase] = []
-    for n, stage in enumerate(stages):
-        following = stages[n + 1] if n + 1 < len(stages) else None
-        if (
-            following
-            and stage.name == f"{following.name}#init"
-            and _ranges(stage) == _ranges(following)
-        ):
+    by_name = {stage.name: stage for stage in stages}
+    for stage in stages:
+        started = by_name.get(stage.name.removesuffix("#init"), stage)
+        if started is not stage and _ranges(stage) == _ranges(started):
             continue
-        if phases and _follows(phases[-1], stage):
+        if phases and f"{stage.name}#init" not in by_name and _follows(phases[-1], stage):
             phases[-1] = Phase(phases[-1].stage, (*phases[-1].epilogues, stage))
         else:
             phases.append(Phase(stage))
@@ -124,68 +95,64 @@ def _follows(phase: Phase, stage: Stage) -> bool:
 def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
     """Each group with the phases of its members, from the end of the program backwards."""
     stages = stages_of(draft.tree)
-    readers: dict[Buffer, list[Stage]] = {}
-    writers: dict[Buffer, list[Stage]] = {}
-    for stage in stages:
-        writers.setdefault(stage.target, []).append(stage)
-        for buffer in dict.fromkeys(x.buffer for x in loads(stage) if x.buffer != stage.target):
-            readers.setdefault(buffer, []).append(stage)
-    position = {stage.name: n for n, stage in enumerate(stages)}
+    movable = _movable(stages, draft.tree.outputs) if fuse else {}
     left = phases_of(stages)
     while left:
-        group = Group(left.pop())
-        target = group.root.stage.target
+        root = left.pop()
+        group, target = Group(root, stages=list(root.stages)), root.stage.target
         dims = [d for d, extent in enumerate(target.shape) if draft.estimate(extent) > 1]
-        group.reach[target] = {} if group.root.stage.is_scatter else {d: Reach(d) for d in dims}
-        inside = group.stages = list(group.root.stages)
-        for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left) if fuse):
-            own, users = writers[buffer], readers.get(buffer, [])
-            if (
-                buffer in (target, *draft.tree.outputs)
-                or not users
-                or len(group.members) == _MAX_MEMBERS
-            ):
-                continue
-            # Moved down to the root, it must still find what it reads unchanged.
-            sources = {x.buffer for s in own for x in loads(s)} - {buffer}
-            last = max((position[w.name] for b in sources for w in writers.get(b, ())), default=-1)
-            settled = last < position[own[0].name] or all(
-                position[w.name] < position[s.name]
-                for s in own
-                for x in loads(s)
-                if x.buffer != buffer
-                for w in writers.get(x.buffer, ())
-            )
-            whole = position[own[-1].name] < min(position[user.name] for user in users)
-            if not (settled and whole and all(user in inside for user in users)):
-                continue
-            if not any(s.is_scatter for s in own) and _join(draft, group, own, users):
-                inside += own
+        group.reach[target] = {} if root.stage.is_scatter else {d: Reach(d) for d in dims}
+        for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left)):
+            if buffer in movable and buffer != target and len(group.members) < _MAX_MEMBERS:
+                own, users = movable[buffer]
+                if all(user in group.stages for user in users):
+                    _join(draft, group, own, users)
         yield group, [phase for phase in left if phase.stage.target in group.members]
         left = [phase for phase in left if phase.stage.target not in group.members]
 
 
-def _join(draft: Draft, group: Group, own: Sequence[Stage], users: Sequence[Stage]) -> bool:
+def _movable(
+    stages: Sequence[Stage], outputs: Sequence[Buffer]
+) -> dict[Buffer, tuple[list[Stage], list[Stage]]]:
+    """The writers and readers of each temporary that can be computed later, and piece by piece."""
+    writers: dict[Buffer, list[Stage]] = {}
+    readers: dict[Buffer, list[Stage]] = {}
+    pinned = set(outputs)
+    for stage in stages:
+        writers.setdefault(stage.target, []).append(stage)
+        if stage.is_scatter:
+            pinned.add(stage.target)
+        # Updating a tensor pins it, and all that has read its earlier values, in their order.
+        if earlier := readers.get(stage.target):
+            pinned |= {stage.target, *(reader.target for reader in earlier)}
+        for buffer in dict.fromkeys(x.buffer for x in reads_of(stage) if x.buffer != stage.target):
+            readers.setdefault(buffer, []).append(stage)
+    return {b: (own, readers[b]) for b, own in writers.items() if b in readers and b not in pinned}
+
+
+def _join(draft: Draft, group: Group, own: Sequence[Stage], users: Sequence[Stage]) -> None:
     """Adds a producer if the root can still be tiled so that little of it is computed twice."""
     root, buffer = group.root.stage.target, own[0].target
     reach = {d: r for d in group.reach[root] if (r := reach_of(draft, group, d, buffer, users))}
     tiles = math.prod(draft.estimate(root.shape[d]) for d in reach)
-    before = math.prod(draft.estimate(root.shape[d]) for d in group.reach[root])
-    size = bytes_of(draft, buffer)
-    # A small producer is not worth the dimensions that it would take from the root.
-    worth = len(reach) == len(group.reach[root]) or (
-        tiles >= min(draft.machine.threads, before) and size > draft.machine.l1 / 4
-    )
+    size = draft.bytes_of(buffer)
+    # A producer that touches little memory is not worth the dimensions that the root would lose.
+    touched = max([size, *(draft.bytes_of(x.buffer) for stage in own for x in reads_of(stage))])
+    worth = len(reach) == len(group.reach[root]) or touched > draft.machine.l1 / 4
+    # Tiles are the only tasks, so a large producer needs one for every thread.
+    worth = worth and (tiles >= draft.machine.threads or touched <= draft.machine.l2)
     # Nor is it worth reading large weights again for every tile.
-    weights = [x.buffer for stage in (*own, *users) if reuses(draft, stage) for x in loads(stage)]
-    heaviest = max((bytes_of(draft, b) for b in weights if b not in (buffer, root)), default=0)
+    weights = [
+        x.buffer for stage in (*own, *users) if reuses(draft, stage) for x in reads_of(stage)
+    ]
+    heaviest = max((draft.bytes_of(b) for b in weights if b not in (buffer, root)), default=0)
     worth = worth and heaviest <= max(draft.machine.l2 / 2, size / 2)
     if not reach or not draft.decisions.pick(f"{buffer.name}.fuse", (False, True), worth):
-        return False
+        return
     group.members.append(buffer)
+    group.stages += own
     group.reach[buffer] = reach
     group.reach = {b: {d: known[d] for d in reach} for b, known in group.reach.items()}
-    return True
 
 
 def reach_of(
@@ -196,7 +163,7 @@ def reach_of(
         known = group.reach[user.target][root_dim]
         var = user.indices[known.dim]
         spans = {axis.var: axis for axis in user.axes}
-        for load in (x for x in loads(user) if x.buffer == buffer):
+        for load in (x for x in reads_of(user) if x.buffer == buffer):
             dims = [dim for dim, index in enumerate(load.indices) if var in index.variables]
             if len(dims) != 1:
                 return None

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tcsched.expr.nodes import Buffer
-from tcsched.expr.traverse import loads
 from tcsched.tune.band import work_of
 from tcsched.tune.cost import FORK_CYCLES
 from tcsched.tune.draft import Draft
-from tcsched.tune.fusion import Group, Reach, points, reach_of, reuses
+from tcsched.tune.fusion import Group, Reach, points, reach_of, reads_of, reuses
 from tcsched.tune.register_tile import ceil_div
 
 _ROWS = 12  # a multiple of the usual heights of a register tile
@@ -37,8 +36,8 @@ def _shared(draft: Draft, group: Group) -> dict[Buffer, dict[int, Reach]]:
     """The members, and the other tensors that several statements read tile by tile."""
     found = {buffer: group.reach[buffer] for buffer in group.members}
     dims = group.reach[group.root.stage.target]
-    for buffer in dict.fromkeys(load.buffer for stage in group.stages for load in loads(stage)):
-        users = [s for s in group.stages if any(load.buffer == buffer for load in loads(s))]
+    for buffer in dict.fromkeys(load.buffer for stage in group.stages for load in reads_of(stage)):
+        users = [s for s in group.stages if any(load.buffer == buffer for load in reads_of(s))]
         if buffer not in group.reach and len(users) > 1:
             reach = {d: r for d in dims if (r := reach_of(draft, group, d, buffer, users))}
             found |= {buffer: reach} if len(reach) == len(dims) else {}

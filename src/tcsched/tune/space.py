@@ -6,12 +6,14 @@ from tcsched.tune import fusion
 from tcsched.tune.draft import Draft
 from tcsched.tune.fusion import Group, Phase
 from tcsched.tune.group_tiles import group_tiles
-from tcsched.tune.statements import Setting, schedule_statement
+from tcsched.tune.inlining import inline
+from tcsched.tune.statements import schedule_statement
+from tcsched.tune.tiled import Setting
 
 
 def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
     """Consumers are scheduled before their producers, whose regions then follow from them."""
-    fusion.inline(draft)
+    inline(draft)
     for group, members in fusion.groups(draft, fuse=fuse):
         setting = _tile_loops(draft, group) if group.members else Setting()
         _schedule(draft, group.root, setting)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import combinations
 
 from tcsched.tune.cost import MAX_CHAIN, Model
-from tcsched.tune.register_tile import Tiling, ceil_div
 from tcsched.tune.draft import Decisions
+from tcsched.tune.register_tile import Tiling, ceil_div
 
 _SEEDS = 3  # register tiles, for each vector axis, whose blocks are worked out
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 4096)
@@ -71,7 +71,7 @@ def _register_tiles(model: Model, vector: int | None) -> Iterator[Tiling]:
     others = [n for n in band.spatial if n != vector and extents[n] > 1 and not band.scatter]
     shapes: list[dict[int, int]] = [{}]
     if band.reducing:
-        sizes = {n: [s for s in range(2, min(extents[n], registers - 3) + 1)] for n in others}
+        sizes = {n: range(2, min(extents[n], registers - 3) + 1) for n in others}
         shapes += [{n: size} for n in others for size in sizes[n]]
         reusing = [n for n in others if any(n not in op.strides for op in band.operands[1:])]
         for a, b in combinations(reusing[-4:], 2):

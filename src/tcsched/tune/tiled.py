@@ -1,0 +1,235 @@
+"""Takes the steps that give a statement the loops of a tiling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.stage import Stage
+from tcsched.expr.traverse import loads
+from tcsched.expr.tree import Leaf
+from tcsched.loopnest.prefetch import can_prefetch
+from tcsched.loopnest.primitives.caching import cache_name
+from tcsched.tune import copies
+from tcsched.tune.cost import MAX_CHAIN, Model
+from tcsched.tune.draft import Draft
+from tcsched.tune.register_tile import Tiling, ceil_div
+
+_UNROLLED_WORK = 160  # vector instructions in the innermost loop
+_SHORT = 9  # iterations of a reduction loop that is unrolled whole
+_PREFETCH_BYTES = 2048  # kept in flight ahead of a gather
+_MAX_PASSES = MAX_CHAIN // 4  # that add into one sum
+
+
+def _pack_depth(leaf: Leaf, buffer: Buffer, loops: Sequence[str], parallel: int) -> int:
+    """How many of `loops` a packed copy must be inside. The `parallel` first cannot be parted."""
+    used = {var.name for read in leaf.reads if read.buffer == buffer for var in read.variables}
+    depth = max((n for n, name in enumerate(loops, 1) if name in used), default=0)
+    return depth and max(depth, parallel)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a statement runs: inside `around`, of which the first `parallel` share the threads."""
+
+    around: tuple[str, ...] = ()
+    parallel: int = 0
+    local: Mapping[Buffer, Sequence[int]] = field(default_factory=dict)
+    sliding: bool = False  # the last loop around it computes only the new rows of `local`
+
+    def holds(self, draft: Draft, stage: Stage) -> bool:
+        return set(self.around) <= {loop.name for loop in draft.place(stage.name)[0]}
+
+    def pack_depth(self, leaf: Leaf, buffer: Buffer) -> int:
+        if buffer in self.local:
+            return len(self.around)
+        return _pack_depth(leaf, buffer, self.around, self.parallel)
+
+
+class TiledNest:
+    """Each axis becomes up to three loops: over blocks, over a block's tiles, and in a tile."""
+
+    def __init__(
+        self, draft: Draft, stage: Stage, model: Model, tiling: Tiling, setting: Setting
+    ) -> None:
+        self.draft, self.stage, self.setting = draft, stage, setting
+        self.band, self.tiling, self.costs = model.band, tiling, model.tiles
+        self.exact = all(axis.exact for axis in self.band.axes)
+        self.parallel = model.estimate(tiling)[1] or (not self.exact and model.threads > 1)
+        self.outer: dict[int, str] = {}
+        self.middle: dict[int, str] = {}
+        self.inner: dict[int | None, str] = {}
+
+    def build(self, epilogues: Sequence[Stage]) -> bool:
+        """Says whether the epilogues were fused too."""
+        draft, band, tiling = self.draft, self.band, self.tiling
+        for number in range(len(band.axes)):
+            self._split(number)
+        blocks = [self.outer[n] for n in band.spatial if n in self.outer]
+        parts, passes = self._parts([self.outer[n] for n in band.reducing if n in self.outer])
+        passes, sums = self._short_chains(passes)
+        tiles = [self.middle[n] for n in tiling.order if n in self.middle]
+        terms = [self.middle[n] for n in band.reducing if n in self.middle]
+        tile = [self.inner[n] for n in (*tiling.unrolled, tiling.vector) if n in self.inner]
+        pair: list[str] = []
+        if terms and self.costs.is_paired(tiling):
+            terms[-1], *pair = draft.split(terms[-1], 2)
+        shared = parts + blocks
+        draft.reorder(self.stage.name, [*shared, *passes, *tiles, *terms, *tile, *pair])
+        for number in sorted(tiling.packed):
+            self._pack(number, shared + passes, len(shared) * self.parallel)
+
+        # An element is finished only inside the loops that come before any of the reduction's.
+        finishing = [] if parts else [*blocks, *([] if passes else tiles)]
+        if epilogues and not finishing and not self.setting.holds(draft, epilogues[0]):
+            finishing = [*self.setting.around]
+        fused = [epilogue.name for epilogue in epilogues if finishing]
+        for name in fused:
+            draft.do("fuse_consumer", name, finishing[-1])
+        before = set(draft.tree.order)
+        if parts:
+            draft.do("rfactor", parts[0])
+        if self._needs_accumulator(passes):
+            sums += [*shared, *passes, *tiles][-1:]
+        for loop in sums:
+            draft.do("cache_write", self._leaf.stage.target.name, loop)
+        added = [name for name in draft.tree.order if name not in before and "#init" not in name]
+
+        for name in (*tile[:-1], *pair, *self._short_terms(terms)):
+            draft.do("unroll", name)
+        if tile:
+            draft.do("vectorize", tile[-1])
+        for name in shared if self.parallel else ():
+            draft.do("parallel", name)
+        for name in added + fused:
+            copies.finish_tile(draft, name, tile)
+        self._prefetch(terms + tiles[::-1])
+        return bool(finishing)
+
+    @property
+    def _leaf(self) -> Leaf:
+        return self.draft.place(self.stage.name)[1]
+
+    def _extent(self, name: str) -> Expr:
+        return next(x.extent for x in self.draft.place(self.stage.name)[0] if x.name == name)
+
+    def _split(self, number: int) -> None:
+        draft, band, tiling = self.draft, self.band, self.tiling
+        axis, tile, block = band.axes[number], tiling.tile[number], tiling.block[number]
+        name = draft.fuse(*axis.loops) if len(axis.loops) > 1 else axis.loops[0]
+        # A symbolic extent may be far past its estimate, and then it needs its blocks after all.
+        bounded = band.rounds if axis.reduces else bool(tiling.packed) or number == band.spatial[0]
+        whole = block >= axis.extent and (axis.exact or not bounded)
+        if number == tiling.vector and not tiling.unrolled and (axis.reduces or not band.reducing):
+            # With no tile around it, a vector loop is left long, for the emitter to cut.
+            if not whole:
+                self.outer[number], name = draft.split(name, block)
+            self.inner[number] = name
+            return
+        if number == tiling.vector or tile > 1:
+            name, self.inner[number] = draft.split(name, tile)
+        if whole:
+            self.middle[number] = name
+        elif block == tile:
+            self.outer[number] = name
+        else:
+            self.outer[number], self.middle[number] = draft.split(name, ceil_div(block, tile))
+
+    def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:
+        """Shares the reduction's outermost loop among threads. Gives that loop, and the passes."""
+        if self.tiling.parts == 1 or not passes or not self.parallel:
+            return [], passes
+        share = ceil_div(self.draft.estimate(self._extent(passes[0])), self.tiling.parts)
+        if not self.exact:
+            share = max(share, 16)  # the parts are stored, and their count grows with the size
+        if share <= 1:
+            return passes[:1], passes[1:]
+        outer, inner = self.draft.split(passes[0], share)
+        return [outer], [inner, *passes[1:]]
+
+    def _short_chains(self, passes: list[str]) -> tuple[list[str], list[str]]:
+        """The passes, split as needed, and those whose iterations each need a sum of their own."""
+        loops: list[str] = []
+        sums: list[str] = []
+        chain = 1
+        for name in reversed(passes):
+            # Symbolic passes are allowed a level of sums between them, and the outermost two.
+            unknown = _MAX_PASSES**2 if name == passes[0] else _MAX_PASSES // chain
+            extent = arith.constant(self._extent(name)) or unknown
+            while self.band.rounds and chain * extent > _MAX_PASSES:
+                if (room := _MAX_PASSES // chain) > 1:
+                    outer, inner = self.draft.split(name, room)
+                    sums = [inner if loop == name else loop for loop in sums]
+                    name = outer
+                    loops.insert(0, inner)
+                    extent = ceil_div(extent, room)
+                sums.insert(0, name)
+                chain = 1
+            loops.insert(0, name)
+            chain *= extent
+        return loops, sums
+
+    def _needs_accumulator(self, passes: list[str]) -> bool:
+        """Whether the emitter cannot simply hold the target's own elements in registers."""
+        band, vector = self.band, self.tiling.vector
+        if not band.reducing or band.scatter:
+            return False
+        terms = math.prod(band.axes[n].extent for n in band.reducing)
+        if band.rounds and passes and (terms > MAX_CHAIN or not self.exact):
+            return True
+        if vector is None or self.costs.is_across(self.tiling):
+            return False
+        return not self.exact or band.operands[0].strides.get(vector) != 1
+
+    def _pack(self, number: int, outside: list[str], parallel: int) -> None:
+        operand, paired = self.band.operands[number], self.costs.is_paired(self.tiling)
+        buffer, setting = operand.buffer, self.setting
+        loops = [
+            *setting.around[: setting.pack_depth(self._leaf, buffer)],
+            *outside[: _pack_depth(self._leaf, buffer, outside, parallel)],
+        ]
+        options = {"consumer": self.stage.target.name}
+        if not paired or self.tiling.vector in operand.strides:  # else it only needs widening
+            options["layout"] = "packed"
+        if buffer.dtype.is_integer and buffer.dtype.size < min(self.band.element, 4):
+            options["dtype"] = "int16" if paired else "int32"
+        name = cache_name(self.draft.tree, buffer.name)
+        self.draft.do("cache_read", buffer.name, *loops[-1:], **options)
+        copies.finish_pack(self.draft, name, threads=not loops)
+
+    def _short_terms(self, terms: list[str]) -> list[str]:
+        """The innermost reduction loops, as far as they are short enough to write out."""
+        band, tiling, costs = self.band, self.tiling, self.costs
+        if costs.is_across(tiling) or costs.is_paired(tiling):
+            return []
+        work = ceil_div(math.prod(tiling.tile), costs.lanes) * band.work
+        roomy = 2 * costs.registers(tiling) <= self.draft.machine.target.vector_registers
+        subscripts = [dict(dim.steps).keys() for op in band.operands for dim in op.dimensions]
+        found = []
+        for number in reversed(band.reducing):
+            axis = band.axes[number]
+            work *= axis.extent
+            # Along a stencil, unrolled steps share loads, which then need registers of their own.
+            shares = any(number in axes and axes & set(tiling.unrolled) for axes in subscripts)
+            whole = axis.exact and tiling.block[number] == axis.extent <= _SHORT
+            if not whole or work > _UNROLLED_WORK or (shares and not roomy):
+                break
+            found.append(self.middle[number])
+        return [name for name in found if name in terms]
+
+    def _prefetch(self, loops: list[str]) -> None:
+        """Asks early for the rows of a large table, whose addresses the hardware cannot foresee."""
+        draft, reads = self.draft, self._leaf.reads
+        for access in reads:
+            buffer = access.buffer
+            used = {var.name for load in loads(access)[1:] for var in load.variables}
+            moving = [name for name in loops if name in used]
+            by_rows = moving and self.inner.get(self.tiling.vector) not in used
+            large = buffer in draft.tree.inputs and draft.bytes_of(buffer) > draft.machine.l2
+            alone = sum(read.buffer == buffer for read in reads) == 1
+            if by_rows and large and alone and can_prefetch(draft.tree, access):
+                row = max(math.prod(self.tiling.tile) * buffer.dtype.size, draft.machine.line)
+                draft.do("prefetch", buffer.name, moving[0], ceil_div(_PREFETCH_BYTES, row))
