@@ -222,3 +222,8 @@ def test_a_method_shows_the_signature_and_the_text_of_its_primitive():
     assert list(signature.parameters) == ["tensor", "loop"]
     assert signature.return_annotation == "LoopNest"
     assert "sliding window" in tc.LoopNest.store_at.__doc__
+
+
+def test_a_prefetch_of_a_temporary_that_lives_in_registers():
+    nest = chain().vectorize("C.y").cache_write("C", "C.y").compute_at("C_acc", "C#2.x")
+    check_chain(nest.store_at("C_acc", "C.y").prefetch("C_acc", "C#2.x", 2))

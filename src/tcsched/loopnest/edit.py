@@ -13,6 +13,7 @@ from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.loopnest.summary import holding, summary, summary_of, writing
 
 Items = tuple[Item, ...]
 LeafTest = Callable[[Leaf], bool]
@@ -32,12 +33,12 @@ class Refusal(Exception):
 
 
 def loop_names(tree: Tree) -> list[str]:
-    return list(dict.fromkeys(loop.name for _, loop in loops(tree.body)))
+    return list(dict.fromkeys(name for item in tree.body for name in summary(item).loops))
 
 
 def find_loop(tree: Tree, name: str) -> list[tuple[Path, Loop]]:
     """Every copy of the loop."""
-    found = [(path, loop) for path, loop in loops(tree.body) if loop.name == name]
+    found = [(path, loop) for path, loop in loops(holding(tree.body, name)) if loop.name == name]
     if not found:
         known = loop_names(tree)
         raise Refusal(
@@ -49,12 +50,12 @@ def find_loop(tree: Tree, name: str) -> list[tuple[Path, Loop]]:
 
 def stages_of(tree: Tree) -> list[Stage]:
     """The stages in program order."""
-    by_name = {leaf.stage.name: leaf.stage for _, leaf in leaves(tree.body)}
+    by_name = summary_of(tree.body).stages
     return [by_name[name] for name in tree.order]
 
 
 def buffers_of(tree: Tree) -> dict[str, Buffer]:
-    written = (leaf.stage.target for _, leaf in leaves(tree.body))
+    written = (buffer for item in tree.body for buffer in summary(item).written)
     return {buffer.name: buffer for buffer in (*tree.inputs, *written, *tree.outputs)}
 
 
@@ -141,7 +142,7 @@ def map_loops(
     """Replaces each copy of a loop with what `change` makes of it."""
     result: list[Item] = []
     for item in items:
-        if isinstance(item, Leaf):
+        if isinstance(item, Leaf) or name not in summary(item).loops:
             result.append(item)
         elif item.name == name:
             result += change(path, item)
@@ -199,7 +200,11 @@ def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
 
 def stored_inside(items: Iterable[Item], buffer: Buffer) -> Loop | None:
     """A loop among or within `items` that has storage of its own for `buffer`."""
-    homes = (loop for _, loop in loops(items) if any(w.buffer == buffer for w in loop.windows))
+    homes = (
+        loop
+        for _, loop in loops(writing(items, buffer))
+        if any(w.buffer == buffer for w in loop.windows)
+    )
     return next(homes, None)
 
 
@@ -212,7 +217,7 @@ def writers(items: Items, buffer: Buffer) -> list[tuple[Path, Leaf]]:
     """The leaves that write `buffer` in the storage that surrounds `items`."""
     return [
         (path, leaf)
-        for path, leaf in leaves(items)
+        for path, leaf in leaves(writing(items, buffer))
         if leaf.stage.target == buffer and owner_depth(path, buffer) == 0
     ]
 
@@ -225,6 +230,12 @@ def owner_depth(path: Path, buffer: Buffer) -> int:
     return 0
 
 
+def map_nests(items: Items, nests: Iterable[Item], change: Callable[[Items], Items]) -> Items:
+    """Changes each of `items` that is among `nests`, and leaves the others unvisited."""
+    chosen = set(nests)
+    return tuple(new for item in items for new in (change((item,)) if item in chosen else (item,)))
+
+
 def keep_leaves(items: Iterable[Item], wanted: LeafTest) -> Items:
     return map_leaves(items, lambda _, leaf: leaf if wanted(leaf) else None)
 
@@ -235,7 +246,7 @@ def contains(item: Item, wanted: LeafTest) -> bool:
 
 def with_body(tree: Tree, body: Items) -> Tree:
     """The tree with a body from which leaves may have gone."""
-    left = {leaf.stage.name for _, leaf in leaves(body)}
+    left = summary_of(body).stages
     order = tuple(name for name in tree.order if name in left)
     return replace(tree, body=body, order=order, windows=live_windows(tree.windows, body))
 

@@ -15,6 +15,7 @@ from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Sele
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.tree import Item, Leaf, Path, Tree, Window, leaves
 from tcsched.loopnest.edit import facts_at
+from tcsched.loopnest.summary import reading, writing
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def read_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
     """The reads of `buffer` by the stages that compute other tensors."""
     return [
         Site(path, leaf, load)
-        for path, leaf in leaves(items)
+        for path, leaf in leaves(reading(items, buffer))
         if leaf.stage.target != buffer
         for load in leaf.reads
         if load.buffer == buffer
@@ -38,7 +39,8 @@ def read_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
 
 
 def write_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
-    return [Site(p, leaf, leaf.write) for p, leaf in leaves(items) if leaf.stage.target == buffer]
+    found = leaves(writing(items, buffer))
+    return [Site(p, leaf, leaf.write) for p, leaf in found if leaf.stage.target == buffer]
 
 
 def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:

@@ -212,6 +212,8 @@ class _Function:
 
     def _prefetch(self, buffer: Buffer, index: Expr) -> None:
         values, writer = self.values, self.writer
+        if buffer not in values.pointers:
+            return  # it lives in registers
         values.forget_reads()
         pointer = values.address(buffer, index)
         values.forget_reads()

@@ -19,6 +19,7 @@ from tcsched.loopnest.primitives.partials import (
     homes_of,
     spatial_axes,
 )
+from tcsched.loopnest.summary import reading, running, writing
 
 
 def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
@@ -39,7 +40,7 @@ def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
         )
     if any(stage.is_scatter for stage in stages):
         raise Refusal(f"{tensor!r} is a scatter, which may write any element in any iteration.")
-    for path, leaf in leaves(tree.body):
+    for path, leaf in leaves(writing(tree.body, buffer)):
         if leaf.stage.reducer and leaf.stage.name in names:
             reducing = Walk.of(path, leaf).loops
             around = [x for x in path[: depth_of(path, loop)] if x.var in dict(reducing)]
@@ -58,7 +59,8 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         for stage in stages
         for a, b in zip(spatial_axes(stage), spatial_axes(first), strict=True)
     )
-    variants = {leaf.stage for _, leaf in leaves(tree.body) if leaf.stage.name == first.name}
+    found = leaves(running(tree.body, first.name))
+    variants = {leaf.stage for _, leaf in found if leaf.stage.name == first.name}
     if not covers or any(load.buffer == buffer for v in variants for load in loads(v.value)):
         raise Refusal(f"{first.name!r} continues from values of {buffer.name!r} outside this loop.")
     local = Buffer(edit.new_tensor_name(tree, f"{buffer.name}_acc"), buffer.dtype, buffer.shape)
@@ -84,7 +86,9 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         window = accumulator(tree, path, region.write_sites(writes, local))
         return (*body[:at], *copy, *body[at:]), [window]
 
-    changed = replace(tree, body=edit.map_stages(tree.body, retarget))
+    users = (*writing(tree.body, buffer), *reading(tree.body, buffer))
+    body = edit.map_nests(tree.body, users, lambda nest: edit.map_stages(nest, retarget))
+    changed = replace(tree, body=body)
     for scope in homes_of(tree, loop, {stage.name for stage in stages}):
         changed = edit.update_scope(changed, scope, place)
     return edit.insert_stages(changed, stages[-1].name, name)

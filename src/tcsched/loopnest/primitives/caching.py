@@ -14,6 +14,7 @@ from tcsched.expr.types import ELEMENT_TYPES, DType, promote
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.loops import MAX_FACTOR
+from tcsched.loopnest.summary import reading
 
 Layout = str | Sequence[int | Sequence[int]] | None
 
@@ -93,7 +94,10 @@ def cache_read(
             window = replace(window, layout=_parse_layout(layout, buffer))
         nest = edit.tidy(tree, _copy_nest(copy, window, region.shared_guard(sites)), path)
         at = next(n for n, item in enumerate(body) if sites_in((item,)))
-        return (*body[:at], *nest, *edit.map_leaves(body[at:], redirect)), [window]
+        rest = edit.map_nests(
+            body[at:], reading(body, buffer), lambda x: edit.map_leaves(x, redirect)
+        )
+        return (*body[:at], *nest, *rest), [window]
 
     tree = edit.update_scope(tree, loop, place)
     return replace(tree, order=(*tree.order[:first], copy.name, *tree.order[first:]))

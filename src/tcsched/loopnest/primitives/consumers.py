@@ -8,9 +8,10 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.summary import reading, running, summary, writing
 
 
 def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
@@ -78,8 +79,15 @@ def _is(stage: Stage) -> edit.LeafTest:
     return lambda leaf: leaf.stage.name == stage.name
 
 
+def _without(items: Items, stage: Stage) -> Items:
+    def others(nest: Items) -> Items:
+        return edit.keep_leaves(nest, lambda leaf: leaf.stage.name != stage.name)
+
+    return edit.map_nests(items, running(items, stage.name), others)
+
+
 def _holds(item: Item, loop: str) -> bool:
-    return any(inner.name == loop for _, inner in loops([item]))
+    return loop in summary(item).loops
 
 
 def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
@@ -87,8 +95,8 @@ def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
 
     def move(items: Items) -> Items:
         first = next(n for n, item in enumerate(items) if _holds(item, loop))
-        later = edit.keep_leaves(items[first + 1 :], _is(stage))
-        rest = edit.keep_leaves(items[first + 1 :], lambda leaf: not _is(stage)(leaf))
+        later = edit.keep_leaves(running(items[first + 1 :], stage.name), _is(stage))
+        rest = _without(items[first + 1 :], stage)
         home = items[first]
         if not later and isinstance(home, Loop) and home.name != loop:
             home = replace(home, body=move(home.body))
@@ -99,7 +107,9 @@ def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
 
 def _check_unscheduled(tree: Tree, consumer: Stage, loop: str) -> None:
     around = {outer.var for path, _ in edit.find_loop(tree, loop) for outer in path}
-    paths = [path for path, leaf in leaves(tree.body) if _is(consumer)(leaf)]
+    paths = [
+        path for path, leaf in leaves(running(tree.body, consumer.name)) if _is(consumer)(leaf)
+    ]
     own = [outer for path in paths for outer in path if outer.var not in around]
     plain = [x for x in own if x.kind == "serial" and not x.windows and not x.prefetches]
     in_order = [short_name(x.var) for x in own] == [short_name(a.var) for a in consumer.axes]
@@ -113,7 +123,7 @@ def _check_unscheduled(tree: Tree, consumer: Stage, loop: str) -> None:
 
 def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -> Tree:
     _check_unscheduled(tree, consumer, loop)
-    rest = replace(tree, body=edit.keep_leaves(tree.body, lambda leaf: not _is(consumer)(leaf)))
+    rest = replace(tree, body=_without(tree.body, consumer))
     free = [axis for axis in consumer.axes if axis.var not in read.indices]
 
     def twin(leaf: Leaf) -> Leaf | None:
@@ -156,8 +166,10 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
                     item.body + epilogue(inner, item.body) if is_home else fused(inner, item.body)
                 )
                 result.append(replace(item, body=body))
-            else:
+            elif producer.name in summary(item).stages:
                 result += (item, *epilogue(path, (item,)))
+            else:
+                result.append(item)
         return tuple(result)
 
     return replace(rest, body=fused((), rest.body))
@@ -165,9 +177,10 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
 
 def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
     """Gives a temporary a window at `loop`, if each iteration keeps to the elements it writes."""
+    nests = (*writing(tree.body, buffer), *reading(tree.body, buffer))
     users = [
         path
-        for path, leaf in leaves(tree.body)
+        for path, leaf in leaves(nests)
         if leaf.stage.target == buffer or edit.reads(leaf, buffer)
     ]
     depths = [[outer.name for outer in path] for path in users]
@@ -189,4 +202,5 @@ def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
         return body, [replace(window, layout=region.loop_order_layout(sites[-1]))]
 
     placed = edit.update_scope(tree, loop, place)
-    return edit.with_body(placed, edit.drop_dead_windows(placed.body))
+    body = edit.map_nests(placed.body, writing(placed.body, buffer), edit.drop_dead_windows)
+    return edit.with_body(placed, body)

@@ -12,6 +12,7 @@ from tcsched.expr.traverse import excess, loads, rewrite, substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.summary import reading, writing
 
 
 def compute_inline(tree: Tree, producer: str) -> Tree:
@@ -47,7 +48,9 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             raise Refusal(f"the formula of {old.name!r} then {problem}.", "use compute_at.")
         return replace(leaf, stage=new)
 
-    return edit.with_body(tree, edit.map_leaves(tree.body, inlined))
+    nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
+    body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, inlined))
+    return edit.with_body(tree, body)
 
 
 def _formula(tree: Tree, producer: str) -> Stage:
@@ -62,9 +65,8 @@ def _formula(tree: Tree, producer: str) -> Stage:
         what = "a reduction" if any(s.reducer for s in stages) else "several statements"
         fix = "" if any(s.is_scatter for s in stages) else "use compute_at."
         raise Refusal(f"{producer!r} is {what}, not one formula.", fix)
-    every = leaves(tree.body)
-    readers = [path for path, leaf in every if edit.reads(leaf, buffer)]
-    path, leaf = next(place for place in every if place[1].stage is stages[0])
+    readers = [p for p, leaf in leaves(reading(tree.body, buffer)) if edit.reads(leaf, buffer)]
+    path, leaf = next(x for x in leaves(writing(tree.body, buffer)) if x[1].stage == stages[0])
     for source in (load.buffer for load in leaf.reads):
         home = [loop.name for loop in path[: edit.owner_depth(path, source)]][-1:]
         if home and not all(any(x.name in home for x in reader) for reader in readers):

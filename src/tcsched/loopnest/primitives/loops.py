@@ -9,7 +9,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import short_name
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest.edit import (
     Items,
     Refusal,
@@ -25,6 +25,7 @@ from tcsched.loopnest.edit import (
 )
 from tcsched.loopnest.prefetch import can_prefetch
 from tcsched.loopnest.region import read_sites
+from tcsched.loopnest.summary import holding, summary
 
 MAX_FACTOR = 2**31
 
@@ -114,7 +115,7 @@ def _rechain(
     """
 
     def leads_on(item: Item) -> bool:
-        return any(loop.name in names for _, loop in loops([item]))
+        return not summary(item).loops.keys().isdisjoint(names)
 
     def chains(loop: Loop) -> list[list[Loop]]:
         if loop.windows:
@@ -155,7 +156,8 @@ def _nesting(tree: Tree, names: tuple[str, ...]) -> list[Path]:
         raise Refusal("it takes two or more different loops.")
     for name in names:
         find_loop(tree, name)
-    paths = [p for p, _ in leaves(tree.body) if set(names) <= {loop.name for loop in p}]
+    found = leaves(holding(tree.body, names[0]))
+    paths = [p for p, _ in found if set(names) <= {loop.name for loop in p}]
     if not paths:
         raise Refusal(
             "these loops are not nested in one another.",

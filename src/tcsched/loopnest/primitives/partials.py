@@ -12,6 +12,7 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.summary import holding, running
 
 
 def rfactor(tree: Tree, loop: str) -> Tree:
@@ -23,7 +24,7 @@ def rfactor(tree: Tree, loop: str) -> Tree:
     edit.find_loop(tree, loop)
     stages = {
         leaf.stage.name: leaf.stage
-        for path, leaf in leaves(tree.body)
+        for path, leaf in leaves(holding(tree.body, loop))
         if leaf.stage.reducer and Var(loop) in dict(Walk.of(path, leaf).loops)
     }
     if not stages:
@@ -44,7 +45,8 @@ def depth_of(path: Path, loop: str) -> int:
 
 def homes_of(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
     """Where the stages get an accumulator: at `loop`, and if they have a tail, around that."""
-    paths = (path for path, leaf in leaves(tree.body) if leaf.stage.name in stages)
+    found = (place for name in stages for place in leaves(running(tree.body, name)))
+    paths = (path for path, leaf in found if leaf.stage.name in stages)
     return [loop] if all(depth_of(path, loop) for path in paths) else edit.scopes_around(tree, loop)
 
 
@@ -100,7 +102,8 @@ class Walk:
 def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suffix: str) -> Tree:
     """Makes the `kept` reduction loops dimensions of a partial result that lives at loop `at`."""
     names: dict[Walk, str] = {}
-    for path, leaf in leaves(tree.body):
+    nests = running(tree.body, stage.name)
+    for path, leaf in leaves(nests):
         if leaf.stage.name != stage.name or (walk := Walk.of(path, leaf)) in names:
             continue
         if mixed := [var.name for var, _ in walk.loops if var in leaf.write.variables]:
@@ -121,9 +124,10 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
         point = (*leaf.write.indices, *dict(walk.loops))
         return Leaf(walk.stage(leaf.stage, names[walk]), point, leaf.guard)
 
-    tree = replace(tree, body=edit.map_leaves(tree.body, over_loops))
+    body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, over_loops))
+    tree = replace(tree, body=body)
     for name in names.values():
-        paths = [path for path, leaf in leaves(tree.body) if leaf.stage.name == name]
+        paths = [path for path, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         if any(depth_of(path, at or kept[0]) for path in paths):
             tree = _make_partial(tree, name, kept, at, suffix)
     return tree
@@ -132,7 +136,7 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
 def _make_partial(
     tree: Tree, name: str, kept: tuple[str, ...], at: str | None, suffix: str
 ) -> Tree:
-    model = next(leaf for _, leaf in leaves(tree.body) if leaf.stage.name == name)
+    model = next(leaf for _, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name)
     old, rank = model.stage, len(model.stage.indices)
     assert old.reducer is not None
     reducing = {index for index in model.point[rank:] if isinstance(index, Var)}
@@ -204,7 +208,7 @@ def _make_partial(
     if at is not None:
         homes = homes_of(tree, at, {name})
     else:
-        paths = [p for p, leaf in leaves(tree.body) if leaf.stage.name == name]
+        paths = [p for p, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         outside = [p[: next(n for n, x in enumerate(p) if x.var in reducing)] for p in paths]
         homes = list(dict.fromkeys(p[-1].name if p else None for p in outside))
     changed = tree

@@ -11,6 +11,7 @@ from tcsched.expr.traverse import replace_buffers, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.summary import writing
 
 
 def compute_at(tree: Tree, producer: str, loop: str) -> Tree:
@@ -66,7 +67,12 @@ def compute_at(tree: Tree, producer: str, loop: str) -> Tree:
         outside = all(outer.name != loop for outer in path)
         return None if outside and leaf.stage.target == buffer else leaf
 
-    return edit.with_body(moved, _without_unread(edit.map_leaves(moved.body, current)))
+    body = edit.map_nests(
+        moved.body,
+        writing(moved.body, buffer),
+        lambda nest: _without_unread(edit.map_leaves(nest, current)),
+    )
+    return edit.with_body(moved, body)
 
 
 def _readers(tree: Tree, buffer: Buffer, loop: str) -> list[region.Site]:
@@ -109,7 +115,7 @@ def _extract(items: Items, buffer: Buffer, stages: Collection[str]) -> Items:
             return leaf if leaf.stage.name in stages and not is_local else None
         return leaf if is_local else None
 
-    return _without_unread(edit.map_leaves(items, wanted))
+    return _without_unread(edit.map_leaves(writing(items, buffer), wanted))
 
 
 def _without_unread(items: Items) -> Items:
