@@ -10,6 +10,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
 from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store, sequence
 from tcsched.expr.traverse import map_children, rewrite, substitute, walk
+from tcsched.expr.types import BOOL
 from tcsched.loopnest.region import coefficient
 
 LANE = Var("#lane")
@@ -112,6 +113,8 @@ class Expansion:
         # Several vectors an iteration hide the latency of sums and of polynomials.
         long_chain = any(isinstance(item, Call) for item in nodes) or len(nodes) > 60
         wide = width * (1 if not strides <= {0, 1} else 2 if heavy or long_chain else 4)
+        if any(isinstance(x, Store) and x.reducer and x.buffer.dtype is BOOL for x in touched):
+            wide = width  # LLVM carries a longer vector of bits round a loop lane by lane
 
         def piece(first: Expr, lanes: Expr, width: int, facts: Facts) -> Stmt:
             lanes = facts.value(lanes)

@@ -6,7 +6,7 @@ from tcsched.codegen.llvm.ir import Type, Value, Writer
 from tcsched.codegen.llvm.math.pieces import constant
 from tcsched.codegen.llvm.target import Target
 from tcsched.expr.nodes import Const
-from tcsched.expr.types import BOOL, DType
+from tcsched.expr.types import BOOL, INT32, DType
 
 _UNSIGNED = {"<": "ult", "<=": "ule", ">": "ugt", ">=": "uge", "==": "==", "!=": "!="}
 
@@ -26,10 +26,10 @@ def compare(op: str, a: Value, b: Value, dtype: DType) -> Value:
 
 
 def operate(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
+    if dtype is BOOL:
+        return a | b if op in ("+", "max") else a & b
     if op in ("min", "max"):
         return _extreme(op, a, b, dtype, target)
-    if dtype is BOOL:
-        return a | b if op == "+" else a & b
     if op in "+-*" or (op == "/" and dtype.is_float):
         return a.operate(op, b)
     if dtype.is_float:
@@ -53,6 +53,17 @@ def _divide(op: str, a: Value, b: Value, dtype: DType) -> Value:
     if op == "%":
         return short.select(rest + safe, rest)
     return zero.select(0, negating.select(0 - a, short.select(quotient - 1, quotient)))
+
+
+def divide_by(op: str, a: Value, divisor: int, *, signed: bool) -> Value:
+    """`/` or `%` by a positive literal, which LLVM multiplies by only if it sees it in place."""
+    if not signed:
+        return a.instruction("udiv" if op == "/" else "urem", divisor)
+    if divisor & (divisor - 1) == 0:
+        return a >> divisor.bit_length() - 1 if op == "/" else a & divisor - 1
+    sign = a >> a.type.bits - 1  # a negative a rounds down to ~(~a / divisor)
+    quotient = (a ^ sign).instruction("udiv", divisor) ^ sign
+    return quotient if op == "/" else a - quotient * divisor
 
 
 def _extreme(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
@@ -86,6 +97,12 @@ def convert(value: Value, old: DType, new: DType) -> Value:
         return value.convert("fpext" if new.bits > old.bits else "fptrunc", scalar)
     if new.is_float:
         return value.convert("sitofp" if old.kind == "i" else "uitofp", scalar)
+    if old.is_float and (new.bits < 32 or new is INT32):
+        # x86 runs the saturating intrinsic lane by lane. A select drops the poison out of range.
+        least, greatest = new.limits
+        whole = (value >= greatest).select(greatest, value.convert("fptosi", "i32"))
+        whole = value.compare("uno", value).select(0, (value <= least).select(least, whole))
+        return convert(whole, INT32, new)
     if old.is_float:
         result = value.type.of(scalar)
         name = (

@@ -204,11 +204,10 @@ class Values:
                 addend = self.value(right)
                 return self.fold("+", addend if op == "+" else -addend, left)
         a, b = self.operands(left, right)
-        if dtype is INDEX and op in ("/", "%") and (divisor := arith.constant(right)):
-            if divisor > 0 and divisor & (divisor - 1) == 0:
-                return a >> divisor.bit_length() - 1 if op == "/" else a & divisor - 1
-            if divisor > 0 and self.facts.lower(left) >= 0:
-                return a.instruction("udiv" if op == "/" else "urem", b)
+        divisor = arith.constant(right) if op in ("/", "%") and not dtype.is_float else None
+        if divisor is not None and 0 < divisor < 1 << a.type.bits - 1:
+            natural = dtype.kind == "u" or (dtype is INDEX and self.facts.lower(left) >= 0)
+            return scalars.divide_by(op, a, divisor, signed=not natural)
         return scalars.operate(op, a, b, dtype, self.target)
 
     def _pair_sum(self, factors: tuple[Load, Load]) -> Value | None:
