@@ -1,3 +1,5 @@
+import functools
+import math
 import operator
 import threading
 
@@ -124,6 +126,12 @@ def test_equality_elsewhere_compares_structure():
         (lambda i: sum(X[i] for _ in range(5000)), "nested more than"),
         (lambda i, j: X[i], "has 1 axes but its function takes"),
         (3, "must be a function"),
+        (int, "wrap it in a lambda"),
+        (lambda i: math.exp(X[i]), "use tc.math"),
+        (lambda i: X[i] * 10**400, "does not fit in any type"),
+        (lambda i: X[i] == np.zeros(()), "not ndarray"),
+        (lambda i: 1.0 if X[i] == X[i] else 0.0, "no truth value"),
+        (lambda i: tc.Var(3) + i, "must be a str, not int"),
         (lambda i: tc.Compute("X", (N,), lambda j: X[j])[i], "'X' is already defined"),
         (lambda i: tc.Compute("T", (N,), lambda j: X[i])[i], "outside its own tensor"),
     ],
@@ -177,3 +185,36 @@ def test_a_long_chain_of_tensors():
     for count in range(1200):
         tensor = tc.Compute(f"T{count}", (N,), lambda i, before=tensor: before[i] + 1)
     assert len(tc.LoopNest(tensor).loops) == 1200
+
+
+@pytest.mark.parametrize(
+    ("formula", "truth"),
+    [
+        (lambda i: i * 0.1, 2 * 0.1),
+        (lambda i: -abs(+(i + 0.1)) / 3, -2.1 / 3),
+        (lambda i: (i * 0.1) ** 2, 0.2 * 0.2),
+        (lambda i: tc.math.sqrt(i), math.sqrt(2)),
+        (lambda i: tc.where(X[i] > 0, 0.1, tc.minimum(i, 0.7)), 0.7),
+        (lambda i: tc.cast("float32", i * 0.1), float(np.float32(0.2))),
+        (lambda i: i * np.float32(0.1), float(np.float32(0.2))),
+    ],
+)
+def test_python_floats_keep_their_precision_beside_a_double(formula, truth):
+    zeros = np.zeros(3, "float32")
+    for widen in (lambda value: value * np.float64(1), lambda value: tc.cast("double", value)):
+        wide = tc.Compute("Y", (N,), lambda i, widen=widen: widen(formula(i)) + X[i])
+        assert evaluated(wide, X=zeros)[2] == truth
+    assert evaluated(tc.Compute("Y", (N,), lambda i: formula(i) + X[i]), X=zeros).dtype == "float32"
+
+
+def test_a_formula_can_branch_on_constant_extents_and_cache_by_index():
+    taps = tc.Buffer("taps", "float32", (3,))
+    read = functools.cache(lambda index: X[index])
+
+    def body(i):
+        assert taps.shape == (3,) and taps.shape[0] > 2
+        return sum(taps[k] * read(i + 2 - k) * read(2 - k + i) for k in range(taps.shape[0]))
+
+    x, weights = np.arange(6, dtype="f4"), np.array([1, 2, 3], "f4")
+    found = evaluated(tc.Compute("Y", (N - 2,), body), X=x, taps=weights)
+    assert_array_equal(found, np.convolve(x * x, weights, "valid"))

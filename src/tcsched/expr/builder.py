@@ -97,7 +97,10 @@ def _check_name(name: Any) -> None:
 def _axis_names(name: str, body: Callable[..., Any], count: int) -> list[str]:
     if not callable(body):
         raise SourceError(f"the body of {name!r} must be a function of its indices")
-    signature = inspect.signature(body)
+    try:
+        signature = inspect.signature(body)
+    except ValueError:
+        raise SourceError(f"the body of {name!r} has no signature; wrap it in a lambda") from None
     try:
         bound = signature.bind(*range(count))
     except TypeError:

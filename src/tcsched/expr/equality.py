@@ -25,7 +25,7 @@ _threads: list[int] = []  # one entry for each function that is running
 def _comparison(op: str) -> Callable[[Expr, Any], Any]:
     def method(left: Expr, right: Any) -> Any:
         is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tcsched.")
-        is_value = isinstance(right, Expr | int | float | np.generic)
+        is_value = isinstance(right, Expr | int | float | np.generic | np.ndarray)
         if is_ours or not is_value or threading.get_ident() not in _threads:
             return Node.__eq__(left, right) == (op == "==")
         return sugar.operate(op, left, right)

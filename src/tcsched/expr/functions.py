@@ -11,7 +11,8 @@ from tcsched.expr.types import as_dtype
 
 def where(condition: Any, then: Any, otherwise: Any) -> Expr:
     """TC's `condition ? then : otherwise`. The branch that is not chosen reads nothing."""
-    return arith.select(sugar.condition(condition), *sugar.unify(then, otherwise))
+    chosen = sugar.condition(condition)
+    return sugar.adaptable(lambda *arms: arith.select(chosen, *sugar.unify(*arms)), then, otherwise)
 
 
 def minimum(a: Any, b: Any) -> Expr:
@@ -38,4 +39,4 @@ def cast(dtype: Any, value: Any) -> Expr:
     """`value` converted to an element type, given by its TC name or as a NumPy type."""
     target = as_dtype(dtype)
     exact = as_dtype("float64") if isinstance(value, float) else target
-    return arith.cast(target, sugar.as_expr(value, exact))
+    return sugar.fresh(arith.cast(target, sugar.as_expr(value, exact)))  # no longer adaptable

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import numpy as np
@@ -123,6 +123,9 @@ class Operators:
     def __neg__(self) -> Expr:
         return self._unary("-")
 
+    def __pos__(self) -> Expr:
+        return self._unary("+")
+
     def __invert__(self) -> Expr:
         return self._unary("!")
 
@@ -133,13 +136,15 @@ class Operators:
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    __slots__ = ()
+    __slots__ = ("_double",)  # set and read by `sugar` alone
 
     @property
     def dtype(self) -> DType:
         raise NotImplementedError
 
     def __bool__(self) -> bool:
+        if isinstance(self, Const) and self.type is BOOL:
+            return bool(self.value)  # as from `shape[0] == 3`, or from a look-up by `i + 1`
         raise SourceError(
             f"'{self}' has no truth value until the kernel runs; use tc.where, tc.minimum, "
             "tc.maximum, & and | in place of if, min, max, and, or"
@@ -149,6 +154,11 @@ class Expr(Operators, Node):
         if not isinstance(self, Const):
             raise TypeError(f"'{self}' is not a constant")
         return int(self.value)
+
+    def __float__(self) -> float:
+        if not isinstance(self, Const):
+            raise SourceError(f"'{self}' has no value until the kernel runs; use tc.math, tc.cast")
+        return float(self.value)
 
 
 @node
@@ -163,6 +173,9 @@ class Const(Expr):
     def _identity(self) -> Any:
         return self.value.hex() if self.type.is_float else self.value  # NaN is NaN, -0.0 is not 0.0
 
+    def __index__(self) -> int:
+        return index(self.value)
+
     @property
     def dtype(self) -> DType:
         return self.type
@@ -173,6 +186,10 @@ class Var(Expr):
     """A symbolic size or a loop variable. Two with one name are the same variable."""
 
     name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise SourceError(f"the name of a Var must be a str, not {type(self.name).__name__}")
 
     @property
     def dtype(self) -> DType:

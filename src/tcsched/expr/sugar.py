@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +12,11 @@ import numpy as np
 from tcsched.errors import SourceError, suggestion
 from tcsched.expr import arith
 from tcsched.expr.builtins import ARITY
-from tcsched.expr.nodes import Buffer, Call, Const, Expr
+from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign
 from tcsched.expr.types import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     INDEX,
     INT64,
     DType,
@@ -29,7 +33,7 @@ def _fits(value: int, dtype: DType) -> bool:
 def as_expr(value: Any, beside: DType = INDEX) -> Expr:
     """A value as an expression. A Python number takes its type from the operand beside it."""
     if isinstance(value, Expr):
-        return value
+        return getattr(value, "_double", value) if beside is FLOAT64 else value
     if isinstance(value, np.generic):
         return arith.const(value.item(), as_dtype(value.dtype))
     if isinstance(value, bool):
@@ -43,6 +47,8 @@ def as_expr(value: Any, beside: DType = INDEX) -> Expr:
     if not isinstance(value, int):
         hint = "; give it subscripts" if hasattr(value, "name") and hasattr(value, "shape") else ""
         raise SourceError(f"expected a number or an expression, not {type(value).__name__}{hint}")
+    if abs(value) > sys.float_info.max:
+        raise SourceError(f"an integer of {value.bit_length()} bits does not fit in any type")
     if beside.is_float or (beside.kind == "u" and beside.bits >= 32 and _fits(value, beside)):
         return arith.const(value, beside)
     if not _fits(value, INT64):
@@ -63,10 +69,29 @@ def unify(*values: Any, arithmetic: bool = False) -> list[Expr]:
             common = wider
         return common
 
-    beside = meet([value for value in values if isinstance(value, Expr)])
+    beside = meet([as_expr(value) for value in values if isinstance(value, Expr | np.generic)])
     exprs = [as_expr(value, beside) for value in values]
     common = meet(exprs)
     return [arith.cast(common, expr) for expr in exprs]
+
+
+def fresh(expr: Expr) -> Expr:
+    """An equal expression that remembers no formula in doubles."""
+    return type(expr)(*expr.fields())
+
+
+def adaptable(make: Callable[..., Expr], *values: Any) -> Expr:
+    """`make(*values)`. A float made only of Python numbers and indices remembers its formula in
+    doubles, which replaces it beside a double: `i * 0.1` must not round 0.1 to 32 bits there."""
+    made = make(*values)
+    if made.dtype is FLOAT32 and all(
+        type(value) in (int, float)
+        or (isinstance(value, Expr) and (value.dtype is INDEX or hasattr(value, "_double")))
+        for value in values
+    ):
+        made = fresh(made)  # the original may be an operand
+        assign(made, _double=make(*(arith.cast(FLOAT64, as_expr(v, FLOAT64)) for v in values)))
+    return made
 
 
 def condition(value: Any) -> Expr:
@@ -77,6 +102,10 @@ def condition(value: Any) -> Expr:
 
 
 def operate(op: str, left: Any, right: Any) -> Expr:
+    return adaptable(partial(_operate, op), left, right)
+
+
+def _operate(op: str, left: Any, right: Any) -> Expr:
     if op in ("&&", "||"):
         return arith.binary(op, condition(left), condition(right))
     if op in arith.COMPARISONS:
@@ -84,7 +113,7 @@ def operate(op: str, left: Any, right: Any) -> Expr:
     if op in ("min", "max"):
         return arith.binary(op, *unify(left, right))
     if op == "**":
-        return operate("*", left, left) if right == 2 else call("pow", left, right)
+        return _operate("*", left, left) if right == 2 else _call("pow", left, right)
     a, b = unify(left, right, arithmetic=True)
     quotient = arith.binary("/" if op == "//" else op, a, b)
     return Call("floor", (quotient,)) if op == "//" and a.dtype.is_float else quotient
@@ -93,7 +122,9 @@ def operate(op: str, left: Any, right: Any) -> Expr:
 def operate_unary(op: str, value: Any) -> Expr:
     if op == "!":
         return arith.unary(op, condition(value))
-    return arith.unary(op, *unify(value, arithmetic=op == "-"))
+    if op == "+":
+        return as_expr(value)
+    return adaptable(lambda x: arith.unary(op, *unify(x, arithmetic=op == "-")), value)
 
 
 def call(name: str, *args: Any) -> Expr:
@@ -102,6 +133,10 @@ def call(name: str, *args: Any) -> Expr:
         raise SourceError(f"{name!r} is not a builtin{suggestion(name, ARITY)}")
     if len(args) != ARITY[name]:
         raise SourceError(f"{name!r} takes {ARITY[name]} arguments, not {len(args)}")
+    return adaptable(partial(_call, name), *args)
+
+
+def _call(name: str, *args: Any) -> Expr:
     exprs = unify(*args)
     return Call(name, tuple(e if e.dtype.is_float else arith.cast(FLOAT32, e) for e in exprs))
 
