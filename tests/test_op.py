@@ -241,6 +241,14 @@ def test_an_op_can_be_pickled_after_use():
     assert copy(x).tolist() == op(x).tolist() == [0, 3]
 
 
+def test_a_kernel_can_be_pickled_with_its_schedule():
+    x = numbers(64, 64)
+    kernel = tc.define(ROWS).compile(x)
+    copy = pickle.loads(pickle.dumps(kernel))
+    assert len(copy.schedule) and copy.schedule == kernel.schedule
+    assert_array_equal(copy(x), kernel(x))
+
+
 def test_which_schedule_a_kernel_gets():
     op, x = tc.define(ROWS), numbers(64, 64)
     plain, split = op.loop_nest(x), op.loop_nest(x).split("Y.m", 4)

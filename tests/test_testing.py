@@ -136,6 +136,9 @@ def test_scalars_accumulation_and_the_default_schedule(after_the_kernel):
 def test_bad_arguments():
     with pytest.raises(tc.ArgumentError, match="takes a LoopNest or an Op, not Schedule"):
         check(tc.Schedule())
+    for name, value in [("seed", -1), ("seed", "a"), ("rtol", np.nan), ("atol", None)]:
+        with pytest.raises(tc.ArgumentError, match=f"{name}= takes"):
+            check(TWICE.nest(), **{name: value})
     with pytest.raises(tc.ArgumentError, match="dimension 0 of 'X' must be 10, got 3"):
         check(TWICE.nest(), (3,))
     with pytest.raises(IndexError, match="'T'"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,11 @@ def check(
     `rtol` is 1e-4, or 1e-10 if every float is a double.
     """
     __tracebackhide__ = True
+    if not isinstance(seed, Integral) or seed < 0:
+        raise ArgumentError(f"seed= takes a whole number from 0 up, not {seed!r}")
+    for name, tolerance in (("rtol", 0 if rtol is None else rtol), ("atol", atol)):
+        if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < np.inf:
+            raise ArgumentError(f"{name}= takes a finite number from 0 up, not {tolerance!r}")
     if isinstance(nest_or_op, Op):
         nest = nest_or_op.loop_nest(*inputs, **named)
     elif isinstance(nest_or_op, LoopNest):

@@ -39,6 +39,9 @@ class Kernel:
         with COMPILING:
             self._backend = make_backend(self._nest.lower(), program.accumulated)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._nest, self._target)
+
     def __repr__(self) -> str:
         inputs = ", ".join(buffer.name for buffer in self._signature.inputs)
         outputs = ", ".join(buffer.name for buffer in self._signature.outputs)
