@@ -92,3 +92,17 @@ def test_several_symbolic_reduction_axes():
     for shape in [(0, 2, 3), (3, 5, 7), (2, 3, 3_000_000), (2, 1_000_000, 3), (3_000_000, 2, 1)]:
         values = np.full(shape, 0.1, "f4")
         assert kernel(values) == pytest.approx(values.sum(dtype="f8"), rel=1e-4)
+
+
+def test_an_extent_that_is_a_product_of_sizes():
+    n = tc.Var("N")
+    x = tc.Buffer("x", "int32", (n,))
+    kernel = tc.build(tc.LoopNest([tc.Compute("y", (n * n,), lambda i: x[i % n])]))
+    np.testing.assert_array_equal(kernel(np.arange(300, dtype="i4")), np.tile(np.arange(300), 300))
+
+
+def test_statements_that_no_result_needs():
+    unused = "T(i) +=! X(i,j)  U(i) = T(i) * 2  U(i) = U(i) + 1"
+    op = tc.define(f"def f(float(N,M) X) -> Y {{ {unused}  Y(i) = X(i,0) }}")
+    x = np.arange(5000, dtype="f4").reshape(100, 50)
+    np.testing.assert_array_equal(op(x), x[:, 0])

@@ -100,7 +100,7 @@ class Model:
         nest = self._nest(tiling)
         steps, edges = self.tiles.cycles(tiling)
         passes = nest.runs[nest.outer] / nest.runs[nest.shared] * tiling.parts
-        compute = steps + edges * (1 if passes == 1 else 1.6 * passes + 1)
+        compute = steps + edges * (1 if passes == 1 else 2.2 * passes + 1)
         moving, stalled = self._memory(tiling, nest)
         total = max(compute, moving) + 0.12 * min(compute, moving) + stalled
         total += _TASK_CYCLES * nest.runs[nest.outer]
@@ -112,7 +112,10 @@ class Model:
                 total += cycles
             else:
                 before += cycles / self.serves.get(n, 1)
-        after = 0.0 if tiling.parts == 1 else 2 * edges * tiling.parts + FORK_CYCLES
+        after = 0.0
+        if tiling.parts > 1:  # each part is set, updated and read, and then they are combined
+            moved = 3 * self._footprint(0, False, self.extents).bytes / self._far_bytes
+            after = (edges + moved) * tiling.parts + FORK_CYCLES
         if self.threads == 1 or nest.runs[nest.shared] == 1:
             return before + total + after, False
         # Threads wait for the last task, and cores are never quite equally fast.
@@ -139,7 +142,7 @@ class Model:
                 piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._near_bytes
             )
             moving += cycles
-            stalled += cycles * 24 / piece.run
+            stalled += cycles * 28 / piece.run
 
         reducing = self.band.reducing
         one_tile = tuple(
@@ -156,7 +159,7 @@ class Model:
             moving += cycles * (1 + 0.3 / max(streams, 1))  # one stream cannot fill the bus
             # The hardware does not prefetch short runs, or many at once.
             crowded = min(max(streams - _STREAMS, 0) / 24, 1) if n in direct else 0
-            stalled += cycles * (min(192 / piece.run, 1.5) + 0.7 * crowded)
+            stalled += cycles * (min(192 / piece.run, 1.5) + 0.4 * crowded)
         return moving, stalled
 
     def packing(self, number: int, tiling: Tiling, spans: Spans) -> float:

@@ -10,7 +10,7 @@ from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest.nest import perform
-from tcsched.loopnest.primitives.loops import fused_name, split_names
+from tcsched.loopnest.primitives.loops import MAX_FACTOR, fused_name, split_names
 from tcsched.loopnest.schedule import Step
 from tcsched.runtime.machine import Machine
 
@@ -39,14 +39,18 @@ class Decisions:
         return chosen
 
 
+def _degree(extent: Expr) -> int:
+    """How many sizes are multiplied in an extent."""
+    return max((len(arith.operands("*", atom)) for atom in arith.terms_of(extent)[0]), default=0)
+
+
 def _typical_size(tree: Tree) -> int:
     """What the cost model takes a symbolic size to be: less, the more of them are multiplied."""
     stages = [leaf.stage for _, leaf in leaves(tree.body)]
     shapes = [buffer.shape for buffer in (*tree.inputs, *(stage.target for stage in stages))]
     ranges = [[axis.extent for axis in stage.axes] for stage in stages]
     rank, depth = (
-        max([1, *(sum(bool(extent.variables) for extent in extents) for extents in group)])
-        for group in (shapes, ranges)
+        max([1, *(sum(map(_degree, extents)) for extents in group)]) for group in (shapes, ranges)
     )
     size = min(_TYPICAL_ELEMENTS ** (1 / rank), _TYPICAL_POINTS ** (1 / depth))
     return 16 * max(round(size / 16), 1)
@@ -67,7 +71,7 @@ class Draft:
 
     def split(self, loop: str, factor: int) -> tuple[str, str]:
         outer, inner, _ = split_names(self.tree, loop)
-        self.do("split", loop, factor)
+        self.do("split", loop, min(factor, MAX_FACTOR))
         return outer, inner
 
     def fuse(self, *loops: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -66,7 +66,7 @@ def reuses(draft: Draft, stage: Stage) -> bool:
     return terms >= 8 and len(reads) > 1 and shared
 
 
-def phases_of(stages: Sequence[Stage]) -> list[Phase]:
+def phases_of(stages: Sequence[Stage], needed: Collection[Buffer]) -> list[Phase]:
     """The program's statements, without the starting values that share their reduction's loops."""
     phases: list[Phase] = []
     by_name = {stage.name: stage for stage in stages}
@@ -74,7 +74,9 @@ def phases_of(stages: Sequence[Stage]) -> list[Phase]:
         started = by_name.get(stage.name.removesuffix("#init"), stage)
         if started is not stage and _ranges(stage) == _ranges(started):
             continue
-        if phases and f"{stage.name}#init" not in by_name and _follows(phases[-1], stage):
+        # Fusing would drop the statements of a tensor that nothing needs, in mid-schedule.
+        alone = f"{stage.name}#init" in by_name or stage.target not in needed
+        if phases and not alone and _follows(phases[-1], stage):
             phases[-1] = Phase(phases[-1].stage, (*phases[-1].epilogues, stage))
         else:
             phases.append(Phase(stage))
@@ -95,15 +97,20 @@ def _follows(phase: Phase, stage: Stage) -> bool:
 def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
     """Each group with the phases of its members, from the end of the program backwards."""
     stages = stages_of(draft.tree)
+    needed = set(draft.tree.outputs)
+    for stage in reversed(stages):
+        if stage.target in needed:
+            needed.update(load.buffer for load in reads_of(stage))
     movable = _movable(stages, draft.tree.outputs) if fuse else {}
-    left = phases_of(stages)
+    left = phases_of(stages, needed)
     while left:
         root = left.pop()
         group, target = Group(root, stages=list(root.stages)), root.stage.target
         dims = [d for d, extent in enumerate(target.shape) if draft.estimate(extent) > 1]
         group.reach[target] = {} if root.stage.is_scatter else {d: Reach(d) for d in dims}
         for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left)):
-            if buffer in movable and buffer != target and len(group.members) < _MAX_MEMBERS:
+            has_room = target in needed and len(group.members) < _MAX_MEMBERS
+            if buffer in movable and buffer != target and has_room:
                 own, users = movable[buffer]
                 if all(user in group.stages for user in users):
                     _join(draft, group, own, users)

@@ -89,6 +89,7 @@ class TileCosts:
             others = [*steps.values()]
         if stride == 1:
             shifted = operand.taps > 1 or any(s is None or s % self.lanes for s in others)
+            shifted = shifted or not (packed or operand.local)  # NumPy aligns to 16 bytes only
             return 1.0 + shifted * self.lanes * size / self.machine.line, widening
         if stride is not None and abs(stride) <= 4:
             return max(abs(stride), 1), abs(stride) + widening

@@ -23,6 +23,7 @@ def candidates(model: Model) -> list[tuple[float, Tiling]]:
     found = []
     for vector in _vector_axes(model):
         tiles = sorted(_register_tiles(model, vector), key=lambda t: _roughly(model, t))
+        # The best large and the best small tile over each set of axes, for variety.
         shapes = {(*t.unrolled, sum(t.tile) > 8 + t.tile[vector or 0]): t for t in reversed(tiles)}
         found += sorted(shapes.values(), key=lambda t: _roughly(model, t))[:_SEEDS]
     least = min(_roughly(model, tiling) for tiling in found)
@@ -139,12 +140,7 @@ def _descend(model: Model, tiling: Tiling) -> tuple[float, Tiling]:
             costs[option] = model.estimate(option)[0]
         return costs[option]
 
-    cuts = _cuts(model, tiling)
-    tiling = (
-        cuts[max(cuts, key=lambda terms: terms if isinstance(terms, int) else 0)]
-        if cuts
-        else tiling
-    )
+    tiling = [tiling, *_cuts(model, tiling).values()][-1]  # the longest passes that are allowed
     starts = [tiling]
     # Packing pays only together with the right blocks, so both ways are followed to the end.
     along = [n for n in _packable(model) if tiling.vector in model.band.operands[n].strides]
