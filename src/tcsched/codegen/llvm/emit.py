@@ -134,6 +134,7 @@ class _Function:
 
     def statement(self, stmt: Stmt) -> None:
         values, analysis = self.values, self.module.analysis
+        values.forget_reads()
         match stmt:
             case Store():
                 self.stores.emit(stmt)

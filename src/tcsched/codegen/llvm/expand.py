@@ -40,12 +40,16 @@ def accesses(root: Node) -> Iterator[Load | Store]:
 
 def certain_loads(expr: Expr) -> Iterator[Load]:
     """The reads that evaluating `expr` always makes."""
-    if isinstance(expr, Load):
-        yield expr
-    lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("&&", "||"))
-    for child in expr.children()[: 1 if lazy else None]:
-        if isinstance(child, Expr):
-            yield from certain_loads(child)
+    stack, seen = [expr], {id(expr)}
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Load):
+            yield item
+        lazy = isinstance(item, Select) or (isinstance(item, Binary) and item.op in ("&&", "||"))
+        for child in item.children()[: 1 if lazy else None]:
+            if isinstance(child, Expr) and id(child) not in seen:
+                seen.add(id(child))
+                stack.append(child)
 
 
 class Expansion:

@@ -58,6 +58,7 @@ class Values:
         # The offsets at which this block reads each strided pattern.
         self.neighbours: dict[tuple[Buffer, Expr, Expr], set[int]] = {}
         self._reads: dict[tuple[Load, int], Value] = {}
+        self._results: dict[tuple[Expr, Value | None], Value] = {}
 
     @contextmanager
     def state(self, **changes: object) -> Iterator[None]:
@@ -105,6 +106,8 @@ class Values:
         return self._alike(*map(self.value, exprs))
 
     def value(self, expr: Expr) -> Value:
+        if known := self._results.get((expr, None)) or self._results.get((expr, self.mask)):
+            return known
         match expr:
             case Load():
                 return self.load(expr)
@@ -119,7 +122,7 @@ class Values:
                 a, b = self._alike(first, self._where(first if op == "&&" else ~first, right))
                 return a.select(b, 0) if op == "&&" else a.select(1, b)
             case Binary():
-                return self._binary(expr)
+                return self._kept(expr, self._binary(expr))
             case Compare(op, left, right):
                 if (short := self._short_index(left)) is not None and right == arith.ZERO:
                     return short.compare(op, 0)
@@ -138,18 +141,24 @@ class Values:
                 chosen = self.value(condition)
                 arms = self._where(chosen, then), self._where(~chosen, otherwise)
                 chosen, a, b = self._alike(chosen, *arms)
-                return chosen.select(a, b)
+                return self._kept(expr, chosen.select(a, b))
             case Cast(dtype, operand):
                 return self._cast(operand, dtype)
             case Call("exp", (Binary("-", left, right),)):
                 # Unfused, `x - max(x)` is exactly 0 at the maximum, however large x is.
                 a, b = self.operands(left, right)
-                return builtin("exp", [a - b], self.target)
+                return self._kept(expr, builtin("exp", [a - b], self.target))
             case Call(name, args):
-                return builtin(name, self.operands(*args), self.target)
+                return self._kept(expr, builtin(name, self.operands(*args), self.target))
             case Checked(index, extent, tensor):
                 return self._checked(index, extent, tensor)
         raise TypeError(f"unknown expression {type(expr).__name__}")
+
+    def _kept(self, expr: Expr, value: Value) -> Value:
+        """Shares a result within its statement: as a tree, a chain of `x + f(x)` keeps doubling."""
+        if expr.dtype is not INDEX:
+            self._results[expr, self.mask if self.maybe_none else None] = value
+        return value
 
     def _where(self, condition: Value, expr: Expr) -> Value:
         with self.state(mask=self.narrowed(condition), maybe_none=True):
@@ -298,6 +307,7 @@ class Values:
 
     def forget_reads(self) -> None:
         self._reads.clear()
+        self._results.clear()
 
     def _from_memory(self, buffer: Buffer, index: Expr) -> Value:
         stride = coefficient(index, LANE)
