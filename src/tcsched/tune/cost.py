@@ -104,6 +104,8 @@ class Model:
         moving, stalled = self._memory(tiling, nest)
         total = max(compute, moving) + 0.12 * min(compute, moving) + stalled
         total += _TASK_CYCLES * nest.runs[nest.outer]
+        if list(tiling.order) != self.band.spatial:
+            total *= 1.03  # the target's own order has merits that footprints do not show
         before = 0.0
         for n in tiling.packed:
             depth = self._pack_depth(n, nest)
@@ -149,17 +151,19 @@ class Model:
             [tiling.block[n] if n in reducing else s for n, s in enumerate(tiling.tile)]
         )
         direct = [n for n in self._large if n not in tiling.packed]
-        streams = sum(self._footprint(n, False, one_tile).runs for n in direct)
+        runs = {n: self._footprint(n, False, one_tile).streams for n in direct}
+        streams, reads = sum(runs.values()), sum(runs.values()) - runs.get(0, 0)
         depth = reloaded(self.machine.l2 * 0.7)
         for n, piece in enumerate(prints[depth]):
             kept = n in tiling.packed and self._pack_depth(n, nest) > depth
             if kept or self.band.operands[n].local:
                 continue
             cycles = piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._far_bytes
-            moving += cycles * (1 + 0.3 / max(streams, 1))  # one stream cannot fill the bus
+            moving += cycles * (1 + 0.4 / min(max(reads, 1), 4))  # one stream cannot fill the bus
             # The hardware does not prefetch short runs, or many at once.
             crowded = min(max(streams - _STREAMS, 0) / 24, 1) if n in direct else 0
-            stalled += cycles * (min(192 / piece.run, 1.5) + 0.4 * crowded)
+            restarts = min(512 / prints[nest.shared][n].run, 0.3)  # in each task
+            stalled += cycles * (min(192 / piece.run, 1.5) + restarts + 0.4 * crowded)
         return moving, stalled
 
     def packing(self, number: int, tiling: Tiling, spans: Spans) -> float:

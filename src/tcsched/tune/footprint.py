@@ -22,6 +22,11 @@ class Footprint(NamedTuple):
         return self.run * self.runs
 
     @property
+    def streams(self) -> int:
+        """The pages that are walked at once. Hardware prefetches within each by itself."""
+        return max(min(self.runs, self.runs * self.gap // PAGE), 1)
+
+    @property
     def room(self) -> float:
         """A stride with a large power of two in it leaves most sets of a cache unused."""
         clash = math.gcd(self.gap, PAGE) if self.runs > WAYS else 0

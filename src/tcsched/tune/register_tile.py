@@ -91,6 +91,8 @@ class TileCosts:
             shifted = operand.taps > 1 or any(s is None or s % self.lanes for s in others)
             shifted = shifted or not (packed or operand.local)  # NumPy aligns to 16 bytes only
             return 1.0 + shifted * self.lanes * size / self.machine.line, widening
+        if operand is self.band.operands[0] and not self.band.reducing:
+            return self.lanes, 1.5 * self.lanes  # only an accumulator is transposed on its way out
         if stride is not None and abs(stride) <= 4:
             return max(abs(stride), 1), abs(stride) + widening
         rows = [tiling.tile[a] for a in tiling.unrolled if operand.strides.get(a) == 1]

@@ -113,7 +113,7 @@ class Expansion:
         width = self._vector_bytes // max([1, *(access.buffer.dtype.size for access in touched)])
         strides = {coefficient(access.indices[0], loop.var) for access in touched}
         nodes = list(walk(loop.body))
-        heavy = any(isinstance(item, For) for item in nodes)
+        heavy = any(isinstance(item, For) and item.kind != "unrolled" for item in nodes)
         # Several vectors an iteration hide the latency of sums and of polynomials.
         long_chain = any(isinstance(item, Call) for item in nodes) or len(nodes) > 60
         wide = width * (1 if not strides <= {0, 1} else 2 if heavy or long_chain else 4)
