@@ -227,3 +227,21 @@ def test_a_method_shows_the_signature_and_the_text_of_its_primitive():
 def test_a_prefetch_of_a_temporary_that_lives_in_registers():
     nest = chain().vectorize("C.y").cache_write("C", "C.y").compute_at("C_acc", "C#2.x")
     check_chain(nest.store_at("C_acc", "C.y").prefetch("C_acc", "C#2.x", 2))
+
+
+def test_an_accumulator_whose_starting_value_is_in_another_copy_of_the_loop():
+    nest = product().split("C.m", 4).split("C.n", 4).split("C.k", 5)
+    nest.reorder("C.k_outer", "C.m_outer", "C.n_outer", "C.k_inner", "C.n_inner", "C.m_inner")
+    nest.cache_read("X", "C.m_outer", layout="packed").rfactor("C.k_outer")
+    check_product(nest.cache_write("C_partial", "C.n_outer"))
+
+
+def test_the_order_of_options_does_not_matter():
+    one = chain().cache_read("X", layout="packed", dtype="int64").schedule
+    other = chain().cache_read("X", dtype="int64", layout="packed").schedule
+    assert len({one, other}) == 1
+
+
+def test_flatten_indexes_names_what_it_takes():
+    with pytest.raises(tc.ArgumentError, match="root_stmt"):
+        tc.flatten_indexes(chain())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,13 +25,22 @@ def is_data(value: Any, depth: int = 0) -> bool:
     return value is None or type(value) is int or isinstance(value, str)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Step:
     """A call of a primitive. Its arguments are None, integers, strings and tuples of those."""
 
     name: str
     args: tuple[Any, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.name, self.args, tuple(sorted(self.options, key=lambda option: option[0]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Step) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
     def __str__(self) -> str:
         parts = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.options)]
@@ -89,6 +99,10 @@ class Schedule:
                         f"reads version {VERSION}"
                     )
                 return cls(_step(number, step) for number, step in enumerate(steps, 1))
+            case {"format": name, "version": other, "steps": list()} if name == FORMAT:
+                raise ScheduleError(
+                    f"the version must be a whole number, not {reprlib.repr(other)}"
+                )
         raise ScheduleError(
             f"the text is not a schedule: it needs format {FORMAT!r}, version, steps"
         )
@@ -100,7 +114,9 @@ def _step(number: int, data: Any) -> Step:
             return tuple(frozen(item, depth + 1) for item in value)
         if value is None or type(value) in (int, str):
             return value
-        raise ScheduleError(f"step {number} has an argument that no primitive takes")
+        raise ScheduleError(
+            f"step {number} has an argument that no primitive takes: {reprlib.repr(value)}"
+        )
 
     match data:
         case {"primitive": str(name), "args": list(args), "options": dict(options)}:

@@ -44,7 +44,9 @@ def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
         if leaf.stage.reducer and leaf.stage.name in names:
             reducing = Walk.of(path, leaf).loops
             around = [x for x in path[: depth_of(path, loop)] if x.var in dict(reducing)]
-            if around or stages[0].reducer:
+            # The starting value may lie in another copy of the loop.
+            apart = any(x.name == loop and not running([x], stages[0].name) for x in path)
+            if around or apart or stages[0].reducer:
                 kept = tuple(outer.name for outer in around)
                 return factor(tree, leaf.stage, kept, loop, "acc")
     return _write_back(tree, stages, loop)
