@@ -98,7 +98,7 @@ def test_version_1_is_still_read_and_written():
         pytest.param(" " * (2**24 + 1), "limited to", id="long"),
         ("[]", "not a schedule"),
         (document(format="other"), "not a schedule"),
-        (document(version="1"), "not a schedule"),
+        (document(version="1"), "a whole number"),
         (document(version=2), "has format version 2, and this release of tcsched reads version 1"),
         (document({"primitive": "unroll"}), "step 1 needs a primitive, args and options"),
         (document(step("unroll", "C.k"), step("undo")), "step 2 names the unknown primitive"),
