@@ -100,7 +100,7 @@ class Model:
         nest = self._nest(tiling)
         steps, edges = self.tiles.cycles(tiling)
         passes = nest.runs[nest.outer] / nest.runs[nest.shared] * tiling.parts
-        compute = steps + edges * (1 if passes == 1 else 2.2 * passes + 1)
+        compute = steps + edges * (1 if passes == 1 else 4 * passes)
         moving, stalled = self._memory(tiling, nest)
         total = max(compute, moving) + 0.12 * min(compute, moving) + stalled
         total += _TASK_CYCLES * nest.runs[nest.outer]
@@ -144,7 +144,7 @@ class Model:
                 piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._near_bytes
             )
             moving += cycles
-            stalled += cycles * 28 / piece.run
+            stalled += cycles * 20 / piece.run
 
         reducing = self.band.reducing
         one_tile = tuple(
@@ -162,7 +162,7 @@ class Model:
             moving += cycles * (1 + 0.4 / min(max(reads, 1), 4))  # one stream cannot fill the bus
             # The hardware does not prefetch short runs, or many at once.
             crowded = min(max(streams - _STREAMS, 0) / 24, 1) if n in direct else 0
-            restarts = min(512 / prints[nest.shared][n].run, 0.3)  # in each task
+            restarts = min(512 / prints[nest.shared][n].run, 0.15)  # in each task
             stalled += cycles * (min(192 / piece.run, 1.5) + restarts + 0.4 * crowded)
         return moving, stalled
 
