@@ -175,3 +175,15 @@ def test_accumulators_stay_in_registers(machine, name):
     assert multiplies(hottest) >= 8
     assert not [line for line in hottest if re.search(r"Spill|Reload", line)]
     assert not [line for line in hottest if re.search(r"\bst[rp]\b|mm\d+, .*\)$", line)]
+
+
+def test_a_window_in_empty_loops_takes_no_memory():
+    x = tc.Buffer("x", "float32", (tc.Var("M"),))
+    nest = tc.LoopNest([tc.Compute("y", x.shape, lambda i: x[i] * 2)])
+    nest.split("y.i", 8).split_with_tail("y.i_outer", 8).split_with_tail("y.i_inner", 3)
+    nest.reorder("y.i_inner_inner", "y.i_outer_inner", "y.i_outer_outer")
+    nest.cache_read("x").compute_at("x_cache", "y.i_outer_inner")
+    kernel = tc.build(nest)
+    for length in (0, 5, 200):
+        values = np.arange(length, dtype="f4")
+        np.testing.assert_array_equal(kernel(values), 2 * values)

@@ -107,7 +107,8 @@ class _Function:
             if isinstance(stmt, Allocate)
         }
         for buffer in sorted(wanted, key=lambda b: arith.constant(b.shape[0]) or _MAX_BYTES):
-            size = buffer.shape[0] * buffer.dtype.size
+            # A window's symbolic extent can be negative where the loops around it are empty.
+            size = arith.maximum(buffer.shape[0], 0) * buffer.dtype.size
             if (known := arith.constant(size)) is not None and known <= room:
                 room -= known
                 self._scratch[buffer] = writer.slot(f"[{known} x i8]", _ALIGN)
