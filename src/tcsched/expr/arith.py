@@ -343,3 +343,10 @@ def checked(index: Expr, extent: Expr, tensor: str) -> Expr:
     if isinstance(index, Const) and isinstance(extent, Const) and 0 <= index.value < extent.value:
         return index
     return Checked(index, extent, tensor)
+
+
+def unchecked(index: Expr) -> Expr:
+    """A subscript without the checks around it. Those inside it stay."""
+    while isinstance(index, Checked):
+        index = index.index
+    return index
