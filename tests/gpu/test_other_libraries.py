@@ -1,7 +1,3 @@
-import subprocess
-import sys
-import textwrap
-import warnings
 from importlib.util import find_spec
 
 import numpy as np
@@ -9,11 +5,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tests.gpu.processes import run_script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 
-TEXT = "def shift(float(M,N) X, float a) -> (Y) { Y(i,j) = X(i,j) + a }"
-SHIFT = tc.define(TEXT)
+SHIFT = tc.define("def shift(float(M,N) X, float a) -> (Y) { Y(i,j) = X(i,j) + a }")
 X = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
 SLOW_FILL = """
 extern "C" __global__ void slow(float* x) {
@@ -22,26 +18,11 @@ extern "C" __global__ void slow(float* x) {
 }"""
 
 
-@pytest.fixture
-def cupy():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return pytest.importorskip("cupy")
-
-
 def run_alone(library, script):
     """In a process of its own, since these libraries take over the context or the memory."""
     if not find_spec(library):
         pytest.skip(f"needs {library}")
-    prelude = f"""
-import os
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-import numpy as np, tcsched as tc
-from numpy.testing import assert_array_equal
-op, host = tc.define({TEXT!r}), np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
-"""
-    command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    done = run_script(script)
     if done.returncode == 77:
         pytest.skip(f"{library} was built without CUDA")
     assert done.returncode == 0, done.stderr
@@ -71,8 +52,7 @@ def test_cupy_streams_and_graphs(cupy):
         assert (y.get() == 8).all()
 
 
-def test_two_libraries_streams_are_put_in_order(cupy):
-    torch = pytest.importorskip("torch")
+def test_two_libraries_streams_are_put_in_order(cupy, torch):
     x, y = torch.zeros(64, 48, device="cuda"), cupy.zeros((64, 48), np.float32)
     SHIFT(x, 1.0, outputs=y)
     torch.cuda.synchronize()

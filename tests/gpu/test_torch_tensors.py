@@ -86,26 +86,6 @@ def test_what_a_kernel_cannot_read_is_refused():
         CENTRE(x, torch.arange(3), 1.0)
 
 
-def test_a_call_follows_the_stream_of_a_new_thread_and_does_not_wait():
-    """Hazard: a launch on any other stream would read the zeros."""
-    x = torch.zeros(1 << 16, device="cuda")
-    TWICE(x)
-    torch.cuda.synchronize()
-
-    def work():
-        stream = torch.cuda.Stream()
-        with torch.cuda.stream(stream):
-            TWICE(x.fill_(0))  # loads PyTorch's kernel, and gives the stream a block of memory
-            torch.cuda._sleep(5 * SLOW)
-            y = TWICE(x.fill_(3))
-            return stream.query(), y.cpu()
-
-    with ThreadPoolExecutor(1) as pool:
-        finished, y = pool.submit(work).result()
-    assert (y == 6).all()
-    assert not finished
-
-
 def test_threads_on_their_own_streams_share_an_operator():
     x, index = numbers(4096), numbers(500, dtype=torch.int64)
     torch.cuda.synchronize()

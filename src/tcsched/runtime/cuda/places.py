@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,10 @@ class Torch(Place):
         )
 
         def allocate() -> tuple[Any, int]:
-            tensor = new(shape, dtype=kind, device=device)
+            try:
+                tensor = new(shape, dtype=kind, device=device)
+            except torch.cuda.OutOfMemoryError as error:
+                raise _also_memory_error(type(error))(*error.args) from None
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -68,6 +71,12 @@ class Torch(Place):
     def converted(self, array: DeviceArray, dtype: np.dtype[Any]) -> Any:
         copy = self.allocator(array.shape, dtype)()[0]
         return copy.copy_(array.owner.detach())
+
+
+@cache
+def _also_memory_error(kind: type[Exception]) -> type[Exception]:
+    """A library's own error, which its users catch, made a MemoryError as ours are."""
+    return type(kind.__name__, (kind, MemoryError), {"__module__": "tcsched"})
 
 
 class CuPy(Place):
@@ -100,7 +109,10 @@ class PyCuda(Place):
 
     def allocator(self, shape: Shape, dtype: np.dtype[Any]) -> Allocator:
         def allocate() -> tuple[Any, int]:
-            array = sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, self.pool)
+            try:
+                array = sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, self.pool)
+            except sys.modules["pycuda.driver"].MemoryError as error:
+                raise _also_memory_error(type(error))(*error.args) from None
             return array, int(array.gpudata) if array.size else 0
 
         return allocate
