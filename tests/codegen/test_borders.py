@@ -33,7 +33,7 @@ def test_the_rows_of_a_stencil_need_no_masks():
     x, _, k = case.arrays()
     nest = tc.define(case.source(padded=True)).loop_nest(x, k).split("Y.x", 8)
     nest.reorder("Y.r", "Y.s", "Y.x_inner").unroll("Y.s").vectorize("Y.x_inner")
-    assert "llvm.masked" not in emit(nest.lower(), NEON).text
+    assert "llvm.masked" not in emit(nest.prepare_for_codegen(), NEON).text
 
 
 @pytest.mark.usefixtures("width")
@@ -47,7 +47,7 @@ def test_a_concatenation_is_cut_where_its_condition_changes(dtype):
     expected = np.concatenate([a, b], 1)
     expected[1] = 7
     np.testing.assert_array_equal(tc.build(nest)(a, b), expected)
-    assert "llvm.masked" not in emit(nest.lower(), NEON).text
+    assert "llvm.masked" not in emit(nest.prepare_for_codegen(), NEON).text
 
 
 @pytest.mark.usefixtures("width")
@@ -56,7 +56,7 @@ def test_repeated_and_interleaved_elements_are_not_gathered():
     x = numbers(2, 83)
     nest = tc.define(source).loop_nest(x).vectorize("Y.i")
     np.testing.assert_array_equal(tc.build(nest)(x), x.T.ravel() + x[0].repeat(4)[:166])
-    assert "gather" not in emit(nest.lower(), NEON).text
+    assert "gather" not in emit(nest.prepare_for_codegen(), NEON).text
 
 
 def test_a_triangle():

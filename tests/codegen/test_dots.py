@@ -69,4 +69,4 @@ def test_bytes_are_multiplied_four_at_a_time(target, a, b, name, monkeypatch):
 def test_llvm_knows_the_instruction(target, a, b, name):
     machine = replace(MACHINES["neon"], target=target)
     nest = default_nest(product(a, b, "k,n").loop_nest((48, 64), (64, 64)), machine)
-    assert re.search(rf"\b{name}\b", jit.assembly(emit(nest.lower(), target).text, target))
+    assert re.search(rf"\b{name}\b", jit.assembly(emit(nest.prepare_for_codegen(), target).text, target))

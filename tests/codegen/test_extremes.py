@@ -69,5 +69,5 @@ def test_the_callers_flag_stays_as_it_was():
 
 def test_avx512_has_the_flagging_instruction_too():
     nest = default_nest(product("float", "min").loop_nest((96, 256), (256, 96)), MACHINES["avx512"])
-    text = assembly(emit(nest.lower(), AVX512).text, AVX512)
+    text = assembly(emit(nest.prepare_for_codegen(), AVX512).text, AVX512)
     assert "vminps" in text and "stmxcsr" in text and "{sae}" not in text

@@ -82,7 +82,7 @@ def test_a_group_asks_for_its_next_tile_only_if_that_is_far():
 
 
 def tasks(nest, stage):
-    path = next(path for path, leaf in leaves(nest.tree.body) if leaf.stage.name == stage)
+    path = next(path for path, leaf in leaves(nest._tree.body) if leaf.stage.name == stage)
     return math.prod(loop.extent.value for loop in path if loop.kind == "parallel")
 
 
@@ -111,18 +111,18 @@ def test_a_sliding_producer_unrolls_no_rows():
         R(y,x) +=! X(y,x + s) * K(s)  Y(y,x) +=! R(y + r,x) * K(r) }"""
     nest = scheduled(source, (2000, 3000), (5,), machine=MACHINES["avx2"])
     assert "store_at" in steps(nest)
-    assert [x.kind for _, x in loops(nest.tree.body) if x.name.startswith("R.y")] == ["serial"]
+    assert [x.kind for _, x in loops(nest._tree.body) if x.name.startswith("R.y")] == ["serial"]
 
 
 def test_the_guard_of_a_fused_loop_becomes_its_bound():
     nest = tc.define(SCALE).loop_nest(x := numbers(10, 7)).split("Y.m", 4).fuse("Y.m_inner", "Y.n")
-    assert "if (" not in str(nest.lower())
+    assert "if (" not in str(nest.prepare_for_codegen())
     np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)
 
 
 def test_ragged_tiles_of_a_fused_loop_have_constant_sizes():
     nest = tc.define(SCALE).loop_nest(x := numbers(14, 14)).split("Y.m", 8).parallel("Y.m_outer")
     nest.fuse("Y.m_inner", "Y.n").split("Y.m_inner_n", 24).vectorize("Y.m_inner_n_inner")
-    vectors = [x for x in walk(nest.lower()) if isinstance(x, tc.For) and x.kind == "vector"]
+    vectors = [x for x in walk(nest.prepare_for_codegen()) if isinstance(x, tc.For) and x.kind == "vector"]
     assert {str(loop.stop) for loop in vectors} == {"24", "16", "12"}
     np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)

@@ -288,15 +288,15 @@ class SimpleIREvaluator:
             self._accumulated = self._function.outputs
         else:
             self._nest = _snapshot(nest_or_stmt)
-            program = self._nest.program
-            self._function, self._signature = self._nest.lower(), Signature.of(program)
+            program = self._nest._program
+            self._function, self._signature = self._nest.prepare_for_codegen(), Signature.of(program)
             self._accumulated, self._neutral = program.accumulated, program.neutral
 
     def __call__(self, /, *args: Any, outputs: Any = None, **kwargs: Any) -> Any:
         inputs, sizes = self._signature.bind(args, kwargs)
         self._signature.check_fixed(inputs)
         if self._nest is not None:
-            self._nest.check_sizes(sizes)
+            self._nest._check_sizes(sizes)
         if outputs is None:
             results = self._signature.allocate(sizes)
             for buffer, array in zip(self._function.outputs, results, strict=True):

@@ -98,9 +98,7 @@ class Band:
 
     axes: tuple[Axis, ...]
     operands: tuple[Operand, ...]
-    efforts: tuple[
-        tuple[float, tuple[int, ...]], ...
-    ]  # instructions, by the axes that they vary on
+    efforts: tuple[tuple[float, tuple[int, ...]], ...]  # instructions, by the axes they vary on
     temporaries: int  # registers that they need
     chained: bool  # a point is a long chain of them, each waiting for the last
     element: int  # bytes of a lane
@@ -224,7 +222,7 @@ def describe(
     )
     patterns: dict[tuple[Buffer, tuple[Expr, ...]], list[Load]] = {}
     for load in leaf.reads:
-        bases = tuple(arith.from_terms(arith.terms_of(_bare(i))[0]) for i in load.indices)
+        bases = tuple(arith.from_terms(arith.terms_of(arith.unchecked(i))[0]) for i in load.indices)
         patterns.setdefault((load.buffer, bases), []).append(load)
     subscripts = {x.buffer for load in (leaf.write, *leaf.reads) for x in loads(load)[1:]}
     operands = []
@@ -258,10 +256,6 @@ def _outside_subscripts(value: Expr) -> frozenset[Var]:
     return rewrite(value, lambda x: Load(x.buffer, ()) if isinstance(x, Load) else x).variables
 
 
-def _bare(index: Expr) -> Expr:
-    return index.index if isinstance(index, Checked) else index
-
-
 def _operand(
     draft: Draft,
     group: Sequence[Load],
@@ -274,8 +268,8 @@ def _operand(
     stored = buffer if window is None else Buffer(buffer.name, buffer.dtype, list(window))
     dimensions = []
     for dim, (extent, stride) in enumerate(zip(stored.shape, strides_of(stored), strict=True)):
-        terms, _ = arith.terms_of(_bare(group[0].indices[dim]))
-        offsets = [arith.terms_of(_bare(load.indices[dim]))[1] for load in group]
+        terms, _ = arith.terms_of(arith.unchecked(group[0].indices[dim]))
+        offsets = [arith.terms_of(arith.unchecked(load.indices[dim]))[1] for load in group]
         moving = {atom: coef for atom, coef in terms.items() if atom.variables & numbers.keys()}
         steps = {
             numbers[v]: c for atom, c in moving.items() for v in atom.variables if v in numbers

@@ -6,11 +6,11 @@ One block is computed while the next is prefetched, and may be written out in on
 from __future__ import annotations
 
 from tcsched.expr.nodes import Var
+from tcsched.loopnest.prefetch import PAGE
 from tcsched.tune.band import Band, Operand
-from tcsched.tune.draft import Draft
-from tcsched.tune.footprint import PAGE, footprint
+from tcsched.tune.draft import Draft, ceil_div
+from tcsched.tune.footprint import footprint
 from tcsched.tune.group_tiles import GroupTiles
-from tcsched.tune.register_tile import ceil_div
 from tcsched.tune.traffic import Traffic
 
 _SHORT = 8  # an axis along which an operand is read again stays whole up to this extent

@@ -24,7 +24,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
     nest = begun.copy()
 
     def attempt(write: Callable[[Draft], None]) -> bool:
-        draft = Draft(nest.tree, hardware, decisions)
+        draft = Draft(nest._tree, hardware, decisions)
         with suppress(Refusal, ScheduleError):
             write(draft)
             nest.apply(Schedule(step for step, _ in draft.history))
@@ -36,7 +36,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
 
         attempt(schedule_plainly)
         return nest
-    for stage in reversed(stages_of(begun.tree)):
+    for stage in reversed(stages_of(begun._tree)):
         if "#init" in stage.name or not _path(nest, stage):
             continue
         attempt(partial(_inner_loops, stage))
@@ -48,7 +48,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
 
 
 def _path(nest: LoopNest, stage: Stage) -> Path:
-    return next((p for p, leaf in leaves(nest.tree.body) if leaf.stage.name == stage.name), ())
+    return next((p for p, leaf in leaves(nest._tree.body) if leaf.stage.name == stage.name), ())
 
 
 def _is_claimed(loop: Loop, stage: Stage) -> bool:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from tcsched.runtime.machine import Machine
 from tcsched.tune.band import Band
+from tcsched.tune.draft import ceil_div
 from tcsched.tune.footprint import Footprint, footprint
-from tcsched.tune.register_tile import TRANSPOSED, TileCosts, Tiling, ceil_div
+from tcsched.tune.register_tile import TRANSPOSED, TileCosts, Tiling
 
 FORK_CYCLES = 5000
 MAX_CHAIN = 2048  # additions in a row; this keeps a float32 sum of like signs within 1e-4
@@ -214,9 +215,8 @@ class Model:
             if kept or self.band.operands[n].local:
                 continue
             cycles = piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._far_bytes
-            moving += cycles * (
-                1 + _ONE_STREAM / min(max(reads, 1), 4)
-            )  # one stream cannot fill the bus
+            # One stream cannot fill the bus.
+            moving += cycles * (1 + _ONE_STREAM / min(max(reads, 1), 4))
             # The hardware does not prefetch short runs, or many at once.
             crowded = min(max(streams - _STREAMS, 0) / 24, 1) if n in direct else 0
             restarts = min(_TASK_START / prints[nest.shared][n].run, _MOST_RESTARTS)

@@ -20,7 +20,7 @@ def nest_for(
         from tcsched.tune.space import schedule_program
 
     nest = unscheduled.copy()
-    draft = Draft(nest.tree, hardware, decisions)
+    draft = Draft(nest._tree, hardware, decisions)
     try:
         schedule_program(draft, fuse=fuse)
     except Refusal as refusal:

@@ -12,7 +12,7 @@ from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest.edit import leaves_where
-from tcsched.loopnest.nest import perform
+from tcsched.loopnest.history import perform
 from tcsched.loopnest.primitives.loops import MAX_FACTOR, fused_name, split_names
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import running
@@ -21,6 +21,10 @@ from tcsched.runtime.machine import Machine
 T = TypeVar("T", bound=Hashable)
 
 _TYPICAL_ELEMENTS, _TYPICAL_POINTS = 4e6, 2e8  # of a tensor and of a statement with symbolic sizes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 class Decisions:
@@ -94,6 +98,14 @@ class Draft:
         name = fused_name(self.tree, *loops)
         self.do("fuse", *loops)
         return name
+
+    def fuse_into(self, stage: str, loop: str) -> None:
+        """Moves a consumer into a loop of its producer, if it is not there already."""
+        if not self.is_inside(stage, loop):
+            self.do("fuse_consumer", stage, loop)
+
+    def is_inside(self, stage: str, loop: str) -> bool:
+        return any(around.name == loop for around in self.place(stage)[0])
 
     def reorder(self, stage: str, loops: Iterable[str]) -> None:
         """Puts some of the loops around a stage in order, if they are not already."""

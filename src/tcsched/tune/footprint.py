@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tcsched.loopnest.prefetch import PAGE
 from tcsched.tune.band import Operand
 
-PAGE = 4096  # bytes; also the distance at which addresses meet in one set of an L1 cache
-WAYS = 8
+WAYS = 8  # of an L1 cache, in which addresses a page apart meet in one set
 
 
 class Footprint(NamedTuple):

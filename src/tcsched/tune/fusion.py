@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Cast, Checked, Load, Var
+from tcsched.expr.nodes import Buffer, Cast, Load, Var
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.loopnest.edit import stages_of
@@ -255,8 +255,7 @@ def reach_of(
             dims = [dim for dim, index in enumerate(load.indices) if var in index.variables]
             if len(dims) != 1:
                 return None
-            index = load.indices[dims[0]]
-            terms, low = arith.terms_of(index.index if isinstance(index, Checked) else index)
+            terms, low = arith.terms_of(arith.unchecked(load.indices[dims[0]]))
             step, high = terms.pop(var, 0), low
             for atom, coef in terms.items():
                 if not isinstance(atom, Var) or atom not in spans or atom in user.indices:

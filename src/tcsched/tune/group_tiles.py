@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tcsched.expr.nodes import Buffer
 from tcsched.tune.cost import FORK_CYCLES
-from tcsched.tune.draft import Draft
+from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import (
     Group,
     Reach,
@@ -19,7 +19,6 @@ from tcsched.tune.fusion import (
     runs_along,
     tile_unit,
 )
-from tcsched.tune.register_tile import ceil_div
 
 _ROWS = 12  # a multiple of the usual heights of a register tile
 _HALOS = 8  # a tile is at least this many times as long as the part that it recomputes

@@ -12,8 +12,8 @@ from tcsched.expr.tree import Loop, Path, leaves
 from tcsched.loopnest.edit import find_loop
 from tcsched.loopnest.prefetch import can_prefetch, fresh_box, is_gather, runs_of, touching
 from tcsched.tune.band import Band, work_of
-from tcsched.tune.draft import Draft
-from tcsched.tune.register_tile import Tiling, ceil_div
+from tcsched.tune.draft import Draft, ceil_div
+from tcsched.tune.register_tile import Tiling
 from tcsched.tune.traffic import Traffic
 
 _IN_FLIGHT = 4096  # bytes that are asked for before the first of them is needed

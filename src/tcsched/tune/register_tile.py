@@ -12,9 +12,11 @@ from itertools import product
 from tcsched.codegen.llvm import dots
 from tcsched.codegen.llvm.target import Target
 from tcsched.expr.types import DType
+from tcsched.loopnest.prefetch import PAGE
 from tcsched.runtime.machine import Machine
 from tcsched.tune.band import Band, Operand
-from tcsched.tune.footprint import PAGE, WAYS, footprint
+from tcsched.tune.draft import ceil_div
+from tcsched.tune.footprint import WAYS, footprint
 
 TRANSPOSED = 2.0  # cycles for each vector that is transposed in registers
 _LATENCY, _ISSUE, _LOOP = 4.5, 4.5, 12.0
@@ -45,10 +47,6 @@ class Tiling:
         """The axes of the register tile, outermost first, without the vector axis."""
         found = [n for n, size in enumerate(self.tile) if size > 1 and n != self.vector]
         return sorted(found, key=lambda n: -self.tile[n])
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _distinct(operand: Operand, sizes: list[int], vector: int | None) -> int:

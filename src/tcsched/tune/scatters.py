@@ -5,11 +5,10 @@ from __future__ import annotations
 from tcsched.expr import arith
 from tcsched.expr.stage import Stage
 from tcsched.loopnest.edit import new_tensor_name, stages_of
+from tcsched.loopnest.prefetch import PAGE
 from tcsched.tune.cost import FORK_CYCLES
-from tcsched.tune.draft import Draft
-from tcsched.tune.footprint import PAGE
+from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import points
-from tcsched.tune.register_tile import ceil_div
 
 _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth its filling
 _TASK = 16 * FORK_CYCLES  # points

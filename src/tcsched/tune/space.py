@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tcsched.loopnest.edit import Refusal, new_stage_name
-from tcsched.loopnest.prefetch import is_gather
+from tcsched.loopnest.prefetch import PAGE, is_gather
 from tcsched.tune import fusion, streaming
 from tcsched.tune.band import Band, describe
 from tcsched.tune.blocks import block_tiles, reused_axes
 from tcsched.tune.draft import Draft
-from tcsched.tune.footprint import PAGE
 from tcsched.tune.fusion import Group, Phase, reads_of
 from tcsched.tune.group_tiles import GroupTiles, group_tiles
 from tcsched.tune.inlining import inline
@@ -109,8 +108,7 @@ def _staged(draft: Draft, phase: Phase, loop: str) -> list[Phase]:
     """Has each tile computed in a local buffer, and gives the statements that then fill it."""
     target = phase.stages[-1].target.name
     for epilogue in phase.epilogues:
-        if all(around.name != loop for around in draft.place(epilogue.name)[0]):
-            draft.do("fuse_consumer", epilogue.name, loop)
+        draft.fuse_into(epilogue.name, loop)
     copy = new_stage_name(draft.tree, target)
     draft.do("cache_write", target, loop)
     streaming.copy_out(draft, copy)

@@ -27,8 +27,8 @@ def schedule_statement(
         if TiledNest(draft, stage, model, chosen, setting).build(epilogues):
             return
     for epilogue in epilogues:
-        if not setting.holds(draft, epilogue):
-            draft.do("fuse_consumer", epilogue.name, setting.around[-1])
+        if setting.around:
+            draft.fuse_into(epilogue.name, setting.around[-1])
         schedule_statement(draft, epilogue, (), setting)
 
 

@@ -15,9 +15,9 @@ from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune import copies
 from tcsched.tune.band import Operand
 from tcsched.tune.cost import MAX_CHAIN, Model
-from tcsched.tune.draft import Draft, T
+from tcsched.tune.draft import Draft, T, ceil_div
 from tcsched.tune.prefetching import prefetch
-from tcsched.tune.register_tile import Tiling, ceil_div
+from tcsched.tune.register_tile import Tiling
 
 _UNROLLED_WORK = 160  # vector instructions in the innermost loop
 _SHORT = 9  # iterations of a reduction loop that is unrolled whole
@@ -40,9 +40,6 @@ class Setting:
     parallel: int = 0
     local: Mapping[Buffer, Sequence[int]] = field(default_factory=dict)
     sliding: bool = False  # the last loop around it computes only the new rows of `local`
-
-    def holds(self, draft: Draft, stage: Stage) -> bool:
-        return set(self.around) <= {loop.name for loop in draft.place(stage.name)[0]}
 
     def pack_depth(self, leaf: Leaf, operand: Operand) -> int:
         if operand.source in self.local:
@@ -90,12 +87,12 @@ class TiledNest:
 
         # An element is finished only inside the loops that come before any of the reduction's.
         finishing = [] if parts else [*blocks, *([] if passes else tiles)]
-        if epilogues and not finishing and not self.setting.holds(draft, epilogues[0]):
-            finishing = [*self.setting.around]
+        if epilogues and not finishing:
+            around = self.setting.around
+            finishing = [x for x in around[-1:] if not draft.is_inside(epilogues[0].name, x)]
         fused = [epilogue.name for epilogue in epilogues if finishing]
         for name in fused:
-            if all(loop.name != finishing[-1] for loop in draft.place(name)[0]):
-                draft.do("fuse_consumer", name, finishing[-1])
+            draft.fuse_into(name, finishing[-1])
         before = set(draft.tree.order)
         if parts:
             draft.do("rfactor", parts[0])

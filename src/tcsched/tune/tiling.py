@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import combinations
 
 from tcsched.tune.cost import MAX_CHAIN, PAGES, Model
-from tcsched.tune.draft import Decisions
-from tcsched.tune.register_tile import Tiling, ceil_div
+from tcsched.tune.draft import Decisions, ceil_div
+from tcsched.tune.register_tile import Tiling
 
 _SEEDS = 3  # register tiles, for each vector axis, whose blocks are worked out
 _OFFERED = 24  # and those that a search is offered
