@@ -9,6 +9,8 @@ from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Leaf, leaves
 
 OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
     "*": operator.mul,
     "/": lambda a, b: a // b if b else 0,
     "%": lambda a, b: a % b if b else 0,
@@ -16,6 +18,9 @@ OPERATORS = {
     "max": max,
     "&&": operator.and_,
     "||": operator.or_,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
     ">=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
@@ -35,8 +40,8 @@ def value(expr, env):
             return offset + sum(c * value(a, env) for a, c in zip(atoms, coefs, strict=True))
         case Binary(op, left, right) | Compare(op, left, right):
             return OPERATORS[op](value(left, env), value(right, env))
-        case Unary("!", inner):
-            return not value(inner, env)
+        case Unary(op, inner):
+            return {"!": operator.not_, "-": operator.neg, "abs": abs}[op](value(inner, env))
         case Select(test, then, otherwise):
             return value(then if value(test, env) else otherwise, env)
         case Checked(index):

@@ -73,7 +73,7 @@ def test_a_gather_runs_on_into_the_next_bag():
 
 def test_a_vector_loop_asks_once_for_each_line():
     nest = TWICE.loop_nest((8, 4096)).vectorize("Y.j").prefetch("X", "Y.i", within="Y.j")
-    text = emit(nest.lower(), AVX2).text
+    text = emit(nest.prepare_for_codegen(), AVX2).text
     assert text.count("call void @llvm.prefetch") == 2
     assert "store <32 x float>" in text
 
@@ -142,7 +142,7 @@ def test_other_threads_read_a_streamed_temporary():
     nest = BLUR.loop_nest(x).vectorize("R.x").stream("R").parallel("Y.y")
     rows = x[:, 1:] + x[:, :-1]
     assert_gives(nest, [x], rows[:-2] + rows[1:-1] + rows[2:])
-    text = emit(nest.lower(), AVX2).text
+    text = emit(nest.prepare_for_codegen(), AVX2).text
     assert text.index("!nontemporal") < text.index("sfence()") < text.index("@tcsched_parallel(")
 
 
@@ -152,7 +152,7 @@ def test_other_threads_read_a_streamed_temporary():
 )
 def test_the_instructions(target, words):
     nest = TWICE.loop_nest((8, 1000)).parallel("Y.i").vectorize("Y.j").stream("Y")
-    text = assembly(emit(nest.lower(), target).text, target)
+    text = assembly(emit(nest.prepare_for_codegen(), target).text, target)
     assert all(word in text for word in words)
 
 
@@ -160,4 +160,4 @@ def test_the_steps_print_and_survive_json():
     nest = TWICE.loop_nest((4, 64)).prefetch("X", "Y.i", 2, within="Y.j").stream("Y")
     assert str(nest.schedule) == "nest.prefetch('X', 'Y.i', 2, within='Y.j')\nnest.stream('Y')"
     restored = tc.Schedule.from_json(nest.schedule.to_json())
-    assert TWICE.loop_nest((4, 64)).apply(restored).tree == nest.tree
+    assert TWICE.loop_nest((4, 64)).apply(restored)._tree == nest._tree

@@ -70,7 +70,7 @@ def run(nest, steps):
 def test_a_placement_follows_its_loop(sizes, placing, reshaping, placed_later):
     nest = run(run(chain(*sizes), placing), reshaping)
     assert str(nest) == str(run(run(chain(*sizes), reshaping), placed_later or placing))
-    assert chain(*sizes).apply(nest.schedule).tree == nest.tree
+    assert chain(*sizes).apply(nest.schedule)._tree == nest._tree
     check_chain(nest)
     assert str(nest.undo()) == str(run(chain(*sizes), placing))
 

@@ -59,7 +59,7 @@ def test_a_result_moves_and_stays_a_result():
     x = numbers(3, 4)
     example = Example(CENTRED.format("m"), [x], None)
     nest = example.nest('compute_at("Top", "Y.m", keep=True)')
-    assert len(nest.tree.body) == 1
+    assert len(nest._tree.body) == 1
     y, top = tc.build(nest)(x)
     np.testing.assert_array_equal(top, x.max(1))
     np.testing.assert_array_equal(y, x - top[:, None])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tcsched.bounds.accesses import guarded_loads
+from tcsched.bounds.effort import TooHard
 from tcsched.bounds.linear import (
     POINT,
     SECOND,
@@ -32,7 +33,7 @@ from tcsched.bounds.linear import (
 )
 from tcsched.bounds.piecewise import Speller
 from tcsched.bounds.project import project
-from tcsched.bounds.solver import TooHard, extremes
+from tcsched.bounds.solver import extremes
 from tcsched.bounds.system import System, convex_cases
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, reduce
 
+from tcsched.bounds.effort import TooHard
 from tcsched.bounds.linear import (
     OPAQUE,
     Clause,
@@ -16,7 +17,7 @@ from tcsched.bounds.linear import (
     less,
     variable,
 )
-from tcsched.bounds.solver import Piece, TooHard
+from tcsched.bounds.solver import Piece
 from tcsched.bounds.system import System, uncovered
 from tcsched.expr import arith
 from tcsched.expr.nodes import Expr, Node, Var

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tcsched.bounds.effort import check_effort
 from tcsched.bounds.linear import (
     SECOND,
     Clause,
@@ -64,6 +65,7 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
     unknown = set().union(*map(_hidden, current))
     floors = _floors(current, unknown, {})
     while unknown:
+        check_effort()
         step = _step(current, floors) or _step(current, _floors(current, unknown, floors))
         if (step := step or _pinned(unknown, floors)) is None:
             break

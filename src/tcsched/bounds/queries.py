@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
+from tcsched.bounds.effort import check_effort
 from tcsched.bounds.linear import (
     FIRST,
     SECOND,
@@ -96,6 +97,7 @@ def _image_system(points: Touch, depth: int) -> System:
 @lru_cache(maxsize=CACHED)
 def overlap(facts: System, a: Touch, b: Touch, depth: int) -> bool:
     """Whether two leaves run one point in one iteration of their outer `depth` loops."""
+    check_effort()
     return _image_system(a, depth).meet(_image_system(b, depth)).meet(facts).possible
 
 
@@ -167,6 +169,7 @@ def collision(
     They agree on the outer `level` loops, of which the first `shared` have one name for both. In
     the next loop, b's iteration is later if `gap` is 1, earlier if it is -1, and any if it is 0.
     """
+    check_effort()
     loops = a.site.loops
     formula = tuple(clause for var in loops[shared:level] for clause in _in_step(var, 0))
     if gap:

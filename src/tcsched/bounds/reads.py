@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from tcsched.bounds.accesses import ALWAYS, stage_reads
+from tcsched.bounds.effort import TooHard
 from tcsched.bounds.linear import (
     SIZE,
     Form,
@@ -21,7 +22,6 @@ from tcsched.bounds.linear import (
 )
 from tcsched.bounds.queries import facts_of
 from tcsched.bounds.sites import domain_of, ranges
-from tcsched.bounds.solver import TooHard
 from tcsched.bounds.system import System
 from tcsched.bounds.violation import Example, value_of
 from tcsched.expr.nodes import Checked, Expr, Load, Var

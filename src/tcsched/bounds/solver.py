@@ -2,17 +2,19 @@
 
 Constraints go in as a matrix in the PolyLib format, which isl reads some 25 times faster than its
 own notation, and which holds no names. Each question gets a context of its own and no isl object
-outlives it, so threads and forked processes share nothing.
+outlives it, so threads and forked processes share nothing. islpy has one table of all contexts,
+which the GIL guards, as islpy never releases it.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import Any, TypeVar
 
+from tcsched.bounds.effort import SEARCH_SECONDS, TooHard, seconds_left
 from tcsched.bounds.linear import Form, Formula, Model, Row, combine, quotient, row, variable
 
 Piece = tuple[Formula, Form]  # a value, and where it applies
@@ -20,20 +22,6 @@ Piece = tuple[Formula, Form]  # a value, and where it applies
 _T = TypeVar("_T")
 
 FIRST_CAP, LAST_CAP = 4_000, 4_000_000  # on isl's operations
-MAX_SECONDS = 1.0
-
-
-class TooHard(Exception):
-    """A question took more than its share of work."""
-
-
-def patiently(stack: list[_T]) -> Iterator[_T]:
-    """Pops a search's stack until it is empty, within a limit on this thread's processor time."""
-    deadline = time.thread_time() + MAX_SECONDS
-    while stack:
-        yield stack.pop()
-        if stack and time.thread_time() > deadline:
-            raise TooHard
 
 
 def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
@@ -51,8 +39,9 @@ def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
 def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
     """Puts a question about some polyhedra.
 
-    isl can only be stopped by a count of operations, and on large numbers one costs a hundred
-    times more than on small ones. So the cap starts low, and grows while attempts are quick.
+    isl can only be stopped by a count of operations, which are its allocations and pivots. That
+    bounds neither time nor memory: on large numbers one costs a hundred times more than on small
+    ones. So the cap starts low, and grows while attempts are quick.
     """
     import islpy as isl
 
@@ -68,7 +57,9 @@ def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
             isl.Val.zero(context)  # fails if the cap was reached and nothing said so
         except isl.Error as error:
             cap *= 3
-            if cap > LAST_CAP or time.thread_time() - start > MAX_SECONDS / 3:
+            if cap > LAST_CAP or 3 * (time.thread_time() - start) > min(
+                SEARCH_SECONDS, seconds_left()
+            ):
                 raise TooHard from error
         else:
             context.set_max_operations(0)  # reading the answer counts operations too

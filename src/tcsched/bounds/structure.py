@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from tcsched.bounds.accesses import stage_reads
 from tcsched.bounds.violation import Violation
-from tcsched.expr.nodes import Binary, Buffer, Checked, Const, Expr, Var
+from tcsched.expr.arith import unchecked
+from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
 from tcsched.expr.traverse import walk
-from tcsched.expr.tree import Item, Loop, Tree, Window, descend
+from tcsched.expr.tree import Item, Loop, Tree, Window
 
 
 def _fault(
@@ -118,46 +119,44 @@ def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     body = [stage.value, *stage.indices, *stage.condition]
     if var := _unbound(limits, sizes) or _unbound(body, sizes | axes):
         return f"{name} cannot depend on {var}"
-    indices = _unchecked(stage.indices)
+    indices = list(map(unchecked, stage.indices))
     one_to_one = axes <= set(indices)
     if not (one_to_one or stage.reducer):
         return f"{name} writes elements of {target.name} more than once"
     for load in stage_reads(stage).get(target, {}):
-        if not one_to_one or _unchecked(load.indices) != indices:
+        if not one_to_one or list(map(unchecked, load.indices)) != indices:
             return f"{name} reads elements of {target.name} that it writes at other points"
     return None
 
 
-def _unchecked(indices: Iterable[Expr]) -> list[Expr]:
-    return [index.index if isinstance(index, Checked) else index for index in indices]
-
-
-def _own_expressions(tree: Tree) -> Iterator[Expr]:
-    windows = list(tree.windows)
-    for _, item in descend(tree.body):
-        if isinstance(item, Loop):
-            windows += item.windows
-            yield item.extent
-        else:
-            yield from (*item.point, *item.guard, *item.stage.condition)
-            yield from (end for axis in item.stage.axes for end in (axis.start, axis.stop))
-    for window in windows:
-        yield from window.origin + window.extent
-
-
-@lru_cache(maxsize=4096)
-def _nonlinear(expr: Expr) -> tuple[Binary, ...]:
-    return tuple(
+def _nonlinear(exprs: Iterable[Expr], windows: Iterable[Window] = ()) -> dict[Binary, None]:
+    return dict.fromkeys(
         item
+        for expr in (*exprs, *(end for window in windows for end in window.origin + window.extent))
         for item in walk(expr)
         if isinstance(item, Binary) and item.op in "*/%" and not isinstance(item.right, Const)
     )
 
 
+@memo
+def _nonlinear_in(item: Item) -> dict[Binary, None]:
+    if not isinstance(item, Loop):
+        ends = (end for axis in item.stage.axes for end in (axis.start, axis.stop))
+        return _nonlinear([*item.point, *item.guard, *item.stage.condition, *ends])
+    found = _nonlinear([item.extent], item.windows)
+    for inner in item.body:
+        found |= _nonlinear_in(inner)
+    return found
+
+
+@memo
 def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
     """A few sizes whose values make the extents, points, guards, windows and ranges affine."""
-    sizes = frozenset(tree.sizes)
-    found = dict.fromkeys(item for expr in _own_expressions(tree) for item in _nonlinear(expr))
+    if not (sizes := frozenset(tree.sizes)):
+        return ()
+    found: dict[Binary, None] = {}
+    for part in (*map(_nonlinear_in, tree.body), _nonlinear((), tree.windows)):
+        found |= part
     choices = []
     for item in found:
         sides = (item.left, item.right) if item.op == "*" else (item.right,)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tcsched.bounds.effort import patiently
 from tcsched.bounds.linear import (
     SIZE,
     Clause,
@@ -27,7 +28,7 @@ from tcsched.bounds.linear import (
     variable,
     with_definitions,
 )
-from tcsched.bounds.solver import patiently, point_of
+from tcsched.bounds.solver import point_of
 
 
 class Part(NamedTuple):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tcsched.bounds.effort import TooHard, check_effort
 from tcsched.bounds.linear import SIZE, Form, NotAffine, named, row
 from tcsched.bounds.queries import facts_of
 from tcsched.bounds.rules import Proof
-from tcsched.bounds.solver import TooHard
 from tcsched.bounds.structure import malformed, nonlinear_sizes
 from tcsched.bounds.system import smallest
 from tcsched.bounds.violation import Violation
@@ -37,6 +37,7 @@ def verify(tree: Tree, sizes: Mapping[Var, int] | None = None) -> Violation | No
         reason = f"the loops are not affine until {', '.join(missing)} is known."
         return Violation("unsupported", None, None, None, reason)
     try:
+        check_effort()
         for case in _samples(tree, nonlinear) if sizes is None else [sizes]:
             fixed = {var: case[var] for var in tree.sizes if var in case}
             known = replace(specialize(tree, fixed), sizes=tree.sizes) if fixed else tree

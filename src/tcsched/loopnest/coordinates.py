@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Affine, Binary, Checked, Compare, Const, Expr, Load, Node, Var
+from tcsched.expr.nodes import Affine, Binary, Compare, Const, Expr, Load, Node, Var
 from tcsched.expr.traverse import map_children, walk
 from tcsched.expr.types import INDEX
 
@@ -52,7 +52,7 @@ def coordinates_of(read: Load, axes: frozenset[Var]) -> Coordinates | None:
     """None if a subscript is not a function of one linear form."""
     found = Coordinates(axes)
     for subscript in read.indices:
-        index = subscript.index if isinstance(subscript, Checked) else subscript
+        index = arith.unchecked(subscript)
         if any(isinstance(item, Load) for item in walk(index)):
             return None
         options = (found.extended(form) for form in _forms(index, axes) if is_linear(form, axes))

@@ -6,50 +6,22 @@ with the placement last, so that the temporary follows its loop and gets a new r
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from tcsched.expr.tree import Tree, leaves, loops
 from tcsched.loopnest.edit import Refusal, window_names
 from tcsched.loopnest.primitives.loops import fused_name, split_names
-from tcsched.loopnest.proof import prove
-from tcsched.loopnest.schedule import PRIMITIVES, Step, is_data
+from tcsched.loopnest.proof import Disproved, prove
+from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.steps import perform as perform
 
 # Steps in the order in which they took effect, each with the tree that it gave.
 Trail = tuple[tuple[Step, Tree], ...]
 
 _RESHAPING = ("reorder", "fuse", "tile")
 _PLACING = ("compute_at", "fuse_consumer")
-
-signature_of = cache(inspect.signature)
-
-
-def perform(tree: Tree, step: Step) -> Tree:
-    """The tree after one step, not yet proved."""
-    transform = PRIMITIVES[step.name]
-    signature = signature_of(transform)
-    try:
-        bound = signature.bind(tree, *step.args, **dict(step.options))
-    except TypeError as error:
-        raise Refusal(f"{error}.", f"see help(LoopNest.{step.name}).") from None
-    for name, value in list(bound.arguments.items())[1:]:
-        wanted = signature.parameters[name].annotation
-        given = value if name == "loops" else [value]
-        if wanted.startswith("str") and not all(
-            isinstance(item, str) or (item is None and "None" in wanted) for item in given
-        ):
-            raise Refusal(f"{name} must be given by name, not as {value!r}.")
-        if wanted == "bool" and type(value) is not bool:
-            raise Refusal(f"{name} must be True or False, not {value!r}.")
-        if wanted == "int | None" and value is not None and type(value) is not int:
-            raise Refusal(f"{name} must be a whole number, not {value!r}.")
-        if wanted != "int" and not is_data(value):
-            raise Refusal(f"{name} cannot be {value!r}.")
-    return transform(*bound.args, **bound.kwargs)
 
 
 def take(start: Tree, trail: Trail, step: Step) -> Trail:
@@ -70,7 +42,7 @@ def take(start: Tree, trail: Trail, step: Step) -> Trail:
 def _left_behind(start: Tree, trail: Trail) -> set[str]:
     """The tensors that were placed at a loop which the last step has moved."""
     (step, after), before = trail[-1], _last(start, trail[:-1])
-    placed = (other.args for other, _ in trail if other.name in _PLACING and not other.options)
+    placed = (x.args for x, _ in trail if x.name in _PLACING and ("keep", True) not in x.options)
     names = {tensor for tensor, loop in placed if loop in step.args}
     if step.name == "reorder":
         old, new = (
@@ -99,6 +71,7 @@ def _replayed(start: Tree, trail: Trail, step: Step, blames: Set[str]) -> Trail 
     try:
         result = _extended(start, kept, step)
     except Refusal as refusal:
+        _raise_if_given_up(refusal)
         more = refusal.blames - blames
         return _replayed(start, trail, step, more | blames) if more else None
     try:
@@ -106,9 +79,16 @@ def _replayed(start: Tree, trail: Trail, step: Step, blames: Set[str]) -> Trail 
             # A second compute_at of one tensor takes the place of the first.
             if not (step.name == other.name == "compute_at" and step.args[0] == other.args[0]):
                 result = _extended(start, result, other)
-    except Refusal:
+    except Refusal as refusal:
+        _raise_if_given_up(refusal)
         return None
     return result if _keeps_statements(_last(start, trail), result[-1][1], step) else None
+
+
+def _raise_if_given_up(refusal: Refusal) -> None:
+    """The machine's speed may decide whether a step is refused, but never which loops it gives."""
+    if isinstance(refusal, Disproved) and refusal.violation.kind == "effort":
+        raise refusal
 
 
 def _without(start: Tree, trail: Trail, blamed: Iterable[str]) -> tuple[Trail, list[Step]]:
@@ -122,8 +102,11 @@ def _without(start: Tree, trail: Trail, blamed: Iterable[str]) -> tuple[Trail, l
             if not waiting:
                 kept = (*kept, (step, after))
                 continue
-            with suppress(Refusal):
+            try:
                 longer = _extended(start, kept, step)
+            except Refusal as refusal:
+                _raise_if_given_up(refusal)
+            else:
                 kept, waiting = longer, _following(waiting, _last(start, kept), step)
                 continue
         waiting.append(step)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from tcsched.bounds.effort import allowance
 from tcsched.bounds.reads import out_of_bounds
 from tcsched.bounds.verify import nonlinear_sizes
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
@@ -22,7 +22,8 @@ from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal, loop_names
 from tcsched.loopnest.gpu import axes, doubling, tensorize
-from tcsched.loopnest.history import Trail, perform, signature_of, take
+from tcsched.loopnest.history import Trail, take
+from tcsched.loopnest.limits import MAX_ARGUMENTS, MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
 from tcsched.loopnest.lower import Lowering, lower
 from tcsched.loopnest.primitives import (
     accumulators,
@@ -36,7 +37,8 @@ from tcsched.loopnest.primitives import (
 )
 from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.proof import prove
-from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step
+from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step, fault_in
+from tcsched.loopnest.steps import perform, positional, signature_of
 
 __all__ = ["LoopNest", "perform"]
 
@@ -53,9 +55,6 @@ def primitive(
 
     @wraps(transform, assigned=("__name__", "__doc__"))
     def method(nest: LoopNest, /, *args: Any, **kwargs: Any) -> LoopNest:
-        with suppress(TypeError):  # `perform` refuses arguments that do not bind
-            bound = signature.bind(None, *args, **kwargs)
-            args, kwargs = bound.args[1:], bound.kwargs
         options = tuple((key, _plain(value)) for key, value in kwargs.items())
         return nest._take([Step(transform.__name__, tuple(map(_plain, args)), options)])
 
@@ -71,9 +70,12 @@ def primitive(
 def _plain(value: Any, depth: int = 0) -> Any:
     """An argument as data: loops and tensors by their names."""
     if isinstance(value, tuple | list):
-        return tuple(_plain(item, depth + 1) for item in value) if depth < 3 else ...
-    if isinstance(value, np.integer):
-        return int(value)
+        items = value[: MAX_ARGUMENTS + 1]  # enough to be refused
+        return tuple(_plain(item, depth + 1) for item in items) if depth < 3 else ...
+    if isinstance(value, np.integer | np.bool_):
+        return value.item()
+    if isinstance(value, str):
+        return str.__str__(value)  # a subclass, such as NumPy's, would not print as Python
     if isinstance(value, Store):
         return value.buffer.name
     return value.name if isinstance(value, For | Tensor | Buffer) else value
@@ -90,7 +92,10 @@ class LoopNest:
         if not isinstance(outputs, Program):
             outputs = program_of(outputs if isinstance(outputs, Sequence) else [outputs])
         self._program, self._start = outputs, unscheduled(outputs)
-        self._history: tuple[tuple[Step, Trail], ...] = ()
+        self._steps: tuple[Step, ...] = ()
+        self._trail: Trail = ()
+        # The trail after so many steps, wherever the next step did more than add to it.
+        self._earlier: Mapping[int, Trail] = {}
         fault = None if is_checked else out_of_bounds(outputs, self._start.assumptions)
         if fault is not None and not self._start.sizes:
             raise SourceError(fault)
@@ -123,30 +128,34 @@ class LoopNest:
         return self._program
 
     @property
+    def _tree(self) -> Tree:
+        return self._trail[-1][1] if self._trail else self._start
+
+    @property
     def tree(self) -> Tree:
-        return self._history[-1][1][-1][1] if self._history else self._start
+        return self._tree
 
     @property
     def schedule(self) -> Schedule:
         """The steps taken so far."""
-        return Schedule(step for step, _ in self._history)
+        return Schedule(self._steps)
 
     @property
     def loops(self) -> list[str]:
         """The names of the loops, in the order in which they are printed."""
-        return loop_names(self.tree)
+        return loop_names(self._tree)
 
     @property
     def root_stmt(self) -> Stmt:
         """The nest as plain statements: what `print` shows."""
-        return Lowering(self.tree, for_running=False).statement()
+        return Lowering(self._tree, for_running=False).statement()
 
     def __str__(self) -> str:
         return str(self.root_stmt)
 
     def __repr__(self) -> str:
         outputs = ", ".join(buffer.name for buffer in self._program.outputs)
-        return f"<LoopNest for {outputs} after {len(self._history)} steps>"
+        return f"<LoopNest for {outputs} after {len(self._steps)} steps>"
 
     def _repr_html_(self) -> str:
         return self.root_stmt._repr_html_()
@@ -159,12 +168,13 @@ class LoopNest:
 
     def undo(self) -> LoopNest:
         """Takes back the last step."""
-        if not self._history:
+        if not self._steps:
             raise ScheduleError("there is no step to undo")
-        if len(self._history) > 1:
-            step, trail = self._history[-2]  # `_adopt` proves only its last tree
-            _prove(len(self._history) - 1, step, trail[-1][1])
-        self._history = self._history[:-1]
+        count, earlier = len(self._steps) - 1, dict(self._earlier)
+        trail = earlier.pop(count, self._trail[:-1])
+        if trail:  # `_adopt` proves only its last tree
+            _prove(count, self._steps[-2], trail[-1][1])
+        self._steps, self._trail, self._earlier = self._steps[:-1], trail, earlier
         return self
 
     def apply(self, schedule: Schedule) -> LoopNest:
@@ -173,39 +183,58 @@ class LoopNest:
             raise ScheduleError(f"apply takes a Schedule, not {type(schedule).__name__}")
         return self._take(schedule.steps)
 
-    def _take(self, steps: Iterable[Step]) -> LoopNest:
-        history = list(self._history)
+    def _take(self, steps: Sequence[Step]) -> LoopNest:
+        taken, trail, earlier = list(self._steps), self._trail, dict(self._earlier)
+        if len(taken) + len(steps) > MAX_STEPS:
+            raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
         for step in steps:
-            trail = history[-1][1] if history else ()
-            try:
-                history.append((step, take(self._start, trail, step)))
-            except Refusal as refusal:
-                refusal.fix = refusal.fix or way_out(self._start, trail, step, refusal)
-                raise _refused(len(history) + 1, step, refusal) from None
-        self._history = tuple(history)
+            statements = len((trail[-1][1] if trail else self._start).order)
+            with allowance(max(STEP_SECONDS, SECONDS_A_STATEMENT * statements)):
+                try:
+                    step = positional(step)
+                    longer = take(self._start, trail, step)
+                except Refusal as refusal:
+                    refusal.fix = refusal.fix or way_out(self._start, trail, step, refusal)
+                    raise _refused(len(taken) + 1, step, refusal) from None
+            if len(longer) != len(trail) + 1 or (trail and longer[-2] is not trail[-1]):
+                earlier[len(taken)] = trail
+            taken.append(step)
+            trail = longer
+        self._steps, self._trail, self._earlier = tuple(taken), trail, earlier
         return self
 
     def _adopt(self, history: Sequence[tuple[Step, Tree]]) -> LoopNest:
         """Takes on the scheduler's own steps. Proving only the last keeps first calls quick."""
         trail = tuple(history)
+        if len(trail) > MAX_STEPS:
+            raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
         if trail:
             _prove(len(trail), *trail[-1])
-        self._history = tuple((step, trail[:count]) for count, (step, _) in enumerate(trail, 1))
+        self._steps, self._trail, self._earlier = tuple(step for step, _ in trail), trail, {}
         return self
 
+    @property
+    def _history(self) -> tuple[tuple[Step, Trail], ...]:
+        return tuple((step, self._trail) for step in self._steps[-1:])
+
+    def _unproved_sizes(self) -> tuple[Var, ...]:
+        """The sizes without whose values some step is proved only at samples."""
+        needed = {var for _, tree in self._trail for var in nonlinear_sizes(tree)}
+        return tuple(var for var in self._start.sizes if var in needed)
+
     def check_sizes(self, sizes: Mapping[Var, int]) -> None:
+        self._check_sizes(sizes)
+
+    def _check_sizes(self, sizes: Mapping[Var, int]) -> None:
         """Finishes the proofs that had to wait for the values of symbolic sizes."""
         if self._reads_depend_on_sizes and (
             fault := out_of_bounds(self._program, self._start.assumptions, sizes)
         ):
             raise ArgumentError(fault)
         # Steps that rewrite stages trust the tree before them, so each tree is proved.
-        seen: set[Tree] = set()
-        for number, (step, trail) in enumerate(self._history if sizes else (), 1):
-            for _, tree in trail:
-                if tree not in seen and (needed := nonlinear_sizes(tree)):
-                    _prove(number, step, tree, {var: sizes[var] for var in needed})
-                seen.add(tree)
+        for number, (step, tree) in enumerate(self._trail if sizes else (), 1):
+            if needed := nonlinear_sizes(tree):
+                _prove(number, step, tree, {var: sizes[var] for var in needed})
 
     def get_loop_body_for(self, tensor: Named) -> Store:
         """The store of a tensor's first statement, or of a statement such as `C#2`."""
@@ -217,7 +246,7 @@ class LoopNest:
         return _loops_around(root, store) or []
 
     def _locate(self, tensor: Named) -> tuple[Stmt, Store]:
-        lowering = Lowering(self.tree, for_running=False)
+        lowering = Lowering(self._tree, for_running=False)
         root, name = lowering.statement(), _plain(tensor)
         stores = lowering.stores
         folds = [store for stage, store in stores.items() if not stage.endswith("#init")]
@@ -230,12 +259,12 @@ class LoopNest:
         return root, found[name]
 
     def lower(self) -> Function:
-        return lower(self.tree)
+        return lower(self._tree)
 
     def prepare_for_codegen(self) -> Function:
         """The statements that are compiled: guards have become bounds, and ragged tiles have loops
         of their own. The nest itself does not change."""
-        return self.lower()
+        return lower(self._tree)
 
 
 def _loops_around(stmt: Any, store: Store) -> list[For] | None:
@@ -255,7 +284,8 @@ def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None 
 
 
 def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:
-    lines = [f"step {number}, {step}: refused.", f"  reason:  {refusal.reason}"]
+    call = f"{step.name}(...)" if fault_in(step) else step
+    lines = [f"step {number}, {call}: refused.", f"  reason:  {refusal.reason}"]
     lines += [f"  example: {refusal.example}"] if refusal.example else []
     lines += [f"  fix:     {refusal.fix}"] if refusal.fix else []
     return ScheduleError("\n".join(lines))

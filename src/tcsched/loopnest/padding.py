@@ -122,8 +122,12 @@ def find_padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding
 
 
 def _stored(value: Expr) -> Expr:
-    """`value` without the casts that only widen it."""
+    """`value` without the casts that one widening cast can stand for."""
+    outer = value
     while isinstance(value, Cast) and promote(value.value.dtype, value.dtype) is value.dtype:
+        may_round = value.dtype.is_float and not value.value.dtype.is_float
+        if may_round and value is not outer:
+            break
         value = value.value
     return value
 
@@ -164,7 +168,7 @@ class _Search:
         self.stage, self.buffer = stage, buffer
         self.steady = {*tree.inputs, buffer}  # what a copy may read: nothing changes it meanwhile
         self.axes = frozenset(axis.var for axis in stage.axes)
-        self.facts = Facts(tree.assumptions)
+        self.facts = self.sizes = Facts(tree.assumptions)
         for axis in stage.axes:
             self.facts = self.facts.within(axis.var, axis.start, axis.stop)
 
@@ -214,7 +218,9 @@ class _Search:
         rest = tests if any(_has(c, Load, Checked) for c in rest) else rest
         site = partial(_Site, self.stage, node, frame.forms, tuple(moved.values()))
         steady_fill = (
-            self.axes.isdisjoint(fill.variables) and self._copyable(fill, frame) is not None
+            self.axes.isdisjoint(fill.variables)
+            and self._copyable(fill, frame) is not None
+            and all(map(self.sizes.proves, _in_bounds(fill)))  # the reader may never reach it
         )
         if steady_fill and (value := self._copyable(then, frame)) is not None:
             return site(value, fill, partial(_choice, rest, fill))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Node, Var
+from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import For, If, Prefetch, Stmt
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
@@ -16,7 +16,7 @@ from tcsched.loopnest.partition import specialized
 from tcsched.loopnest.region import Site
 
 LINE = 64  # bytes; where lines are longer, some hints are merely repeated
-_PAGE = 4096
+PAGE = 4096  # bytes
 _FRACTIONS = 64  # of an element, in which a spread's rate is counted
 
 Localize = Callable[[Expr], Expr]  # gives an access in the storage around the loop
@@ -62,12 +62,8 @@ def _only_starts(loop: Loop) -> bool:
     return all(leaf.stage.name.endswith("#init") for _, leaf in leaves(loop.body))
 
 
-def _unchecked(item: Node) -> Node:
-    return item.index if isinstance(item, Checked) else item
-
-
 def _ahead(path: Path, loop: Loop, site: Site, distance: int, localized: Localize) -> Stmt:
-    access = localized(rewrite(site.access, _unchecked))
+    access = localized(rewrite(site.access, arith.unchecked))
     assert isinstance(access, Load)
     later: dict[Var, Expr] = {loop.var: loop.var + distance}
     picking = {var for load in loads(access)[1:] for var in load.variables}
@@ -155,7 +151,7 @@ def _spread(tree: Tree, path: Path, hosts: Path, hint: Hint, localized: Localize
     per_line = max(LINE // buffer.dtype.size, 1)
     lines = arith.ceil_div(arith.constant(rate) or 1, _FRACTIONS * per_line)
     # Memory serves a few pages at once faster than one after another.
-    pages = (arith.constant(total) or 0) * buffer.dtype.size // _PAGE
+    pages = (arith.constant(total) or 0) * buffer.dtype.size // PAGE
     streams = 4 if min(pages, arith.constant(lines) or 0) >= 4 else 2 if pages >= 2 else 1
     line, stream = Var(f"{hint.tensor}#line.n"), Var(f"{hint.tensor}#stream.s")
     place = arith.div(arith.mul(turn, arith.maximum(arith.div(rate, streams), 1)), _FRACTIONS)

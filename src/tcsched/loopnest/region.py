@@ -62,7 +62,7 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         facts = facts_at(tree, path + site.loops)
         index = facts.simplify(site.access.indices[dim])
         if isinstance(index, Checked):
-            index, fewest = index.index, 2  # a dimension of 1 is not stored, nor then checked
+            index, fewest = arith.unchecked(index), 2  # with 1, the check would not be kept
         low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
         is_plain = not any(isinstance(part, Load | Checked) for part in walk(index))
         if low is None or high is None or not is_plain:

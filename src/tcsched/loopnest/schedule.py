@@ -8,15 +8,16 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
+from keyword import iskeyword
 from typing import TYPE_CHECKING, Any
 
 from tcsched.errors import ScheduleError
+from tcsched.loopnest.limits import MAX_ARGUMENTS, MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
 
 if TYPE_CHECKING:
     from tcsched.expr.tree import Tree
 
 FORMAT, VERSION = "tcsched.schedule", 1
-MAX_JSON_CHARACTERS = 1 << 24
 
 # The primitives by name. `LoopNest` fills this in as it makes its methods.
 PRIMITIVES: dict[str, Callable[..., Tree]] = {}
@@ -57,6 +58,22 @@ class Step:
     def __str__(self) -> str:
         parts = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.options)]
         return f"{self.name}({', '.join(parts)})"
+
+
+def fault_in(step: Step) -> str | None:
+    """What is past a limit in a step. Until there is none, the step is not fit to be printed."""
+    stack: list[Any] = [step.args, step.options]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, tuple):
+            if len(value) > MAX_ARGUMENTS:
+                return f"more than {MAX_ARGUMENTS} arguments, or entries in a list"
+            stack += value
+        elif isinstance(value, str) and len(value) > MAX_NAME:
+            return f"a name of more than {MAX_NAME} characters"
+        elif isinstance(value, int) and value.bit_length() > 64:
+            return "a number of more than 64 bits"
+    return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +121,9 @@ class Schedule:
         object.__setattr__(tuned, "_origin", origin)
         return tuned
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule.from_json, (self.to_json(),)  # a pickle too holds the versioned format
+
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)
 
@@ -143,22 +163,21 @@ class Schedule:
             data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
         except (ValueError, RecursionError) as error:
             raise ScheduleError(f"the schedule is not valid JSON: {error}") from None
-        match data:
-            case {"format": name, "version": int(version), "steps": list(steps)} if name == FORMAT:
-                if version != VERSION:
-                    raise ScheduleError(
-                        f"the schedule has format version {version}, and this release of tcsched "
-                        f"reads version {VERSION}"
-                    )
-                schedule = cls(_step(number, step) for number, step in enumerate(steps, 1))
-                return _with_origin(schedule, data["tuned"]) if "tuned" in data else schedule
-            case {"format": name, "version": other, "steps": list()} if name == FORMAT:
-                raise ScheduleError(
-                    f"the version must be a whole number, not {reprlib.repr(other)}"
-                )
-        raise ScheduleError(
-            f"the text is not a schedule: it needs format {FORMAT!r}, version, steps"
-        )
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise ScheduleError(f"the text is not a schedule: it needs the format {FORMAT!r}")
+        if type(version := data.get("version")) is not int:
+            raise ScheduleError(f"the version must be a whole number, not {reprlib.repr(version)}")
+        if version != VERSION:  # another version may have other parts, so this comes first
+            raise ScheduleError(
+                f"the schedule has format version {reprlib.repr(version)}, and this release of "
+                f"tcsched reads version {VERSION}"
+            )
+        if not isinstance(steps := data.get("steps"), list):
+            raise ScheduleError("the text is not a schedule: it needs a list of steps")
+        if len(steps) > MAX_STEPS:
+            raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
+        schedule = cls(_step(number, step) for number, step in enumerate(steps, 1))
+        return _with_origin(schedule, data["tuned"]) if "tuned" in data else schedule
 
 
 def _with_origin(schedule: Schedule, data: Any) -> Schedule:
@@ -177,7 +196,7 @@ def _with_origin(schedule: Schedule, data: Any) -> Schedule:
 def _step(number: int, data: Any) -> Step:
     def frozen(value: Any, depth: int = 0) -> Any:
         if isinstance(value, list) and depth < 3:
-            return tuple(frozen(item, depth + 1) for item in value)
+            return tuple(frozen(item, depth + 1) for item in value[: MAX_ARGUMENTS + 1])
         if value is None or type(value) in (int, bool, str):
             return value
         raise ScheduleError(
@@ -187,8 +206,13 @@ def _step(number: int, data: Any) -> Step:
     match data:
         case {"primitive": str(name), "args": list(args), "options": dict(options)}:
             if not _is_primitive(name):
-                raise ScheduleError(f"step {number} names the unknown primitive {name!r}")
-            if not all(key.isidentifier() for key in options):
+                raise ScheduleError(
+                    f"step {number} names the unknown primitive {reprlib.repr(name)}"
+                )
+            if not all(key.isidentifier() and not iskeyword(key) for key in options):
                 raise ScheduleError(f"step {number} has an option that no primitive takes")
-            return Step(name, frozen(args), tuple((k, frozen(v)) for k, v in options.items()))
+            step = Step(name, frozen(args), tuple((k, frozen(v)) for k, v in options.items()))
+            if fault := fault_in(step):
+                raise ScheduleError(f"step {number} has {fault}")
+            return step
     raise ScheduleError(f"step {number} needs a primitive, args and options")

@@ -17,10 +17,10 @@ def product(kind="half", formula="A(m,k) * B(k,n)", reducer="+", terms=16):
 
 
 def refusal(nest, name, *args, **options):
-    before = nest.tree
+    before = nest._tree
     with pytest.raises(tc.ScheduleError) as caught:
         getattr(nest, name)(*args, **options)
-    assert nest.tree == before
+    assert nest._tree == before
     return str(caught.value)
 
 

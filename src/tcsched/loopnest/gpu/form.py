@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from tcsched.expr.stmt import GPU_AXES, TENSOR_KINDS
-from tcsched.expr.tree import Tree, loops
+from tcsched.expr.tree import Loop, Path
 from tcsched.loopnest.gpu.axes import check_bound
 from tcsched.loopnest.gpu.doubling import check_doubled
 from tcsched.loopnest.gpu.tensorize import check_tensorized
 
 
-def check_gpu_form(tree: Tree) -> None:
-    for path, loop in loops(tree.body):
-        if loop.kind in GPU_AXES:
-            check_bound(path, loop)
-        if loop.kind in TENSOR_KINDS:
-            check_tensorized(path, loop)
-        if any(window.doubled for window in loop.windows):
-            check_doubled(loop)
+def check_gpu_form(path: Path, loop: Loop) -> None:
+    if loop.kind in GPU_AXES:
+        check_bound(path, loop)
+    if loop.kind in TENSOR_KINDS:
+        check_tensorized(path, loop)
+    if any(window.doubled for window in loop.windows):
+        check_doubled(loop)

@@ -10,11 +10,11 @@ from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
-from tcsched.expr.types import ELEMENT_TYPES, DType, promote
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.padding import Padding, find_padding
-from tcsched.loopnest.primitives.loops import MAX_FACTOR
+from tcsched.loopnest.primitives.arguments import wider
 from tcsched.loopnest.summary import reading
 
 Layout = str | Sequence[int | Sequence[int]] | None
@@ -81,7 +81,7 @@ def cache_read(
         )
     padding = _padding(tree, variants, buffer) if padded else None
     model = padding.buffer if padding else buffer
-    cache = Buffer(cache_name(tree, tensor), _wider(model, dtype), model.shape)
+    cache = Buffer(cache_name(tree, tensor), wider(model, dtype), model.shape)
     labels = _labels(readers[tree.order[first]], buffer, read or 0)
     axes = tuple(
         Axis(Var(f"{cache.name}.{label}"), arith.ZERO, extent)
@@ -141,14 +141,6 @@ def _padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding:
             "leave out padded=True.",
         )
     return padding
-
-
-def _wider(buffer: Buffer, name: str | None) -> DType:
-    old = buffer.dtype
-    new = old if name is None else ELEMENT_TYPES.get(name)
-    if new is None or promote(old, new) is not new or old.is_float != new.is_float:
-        raise Refusal(f"dtype={name!r} is not a wider type of the same kind as {old}.")
-    return new
 
 
 def _nth_read(reader: Stage, buffer: Buffer, number: int) -> Load:

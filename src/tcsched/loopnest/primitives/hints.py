@@ -8,7 +8,7 @@ from tcsched.expr.tree import Hint, Loop, Path, Tree, loops
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.prefetch import can_prefetch, is_gather
-from tcsched.loopnest.primitives.loops import check_positive
+from tcsched.loopnest.primitives.arguments import check_positive
 from tcsched.loopnest.region import read_sites, write_sites
 
 

@@ -22,9 +22,9 @@ from tcsched.loopnest.edit import (
     unused,
     update_loops,
 )
+from tcsched.loopnest.limits import MAX_FACTOR as MAX_FACTOR
+from tcsched.loopnest.primitives.arguments import check_positive
 from tcsched.loopnest.summary import holding, summary
-
-MAX_FACTOR = 2**31
 
 
 def split_names(tree: Tree, loop: str) -> tuple[str, str, str]:
@@ -37,11 +37,6 @@ def split_names(tree: Tree, loop: str) -> tuple[str, str, str]:
 def fused_name(tree: Tree, *loops: str) -> str:
     parts = [loops[0], *(short_name(Var(name)) for name in loops[1:])]
     return unused("_".join(parts), loop_names(tree))
-
-
-def check_positive(number: int, what: str) -> None:
-    if type(number) is not int or not 1 <= number <= MAX_FACTOR:
-        raise Refusal(f"{what} must be a whole number from 1 to {MAX_FACTOR}, not {number!r}.")
 
 
 def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:

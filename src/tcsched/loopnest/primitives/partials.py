@@ -16,7 +16,7 @@ from tcsched.loopnest.primitives.separation import separate_partials
 from tcsched.loopnest.summary import holding, running
 
 
-def rfactor(tree: Tree, *loops: str, separate: bool = False) -> Tree:
+def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None = None) -> Tree:
     """Gives each iteration of some reduction loops its own partial result, in `<tensor>_partial`.
 
     The loops can then run in parallel or in vector lanes. A new statement (`<tensor>#2`, or the
@@ -24,10 +24,13 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False) -> Tree:
 
     With `separate=True` the result is two unscheduled nests, as if the program had said so: the
     statement `<tensor>_partial`, and the old statement, which now combines. On a GPU they can be
-    two kernels. This form also takes any loops of a scatter.
+    two kernels. This form also takes any loops of a scatter, and a `dtype` that gives a float
+    reduction wider partial results.
     """
-    if not loops or type(separate) is not bool:
-        raise Refusal("it takes one or more loops, and separate=True or False.")
+    if not loops:
+        raise Refusal("it takes one or more loops.")
+    if dtype is not None and not separate:
+        raise Refusal("only separate partial results can be wider.", "pass separate=True.")
     for loop in loops:
         edit.find_loop(tree, loop)
 
@@ -46,7 +49,7 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False) -> Tree:
         )
     for stage in stages.values():
         if separate:
-            tree = separate_partials(tree, stage, loops)
+            tree = separate_partials(tree, stage, loops, dtype)
         elif stage.is_scatter:
             raise Refusal(
                 f"{stage.name!r} is a scatter, which may write any element.", "pass separate=True."

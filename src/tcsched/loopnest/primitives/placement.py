@@ -23,8 +23,6 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
     With `keep=True` it moves even then, and keeps its whole storage. Each of its elements must
     be needed by exactly one iteration.
     """
-    if type(keep) is not bool:
-        raise Refusal(f"keep must be True or False, not {keep!r}.")
     buffer, stages = edit.find_producer(tree, producer)
     readers = _readers(tree, buffer, loop)
     last_reader = max(tree.order.index(site.leaf.stage.name) for site in readers)

@@ -9,22 +9,27 @@ from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Program, Stage, initializer, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
+from tcsched.expr.types import DType
 from tcsched.loopnest import edit
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.primitives.arguments import wider
+from tcsched.loopnest.size import check_local
 from tcsched.loopnest.summary import running
 
 
-def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...]) -> Tree:
+def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: str | None) -> Tree:
     """Each iteration of the `kept` loops gets a whole copy of the target to fold into."""
     nests = running(tree.body, stage.name)
     if not stage.indices or stage.is_scatter:  # then its starting value has a nest of its own
         nests = list(dict.fromkeys([*running(tree.body, f"{stage.name}#init"), *nests]))
     _check_unscheduled(stage, nests)
     *starts, (path, leaf) = leaves(nests)
-    start, fold = _partial(
-        edit.new_tensor_name(tree, f"{stage.target.name}_partial"), path, leaf, kept
-    )
+    if dtype is not None and not stage.target.dtype.is_float:
+        raise Refusal(f"{stage.name!r} is exact as it is.", "leave out dtype=.")
+    name = edit.new_tensor_name(tree, f"{stage.target.name}_partial")
+    start, fold = _partial(name, wider(stage.target, dtype), path, leaf, kept)
+    check_local(name, fold.target.shape)
 
     over = [Axis(loop.var, arith.ZERO, loop.extent) for loop in path if loop.name in kept]
     by_var: dict[Expr, Axis] = {axis.var: axis for axis in stage.axes}
@@ -35,7 +40,8 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...]) -> Tree:
             name = edit.unused(f"{stage.name}.d{dim}", kept)
             elements.append(Axis(Var(name), arith.ZERO, extent))
     indices = tuple(axis.var for axis in elements)
-    value = Load(fold.target, (*(axis.var for axis in over), *indices))
+    part = Load(fold.target, (*(axis.var for axis in over), *indices))
+    value = arith.cast(stage.target.dtype, part)
     total = replace(stage, axes=(*elements, *over), indices=indices, value=value, condition=())
 
     made = (start, fold, *(first.stage for _, first in starts), total)
@@ -69,7 +75,9 @@ def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
         )
 
 
-def _partial(name: str, path: Path, leaf: Leaf, kept: tuple[str, ...]) -> tuple[Stage, Stage]:
+def _partial(
+    name: str, dtype: DType, path: Path, leaf: Leaf, kept: tuple[str, ...]
+) -> tuple[Stage, Stage]:
     """The starting value of the partial results, and their fold, whose axes are the old loops."""
     old, axes, values = leaf.stage, dict[Var, Axis](), dict[Var, Expr]()
     spans = {} if old.is_scatter else {x.var: x for x in old.axes if x.var in old.indices}
@@ -84,13 +92,13 @@ def _partial(name: str, path: Path, leaf: Leaf, kept: tuple[str, ...]) -> tuple[
 
     parts = [axis for var, axis in axes.items() if var.name in kept]
     left = [*parts, *(axes[var] for var in old.indices if isinstance(var, Var) and var in spans)]
-    target = Buffer(name, old.target.dtype, [*(axis.stop for axis in parts), *old.target.shape])
+    target = Buffer(name, dtype, [*(axis.stop for axis in parts), *old.target.shape])
     fold = Stage(
         name,
         target,
         (*left, *(axis for axis in axes.values() if axis not in left)),
         (*(axis.var for axis in parts), *map(moved, leaf.write.indices)),
-        moved(leaf.bind(old.value)),
+        arith.cast(dtype, moved(leaf.bind(old.value))),
         old.reducer,
         tuple(map(moved, leaf.guard)),
     )

@@ -1,0 +1,125 @@
+"""Refuses a tree that is too large to prove or to compile in good time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr, Node, memo
+from tcsched.expr.traverse import walk
+from tcsched.expr.tree import Item, Leaf, Loop, Tree, Window
+from tcsched.loopnest import limits
+from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.region import stored_extents
+
+_LANES, _VECTORS = 8, 8  # a vector loop is written out as up to this many vectors of that width
+
+
+class _Size(NamedTuple):
+    """A subtree. `statements` and `operations` count what unrolling writes out."""
+
+    depth: int
+    iterations: int
+    copies: Counter[str]
+    statements: int
+    operations: int
+
+
+def check_size(tree: Tree) -> None:
+    _check_windows(tree.windows)
+    copies = _total(tree.body).copies
+    if copies.total() > limits.MAX_STATEMENTS:
+        raise Refusal(f"the nest would have more than {limits.MAX_STATEMENTS} statements.")
+    for name, count in copies.items():
+        if count > limits.MAX_COPIES:
+            raise Refusal(
+                f"there would be {count} copies of {name!r}; the limit is {limits.MAX_COPIES}.",
+                "use split in place of split_with_tail.",
+            )
+
+
+def check_local(name: str, shape: Iterable[Expr]) -> None:
+    if (count := math.prod(map(_weight, shape))) > limits.MAX_LOCAL:
+        raise Refusal(f"{name!r} would have {count} elements; the limit is {limits.MAX_LOCAL}.")
+
+
+def _check_windows(windows: Iterable[Window]) -> None:
+    for window in windows:
+        check_local(window.buffer.name, stored_extents(window))
+
+
+def _weight(count: Expr) -> int:
+    """A count, or if it is symbolic, the most that a size in it is multiplied by."""
+    terms, offset = arith.terms_of(count)
+    return max(1, *map(abs, terms.values() or [offset]))
+
+
+def _total(items: Iterable[Item]) -> _Size:
+    sizes, copies = list(map(_size, items)), Counter[str]()
+    for size in sizes:
+        copies.update(size.copies)
+    return _Size(
+        max((size.depth for size in sizes), default=0),
+        max((size.iterations for size in sizes), default=1),
+        copies,
+        sum(size.statements for size in sizes),
+        sum(size.operations for size in sizes),
+    )
+
+
+@memo
+def _size(item: Item) -> _Size:
+    return _leaf_size(item) if isinstance(item, Leaf) else _loop_size(item)
+
+
+def _leaf_size(leaf: Leaf) -> _Size:
+    name, indices = leaf.stage.name, sum(map(_spelt_out, leaf.point + leaf.guard))
+    if indices > limits.MAX_INDEX:
+        raise Refusal(
+            f"the indices of {name!r} would take more than {limits.MAX_INDEX} operations.",
+            "use fewer levels of fuse and split on one loop.",
+        )
+    return _Size(0, 1, Counter([name]), 1, indices + _distinct(leaf.stage.value))
+
+
+def _loop_size(loop: Loop) -> _Size:
+    name, inner, count = loop.name, _total(loop.body), _weight(loop.extent)
+    if len(name) > limits.MAX_NAME:
+        raise Refusal(f"a loop's name would have more than {limits.MAX_NAME} characters.")
+    if inner.depth >= limits.MAX_DEPTH:
+        raise Refusal(f"the nest would be more than {limits.MAX_DEPTH} loops deep.")
+    if count * inner.iterations > limits.MAX_ITERATIONS:
+        raise Refusal(f"{name!r} would have more than 2**62 iterations in all.")
+    if len(loop.prefetches) > limits.MAX_HINTS:
+        raise Refusal(f"{name!r} would have more than {limits.MAX_HINTS} prefetches.")
+    _check_windows(loop.windows)
+    times = {"unrolled": count, "vector": min(-(-count // _LANES), _VECTORS)}.get(loop.kind, 1)
+    statements = times * (inner.statements + len(loop.prefetches))
+    operations = times * inner.operations
+    unrolls = loop.kind == "unrolled" or inner.statements > inner.copies.total()
+    for found, limit, what in (
+        (statements, limits.MAX_UNROLLED, "statements"),
+        (operations, limits.MAX_UNROLLED_OPERATIONS, "operations"),
+    ):
+        if unrolls and times > 1 and found > limit:
+            raise Refusal(
+                f"writing out {name!r} gives {found} {what}; the limit is {limit}.",
+                f"split it, and unroll '{name}_inner'."
+                if loop.kind == "unrolled"
+                else "unroll less inside it.",
+            )
+    return _Size(inner.depth + 1, count * inner.iterations, inner.copies, statements, operations)
+
+
+@memo
+def _spelt_out(index: Node) -> int:
+    """The nodes of an index, each as often as it is used: proofs name a quotient by its text."""
+    return 1 if type(index) is Buffer else 1 + sum(map(_spelt_out, index.children()))
+
+
+@memo
+def _distinct(value: Node) -> int:
+    return sum(1 for item in walk(value) if type(item) is not Buffer and item.children())
