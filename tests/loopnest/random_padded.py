@@ -88,11 +88,11 @@ def draw(rng, longest):
     numbers = np.random.default_rng(rng.getrandbits(32))
     inputs = [
         numbers.integers(-3, 4, [int(n) for n in x.shape]).astype(x.dtype.numpy)
-        for x in nest.program.inputs
+        for x in nest._program.inputs
     ]
     if is_float and rng.random() < 0.4:
         inputs[2][rng.randrange(2), rng.randrange(3)] = rng.choice([np.inf, -np.inf])
-    (result,) = nest.program.outputs
+    (result,) = nest._program.outputs
     return (
         source,
         nest,
@@ -102,15 +102,15 @@ def draw(rng, longest):
 
 def _by_hand(rng, nest):
     for _ in range(8):
-        path, _ = rng.choice(leaves(nest.tree.body))
+        path, _ = rng.choice(leaves(nest._tree.body))
         try:
             if rng.random() < 0.4:
                 loop = rng.choice([None, *(loop.name for loop in path)])
                 nest.cache_read(
                     rng.choice("XXZ"), loop, layout=rng.choice([None, "packed"]), padded=True
                 )
-            elif len(leaves(nest.tree.body)) < MAX_LEAVES // 2:
-                step = draw_step(rng, nest.tree)
+            elif len(leaves(nest._tree.body)) < MAX_LEAVES // 2:
+                step = draw_step(rng, nest._tree)
                 getattr(nest, step.name)(*step.args, **dict(step.options))
         except tc.ScheduleError:
             pass
@@ -121,12 +121,14 @@ def check_seed(seed):
     """Gives the schedule, which is random steps or a random point of the CPU's space."""
     rng = random.Random(seed)
     source, nest, call = draw(rng, 9 if seed % 2 else 150)
-    program = nest.program
+    program = nest._program
     expected = evaluated(program, definition(program), call)
     try:
         if seed % 2:
             nest = _by_hand(rng, nest)
-            np.testing.assert_array_equal(evaluated(program, nest.lower().body, call), expected)
+            np.testing.assert_array_equal(
+                evaluated(program, nest.prepare_for_codegen().body, call), expected
+            )
         else:
             nest = nest_for(nest, rng.choice(list(MACHINES.values())), RandomDecisions(seed))
         kernel = tc.build(nest, schedule=tc.Schedule())

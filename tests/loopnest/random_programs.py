@@ -16,6 +16,7 @@ TYPES += ["int32", "float"] * 4
 FLOATS = ("float", "double")
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 5, 5, 6, 6, 7, 7, 8, 8, 9, 11, 13, 17]
 REDUCERS = {"+": tc.Sum, "*": tc.Product, "min": tc.Min, "max": tc.Max}
+LARGE_SIZES = [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300]
 MAX_POINTS = 160
 MAX_EXACT = 2**22  # sums and products of floats stay below this, so their order cannot matter
 
@@ -72,13 +73,13 @@ class Case:
 
 
 class _Writer:
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, rng, extents, max_points):
+        self.rng, self.extents, self.max_points = rng, extents, max_points
         self.in_text = rng.random() < 0.55
         self.ops = Text if self.in_text else tc
         symbolic = not self.in_text and rng.random() < 0.6
         names = [tc.Var("M"), tc.Var("N")] if symbolic else []
-        self.sizes = [{var: rng.choice(SIZES[:-3]) for var in names} for _ in range(1 + symbolic)]
+        self.sizes = [{var: rng.choice(extents[:-3]) for var in names} for _ in range(1 + symbolic)]
         self.inputs, self.tensors, self.lines, self.results = [], [], [], {}
 
     def values(self, extent):
@@ -93,7 +94,7 @@ class _Writer:
     def extent(self):
         if self.sizes[0] and self.rng.random() < 0.7:
             return self.rng.choice(list(self.sizes[0])) + self.rng.choice([0, 0, 1, 2])
-        return self.rng.choice(SIZES)
+        return self.rng.choice(self.extents)
 
     def new_input(self, shape, limit=None):
         name = f"X{len(self.inputs)}"
@@ -183,7 +184,7 @@ class _Writer:
             walks = [self.walk(extent, spatial, reduced, plain) for extent in source.shape]
             spatial += [self.extent()] if rng.random() < 0.6 - 0.25 * len(spatial) else []
             reduced += [self.extent()] if rng.random() < 0.1 else []
-            if self.most(spatial + reduced) <= MAX_POINTS:
+            if self.most(spatial + reduced) <= self.max_points:
                 break
             del self.inputs[mark:]
         order = list(range(len(spatial)))
@@ -285,9 +286,9 @@ class _Writer:
         return tc.LoopNest(parse(text)["f"].instantiate(shapes, accumulate=True)), text
 
 
-def draw_case(rng):
+def draw_case(rng, extents=SIZES, max_points=MAX_POINTS):
     while True:
-        writer = _Writer(rng)
+        writer = _Writer(rng, extents, max_points)
         nest, text = writer.nest()
         if all(t.bound < MAX_EXACT for t in writer.tensors if t.dtype in FLOATS):
             break
@@ -301,7 +302,7 @@ def draw_case(rng):
             low, high = 0, int(specialize(arith.add(limit), sizes))
         return numbers.integers(low, high, shape).astype(buffer.dtype.numpy)
 
-    program = nest.program
+    program = nest._program
     calls = [
         (
             {var: sizes[var] for var in program.sizes},

@@ -174,19 +174,19 @@ def check_seed(seed, tally, native="each"):
     """
     rng = random.Random(seed)
     case = draw_case(rng)
-    nest, program = case.nest.copy(), case.nest.program
+    nest, program = case.nest.copy(), case.nest._program
     expected = [evaluated(program, definition(program), call) for call in case.calls]
     step = None
     try:
         for _ in range(rng.choice([4, 8, 12])):
-            if not 0 < len(leaves(nest.tree.body)) <= MAX_LEAVES:
+            if not 0 < len(leaves(nest._tree.body)) <= MAX_LEAVES:
                 break
-            step, before = draw_step(rng, nest.tree), (nest.tree, nest.schedule)
+            step, before = draw_step(rng, nest._tree), (nest._tree, nest.schedule)
             tally.tried[step.name] += 1
             try:
                 getattr(nest, step.name)(*step.args, **dict(step.options))
             except tc.ScheduleError as error:
-                assert (nest.tree, nest.schedule) == before, "a refused step changed the nest"
+                assert (nest._tree, nest.schedule) == before, "a refused step changed the nest"
                 tally.refusals.append((seed, step.name, str(error)))
                 continue
             _check_statements(nest, case.calls, expected, tally)
@@ -198,7 +198,7 @@ def check_seed(seed, tally, native="each"):
         _check_bad_subscripts(nest, case, expected, tally)
         restored = tc.Schedule.from_json(nest.schedule.to_json())
         assert restored == nest.schedule
-        assert case.nest.copy().apply(restored).tree == nest.tree, "the replay differs"
+        assert case.nest.copy().apply(restored)._tree == nest._tree, "the replay differs"
     except Exception as error:
         sizes = [{var.name: value for var, value in call[0].items()} for call in case.calls]
         error.add_note(f"seed {seed}, sizes {sizes}\n{case.text}\n{nest.schedule}\nlast: {step}")
@@ -209,7 +209,7 @@ def allowed(nest, calls, expected, tally):
     """The calls and their results, less those that a proof which waited for the sizes refuses."""
     for call, wanted in zip(calls, expected, strict=True):
         try:
-            nest.check_sizes(call[0])
+            nest._check_sizes(call[0])
         except tc.ScheduleError as error:
             tally.late.append(str(error))
             continue
@@ -217,8 +217,8 @@ def allowed(nest, calls, expected, tally):
 
 
 def _check_statements(nest, calls, expected, tally):
-    program, printed, lowered = nest.program, nest.root_stmt, nest.lower().body
-    assert str(printed) or not leaves(nest.tree.body)
+    program, printed, lowered = nest._program, nest.root_stmt, nest.prepare_for_codegen().body
+    assert str(printed) or not leaves(nest._tree.body)
     for call, wanted in allowed(nest, calls, expected, tally):
         assert_same(evaluated(program, printed, call), wanted, "root_stmt")
         assert_same(evaluated(program, lowered, call), wanted, "lower()")
@@ -232,7 +232,7 @@ def _check_machine_code(nest, calls, expected, tally):
 
 def _check_bad_subscripts(nest, case, expected, tally):
     """A subscript that is out of range raises IndexError, unless the result does not need it."""
-    program = nest.program
+    program = nest._program
     for (sizes, inputs, start), wanted in allowed(nest, case.calls, expected, tally):
         bad = [
             np.full_like(array, 255) if buffer.name in case.subscripts else array
@@ -240,5 +240,5 @@ def _check_bad_subscripts(nest, case, expected, tally):
         ]
         if case.subscripts:
             with suppress(IndexError):
-                found = evaluated(program, nest.lower().body, (sizes, bad, start))
+                found = evaluated(program, nest.prepare_for_codegen().body, (sizes, bad, start))
                 assert_same(found, wanted, "with bad subscripts")

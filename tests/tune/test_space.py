@@ -9,20 +9,14 @@ import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.tune.default import nest_for
 from tcsched.tune.draft import Decisions
-from tests.loopnest import random_programs
+from tests.loopnest.random_programs import LARGE_SIZES, draw_case
 from tests.loopnest.random_steps import assert_same, compiled
 from tests.tune.machines import MACHINES, RandomDecisions
 
 
 def check_random_program(seed):
     rng = random.Random(seed)
-    with pytest.MonkeyPatch.context() as patch:
-        if seed % 4:
-            patch.setattr(
-                random_programs, "SIZES", [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300, 2100]
-            )
-            patch.setattr(random_programs, "MAX_POINTS", 400_000)
-        case = random_programs.draw_case(rng)
+    case = draw_case(rng, [*LARGE_SIZES, 2100], 400_000) if seed % 4 else draw_case(rng)
     machine = rng.choice(list(MACHINES))
     decisions = RandomDecisions(seed) if seed % 3 == 0 else Decisions()
     try:

@@ -29,14 +29,14 @@ def attempt(nest, tally, name, *args, **options):
 
 def random_steps(rng, nest, tally, count, choices):
     for _ in range(count):
-        if 0 < len(leaves(nest.tree.body)) <= steps.MAX_LEAVES // 2:
-            step = steps.draw_step(rng, nest.tree, choices)
+        if 0 < len(leaves(nest._tree.body)) <= steps.MAX_LEAVES // 2:
+            step = steps.draw_step(rng, nest._tree, choices)
             attempt(nest, tally, step.name, *step.args, **dict(step.options))
 
 
 def _bind_freely(rng, nest, tally):
     """Offers most loops to an axis, and outer ones to blocks."""
-    for path, _ in leaves(nest.tree.body):
+    for path, _ in leaves(nest._tree.body):
         blocks = rng.choice([0, 1, 1, 1, 2])
         for depth, loop in enumerate(path):
             if loop.kind == "serial" and rng.random() < (0.25 if loop.windows and depth else 0.8):
@@ -45,8 +45,15 @@ def _bind_freely(rng, nest, tally):
 
 
 def double_freely(nest, tally):
-    for name in sorted({w.buffer.name for _, x in loops(nest.tree.body) for w in x.windows}):
+    for name in sorted({w.buffer.name for _, x in loops(nest._tree.body) for w in x.windows}):
         attempt(nest, tally, "double_buffer", name)
+
+
+def gpu_steps(rng, nest, tally):
+    random_steps(rng, nest, tally, rng.choice([3, 6, 10]), CHOICES)
+    _bind_freely(rng, nest, tally)
+    double_freely(nest, tally)
+    random_steps(rng, nest, tally, rng.choice([0, 2]), CHOICES)
 
 
 def check_nest(rng, nest, calls, expected, subscripts, tally, target):
@@ -66,7 +73,7 @@ def check_nest(rng, nest, calls, expected, subscripts, tally, target):
         return
     for (sizes, inputs, start), wanted in zip(calls, expected, strict=True):
         layouts = rng.getrandbits(32)
-        named = zip(nest.program.inputs, inputs, strict=True)
+        named = zip(nest._program.inputs, inputs, strict=True)
         bad = [spoiled(rng, x) if buffer.name in subscripts else x for buffer, x in named]
         for given in [inputs, bad][: 1 + bool(subscripts)]:
             try:
@@ -85,13 +92,10 @@ def check_program(seed, tally, target):
     """A random program under random steps."""
     rng = random.Random(seed)
     case = draw_case(rng)
-    nest, program = case.nest.copy(), case.nest.program
+    nest, program = case.nest.copy(), case.nest._program
     expected = [steps.evaluated(program, steps.definition(program), call) for call in case.calls]
     try:
-        random_steps(rng, nest, tally, rng.choice([3, 6, 10]), CHOICES)
-        _bind_freely(rng, nest, tally)
-        double_freely(nest, tally)
-        random_steps(rng, nest, tally, rng.choice([0, 2]), CHOICES)
+        gpu_steps(rng, nest, tally)
         check_nest(rng, nest, case.calls, expected, case.subscripts, tally, target)
     except Exception as error:
         sizes = [{var.name: value for var, value in call[0].items()} for call in case.calls]
@@ -172,7 +176,7 @@ def check_product(seed, tally, target):
             if rng.random() < 0.8:
                 _stage(rng, nest, tally, tensor, 32)
         random_steps(rng, nest, tally, rng.choice([0, 0, 3]), CHOICES)
-        wanted = (a @ b).astype(nest.program.outputs[0].dtype.numpy)
+        wanted = (a @ b).astype(nest._program.outputs[0].dtype.numpy)
         check_nest(rng, nest, [({}, inputs, [wanted + 1])], [[wanted]], (), tally, target)
     except Exception as error:
         error.add_note(f"seed {seed}, {kind} {left} {right} {m}x{n}x{k}\n{nest.schedule}")

@@ -50,7 +50,7 @@ LAYERS = {
 
 
 def _path(nest, name):
-    return next((path for path, leaf in leaves(nest.tree.body) if leaf.stage.name == name), ())
+    return next((path for path, leaf in leaves(nest._tree.body) if leaf.stage.name == name), ())
 
 
 def _own(nest, name):
@@ -60,12 +60,12 @@ def _own(nest, name):
 
 
 def _extent(nest, name):
-    extents = (arith.constant(x.extent) for _, x in loops(nest.tree.body) if x.name == name)
+    extents = (arith.constant(x.extent) for _, x in loops(nest._tree.body) if x.name == name)
     return next(extents) or 32
 
 
 def _stages(nest):
-    names = (leaf.stage.name for _, leaf in leaves(nest.tree.body))
+    names = (leaf.stage.name for _, leaf in leaves(nest._tree.body))
     return [name for name in dict.fromkeys(names) if "#init" not in name]
 
 
@@ -115,7 +115,7 @@ def check_layer(seed, tally, target):
     x, v, i = data.integers(-3, 4, (m, n)), data.integers(-3, 4, n), data.integers(0, m, m)
     inputs = [x.astype(kind), v.astype(kind), i.astype(np.int32)]
     nest = tc.define(text, dynamic=dynamic).loop_nest(*inputs)
-    (output,) = nest.program.outputs
+    (output,) = nest._program.outputs
     wanted = np.asarray(LAYERS[body](x, v, i)).astype(output.dtype.numpy)
     try:
         last = _stages(nest)[-1]

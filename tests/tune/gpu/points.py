@@ -4,14 +4,14 @@ import random
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 import tcsched as tc
+from benchmarks.operators import OPERATORS
 from tcsched.codegen.cuda.target import named_gpu
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.tune.default import nest_for
 from tcsched.tune.draft import Decisions
-from tests.loopnest import random_programs
+from tests.loopnest.random_programs import LARGE_SIZES, draw_case
 from tests.loopnest.random_steps import assert_same, compiled
 from tests.tune.machines import RandomDecisions
 
@@ -34,15 +34,14 @@ def check_operator(operator, scale, gpu, decisions, target):
     return nest
 
 
+def check_sampled_operator(seed, target):
+    operator, scale = OPERATORS[seed % len(OPERATORS)], "small" if seed % 5 == 0 else "ragged"
+    check_operator(operator, scale, some_gpu(target, seed), RandomDecisions(seed), target)
+
+
 def check_random_program(seed, target):
     rng = random.Random(seed)
-    with pytest.MonkeyPatch.context() as patch:
-        if seed % 4:
-            patch.setattr(
-                random_programs, "SIZES", [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300, 4500]
-            )
-            patch.setattr(random_programs, "MAX_POINTS", 200_000)
-        case = random_programs.draw_case(rng)
+    case = draw_case(rng, [*LARGE_SIZES, 4500], 200_000) if seed % 4 else draw_case(rng)
     decisions = RandomDecisions(seed) if seed % 3 else Decisions()
     try:
         nest = nest_for(case.nest, some_gpu(target, rng.randrange(3)), decisions)
@@ -50,7 +49,7 @@ def check_random_program(seed, target):
         plain = tc.build(case.nest, schedule=tc.Schedule())
         for call in case.calls:
             assert_same(compiled(kernel, call), compiled(plain, call), target)
-        assert case.nest.copy().apply(nest.schedule).tree == nest.tree  # each step proved alone
+        assert case.nest.copy().apply(nest.schedule)._tree == nest._tree  # each step proved alone
     except Exception as error:
         error.add_note(f"seed {seed}\n{case.text}\n{decisions.taken}")
         raise
