@@ -8,9 +8,10 @@ import pytest
 
 import tcsched as tc
 from tcsched.codegen.llvm.emit import emit
-from tcsched.runtime import backends, jit
+from tcsched.runtime import jit
 from tcsched.runtime.machine import host
 from tcsched.tune.default import default_nest
+from tests.codegen.emitting import emit_for
 from tests.tune.machines import AVX2, AVX512, MACHINES, NEON
 
 ARM = replace(NEON, features="+neon,+dotprod,+i8mm")
@@ -52,8 +53,7 @@ def test_bytes_are_multiplied_four_at_a_time(target, a, b, name, monkeypatch):
         declaration = r"declare <(\d+) x i32> @((?:aarch64|x86)\.[\w.]+)\(.*"
         return compiled(re.sub(declaration, stand_in, text), host().target)
 
-    machine = replace(host(), target=target)
-    monkeypatch.setattr(backends, "host", lambda: machine)
+    machine = emit_for(target, monkeypatch)
     monkeypatch.setattr(jit, "object_code", portable)
     rng = np.random.default_rng(0)
     x, y = (rng.integers(0, 256, (n, 131)).astype(t) for n, t in ((50, a), (77, b)))
@@ -69,4 +69,6 @@ def test_bytes_are_multiplied_four_at_a_time(target, a, b, name, monkeypatch):
 def test_llvm_knows_the_instruction(target, a, b, name):
     machine = replace(MACHINES["neon"], target=target)
     nest = default_nest(product(a, b, "k,n").loop_nest((48, 64), (64, 64)), machine)
-    assert re.search(rf"\b{name}\b", jit.assembly(emit(nest.prepare_for_codegen(), target).text, target))
+    assert re.search(
+        rf"\b{name}\b", jit.assembly(emit(nest.prepare_for_codegen(), target).text, target)
+    )

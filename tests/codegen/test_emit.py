@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import mmap
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,10 +12,10 @@ import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.codegen.llvm.emit import emit
 from tcsched.codegen.llvm.target import Target
-from tcsched.runtime import backends
 from tcsched.runtime.jit import assembly
 from tcsched.runtime.machine import host
 from tcsched.tune.default import default_nest
+from tests.codegen.emitting import emit_for
 from tests.tune.machines import AVX2, AVX512, MACHINES, NEON
 
 TYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -39,9 +38,7 @@ WIDTHS = {
 
 @pytest.fixture(params=WIDTHS)
 def width(request, monkeypatch):
-    machine = replace(host(), target=WIDTHS[request.param])
-    monkeypatch.setattr(backends, "host", lambda: machine)
-    return machine
+    return emit_for(WIDTHS[request.param], monkeypatch)
 
 
 def edge_values(dtype):
@@ -124,8 +121,7 @@ def test_a_symbolic_vector_loop_runs_at_every_length(width):
 
 @pytest.mark.parametrize("number", range(len(OPERATORS)), ids=[x.name for x in OPERATORS])
 def test_operators_at_other_vector_widths(number, monkeypatch):
-    operator, machine = OPERATORS[number], replace(host(), target=WIDTHS[(16, 64)[number % 2]])
-    monkeypatch.setattr(backends, "host", lambda: machine)
+    operator, machine = OPERATORS[number], emit_for(WIDTHS[(16, 64)[number % 2]], monkeypatch)
     inputs = operator.inputs("ragged")
     nest = default_nest(tc.define(operator.source).loop_nest(*inputs), machine)
     expected = operator.expected(inputs)
@@ -171,7 +167,9 @@ def test_accumulators_stay_in_registers(machine, name):
     operator = next(x for x in OPERATORS if x.name == name)
     target = MACHINES[machine].target
     nest = tc.define(operator.source).loop_nest(*operator.shapes(*operator.sizes[-1]))
-    text = assembly(emit(default_nest(nest, MACHINES[machine]).lower(), target).text, target)
+    text = assembly(
+        emit(default_nest(nest, MACHINES[machine]).prepare_for_codegen(), target).text, target
+    )
     register = {AVX2: "ymm", AVX512: "zmm", NEON: "v"}[target]
 
     def multiplies(lines):

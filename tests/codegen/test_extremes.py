@@ -10,10 +10,10 @@ import pytest
 
 import tcsched as tc
 from tcsched.codegen.llvm.emit import emit
-from tcsched.runtime import backends
 from tcsched.runtime.jit import assembly
 from tcsched.runtime.machine import host
 from tcsched.tune.default import default_nest
+from tests.codegen.emitting import emit_for
 from tests.tune.machines import AVX512, MACHINES
 
 FE_INVALID = 1  # on x86
@@ -28,8 +28,7 @@ def product(scalar, reducer):
 @pytest.mark.parametrize("cpu", ["haswell", "znver3"])  # which choose different instructions
 @pytest.mark.parametrize(("scalar", "reducer"), [("float", "min"), ("double", "max")])
 def test_a_tile_keeps_nan_from_any_step(scalar, reducer, cpu, monkeypatch):
-    machine = replace(host(), target=replace(host().target, cpu=cpu))
-    monkeypatch.setattr(backends, "host", lambda: machine)
+    machine = emit_for(replace(host().target, cpu=cpu), monkeypatch)
     rng, dtype = np.random.default_rng(0), "f4" if scalar == "float" else "f8"
     a, b = (rng.standard_normal(shape).astype(dtype) for shape in [(40, 203), (203, 77)])
     kernel = tc.build(default_nest(product(scalar, reducer).loop_nest(a, b), machine))

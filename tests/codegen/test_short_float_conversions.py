@@ -11,9 +11,8 @@ import tcsched as tc
 from tcsched.codegen.llvm.emit import emit
 from tcsched.codegen.llvm.target import Target
 from tcsched.expr.types import as_dtype, round_short
-from tcsched.runtime import backends
 from tcsched.runtime.jit import assembly
-from tcsched.runtime.machine import host
+from tests.codegen.emitting import emit_for
 from tests.tune.machines import AVX2, AVX512, NEON
 
 TYPES = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -25,8 +24,7 @@ each_type = pytest.mark.parametrize("name", TYPES)
 @pytest.fixture(params=["this processor", "integer instructions"])
 def emitter(request, monkeypatch):
     if request.param != "this processor":
-        machine = replace(host(), target=SSE2)  # its IR runs on any processor
-        monkeypatch.setattr(backends, "host", lambda: machine)
+        emit_for(SSE2, monkeypatch)
 
 
 def converting(source, target, size):
@@ -90,6 +88,6 @@ def test_no_library_is_called(target):
         X(i) = half(C(i)) + B(i)  Y(i) = bfloat16(C(i)) + A(i) }"""
     nest = tc.define(source).loop_nest((19,), (19,), (19,))
     for scheduled in (nest, nest.copy().vectorize("X.i").vectorize("Y.i")):
-        text = assembly(emit(scheduled.lower(), target).text, target)
+        text = assembly(emit(scheduled.prepare_for_codegen(), target).text, target)
         assert not re.search(r"^\s*(callq?|bl)\s", text, re.MULTILINE)
         assert ("vcvtph2ps" in text) == (target is F16C)

@@ -75,7 +75,7 @@ def test_a_sum_in_several_passes_is_not_streamed():
 
 def test_a_group_asks_for_its_next_tile_only_if_that_is_far():
     hints = [
-        hint for _, x in loops(scheduled(CENTRE, (401, 777)).tree.body) for hint in x.prefetches
+        hint for _, x in loops(scheduled(CENTRE, (401, 777))._tree.body) for hint in x.prefetches
     ]
     assert [hint.tensor for hint in hints if hint.within] == ["X"]
     assert "prefetch" not in steps(scheduled(CENTRE, (16, 777)))
@@ -123,6 +123,8 @@ def test_the_guard_of_a_fused_loop_becomes_its_bound():
 def test_ragged_tiles_of_a_fused_loop_have_constant_sizes():
     nest = tc.define(SCALE).loop_nest(x := numbers(14, 14)).split("Y.m", 8).parallel("Y.m_outer")
     nest.fuse("Y.m_inner", "Y.n").split("Y.m_inner_n", 24).vectorize("Y.m_inner_n_inner")
-    vectors = [x for x in walk(nest.prepare_for_codegen()) if isinstance(x, tc.For) and x.kind == "vector"]
+    vectors = [
+        x for x in walk(nest.prepare_for_codegen()) if isinstance(x, tc.For) and x.kind == "vector"
+    ]
     assert {str(loop.stop) for loop in vectors} == {"24", "16", "12"}
     np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)

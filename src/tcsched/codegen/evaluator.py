@@ -289,7 +289,8 @@ class SimpleIREvaluator:
         else:
             self._nest = _snapshot(nest_or_stmt)
             program = self._nest._program
-            self._function, self._signature = self._nest.prepare_for_codegen(), Signature.of(program)
+            self._function = self._nest.prepare_for_codegen()
+            self._signature = Signature.of(program)
             self._accumulated, self._neutral = program.accumulated, program.neutral
 
     def __call__(self, /, *args: Any, outputs: Any = None, **kwargs: Any) -> Any:

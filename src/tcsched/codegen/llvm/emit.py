@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from tcsched.codegen.llvm import abi, streaming
+from tcsched.codegen.llvm import abi, float_mode, streaming
 from tcsched.codegen.llvm.borders import index_tests
 from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_parts
 from tcsched.codegen.llvm.guarded import guarded_read
@@ -26,7 +26,10 @@ from tcsched.loopnest.flatten import flatten_indexes
 from tcsched.loopnest.region import coefficient
 
 _ALIGN = 64
-_STACK_BYTES = 32 << 10  # for one function; Python's threads can have stacks as small as 128 KiB
+# Of scratch in one function. The caller runs a task too, and Python's least stack is 32 KiB.
+_STACK_BYTES = 8 << 10
+# A frame that is larger than the stack's guard page must not step over it.
+_ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 _MAX_BYTES = 2.0**60
 
 
@@ -59,7 +62,7 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     module = _Module(target, analysis, sizes, in_bytes, strided, has_hopes, streamed)
 
     writer = Writer(module.declarations)
-    kernel = _Function(module, writer, writer.slot(I32, 4), in_task=False)
+    kernel = _Function(module, writer, writer.slot(I32), in_task=False)
     values = kernel.values
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
@@ -71,7 +74,8 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
 
     text = [
         f"{NOTHING} = private constant i64 0",
-        writer.finish(f"i32 @{abi.ENTRY}(ptr %arguments) nounwind"),
+        float_mode.entry(module.declarations, target),
+        writer.finish(f"internal i32 @{float_mode.BODY}(ptr %arguments) {_ATTRIBUTES}"),
         *module.tasks,
         *module.declarations.values(),
     ]
@@ -284,7 +288,7 @@ class _Function:
         buffers = [buffer for buffer in values.pointers if buffer in used]
         variables = list(values.variables)
         words = [*(values.pointers[b] for b in buffers), *values.variables.values(), values.status]
-        context = writer.slot(f"[{len(words)} x i64]", 8)
+        context = writer.slot(f"[{len(words)} x i64]")
         for number, word in enumerate(words):
             writer.line(f"store {word}, {self._word(context, number)}")
 
@@ -311,7 +315,7 @@ class _Function:
         values.status = task._read_word(context, len(buffers) + len(variables), PTR)
         values.facts = self.values.facts
         task._allocate(loops[-1].body, set())
-        claimed = writer.slot("[2 x i64]", 8)
+        claimed = writer.slot("[2 x i64]")
         writer.line("br label %claim")
         writer.label("claim")
         with writer.when(writer.effect(I1, writer.call_text(abi.CLAIM, I1, worker, claimed))):
@@ -327,7 +331,7 @@ class _Function:
             writer.label(writer.fresh("never"))
         task._leave()
         writer.line("ret void")
-        return writer.finish(f"internal void {name}({context}, {worker}) nounwind")
+        return writer.finish(f"internal void {name}({context}, {worker}) {_ATTRIBUTES}")
 
 
 def _neighbours(stmts: tuple[Stmt, ...] | list[Stmt]) -> Neighbours:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from tcsched.codegen.llvm import streaming
+from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
 from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store, sequence
-from tcsched.expr.traverse import loads, map_children, rewrite, substitute, walk
+from tcsched.expr.traverse import map_children, rewrite, substitute, walk
 from tcsched.expr.types import BOOL
 from tcsched.loopnest.partition import clip
 from tcsched.loopnest.prefetch import LINE
@@ -189,19 +188,16 @@ class Expansion:
     def _vector(
         self, loop: For, start: Expr, count: Expr, values: dict[Var, Expr], facts: Facts
     ) -> Stmt:
-        hints, work = _parted(loop.body)
-        loop = replace(loop, body=work)
-        touched = list(accesses(loop.body))
-        width = self._vector_bytes // max([1, *(access.buffer.dtype.size for access in touched)])
-        strides = {coefficient(access.indices[0], loop.var) for access in touched}
-        nodes = list(walk(loop.body))
-        heavy = any(isinstance(item, For) and item.kind != "unrolled" for item in nodes)
-        # Several vectors an iteration hide the latency of sums and of polynomials.
-        calls = len({item for item in nodes if isinstance(item, Call)})
-        bulky = calls > 3 if calls else len(nodes) > 60
-        wide = width * (1 if not strides <= {0, 1} else 2 if heavy or bulky else 4)
-        if any(isinstance(x, Store) and x.reducer and x.buffer.dtype is BOOL for x in touched):
-            wide = width  # LLVM carries a longer vector of bits round a loop lane by lane
+        var, (hints, work) = loop.var, _parted(loop.body)
+        width, wide, longest = self._widths(var, work)
+
+        def vectors(first: Expr, lanes: Expr, width: int, facts: Facts, body: Stmt) -> Stmt:
+            asked = [
+                self.run(hint, values | {var: arith.add(first, lane)}, facts)
+                for hint in hints
+                for lane in range(0, arith.constant(lanes) or width, _lanes_in_a_line(hint, var))
+            ]
+            return sequence([*asked, Lanes(width, lanes, body)])
 
         def piece(first: Expr, lanes: Expr, width: int, facts: Facts) -> Stmt:
             lanes = facts.value(lanes)
@@ -210,70 +206,54 @@ class Expansion:
             if facts.upper(lanes) <= 0:
                 return EMPTY
             if known == 1:
-                return self.run(loop.body, values | {loop.var: first}, facts)
+                return self.run(work, values | {var: first}, facts)
             runs = facts.simplify(arith.less(0, lanes))
             inside = facts.assume(runs).within(LANE, 0, lanes)
-            body = self.run(loop.body, values | {loop.var: arith.add(first, LANE)}, inside)
-            asked = [
-                self.run(hint, values | {loop.var: arith.add(first, lane)}, facts)
-                for hint in hints
-                for lane in range(0, known or width, _lanes_in_a_line(hint, loop.var))
-            ]
-            made = sequence([*asked, Lanes(width, lanes, _privatized(joined_sums(body), width))])
+            body = self.run(work, values | {var: arith.add(first, LANE)}, inside)
+            made = vectors(first, lanes, width, facts, _privatized(joined_sums(body), width))
             return made if runs == arith.TRUE else If(runs, made)
 
-        def repeated(first: Expr, trips: Expr, width: int) -> Stmt:
-            inside = facts.within(loop.var, 0, trips)
-            body = piece(first + loop.var * width, arith.add(width), width, inside)
-            return For(loop.var, 0, trips, body)
+        is_long = facts.upper(count) > width * _WRITTEN_OUT
+        if is_long and isinstance(work, Store) and peeling.streams_along(work, var):
+            # Simplified once: if the ends rounded otherwise, results would depend on an address.
+            whole = For(var, start, start + count, work)
+            known = facts.within(var, whole.start, whole.stop)
+            store = self.run(work, values, known)
+            assert isinstance(store, Store)
 
-        def ragged(first: Expr, count: Expr) -> Stmt:
-            trips = arith.ceil_div(count, width)
-            lanes = arith.minimum(count - loop.var * width, width)
-            body = piece(first + loop.var * width, lanes, width, facts.within(loop.var, 0, trips))
-            return For(loop.var, 0, trips, body)
+            def alike(first: Expr, lanes: Expr, width: int, facts: Facts) -> Stmt:
+                return vectors(first, lanes, width, facts, substitute(store, {var: first + LANE}))
 
-        def by_lines(store: Store) -> Stmt:
-            line = LINE // store.buffer.dtype.size
-            total = facts.simplify(arith.maximum(count, 0))
-            index = substitute(store.indices[0], values | {loop.var: start})
-            head = facts.simplify(streaming.to_next_line(store.buffer, index))
-            rest = arith.maximum(total - head, 0)
-            trips, step = facts.simplify(arith.div(rest, line)), min(wide, line)
-            inside, first = facts.within(loop.var, 0, trips), start + head + loop.var * line
-            whole = [piece(first + n, arith.add(step), step, inside) for n in range(0, line, step)]
-            before = ragged(start, facts.simplify(arith.minimum(head, total)))
-            after = ragged(start + head + trips * line, facts.simplify(arith.mod(rest, line)))
-            return sequence([before, For(loop.var, 0, trips, whole), after])
-
-        if _streams_along(work, loop.var) and facts.upper(count) > width * _WRITTEN_OUT:
-            assert isinstance(work, Store)
-            return by_lines(work)
-        pieces = []
-        if facts.upper(count) > width * (2 if heavy else _WRITTEN_OUT):
+            return peeling.by_lines(whole, store, (width, wide), alike, facts)
+        pieces: list[Stmt] = []
+        if facts.upper(count) > longest:
             count = facts.simplify(arith.maximum(count, 0))
-            for step in (
-                (wide, width) if arith.constant(count) is None and wide > width else (wide,)
-            ):
+            for step in dict.fromkeys((wide, width) if arith.constant(count) is None else (wide,)):
                 trips = facts.simplify(arith.div(count, step))
-                pieces.append(repeated(start, trips, step))
+                body = piece(start + var * step, arith.add(step), step, facts.within(var, 0, trips))
+                pieces.append(For(var, 0, trips, body))
                 start, count = start + trips * step, facts.simplify(arith.mod(count, step))
         for first in range(0, facts.upper(count), width):
             pieces.append(piece(start + first, arith.minimum(count - first, width), width, facts))
         folds = any(
-            isinstance(item, Store) and loop.var not in item.indices[0].variables
-            for item in touched
+            isinstance(item, Store) and var not in item.indices[0].variables
+            for item in accesses(work)
         )
         return Together(sequence(pieces)) if folds else sequence(pieces)
 
-
-def _streams_along(body: Stmt, var: Var) -> bool:
-    if not isinstance(body, Store) or not body.streamed or body.reducer:
-        return False
-    # A start that is known only at run time would turn a read at `i / 2` into a gather.
-    plain = [read.indices[0] for read in loads(body) if len(loads(read)) == 1]
-    linear = all(coefficient(index, var) is not None for index in plain)
-    return linear and coefficient(body.indices[0], var) == 1
+    def _widths(self, var: Var, body: Stmt) -> tuple[int, int, int]:
+        """The lanes of a vector, and of a long loop's iteration; the longest loop to write out."""
+        touched, nodes = list(accesses(body)), list(walk(body))
+        width = self._vector_bytes // max([1, *(access.buffer.dtype.size for access in touched)])
+        strides = {coefficient(access.indices[0], var) for access in touched}
+        heavy = any(isinstance(item, For) and item.kind != "unrolled" for item in nodes)
+        # Several vectors an iteration hide the latency of sums and of polynomials.
+        calls = len({item for item in nodes if isinstance(item, Call)})
+        bulky = calls > 3 if calls else len(nodes) > 60
+        wide = width * (1 if not strides <= {0, 1} else 2 if heavy or bulky else 4)
+        if any(isinstance(x, Store) and x.reducer and x.buffer.dtype is BOOL for x in touched):
+            wide = width  # LLVM carries a longer vector of bits round a loop lane by lane
+        return width, wide, width * (2 if heavy else _WRITTEN_OUT)
 
 
 def _parted(body: Stmt) -> tuple[list[Stmt], Stmt]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tcsched.codegen.llvm.ir import I32, VOID, Type, Value, Writer
+from tcsched.codegen.llvm.float_mode import read_control, write_control
+from tcsched.codegen.llvm.ir import I32, Type, Value, Writer
 from tcsched.codegen.llvm.target import Target
 
 _INVALID = 1  # its bit in MXCSR
@@ -37,7 +38,6 @@ class InvalidFlag:
 
     def __init__(self, writer: Writer, target: Target) -> None:
         self._writer, self._target = writer, target
-        self._word = writer.slot(I32, 4)
         with writer.at_entry():
             # An emulator may keep no flags. There, every loop counts as having raised it.
             with self.watched() as state:
@@ -71,9 +71,7 @@ class InvalidFlag:
         return self._writer.effect(value.type, f"load volatile {value.type}, {slot}")
 
     def _read(self) -> Value:
-        self._writer.line(self._writer.call_text("llvm.x86.sse.stmxcsr", VOID, self._word))
-        return self._writer.effect(I32, f"load i32, {self._word}")
+        return read_control(self._writer, self._target)
 
     def _write(self, state: Value) -> None:
-        self._writer.line(f"store {state}, {self._word}")
-        self._writer.line(self._writer.call_text("llvm.x86.sse.ldmxcsr", VOID, self._word))
+        write_control(state, self._target)

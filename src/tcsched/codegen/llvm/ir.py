@@ -261,10 +261,10 @@ class Writer:
         """A call of a function without side effects."""
         return self.pure(result, self.call_text(name, result, *args), *args)
 
-    def slot(self, type: Type | str, align: int = 64) -> Value:
-        """Stack memory for the whole function."""
+    def slot(self, type: Type | str, align: int = 0) -> Value:
+        """Stack memory for the whole function, by default aligned as a plain load assumes."""
         name = self.fresh("%s")
-        self._slots.append(f"  {name} = alloca {type}, align {align}")
+        self._slots.append(f"  {name} = alloca {type}" + f", align {align}" * bool(align))
         return Value(self, PTR, name)
 
     def shuffle(self, a: Value, b: Value | None, order: Sequence[int]) -> Value:

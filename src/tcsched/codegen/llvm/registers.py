@@ -57,12 +57,14 @@ class Analysis:
 
     def __init__(self, read_only: Collection[Buffer]) -> None:
         self._read_only = read_only
-        self._done: dict[int, tuple[Stmt, Uses]] = {}
+        self._done: dict[object, tuple[Stmt, Uses]] = {}
 
     def uses(self, stmt: Stmt, lanes: Lanes | None) -> Uses:
-        if id(stmt) not in self._done:
-            self._done[id(stmt)] = stmt, self._summary(stmt, lanes)
-        return self._done[id(stmt)][1]
+        # A store that does not use the lane is one object in all the pieces of its loop.
+        key = id(stmt), None if lanes is None else (lanes.width, lanes.count)
+        if key not in self._done:
+            self._done[key] = stmt, self._summary(stmt, lanes)
+        return self._done[key][1]
 
     def across(self, loop: For, lanes: Lanes | None) -> Uses:
         """The uses of a loop that is known to run."""

@@ -17,7 +17,7 @@ def call(name: str, *args: Value) -> Value:
     symbol = name + "f" * (scalar == "float")
     extra = []
     if name == "lgamma":  # which writes a sign to a global that all threads share
-        symbol, extra = f"{symbol}_r", [writer.slot(I32, align=4)]
+        symbol, extra = f"{symbol}_r", [writer.slot(I32)]
     if not lanes:
         return writer.call(symbol, Type(scalar), *args, *extra)
     results = [
