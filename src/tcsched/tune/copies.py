@@ -12,6 +12,7 @@ from tcsched.loopnest.edit import facts_at
 from tcsched.loopnest.flatten import offset
 from tcsched.loopnest.lower import localized
 from tcsched.loopnest.region import coefficient
+from tcsched.tune.chains import short_chains
 from tcsched.tune.cost import FORK_CYCLES
 from tcsched.tune.draft import Draft
 
@@ -60,6 +61,21 @@ def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
         for name in others:
             draft.do("unroll", name)
     draft.do("vectorize", vector.name)
+
+
+def level_total(draft: Draft, stage: str, tile: Sequence[str], most: int) -> None:
+    """Gives levels to the statement that adds up the parts of a sum, if there may be many."""
+    leaf = draft.place(stage)[1]
+    loops = _own_loops(draft, stage)
+    parts = [loop.name for loop in loops if loop.var not in leaf.write.variables]
+    terms, sums = short_chains(draft, stage, parts, dict.fromkeys(parts, most))
+    if sums:
+        copied = set(map(_stem, tile))
+        others = [loop.name for loop in loops if loop.name not in parts]
+        inside = [name for name in others if _stem(name) in copied]
+        draft.reorder(stage, [*(name for name in others if name not in inside), *terms, *inside])
+    for loop in sums:
+        draft.do("cache_write", draft.place(stage)[1].stage.target.name, loop)
 
 
 def finish_pack(draft: Draft, stage: str, *, threads: bool, group: int) -> None:

@@ -16,7 +16,6 @@ from tcsched.tune.footprint import Footprint, footprint
 from tcsched.tune.register_tile import TRANSPOSED, TileCosts, Tiling
 
 FORK_CYCLES = 5000
-MAX_CHAIN = 2048  # additions in a row; this keeps a float32 sum of like signs within 1e-4
 _L3_BYTES, MEMORY_BYTES = 12.0, 5.0  # a cycle, for one core
 _STREAMS = 10  # that the hardware prefetches well at once
 _TASK_CYCLES = 60

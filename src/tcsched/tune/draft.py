@@ -12,9 +12,10 @@ from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest.edit import leaves_where
-from tcsched.loopnest.history import perform
-from tcsched.loopnest.primitives.loops import MAX_FACTOR, fused_name, split_names
+from tcsched.loopnest.limits import MAX_FACTOR
+from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.steps import perform
 from tcsched.loopnest.summary import running
 from tcsched.runtime.machine import Machine
 

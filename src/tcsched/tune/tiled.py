@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
@@ -14,7 +13,8 @@ from tcsched.expr.tree import Leaf
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune import copies
 from tcsched.tune.band import Operand
-from tcsched.tune.cost import MAX_CHAIN, Model
+from tcsched.tune.chains import LONGEST, MAX_CHAIN, MAX_SUMS, short_chains
+from tcsched.tune.cost import Model
 from tcsched.tune.draft import Draft, T, ceil_div
 from tcsched.tune.prefetching import prefetch
 from tcsched.tune.register_tile import Tiling
@@ -22,7 +22,6 @@ from tcsched.tune.register_tile import Tiling
 _UNROLLED_WORK = 160  # vector instructions in the innermost loop
 _SHORT = 9  # iterations of a reduction loop that is unrolled whole
 _ROWS_AHEAD = 16
-_MAX_PASSES = MAX_CHAIN // 4  # that add into one sum
 
 
 def _pack_depth(leaf: Leaf, operand: Operand, loops: Sequence[str], parallel: int) -> int:
@@ -63,6 +62,7 @@ class TiledNest:
         self.outer: dict[int, str] = {}
         self.middle: dict[int, str] = {}
         self.inner: dict[int | None, str] = {}
+        self.trips: dict[str, int] = {}  # to allow for, in the loops over a sum's blocks
 
     def build(self, epilogues: Sequence[Stage]) -> bool:
         """Says whether the epilogues were fused too."""
@@ -72,8 +72,10 @@ class TiledNest:
         blocks = [self.outer[n] for n in band.spatial if n in self.outer]
         if len(blocks) > 1 and self._pick("swap_blocks", (False, True), False):
             blocks.reverse()
-        parts, passes = self._parts([self.outer[n] for n in band.reducing if n in self.outer])
-        passes, sums = self._short_chains(passes)
+        parts, passes = self._parts(self._passes())
+        sums: list[str] = []
+        if band.rounds:
+            passes, sums = short_chains(draft, self.stage.name, passes, self.trips)
         tiles = [self.middle[n] for n in tiling.order if n in self.middle]
         terms = [self.middle[n] for n in band.reducing if n in self.middle]
         tile = [self.inner[n] for n in (*tiling.unrolled, tiling.vector) if n in self.inner]
@@ -96,6 +98,9 @@ class TiledNest:
         before = set(draft.tree.order)
         if parts:
             draft.do("rfactor", parts[0])
+            if band.rounds:
+                total = next(name for name in reversed(draft.tree.order) if name not in before)
+                copies.level_total(draft, total, tile, self.trips[parts[0]])
         if self._needs_accumulator(passes):
             sums += [*shared, *passes, *tiles][-1:]
         for loop in sums:
@@ -151,6 +156,19 @@ class TiledNest:
         else:
             self.outer[number], self.middle[number] = draft.split(name, ceil_div(block, tile))
 
+    def _passes(self) -> list[str]:
+        """The loops over the blocks of the reduction."""
+        band = self.band
+        cut = [n for n in band.reducing if n in self.outer]
+        subscripts = [dict(dim.steps) for op in band.operands for dim in op.dimensions]
+        for n in cut:
+            # The inner axes of a filter's window are short.
+            if n == cut[0] or not any(n in steps and len(steps) > 1 for steps in subscripts):
+                trips = ceil_div(LONGEST, self.tiling.block[n])
+                # Each level takes time to compile, so many axes get two each.
+                self.trips[self.outer[n]] = min(trips, MAX_SUMS**2) if len(cut) > 2 else trips
+        return [self.outer[n] for n in cut]
+
     def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:
         """Shares the reduction's outermost loop among threads. Gives that loop, and the passes."""
         if self.tiling.parts == 1 or not passes or not self.parallel:
@@ -161,29 +179,8 @@ class TiledNest:
         if share <= 1:
             return passes[:1], passes[1:]
         outer, inner = self.draft.split(passes[0], share)
+        self.trips[outer] = ceil_div(self.trips[passes[0]], share)
         return [outer], [inner, *passes[1:]]
-
-    def _short_chains(self, passes: list[str]) -> tuple[list[str], list[str]]:
-        """The passes, split as needed, and those whose iterations each need a sum of their own."""
-        loops: list[str] = []
-        sums: list[str] = []
-        chain = 1
-        for name in reversed(passes):
-            # Symbolic passes are allowed a level of sums between them, and the outermost two.
-            unknown = _MAX_PASSES**2 if name == passes[0] else _MAX_PASSES // chain
-            extent = arith.constant(self._extent(name)) or unknown
-            while self.band.rounds and chain * extent > _MAX_PASSES:
-                if (room := _MAX_PASSES // chain) > 1:
-                    outer, inner = self.draft.split(name, room)
-                    sums = [inner if loop == name else loop for loop in sums]
-                    name = outer
-                    loops.insert(0, inner)
-                    extent = ceil_div(extent, room)
-                sums.insert(0, name)
-                chain = 1
-            loops.insert(0, name)
-            chain *= extent
-        return loops, sums
 
     def _needs_accumulator(self, passes: list[str]) -> bool:
         """Whether the emitter cannot simply hold the target's own elements in registers."""

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from tcsched.tune.cost import MAX_CHAIN, PAGES, Model
+from tcsched.tune.chains import MAX_CHAIN
+from tcsched.tune.cost import PAGES, Model
 from tcsched.tune.draft import Decisions, ceil_div
 from tcsched.tune.register_tile import Tiling
 
@@ -260,9 +261,8 @@ def _cuts(model: Model, tiling: Tiling) -> Options:
     exact = all(band.axes[n].exact for n in band.reducing)
     limit = MAX_CHAIN * lanes if band.rounds else terms
     found: Options = {}
-    for wanted in [cut for cut in _CUTS if 4 * lanes <= cut < min(terms, limit)] + [
-        min(terms, limit)
-    ]:
+    longest = min(terms, limit)
+    for wanted in (*(cut for cut in _CUTS if 4 * lanes <= cut < longest), longest):
         block, left = list(tiling.block), wanted
         for n in reversed(band.reducing):
             extent, unit = model.extents[n], tiling.tile[n]
@@ -272,5 +272,12 @@ def _cuts(model: Model, tiling: Tiling) -> Options:
                 size = ceil_div(ceil_div(extent, ceil_div(extent, size)), unit) * unit
             block[n], left = min(size, extent), left // extent
         option = replace(tiling, block=tuple(block))
-        found[wanted] = _in_parts(model, option, tiling.parts) if exact else option
+        if not (band.rounds and found and _chain(model, option) > 9 * MAX_CHAIN // 8):
+            found[wanted] = _in_parts(model, option, tiling.parts) if exact else option
     return found
+
+
+def _chain(model: Model, tiling: Tiling) -> int:
+    """The terms that one lane adds in a pass. A vector axis may be an outer one, or ragged."""
+    lanes = {tiling.vector: model.tiles.lanes}
+    return math.prod(ceil_div(tiling.block[n], lanes.get(n, 1)) for n in model.band.reducing)
