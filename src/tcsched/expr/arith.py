@@ -25,6 +25,7 @@ from tcsched.expr.nodes import (
     Select,
     Unary,
     Var,
+    structure,
 )
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, round_short
 
@@ -81,7 +82,7 @@ def terms_of(index: Index) -> tuple[Terms, int]:
 
 @lru_cache(maxsize=4096)
 def _rank(atom: Expr) -> tuple[bool, str]:
-    return (False, atom.name) if isinstance(atom, Var) else (True, repr(atom))
+    return (False, atom.name) if isinstance(atom, Var) else (True, structure(atom))
 
 
 # Results that are one object compare at once, and share what is cached on them.

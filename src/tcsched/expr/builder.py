@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tcsched.errors import SourceError
 from tcsched.expr import arith, sugar
 from tcsched.expr.equality import symbolic_equality
-from tcsched.expr.nodes import Binary, Buffer, Cast, Expr, Load, Node, Select, Var, node
+from tcsched.expr.facts import Facts
+from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
+from tcsched.expr.nodes import (
+    Affine,
+    Binary,
+    Buffer,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Node,
+    Select,
+    Var,
+    node,
+)
 from tcsched.expr.stage import Axis, Program, Stage, conversion, initializer
 from tcsched.expr.traverse import excess, map_children, walk
-from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, DType, arithmetic_type, as_dtype
-
-MAX_AXES = 32
+from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, INT64, DType, arithmetic_type, as_dtype
 
 
 @dataclass(frozen=True)
@@ -118,6 +132,8 @@ def _axis_names(name: str, body: Callable[..., Any], count: int) -> list[str]:
     names = []
     for parameter, value in bound.arguments.items():
         names += [f"{parameter}{n}" for n in value] if isinstance(value, tuple) else [parameter]
+    if len(set(names)) < len(names):
+        raise SourceError(f"two axes of {name!r} would have one name: {', '.join(names)}")
     return names
 
 
@@ -134,6 +150,9 @@ def _define(
     extents = shape + Buffer(name, INT32, over).shape
     if len(extents) > MAX_AXES:
         raise SourceError(f"{name!r} has {len(extents)} axes; the limit is {MAX_AXES}")
+    for extent in extents:
+        if problem := excess(extent):
+            raise SourceError(f"an extent of {name!r} {problem}")
     labels = _axis_names(name, body, len(extents))
     axes = tuple(
         Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
@@ -168,22 +187,55 @@ def _provable(index: Expr, axes: frozenset[Var]) -> bool:
     return True
 
 
-def _with_checks(item: Node, axes: frozenset[Var], guarded: bool) -> Any:
+def _with_checks(value: Expr, axes: frozenset[Var]) -> Expr:
     """Wraps in `Checked` each subscript that cannot be proved before the kernel runs."""
-    match item:
-        case Load(buffer, indices):
-            checked = []
-            for index, extent in zip(indices, buffer.shape, strict=True):
-                safe = not guarded and _provable(index, axes)
-                index = _with_checks(index, axes, guarded)
-                checked.append(index if safe else arith.checked(index, extent, buffer.name))
-            return Load(buffer, tuple(checked))
-        case Select(condition, then, otherwise):
-            arms = (_with_checks(arm, axes, True) for arm in (then, otherwise))
-            return Select(_with_checks(condition, axes, guarded), *arms)
-        case Binary("&&" | "||" as op, left, right):
-            return Binary(op, _with_checks(left, axes, guarded), _with_checks(right, axes, True))
-    return map_children(item, lambda child: _with_checks(child, axes, guarded))
+    done: dict[tuple[int, bool], Any] = {}
+
+    def visit(item: Node, guarded: bool = False) -> Any:
+        if (id(item), guarded) in done:
+            return done[id(item), guarded]
+        new: Node
+        match item:
+            case Load(buffer, indices):
+                checked = []
+                for index, extent in zip(indices, buffer.shape, strict=True):
+                    safe = not guarded and _provable(index, axes)
+                    index = visit(index, guarded)
+                    checked.append(index if safe else arith.checked(index, extent, buffer.name))
+                new = Load(buffer, tuple(checked))
+            case Select(condition, then, otherwise):
+                new = Select(visit(condition, guarded), visit(then, True), visit(otherwise, True))
+            case Binary("&&" | "||" as op, left, right):
+                new = Binary(op, visit(left, guarded), visit(right, True))
+            case _:
+                new = map_children(item, partial(visit, guarded=guarded))
+        return done.setdefault((id(item), guarded), new)
+
+    found: Expr = visit(value)
+    return found
+
+
+def _check_extents(name: str, extents: Sequence[Expr]) -> None:
+    if len(extents) > MAX_AXES:
+        raise SourceError(f"{name!r} has {len(extents)} dimensions; the limit is {MAX_AXES}")
+    if math.prod(arith.constant(extent) or 1 for extent in extents) > MAX_ELEMENTS:
+        raise SourceError(f"too many elements in {name!r}: the limit is {MAX_ELEMENTS}")
+
+
+def _check_overflow(stage: Stage) -> None:
+    """The simplifier takes index arithmetic to be exact, so it must stay within int64."""
+    ranges = [x for a in stage.axes for x in (arith.nonnegative(a.var), arith.less(a.var, a.stop))]
+    facts = Facts(ranges)
+    for item in reversed([*walk(stage)]):  # the parts of an index come before it
+        if isinstance(item, Affine | Binary | Const) and item.dtype is INDEX:
+            terms, offset = arith.terms_of(item)
+            fits = all(map(INT64.holds, (offset, *terms.values())))
+            ends = (facts.lower(item), facts.upper(item)) if fits else ()
+            if not fits or not all(INT64.holds(end) for end in ends if isinstance(end, int)):
+                raise SourceError(
+                    f"index arithmetic in {stage.name!r} can overflow 64 bits; "
+                    "cast an operand to int64 to make it wrap"
+                )
 
 
 def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -220,8 +272,12 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
                 sizes.add(item)
         if any(isinstance(item, Load) for axis in stage.axes for item in walk(axis)):
             raise SourceError(f"the extents of {stage.name!r} may not read a tensor")
-        stage = replace(stage, value=_with_checks(stage.value, axes, False))
+        _check_extents(stage.name, stage.target.shape)
+        _check_overflow(stage)
+        stage = replace(stage, value=_with_checks(stage.value, axes))
         stages += [initializer(stage), stage] if stage.reducer else [stage]
+    for buffer in inputs:
+        _check_extents(buffer.name, buffer.shape)
     seen = set()
     everything: list[Buffer | Tensor | Var] = [*inputs, *tensors, *sizes]
     for named in everything:

@@ -57,8 +57,9 @@ class Node:
         return show(self)
 
     def __repr__(self) -> str:
-        fields = [f"{name}={getattr(self, name)!r}" for name in self.__match_args__]
-        return f"{type(self).__qualname__}({', '.join(fields)})"
+        from tcsched.expr.printer import represent
+
+        return represent(self)
 
     def fields(self) -> tuple[Any, ...]:
         values: tuple[Any, ...] = self._values(self)
@@ -106,6 +107,16 @@ def assign(target: Node, **values: Any) -> None:
     """Sets the fields of a node from inside its own constructor."""
     for name, value in values.items():
         _set(target, name, value)
+
+
+def structure(value: Any) -> str:
+    """Every field, written out: a key that orders nodes alike in all processes."""
+    if isinstance(value, Node):
+        fields = map("{}={}".format, value.__match_args__, map(structure, value.fields()))
+        return f"{type(value).__qualname__}({', '.join(fields)})"
+    if type(value) is tuple:
+        return f"({', '.join(map(structure, value))}{',' * (len(value) == 1)})"
+    return repr(value)
 
 
 def memo(function: Callable[[_T], _R]) -> Callable[[_T], _R]:
@@ -172,7 +183,7 @@ class Operators:
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    __slots__ = ("_double",)  # set and read by `sugar` alone
+    __slots__ = ("_bulk", "_double")  # the one belongs to `limits`, the other to `sugar`
 
     @property
     def dtype(self) -> DType:
@@ -391,8 +402,11 @@ class Buffer(Node):
         shape: Sequence[Expr | int],
         strides: Sequence[Expr | int] | None = None,
     ) -> None:
-        if not isinstance(shape, tuple | list):
-            raise SourceError(f"the shape of {name!r} must be a tuple, not {shape}")
+        if not isinstance(name, str):
+            raise SourceError(f"the name of a Buffer must be a str, not {type(name).__name__}")
+        for what, given in ("shape", shape), ("strides", () if strides is None else strides):
+            if not isinstance(given, tuple | list):
+                raise SourceError(f"the {what} of {name!r} must be a tuple, not {given}")
         extents = tuple(as_index(extent, f"an extent of {name!r}") for extent in shape)
         if any(isinstance(extent, Const) and extent.value < 0 for extent in extents):
             raise SourceError(f"the shape of {name!r} has a negative extent")

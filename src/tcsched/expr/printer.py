@@ -21,6 +21,7 @@ from tcsched.expr.nodes import (
     Select,
     Unary,
     Var,
+    structure,
 )
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
@@ -39,12 +40,19 @@ def show(root: Node) -> str:
     if isinstance(root, Buffer):
         return _Printer({}).declaration(root)
     if not isinstance(root, Stmt):
-        return repr(root)
+        return structure(root)
     nodes = list(walk(root))
     bound = {item.var for item in nodes if isinstance(item, For)}
     outside = {item: short_name(item) for item in nodes if isinstance(item, Var)}
     names = {var: name for var, name in outside.items() if var not in bound}
     return "\n".join(_Printer(names).lines(root, ""))
+
+
+def represent(root: Node) -> str:
+    """Like `show`, but an expression names its variables in full."""
+    if isinstance(root, Expr):
+        return _Printer({var: var.name for var in root.variables}).text(root)
+    return f"<Buffer {root}>" if isinstance(root, Buffer) else show(root)
 
 
 def highlighted(text: str) -> str:
@@ -113,7 +121,7 @@ class _Printer:
                 return f"checked({self.text(index)})", ATOM
             case Load(buffer, indices):
                 return self._element(buffer, indices), ATOM
-        raise TypeError(f"cannot print {type(expr).__name__}")
+        return structure(expr), ATOM
 
     def _sum(self, expr: Affine) -> tuple[str, int]:
         terms = []
@@ -178,7 +186,7 @@ class _Printer:
             case Prefetch(buffer, indices):
                 yield f"{indent}prefetch({self._element(buffer, indices)});"
             case _:
-                yield indent + repr(stmt)
+                yield indent + structure(stmt)
 
 
 def balanced(op: str, difference: Expr) -> tuple[str, Expr, Expr]:

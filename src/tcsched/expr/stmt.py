@@ -118,6 +118,8 @@ class For(Stmt):
 
 @node
 class If(Stmt):
+    """Runs one of two statements."""  # without this, dataclass prints EMPTY to make a docstring
+
     condition: Expr
     then: Stmt
     otherwise: Stmt = EMPTY

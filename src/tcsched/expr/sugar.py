@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tcsched.errors import SourceError, suggestion
-from tcsched.expr import arith
+from tcsched.expr import arith, limits
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign
 from tcsched.expr.types import (
@@ -24,10 +24,6 @@ from tcsched.expr.types import (
     as_dtype,
     promote,
 )
-
-
-def _fits(value: int, dtype: DType) -> bool:
-    return dtype.limits[0] <= value <= dtype.limits[1]
 
 
 def as_expr(value: Any, beside: DType = INDEX) -> Expr:
@@ -49,11 +45,11 @@ def as_expr(value: Any, beside: DType = INDEX) -> Expr:
         raise SourceError(f"expected a number or an expression, not {type(value).__name__}{hint}")
     if abs(value) > sys.float_info.max:
         raise SourceError(f"an integer of {value.bit_length()} bits does not fit in any type")
-    if beside.is_float or (beside.kind == "u" and beside.bits >= 32 and _fits(value, beside)):
+    if beside.is_float or (beside.kind == "u" and beside.bits >= 32 and beside.holds(value)):
         return arith.const(value, beside)
-    if not _fits(value, INT64):
+    if not INT64.holds(value):
         raise SourceError(f"{value} does not fit in int64")
-    return Const(value) if beside is INDEX or _fits(value, DType.INT32) else Const(value, INT64)
+    return Const(value) if beside is INDEX or DType.INT32.holds(value) else Const(value, INT64)
 
 
 def unify(*values: Any, arithmetic: bool = False) -> list[Expr]:
@@ -83,6 +79,7 @@ def fresh(expr: Expr) -> Expr:
 def adaptable(make: Callable[..., Expr], *values: Any) -> Expr:
     """`make(*values)`. A float made only of Python numbers and indices remembers its formula in
     doubles, which replaces it beside a double: `i * 0.1` must not round 0.1 to 32 bits there."""
+    limits.require_operands(values)
     made = make(*values)
     if made.dtype is FLOAT32 and all(
         type(value) in (int, float)
@@ -113,8 +110,11 @@ def _operate(op: str, left: Any, right: Any) -> Expr:
     if op in ("min", "max"):
         return arith.binary(op, *unify(left, right))
     if op == "**":
-        return _operate("*", left, left) if right == 2 else _call("pow", left, right)
+        is_square = isinstance(right, int | float | np.number) and right == 2
+        return _operate("*", left, left) if is_square else _call("pow", left, right)
     a, b = unify(left, right, arithmetic=True)
+    if op == "*" and a.dtype is INDEX:
+        limits.require_product(a, b)
     quotient = arith.binary("/" if op == "//" else op, a, b)
     return Call("floor", (quotient,)) if op == "//" and a.dtype.is_float else quotient
 
@@ -146,7 +146,7 @@ def stored(value: Any, buffer: Buffer) -> Expr:
     expr = as_expr(value, buffer.dtype.widened)
     if expr.dtype is buffer.dtype:
         return expr
-    literal = isinstance(expr, Const) and expr.dtype is INDEX and _fits(expr.value, buffer.dtype)
+    literal = isinstance(expr, Const) and expr.dtype is INDEX and buffer.dtype.holds(expr.value)
     if not literal and promote(expr.dtype, buffer.dtype.widened) is not buffer.dtype.widened:
         raise SourceError(
             f"cannot store {expr.dtype} in {buffer.dtype} tensor {buffer.name!r} without a cast"

@@ -8,6 +8,7 @@ from operator import is_
 from typing import Any, TypeVar, cast
 
 from tcsched.expr import arith
+from tcsched.expr.limits import MAX_DEPTH, MAX_OPERATIONS
 from tcsched.expr.nodes import (
     Affine,
     Binary,
@@ -130,9 +131,6 @@ def _loads_below(root: Node) -> tuple[Load, ...]:
                 found[item] = None
             stack += item.children()[::-1]
     return tuple(found)
-
-
-MAX_DEPTH, MAX_OPERATIONS = 200, 50_000
 
 
 def excess(root: Node) -> str | None:

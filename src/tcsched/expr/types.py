@@ -64,7 +64,7 @@ class DType(Enum):
         """The type of an element once it is read."""
         return FLOAT32 if self.is_short_float else self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value."""
         if self.is_float:
@@ -72,6 +72,11 @@ class DType(Enum):
         if self.kind == "i":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self is BOOL else (1 << self.bits) - 1
+
+    def holds(self, value: float) -> bool:
+        """Whether a number lies within the limits."""
+        least, greatest = self.limits
+        return least <= value <= greatest
 
 
 BOOL, INDEX = DType.BOOL, DType.INDEX
@@ -92,7 +97,10 @@ def as_dtype(spec: Any) -> DType:
     """The type that a TC name or a NumPy type stands for."""
     if isinstance(spec, DType):
         return spec
-    name = np.dtype(spec).name if isinstance(spec, np.dtype | type) else str(spec)
+    try:
+        name = np.dtype(spec).name if isinstance(spec, np.dtype | type) else str(spec)
+    except TypeError:  # an abstract type, such as np.floating
+        name = spec.__name__
     if name not in ELEMENT_TYPES:
         raise SourceError(f"{name!r} is not an element type{suggestion(name, ELEMENT_TYPES)}")
     return ELEMENT_TYPES[name]

@@ -54,6 +54,7 @@ class _Checker:
         count = len(tree.parameters) + len(tree.results)
         limits.enforce(count, limits.PARAMETERS, "parameters and results", tree.name.at)
         limits.enforce(len(tree.statements), limits.STATEMENTS, "statements", tree.name.at)
+        self.spent += sum(len(item.dims) for item in (*tree.parameters, *tree.results))
         self._parameters()
         self._results()
         statements = []
@@ -131,6 +132,7 @@ class _Checker:
             require_rank(known, len(tree.left), at)
         declared = known.declared if known else (None,) * len(tree.left)
         read_earlier = name in scope.untyped_reads
+        scope.built = 0
         statement, roots = check_statement(tree, scope, declared)
         self._account(statement, roots)
         if known is None:
@@ -154,7 +156,7 @@ class _Checker:
 
     def _account(self, statement: Statement, roots: Sequence[terms.Term]) -> None:
         """Counts the statement against the limit, and notes the scalars that shape it."""
-        self.spent += sum(root.size for root in roots)
+        self.spent += max(self.scope.built, sum(root.size for root in roots))
         limits.enforce(self.spent, limits.TOTAL_SIZE, "operations in the source", statement.at)
         shaping = [*statement.left, *(item for pair in statement.bounds.values() for item in pair)]
         for root in roots:
@@ -188,7 +190,7 @@ def _check_store(statement: Statement, target: Tensor) -> None:
     right, dtype = statement.right, _natural_type(statement)
     if statement.operator in ("+", "*") and target.dtype is BOOL:
         allowed = False
-    elif _stores_literal(statement) and dtype.is_integer and terms.fits(right.value, target.dtype):
+    elif _stores_literal(statement) and dtype.is_integer and target.dtype.holds(right.value):
         allowed = True
     else:
         # A narrow sum wraps, so it takes a cast; a wide one holds whatever its addends promote to.

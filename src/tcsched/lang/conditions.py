@@ -8,7 +8,7 @@ from itertools import pairwise
 from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
 from tcsched.lang import subscripts
-from tcsched.lang.dynamic import Ends, _Solver
+from tcsched.lang.dynamic import Ends, Solver
 from tcsched.lang.model import Statement, Subscript, Tensor
 from tcsched.lang.programs import Guard
 from tcsched.lang.values import Sizes
@@ -19,8 +19,7 @@ def conditions_of(guard: Guard) -> list[Expr]:
 
     Left out are the limits on counts, and the bounds of subscripts, which the kernel checks.
     """
-    body = guard._definition.programs.body
-    sizes = guard._definition.programs._bind(guard._shapes, dict(guard._values))
+    body, sizes = guard.start()
     found: list[Expr] = []
     for statement in body.statements:
         recorder, target = _Recorder(statement, sizes, found), body.tensors[statement.target]
@@ -30,7 +29,7 @@ def conditions_of(guard: Guard) -> list[Expr]:
     return found
 
 
-class _Recorder(_Solver):
+class _Recorder(Solver):
     def __init__(self, statement: Statement, sizes: Sizes, found: list[Expr]) -> None:
         super().__init__(statement, sizes)
         self._found = found

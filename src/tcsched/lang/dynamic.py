@@ -25,15 +25,18 @@ Ends = tuple[Expr, Expr]  # both are included
 
 def infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
     """The ranges. A Fault means that they have no formula, not that the program is wrong."""
-    return _Solver(statement, sizes).run(target)
+    return Solver(statement, sizes).run(target)
 
 
-class _Solver:
+class Solver:
+    """Finds the ranges of one statement."""
+
     def __init__(self, statement: Statement, sizes: Sizes) -> None:
         self.statement, self.sizes = statement, sizes
         self.builder = Builder(sizes, statement.target)
         self.ranges: dict[str, tuple[Expr, Expr]] = {}
         self.box: dict[Var, Ends] = {}
+        sizes.effort.at = statement.at
         counts = [*sizes.symbols, *sizes.extents.values()]
         self.facts = Facts(map(arith.nonnegative, counts))
 
@@ -44,18 +47,11 @@ class _Solver:
                 sizes.extents[target.name, dim] = sizes.of(size)
         for name, ends in statement.bounds.items():
             self._resolve(name, *map(self._index, ends))
-        while len(self.ranges) < len(statement.indices):
-            found = (
-                self._round(statement.subscripts)
-                or self._guarded_round()
-                or self._round(statement.declared)
-            )
-            if not found:
-                missing = next(name for name in statement.indices if name not in self.ranges)
-                raise Fault(f"the range of {missing!r}", statement.indices[missing])
-            for name, options in found.items():
-                start = arith.maximum(0, *(least for least, _ in options))
-                self._resolve(name, start, arith.minimum(*(arith.add(x, 1) for _, x in options)))
+        for name, options in subscripts.in_rounds(
+            statement, self._round, self._guarded_round, lambda left: f"the range of {left[0]!r}"
+        ):
+            start = arith.maximum(0, *(least for least, _ in options))
+            self._resolve(name, start, arith.minimum(*(arith.add(x, 1) for _, x in options)))
         if statement.first:
             shape = [
                 self._reach(dim) if size is None else sizes.extent(target.name, dim)
@@ -109,7 +105,7 @@ class _Solver:
             return None
         box = self._constant_box(index.variables - {var})
         if box is not None and isinstance(extent, Const):
-            exact = intervals.solve(index, var, box, extent.value)
+            exact = intervals.solve(index, var, box, extent.value, self.sizes.effort)
             return exact and (arith.add(exact[0]), arith.add(exact[1]))
         return self._invert(self._index(term), var, arith.ZERO, arith.sub(extent, 1), term.at)
 
@@ -144,11 +140,11 @@ class _Solver:
         """The least and the greatest value over the resolved ranges."""
         moving = index.variables & self.box.keys()
         if (box := self._constant_box(index.variables)) is not None:
-            least, greatest, _ = intervals.extremes(index, box)
+            least, greatest, _ = intervals.extremes(index, box, self.sizes.effort)
             return arith.add(least), arith.add(greatest)
         corners: list[dict[Var, Expr]] = [{}, {}]
         for var in moving:
-            if len(signs := _directions(index, var)) != 1 or 0 in signs:
+            if len(signs := intervals.directions(index, var)) != 1 or 0 in signs:
                 raise Fault("the range that this subscript gives", at)
             corners[0][var], corners[1][var] = self.box[var][:: signs.pop()]
         return substitute(index, corners[0]), substitute(index, corners[1])
@@ -160,23 +156,6 @@ class _Solver:
             return self.facts.simplify(arith.maximum(self.ranges[term.value][1], 0))
         greatest = self._extremes(self._index(term), term.at)[1]
         return self.facts.simplify(arith.maximum(arith.add(greatest, 1), 0))
-
-
-def _directions(index: Expr, var: Var) -> set[int]:
-    """For each use of `var`, 1 if the index rises with it, -1 if it falls, and 0 if unknown."""
-    if var not in index.variables:
-        return set()
-    match index:
-        case Var():
-            return {1}
-        case Affine(atoms, coefs):
-            pairs = zip(atoms, coefs, strict=True)
-            return {x if coef > 0 else -x for atom, coef in pairs for x in _directions(atom, var)}
-        case Binary("*" | "min" | "max", left, right):
-            return _directions(left, var) | _directions(right, var)
-        case Binary("/", left, right) if var not in right.variables:
-            return _directions(left, var)
-    return {0}
 
 
 def _plain(index: Expr) -> Expr | int:

@@ -19,9 +19,9 @@ def _round(x: Any) -> Any:
 
 
 # The builtins that a range may use.
-_IN_NUMPY = "ceil floor trunc fabs fmin fmax fmod sqrt cbrt pow exp exp2 log log2 log10"
+_IN_NUMPY = "ceil floor trunc fabs fmin fmax fmod sqrt cbrt exp exp2 log log2 log10"
 FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _IN_NUMPY.split()}
-FUNCTIONS["round"] = _round
+FUNCTIONS |= {"round": _round, "pow": np.float_power}  # np.power takes x ** 0.5 as sqrt(x)
 _FLOAT_OPERATORS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,

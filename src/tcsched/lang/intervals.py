@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
-from tcsched.expr.nodes import Affine, Binary, Cast, Const, Expr, Node, Select, Var
+from tcsched.expr.nodes import Affine, Binary, Cast, Compare, Const, Expr, Node, Select, Unary, Var
+from tcsched.expr.types import INDEX
+from tcsched.lang import limits
 
 Interval = tuple[int, int]  # both ends are included
 Box = Mapping[Var, Interval]
@@ -30,28 +32,66 @@ class Extremes(NamedTuple):
     attained: bool
 
 
-def enclose(index: Expr, box: Box) -> Interval:
-    """An interval with every value in it, tight if the index is affine and repeats nothing."""
+class Effort:
+    """The work that one program has spent on trying points. `at` is the statement in hand."""
+
+    def __init__(self) -> None:
+        self.steps = self.at = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        limits.enforce(self.steps, limits.EFFORT, "steps of range inference", self.at)
+
+
+def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
+    """An interval with every value in it, tight if the index is affine and repeats nothing.
+
+    `known` keeps results from one call to the next, for one box.
+    """
+    if type(index) is Var:
+        return box[index]
+    if known is not None and index in known:
+        return known[index]
     match index:
-        case Var():
-            return box[index]
         case Const(value):
-            return value, value
+            least = greatest = value
         case Affine(atoms, coefs, offset):
             least = greatest = offset
             for atom, coef in zip(atoms, coefs, strict=True):
-                low, high = enclose(atom, box)
+                low, high = enclose(atom, box, known)
                 least += coef * (low if coef > 0 else high)
                 greatest += coef * (high if coef > 0 else low)
-            return least, greatest
         case Binary(op, left, right):
-            return _enclose_binary(op, enclose(left, box), enclose(right, box))
-        case Select(_, then, otherwise):
-            ends = (*enclose(then, box), *enclose(otherwise, box))
-            return min(ends), max(ends)
-    assert isinstance(index, Cast)
-    low_limit, high_limit = index.value.dtype.limits
-    return int(low_limit), int(high_limit)
+            a, b = enclose(left, box, known), enclose(right, box, known)
+            least, greatest = _enclose_binary(op, a, b)
+        case Select(condition, then, otherwise):
+            arms = [then if x else otherwise for x in _outcomes(condition, box, known)]
+            ends = [*enclose(arms[0], box, known)]
+            ends += enclose(arms[1], box, known) if arms[1:] else ()
+            least, greatest = min(ends), max(ends)
+        case _:
+            assert isinstance(index, Cast)
+            least, greatest = map(int, index.value.dtype.limits)
+    if known is not None:
+        known[index] = least, greatest
+    return least, greatest
+
+
+def _outcomes(condition: Expr, box: Box, known: dict[Expr, Interval] | None) -> set[bool]:
+    """The values that a condition may have."""
+    match condition:
+        case Const(value):
+            return {value}
+        case Compare(op, left, _) if left.dtype is INDEX:
+            least, greatest = enclose(left, box, known)
+            samples = least, greatest, min(max(0, least), greatest)
+            return {arith.COMPARISONS[op](sample, 0) for sample in samples}
+        case Unary("!", inner):
+            return {not value for value in _outcomes(inner, box, known)}
+        case Binary("&&" | "||" as op, left, right):
+            pairs = itertools.product(_outcomes(left, box, known), _outcomes(right, box, known))
+            return set(map(all if op == "&&" else any, pairs))
+    return {False, True}
 
 
 def box_around(ranges: Mapping[Var, tuple[Index, Index]], sizes: Box) -> dict[Var, Interval]:
@@ -79,28 +119,51 @@ def _enclose_binary(op: str, a: Interval, b: Interval) -> Interval:
     return min(ends), max(ends)
 
 
-def _uses(index: Node) -> Counter[Var]:
+def _uses(index: Node) -> tuple[Counter[Var], int]:
+    """How often each variable is used, and about how many steps `enclose` takes."""
     found: Counter[Var] = Counter()
-    stack = [index]
+    stack, steps = [index], 0
     while stack:
-        item = stack.pop()
+        item, steps = stack.pop(), steps + 1
         if isinstance(item, Var):
             found[item] += 1
         elif item.variables:
             stack += item.children()
-    return found
+    return found, steps
+
+
+def directions(index: Expr, var: Var) -> set[int]:
+    """For each use of `var`, 1 if the index rises with it, -1 if it falls, and 0 if unknown.
+
+    A factor or a divisor that is not a constant is taken to be positive.
+    """
+    if var not in index.variables:
+        return set()
+    match index:
+        case Var():
+            return {1}
+        case Affine(atoms, coefs):
+            found = set()
+            for atom, coef in zip(atoms, coefs, strict=True):
+                found |= {x if coef > 0 else -x for x in directions(atom, var)}
+            return found
+        case Binary("*" | "min" | "max", left, right):
+            return directions(left, var) | directions(right, var)
+        case Binary("/", left, right) if var not in right.variables:
+            return directions(left, var)
+    return {0}
 
 
 def _period(index: Expr, var: Var) -> tuple[int, int] | None:
-    """(p, s) such that adding p to `var` adds s to the index; None unless it is affine in `var`."""
+    """(p, s) such that adding p to `var` adds s to the index, if there are any."""
     if var not in index.variables:
         return 1, 0
     match index:
         case Var():
             return 1, 1
-        case Binary("/", inner, Const(divisor)) if found := _period(inner, var):
+        case Binary("/" | "%" as op, inner, Const(divisor)) if found := _period(inner, var):
             common = math.gcd(found[1], divisor)
-            return found[0] * divisor // common, found[1] // common
+            return found[0] * divisor // common, found[1] // common if op == "/" else 0
         case Affine(atoms, coefs):
             parts = [part for atom in atoms if (part := _period(atom, var))]
             if len(parts) == len(atoms):
@@ -123,40 +186,52 @@ def _is_linear(index: Expr) -> bool:
     return all(type(atom) is Var for atom in arith.terms_of(index)[0])
 
 
-def extremes(index: Expr, box: Box, budget: int = _MAX_STEPS) -> Extremes:
+def _reaches(index: Expr, box: Box, ends: Interval) -> bool:
+    """Whether two corners of the box give these values, as they do if the index is monotone."""
+    rising = {var: -1 not in directions(index, var) for var in index.variables}
+    corners = [{var: (box[var][up == top],) * 2 for var, up in rising.items()} for top in (0, 1)]
+    return all(enclose(index, x) == (end, end) for x, end in zip(corners, ends, strict=True))
+
+
+def extremes(index: Expr, box: Box, effort: Effort, budget: int = _MAX_STEPS) -> Extremes:
     """The least and the greatest value, or wider bounds if finding those takes too long."""
-    if _is_linear(index):
-        return Extremes(*enclose(index, box), True)
-    uses = _uses(index)
-    choices = {}
-    for var in (var for var, count in uses.items() if count > 1):
+    wide = enclose(index, box)
+    if _is_linear(index) or wide[0] == wide[1] or _reaches(index, box, wide):
+        return Extremes(*wide, True)
+    (uses, steps), choices = _uses(index), {}
+    atoms, _ = arith.terms_of(index)
+    tangled = {var for atom in atoms if not is_affine(atom) for var in atom.variables}
+    for var in (var for var, count in uses.items() if count > 1 or var in tangled):
         low, high = box[var]
         span = min((_period(index, var) or (high - low + 1,))[0], high - low + 1)
         choices[var] = range(low, low + span), range(max(high + 1 - span, low + span), high + 1)
     points = math.prod(sum(r.stop - r.start for r in ends) for ends in choices.values())
     if points * uses.total() > budget:
-        return Extremes(*enclose(index, box), False)
+        return Extremes(*wide, False)
+    effort.spend(points * steps)
     found = [
         enclose(index, {**box, **{var: (x, x) for var, x in zip(choices, point, strict=True)}})
         for point in itertools.product(*(itertools.chain(*ends) for ends in choices.values()))
     ]
-    return Extremes(min(low for low, _ in found), max(high for _, high in found), is_affine(index))
+    return Extremes(min(low for low, _ in found), max(high for _, high in found), not tangled)
 
 
-def solve(index: Expr, var: Var, box: Box, extent: int) -> Interval | None:
+def solve(index: Expr, var: Var, box: Box, extent: int, effort: Effort) -> Interval | None:
     """The values of `var` that keep 0 <= index < extent all over the box, if it bounds them."""
     if index == var:
         return 0, extent - 1
     period, rise = _period(index, var) or (1, 0)
     if not rise:
         return None
-    uses = Counter([var]) if _is_linear(index) else _uses(index)
+    uses, steps = (Counter([var]), 1) if _is_linear(index) else _uses(index)
     if max(uses.values()) == 1 or period * uses.total() > _MAX_STEPS:
-        return _invert(index, var, box, 0, extent - 1) if uses[var] == 1 else None
+        return _invert(index, var, box, (0, extent - 1), effort) if uses[var] == 1 else None
     # In each class of values one period apart, find the nearest on each side that is outside.
+    effort.spend(period * steps * len(uses) ** 2)
     below, above = [], []
     for value in range(period):
-        least, greatest, _ = extremes(index, {**box, var: (value, value)}, _MAX_STEPS // period)
+        at_value = {**box, var: (value, value)}
+        least, greatest, _ = extremes(index, at_value, effort, _MAX_STEPS // period)
         first, last = _multiples(rise, -least, extent - 1 - greatest)
         below.append(value + (first - 1) * period)
         above.append(value + (last + 1) * period)
@@ -170,14 +245,14 @@ def _multiples(step: int, low: int, high: int) -> Interval:
     return -(-low // step), high // step
 
 
-def _invert(index: Expr, var: Var, box: Box, low: int, high: int) -> Interval:
+def _invert(index: Expr, var: Var, box: Box, ends: Interval, effort: Effort) -> Interval:
     """Undoes the operations around the only use of `var`."""
     terms, offset = arith.terms_of(index)
     atom = next(atom for atom in terms if var in atom.variables)
     coef = terms.pop(atom)
-    least, greatest, _ = extremes(arith.from_terms(terms, offset), box)
-    low, high = _multiples(coef, low - least, high - greatest)
+    least, greatest, _ = extremes(arith.from_terms(terms, offset), box, effort)
+    low, high = _multiples(coef, ends[0] - least, ends[1] - greatest)
     match atom:
         case Binary("/", inner, Const(divisor)):
-            return _invert(inner, var, box, low * divisor, (high + 1) * divisor - 1)
+            return _invert(inner, var, box, (low * divisor, (high + 1) * divisor - 1), effort)
     return low, high

@@ -1,5 +1,6 @@
 """The limits on a source. docs/language.md lists them."""
 
+from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
 from tcsched.lang.source import Fault
 
 # Later passes recurse with about four Python frames for each level of an expression.
@@ -10,10 +11,10 @@ STATEMENT_SIZE = 20_000
 TOTAL_SIZE = 100_000
 STATEMENTS = 1000
 PARAMETERS = 256
-RANK = 32
-INDICES = 32
+RANK = INDICES = MAX_AXES
 TOKEN = 400
-ELEMENTS = 2**56  # so that byte offsets and trip counts stay well inside int64
+EFFORT = 300_000  # operations evaluated at single points, for subscripts that are not monotone
+ELEMENTS = MAX_ELEMENTS
 
 
 def enforce(count: int, limit: int, what: str, at: int) -> None:

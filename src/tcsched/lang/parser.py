@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -44,6 +45,8 @@ _HINTS = {
     "//": "; comments start with '#', and '/' on integers rounds down",
     "{{": "; doubled braces need constants=",
     "<=>": "",
+    "\xef\xbb\xbf": "; that is a byte order mark, so read the file as 'utf-8-sig'",
+    "\ufeff": "; that is a byte order mark, which may only start a source",
 }
 
 
@@ -155,7 +158,11 @@ def _unexpected(text: str, at: int, found: str, possible: set[str]) -> str:
     for mark in _HINTS:  # the parser may stop in the middle of one
         if len(mark) > 1 and mark in text[max(at - len(mark) + 1, 0) : at + len(mark)]:
             found = mark
-    hint = suggestion(found, ELEMENT_TYPES) if expected == "a type" else _HINTS.get(found, "")
+    hint = suggestion(found, ELEMENT_TYPES) if expected == "a type" else ""
+    hint = hint or _HINTS.get(found, "")
+    if not hint and not found.isascii():
+        code = f"U+{ord(found[0]):04X} {unicodedata.name(found[0], '')}".rstrip()
+        hint = f" ({code}); outside its comments, a source is ASCII"
     return f"expected {expected} but found {found!r}{hint}"
 
 

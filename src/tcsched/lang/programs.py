@@ -22,7 +22,6 @@ from tcsched.lang.ranges import Ranges, infer
 from tcsched.lang.source import Fault, counted
 from tcsched.lang.stages import StageWriter
 from tcsched.lang.syntax import Name
-from tcsched.lang.terms import fits
 from tcsched.lang.values import Sizes
 
 Extents = tuple[Index, ...]
@@ -177,6 +176,11 @@ class Guard:
             for name, rank in definition.ranks.items()
         }
 
+    def start(self) -> tuple[Body, Sizes]:
+        """The def, and what is known before its first statement."""
+        programs = self._definition.programs
+        return programs.body, programs._bind(self._shapes, dict(self._values))
+
     def _key(self) -> tuple[Any, ...]:
         return self._definition.text, self._definition.name, self._shapes, self._values
 
@@ -264,7 +268,7 @@ def _shape(tensor: Tensor, shape: object) -> list[Index]:
 
 
 def _size_value(tensor: Tensor, value: object) -> int:
-    if not isinstance(value, Integral) or not fits(int(value), tensor.dtype):
+    if not isinstance(value, Integral) or not tensor.dtype.holds(int(value)):
         needs = f"an integer value that {tensor.dtype} holds"
         raise Fault(f"{tensor.name!r} shapes the program, so it needs {needs}", tensor.at)
     return int(value)

@@ -11,7 +11,7 @@ from tcsched.expr.arith import Index
 from tcsched.expr.nodes import Const, Var
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.lang import intervals, limits, subscripts
-from tcsched.lang.intervals import Interval
+from tcsched.lang.intervals import Effort, Interval
 from tcsched.lang.model import Body, Statement, Subscript, Tensor
 from tcsched.lang.source import Fault
 from tcsched.lang.syntax import Number
@@ -25,9 +25,9 @@ def infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
     return _Solver(statement, sizes).run(target)
 
 
-def check_literal_sizes(body: Body) -> None:
+def check_literal_sizes(body: Body, effort: Effort) -> None:
     """Raises the faults that no call could avoid, since they involve only literals."""
-    sizes = Sizes()
+    sizes = Sizes(effort=effort)
     for tensor in body.inputs:
         for dim, size in enumerate(tensor.declared):
             if isinstance(size, Number):
@@ -50,6 +50,7 @@ class _Solver:
         self.builder = Builder(sizes, statement.target)
         self.ranges: dict[str, tuple[int, int]] = {}
         self.box: dict[Var, Interval] = {}
+        self.effort, sizes.effort.at = sizes.effort, statement.at
 
     def run(self, target: Tensor) -> Ranges:
         statement = self.statement
@@ -57,17 +58,10 @@ class _Solver:
             self._declare(target)
         for name in statement.bounds:
             self.resolve_given(name)
-        while len(self.ranges) < len(statement.indices):
-            found = (
-                self._round(statement.subscripts)
-                or self._guarded_round()
-                or self._round(statement.declared)
-            )
-            if not found:
-                missing = [name for name in statement.indices if name not in self.ranges]
-                raise Fault(subscripts.cannot_infer(missing), statement.indices[missing[0]])
-            for name, (least, greatest) in found.items():
-                self._resolve(name, max(least, 0), greatest + 1)
+        for name, (least, greatest) in subscripts.in_rounds(
+            statement, self._round, self._guarded_round, subscripts.cannot_infer
+        ):
+            self._resolve(name, max(least, 0), greatest + 1)
         checked = statement.subscripts
         if statement.first:
             self._set_shape(target)
@@ -109,7 +103,8 @@ class _Solver:
             if not self._is_affine(subscript, {name}):
                 continue
             index, var = self.builder.value(subscript.term, INDEX), self.builder.var(name)
-            if interval := intervals.solve(index, var, self.box, self._extent(subscript)):
+            extent = self._extent(subscript)
+            if interval := intervals.solve(index, var, self.box, extent, self.effort):
                 least, greatest = found.get(name, interval)
                 found[name] = max(least, interval[0]), min(greatest, interval[1])
         return found
@@ -162,16 +157,21 @@ class _Solver:
             return max(self.ranges[term.value][1], 0)
         if any(self.ranges[name][0] == self.ranges[name][1] for name in term.indices):
             return 0
-        return max(intervals.extremes(self.builder.value(term, INDEX), self.box).greatest + 1, 0)
+        index = self.builder.value(term, INDEX)
+        _, greatest, attained = intervals.extremes(index, self.box, self.effort)
+        if not attained:
+            raise Fault(subscripts.cannot_size(self.statement.target), term.at)
+        return max(greatest + 1, 0)
 
     def _check_bounds(self, subscript: Subscript) -> None:
         if subscript.guarded or not self._is_affine(subscript, subscript.term.indices):
             return
         for condition, needed in subscript.premises:
-            if self.builder.value(condition, BOOL) != Const(needed, BOOL):
-                return  # ruled out, or decided only when the kernel runs
+            is_open = not condition.scalars <= self.sizes.values.keys()
+            if is_open or self.builder.value(condition, BOOL) != Const(needed, BOOL):
+                return  # decided only when the kernel runs, or ruled out
         index, extent = self.builder.value(subscript.term, INDEX), self._extent(subscript)
-        least, greatest, attained = intervals.extremes(index, self.box)
+        least, greatest, attained = intervals.extremes(index, self.box, self.effort)
         if attained and (least < 0 or greatest >= extent):
             verb = "written" if subscript.written else "read"
             raise Fault(

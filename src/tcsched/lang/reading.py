@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcsched.lang.check import check
 from tcsched.lang.definition import Definition, Outline
+from tcsched.lang.intervals import Effort
 from tcsched.lang.model import REDUCERS, Body
 from tcsched.lang.parser import parse_text
 from tcsched.lang.programs import Programs
@@ -15,9 +16,9 @@ from tcsched.lang.syntax import Name
 def read(text: str) -> dict[str, Definition]:
     """The defs of a text that has been through `prepare`."""
     try:
-        bodies = check(parse_text(text))
+        bodies, effort = check(parse_text(text)), Effort()
         for body in bodies:
-            check_literal_sizes(body)
+            check_literal_sizes(body, effort)
     except Fault as fault:
         raise fault.in_source(text) from None
     definitions = {}

@@ -31,6 +31,7 @@ class Scope:
     untyped: dict[str, Term] = field(default_factory=dict)
     untyped_reads: set[str] = field(default_factory=set)
     lets: dict[str, Term] = field(default_factory=dict)
+    built: int = 0  # terms, those of unused let names included
 
     def is_taken(self, name: str) -> bool:
         return any(name in names for names in (self.tensors, self.sizes, self.targets, self.lets))
@@ -45,6 +46,7 @@ class Scope:
         return suggestion(name, [*sorted(self.sizes), *rank_0, *self.lets])
 
     def term(self, tree: Expression) -> Term:
+        self.built += 1
         match tree:
             case Number():
                 return terms.literal(tree.value, tree.at)

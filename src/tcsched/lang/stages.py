@@ -41,6 +41,11 @@ class StageWriter:
             self._reduce(statement, target, ranges, reset=reset)
             return
         kept = dict(list(ranges.items())[: len(statement.left)])
+        if any(start == stop for start, stop in list(ranges.values())[len(kept) :]):
+            # Nothing is folded in, so the left side was never checked, and all is reset anyway.
+            shape = [arith.constant(size) or size for size in target.shape]
+            kept = {name: (0, size) for name, size in zip(kept, shape, strict=True)}
+            ranges = ranges | kept
         value: Formula = right
         rest = 0.0
         if operator == "logsumexp":

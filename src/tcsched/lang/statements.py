@@ -155,5 +155,4 @@ def _check_new_shape(statement: Statement, declared: Sequence[Name | Number | No
         if declared[dim] is None and (
             term.reads or subscripts.describe(statement.target, dim, term).tangled
         ):
-            hint = "declare it in the result list"
-            raise Fault(f"cannot infer the size of {statement.target!r}; {hint}", term.at)
+            raise Fault(subscripts.cannot_size(statement.target), term.at)

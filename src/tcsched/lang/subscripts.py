@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from tcsched.lang.model import Statement, Subscript
+from tcsched.lang.source import Fault
 from tcsched.lang.terms import Term
 
+T = TypeVar("T")
 Premises = tuple[tuple[Term, bool], ...]
 
 
@@ -93,6 +96,25 @@ def bare_guarded(statement: Statement, resolved: Collection[str]) -> dict[str, l
     }
 
 
+def in_rounds(
+    statement: Statement,
+    affine: Callable[[Iterable[Subscript]], Mapping[str, T]],
+    guarded: Callable[[], Mapping[str, T]],
+    failure: Callable[[list[str]], str],
+) -> Iterator[tuple[str, T]]:
+    """Each index that has no `where` range, with the limits that its round finds for it.
+
+    The caller resolves each before it takes the next. `failure` words the indices that are left.
+    """
+    missing = [name for name in statement.indices if name not in statement.bounds]
+    while missing:
+        found = affine(statement.subscripts) or guarded() or affine(statement.declared)
+        if not found:
+            raise Fault(failure(missing), statement.indices[missing[0]])
+        yield from found.items()
+        missing = [name for name in missing if name not in found]
+
+
 def unresolvable(statement: Statement) -> list[str]:
     """The indices that inference leaves without a range, whatever the sizes."""
     resolved = set(statement.bounds)
@@ -102,6 +124,10 @@ def unresolvable(statement: Statement) -> list[str]:
     ):
         resolved |= found
     return [name for name in statement.indices if name not in resolved]
+
+
+def cannot_size(target: str) -> str:
+    return f"cannot infer the size of {target!r}; declare it in the result list"
 
 
 def cannot_infer(names: Iterable[str]) -> str:

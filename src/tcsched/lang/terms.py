@@ -53,15 +53,11 @@ class Term:
             stack += reversed(term.args)
 
 
-def fits(value: int, dtype: DType) -> bool:
-    return dtype.limits[0] <= value <= dtype.limits[1]
-
-
 def literal(value: int | float, at: int) -> Term:
     if isinstance(value, float):
         return Term("literal", at, FLOAT32, value=value, weak=True, number=value)
     for dtype in (INT32, INT64, DType.UINT64):
-        if fits(value, dtype):
+        if dtype.holds(value):
             return Term("literal", at, dtype, value=value, exact=dtype.kind == "i", number=value)
     raise Fault("this integer does not fit in 64 bits", at)
 
@@ -97,7 +93,7 @@ def _make(
         converted = arg.dtype is not dtype or arg.exact is not exact
         term.depth = max(term.depth, arg.depth + 1 + converted)
         term.size += arg.size
-    if exact and (term.indices or term.scalars):
+    if exact and (term.indices or term.scalars or op in ("abs", "min", "max")):  # sizes may vary
         _allow_for_canonical_form(term)
     limits.enforce(term.size, limits.STATEMENT_SIZE, "operations in one expression", at)
     return term
@@ -114,6 +110,8 @@ def _allow_for_canonical_form(term: Term) -> None:
             term.size = a.size * b.addends + b.size * a.addends + 1
     if term.op == "abs":
         term.size *= 2
+    if term.op in ("min", "max"):
+        both_vary = a.number is None and b.number is None
     if term.op in ("*", "min", "max") and both_vary:
         term.depth = a.depth + b.depth  # the operands of both sides are sorted into one chain
     elif term.op in ("/", "%", "abs"):
@@ -157,7 +155,7 @@ def _meet(args: Sequence[Term], at: int, *, arithmetic: bool) -> tuple[DType, bo
     for mine, other in ((0, -1), (-1, 0)):
         number, beside = args[mine].number, types[other]
         if number is not None and beside.kind == "u" and beside.bits >= 32:
-            types[mine] = beside if fits(int(number), beside) else types[mine]
+            types[mine] = beside if beside.holds(int(number)) else types[mine]
     common = promote(types[0], types[-1])
     exact = common is not BOOL and _are_exact(args)
     if common is None and not exact:

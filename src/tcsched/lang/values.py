@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
-from tcsched.expr.nodes import Buffer, Expr, Load, Var
+from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.lang import fold, intervals
-from tcsched.lang.intervals import Interval
+from tcsched.lang.intervals import Effort, Interval
 from tcsched.lang.syntax import Name, Number
-from tcsched.lang.terms import Term, fits
+from tcsched.lang.terms import Term
+
+# A product of indices or dynamic sizes is multiplied out only up to this many terms and factors.
+_MAX_TERMS, _MAX_DEGREE = 256, 16
 
 
 class UnknownSizeError(Exception):
@@ -30,6 +34,7 @@ class Sizes:
     extents: dict[tuple[str, int], Index] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     symbols: dict[Var, Interval] = field(default_factory=dict)
+    effort: Effort = field(default_factory=Effort)
 
     def of(self, dim: Name | Number) -> Index:
         if isinstance(dim, Number):
@@ -54,6 +59,8 @@ class Builder:
         self.sizes, self.stage, self.box = sizes, stage, box
         self.shifts: dict[str, Index] = {}  # how far each index is ahead of its variable
         self._built: dict[tuple[Term, DType], Expr] = {}
+        self._spans: dict[Expr, Interval] = {}
+        self._overflowing: dict[Expr, bool] = {}
 
     def var(self, index: str) -> Var:
         return Var(f"{self.stage}.{index}")
@@ -78,7 +85,7 @@ class Builder:
         assert self.box is not None
         index, extent = self.value(term, INDEX), tensor.shape[dim]
         if intervals.is_affine(index):
-            least, greatest, _ = intervals.extremes(index, self.box)
+            least, greatest, _ = intervals.extremes(index, self.box, self.sizes.effort)
             if least >= 0 and greatest < (arith.constant(extent) or 0):
                 return index
         return arith.checked(index, extent, tensor.name)
@@ -105,33 +112,67 @@ class Builder:
             case "call":
                 return fold.call(term.value, [self.value(arg, dtype) for arg in args])
             case "neg" | "abs" | "!":
-                return arith.unary("-" if op == "neg" else op, self.value(args[0], dtype))
+                change = partial(arith.unary, "-" if op == "neg" else op)
+                return self._apply(change, self.value(args[0], dtype))
             case "?":
-                condition = self.value(args[0], BOOL)
-                return arith.select(condition, *[self.value(arg, dtype) for arg in args[1:]])
-        left, right = (self.value(arg, term.value or dtype) for arg in args)
+                choose = partial(arith.select, self.value(args[0], BOOL))
+                return self._apply(choose, self.value(args[1], dtype), self.value(args[2], dtype))
+        left = self.value(args[0], term.value or dtype)
+        right = self.value(args[1], term.value or dtype)
         if op in arith.COMPARISONS:
             return self._compare(op, left, right)
         if op in ("&&", "||"):
             return arith.binary(op, left, right)
-        result = fold.binary(op, left, right)
-        if dtype is INDEX and op in ("+", "-", "*") and self._overflows(result):
-            wrapped = fold.binary(op, fold.cast(INT64, left), fold.cast(INT64, right))
-            return arith.cast(INDEX, wrapped)
-        return result
+        if op == "*" and dtype is INDEX and _is_large_product(left, right):
+            return _wrapped(partial(fold.binary, op), INT64, (left, right))
+        return self._apply(partial(fold.binary, op), left, right, modular=op in ("+", "-", "*"))
+
+    def _apply(self, make: Callable[..., Expr], *operands: Expr, modular: bool = True) -> Expr:
+        """An operation. If an exact one may leave int64, it wraps, on every backend alike.
+
+        A `modular` one gives the same bits whether its operands are signed or not.
+        """
+        result = make(*operands)
+        if result.dtype is not INDEX or not self._overflows(result):
+            return result
+        is_unsigned = not modular and all(map(self._is_nonnegative, operands))
+        return _wrapped(make, DType.UINT64 if is_unsigned else INT64, operands)
 
     def _compare(self, op: str, left: Expr, right: Expr) -> Expr:
-        if left.dtype is INDEX and self._overflows(arith.sub(left, right)):
+        result = arith.compare(op, left, right)
+        if left.dtype is INDEX and isinstance(result, Compare) and self._overflows(result.left):
             # Indices are compared by their difference. A side that overflows alone is a uint64.
-            dtype = FLOAT64 if self._overflows(left) or self._overflows(right) else INT64
-            left, right = fold.cast(dtype, left), fold.cast(dtype, right)
-        return arith.compare(op, left, right)
+            dtype = INT64
+            if self._overflows(left) or self._overflows(right):
+                dtype = DType.UINT64 if all(map(self._is_nonnegative, (left, right))) else FLOAT64
+            return arith.compare(op, fold.cast(dtype, left), fold.cast(dtype, right))
+        return result
+
+    def _is_nonnegative(self, index: Expr) -> bool:
+        return self.box is not None and intervals.enclose(index, self.box, self._spans)[0] >= 0
 
     def _overflows(self, index: Expr) -> bool:
-        """Whether an exact result may leave int64. It then has to wrap on every backend alike."""
+        """Whether an index, or a part of its canonical form, may leave int64."""
         terms, offset = arith.terms_of(index)
-        if self.box is None:
-            return not terms and not fits(offset, INT64)
-        if not all(fits(number, INT64) for number in (offset, *terms.values())):
-            return True
-        return not all(fits(end, INT64) for end in intervals.enclose(index, self.box))
+        if self.box is None or not terms:
+            return not terms and not INT64.holds(offset)
+        if index not in self._overflowing:
+            numbers = offset, *terms.values(), *intervals.enclose(index, self.box, self._spans)
+            parts = [
+                x for atom in terms if isinstance(atom, Binary) for x in (atom.left, atom.right)
+            ]
+            held = INT64.holds(min(numbers)) and INT64.holds(max(numbers))
+            self._overflowing[index] = not held or any(map(self._overflows, parts))
+        return self._overflowing[index]
+
+
+def _wrapped(make: Callable[..., Expr], dtype: DType, operands: Sequence[Expr]) -> Expr:
+    return arith.cast(INDEX, make(*[fold.cast(dtype, operand) for operand in operands]))
+
+
+def _is_large_product(left: Expr, right: Expr) -> bool:
+    (a, _), (b, _) = arith.terms_of(left), arith.terms_of(right)
+    if not a or not b:
+        return False
+    degree = sum(max(len(arith.operands("*", atom)) for atom in atoms) for atoms in (a, b))
+    return len(a) * len(b) > _MAX_TERMS or degree > _MAX_DEGREE
