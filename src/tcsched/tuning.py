@@ -17,7 +17,7 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.presets import Options
 from tcsched.runtime.arrays import as_input
 from tcsched.tune import search
-from tcsched.tune.stored import backward_cache
+from tcsched.tune.location import backward_cache
 
 _NO_TIME = 1e-9  # a budget that gives the stored or the default schedule, unmeasured
 
@@ -41,11 +41,13 @@ def autotune(
     - `cache`: True for the default database, a path P for the file `P.cuda`, or False for none.
     - `progress`: False to print nothing. `plot`: a file to draw time against trials in.
     - `cluster`: a Dask client, or a scheduler's address.
+    - `threads`: the most processes that compile at once. `gpus`: the devices to time on.
+    - `number_elites`, `crossover_rate`, `mutation_rate`: how evolution breeds; rates are percent.
 
     Ctrl-C ends the search and gives the best so far.
     """
     best, _ = search.tune(nest, target=target, arrays=arrays, schedule=schedule, **settings)
-    forget(nest.program)
+    forget(nest._program)
     return best
 
 
@@ -75,7 +77,7 @@ def tune_passes(
             own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)
         if side and whole.plot:
             own["plot"] = whole.plot.with_stem(f"{whole.plot.stem}_backward")
-        start, program = chosen(how.schedule, how.options, side), nest.program
+        start, program = chosen(how.schedule, how.options, side), nest._program
         if isinstance(start, Options):
             start = scheduled(nest, start, target, False, device).schedule
         names = {buffer.name for buffer in program.inputs} | {var.name for var in program.sizes}

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tcsched.cli.parser import _parser
 from tests.test_docs import text_of
 
 MM = "mm.tc --shape M=8,N=8,K=8"
@@ -30,6 +32,52 @@ def test_help_imports_nothing_heavy():
 
 def test_version(command):
     assert command.output("--version") == f"tcsched {version('tcsched')}\n"
+
+
+PROBLEM = (
+    "--shape --dtype=float32|float64|int8x4|int8 --layout --name --device --kernel --cache "
+    "--no-cache"
+)
+METRIC = "--metric=tflops|ms|us:tflops"
+# Released, and so never to change: each flag, with its choices and its default.
+FROZEN = {
+    "": "--version",
+    "bench": f"{PROBLEM} {METRIC} --suite=custom|deepbench:custom --json --markdown --plot",
+    "search": f"{PROBLEM} {METRIC} --budget --exhaustive --seed",
+    "dump": f"{PROBLEM} --target --format=loops|schedule|params|llvm|asm|cuda|ptx:loops",
+    "run": f"{PROBLEM} -o --output --force",
+    "export": f"{PROBLEM} --target -o --output --dynamic --force",
+    "cache": "",
+    "cache list": "--cache",
+    "cache merge": "--cache",
+    "cache export": "--cache",
+    "cache clear": "--cache --tuning",
+    "doctor": "",
+}
+
+
+def surface(parser, name=""):
+    flags = set()
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for word, inner in action.choices.items():
+                yield from surface(inner, f"{name} {word}".strip())
+            continue
+        tail = f"={'|'.join(action.choices)}" if action.choices else ""
+        tail += f":{action.default}" if action.choices and action.default else ""
+        flags |= {flag + tail for flag in action.option_strings}
+    yield name, flags - {"-h", "--help"}
+
+
+def test_commands_and_flags_are_frozen():
+    assert dict(surface(_parser())) == {name: set(text.split()) for name, text in FROZEN.items()}
+
+
+def test_sigterm_in_the_middle_of_a_write_leaves_nothing(command, monkeypatch):
+    np.save("a.npy", np.ones((2, 2), np.float32))
+    monkeypatch.setattr("tcsched.cli.run.write_array", lambda *_, **__: signal.raise_signal(15))
+    assert command("run mm.tc a.npy a.npy") == (143, "", "")
+    assert sorted(os.listdir()) == ["a.npy", "mm.tc"]
 
 
 @pytest.mark.parametrize("name", ["bench", "search", "dump", "run", "export", "cache clear"])

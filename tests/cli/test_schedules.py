@@ -55,6 +55,15 @@ def test_params_from_another_shape_move_with_a_warning(command):
     assert "takes no decision" in command.error(f"{DUMP} --target sm_80 --kernel", text)
 
 
+def test_a_later_release_passes_over_a_decision_that_it_has_dropped(command, monkeypatch):
+    text = command.output(f"{DUMP} --format params")
+    older = text.replace('"decisions": {', '"decisions": {"C.gone": 1,')
+    assert "takes no decision 'C.gone'" in command.error(f"{DUMP} --kernel", older)
+    monkeypatch.setattr("tcsched.cli.params.version", lambda _: "99")
+    status, out, err = command(f"{DUMP} --kernel", older)
+    assert (status, out) == (0, command.output(DUMP)) and "'C.gone' is not decided" in err
+
+
 def test_steps_by_hand_are_taken_as_they_are_and_have_no_params(command):
     for nest in (product(40, 50, 60), product(40, 50, 60).copy().split("C.n", 7)):
         text = nest.schedule.to_json()

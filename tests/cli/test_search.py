@@ -30,7 +30,7 @@ def test_a_search_prints_rates_and_stores_its_winner(
     assert tc.Schedule.from_json(command.output(f"dump {MM} --format schedule")) == entry.schedule
 
 
-@pytest.mark.parametrize(("end", "status"), [("SIGTERM", 130), ("pipe", 141)])
+@pytest.mark.parametrize(("end", "status"), [("SIGTERM", 143), ("pipe", 141)])
 def test_a_search_that_is_ended_keeps_what_it_found(
     command, short_search, monkeypatch, tmp_path, end, status
 ):
@@ -49,9 +49,21 @@ def test_a_search_that_is_ended_keeps_what_it_found(
     assert not harness.living()
 
 
-def test_a_search_runs_on_the_scalars_that_are_given(command):
+def test_a_search_that_cannot_store_its_winner_prints_it(
+    command, short_search, monkeypatch, tmp_path
+):
+    plant(monkeypatch, tmp_path, slow_default=True)
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", "mm.tc/cache")  # not even root can make this folder
+    status, out, err = command(f"search {MM}")
+    assert status == 0 and "warning: the tuned schedule is returned, but not stored" in err
+    text = out.partition("not stored; save this for --kernel:\n")[2]
+    assert command.output(f"dump {MM} --kernel", text) != command.output(f"dump {MM}")
+
+
+@pytest.mark.parametrize("line", ["search", "bench"])
+def test_a_kernel_runs_on_the_scalars_that_are_given(command, line):
     Path("f.tc").write_text("def f(float(N) X, float at) -> (Y) { Y(i) = X(i) + X(int32(at)) }")
-    status, _, err = command("search f.tc --shape N=4,at=9 --no-cache")
+    status, _, err = command(line, "f.tc", "--shape=N=4,at=9", "--no-cache")
     assert status == 1 and "out of range" in err
 
 
@@ -78,6 +90,15 @@ def test_merge_adds_all_sources_or_none(command, own_cache):
     assert tc.Database().entries() == []
     assert "2 of them new" in command.output("cache merge a --cache both b.cuda")
     assert command.output("cache list --cache both").count("2.00 times") == 2
+
+
+def test_export_writes_what_merge_reads(command):
+    stored = store("a", product(40, 50, 60), {"C.pack.A": True})
+    assert command.output("cache export a.json --cache a") == "1 tuned schedule in a.json\n"
+    assert "it exists" in command.error("cache export a.json --cache a")
+    assert "must end in .json" in command.error("cache export a.cuda --cache a")
+    command.output("cache merge a.json --cache b")
+    assert [entry.schedule for entry in tc.Database("b").entries()] == [stored]
 
 
 def test_a_file_that_is_no_database_is_left_alone(command):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,14 +21,14 @@ class Planted(Cpu):
     folder: Path
     faults: tuple[str, ...] = ()
     slow_default: bool = False
-    patience = 0.5
+    patience, default_fault = 0.5, None
 
     def compile(self, nest, hardware, *, strict):
         (self.folder / f"pid {os.getpid()}").touch()
         with self.logged("compile"):
             code = super().compile(nest, hardware, strict=strict)
         if not strict:
-            return code, self._earlier_fault(nest)
+            return code, self.default_fault or self._earlier_fault(nest)
         for fault in self.faults:
             try:
                 with open(self.folder / f"planted {fault}", "x") as file:
@@ -75,11 +76,12 @@ class Planted(Cpu):
 
 
 def _lives(pid):
+    """An orphan that has ended stays a zombie where nothing reaps it, as in some containers."""
     try:
         os.kill(pid, 0)
-    except ProcessLookupError:
+        return sys.platform != "linux" or ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except (ProcessLookupError, FileNotFoundError):
         return False
-    return True
 
 
 class PlantedRig(CpuRig):
@@ -112,7 +114,12 @@ class PlantedRig(CpuRig):
 
 def hang(right, inputs, outputs):
     while True:
-        ctypes.PyDLL(None).sleep(60)  # in C and with the GIL, as machine code would
+        ctypes.PyDLL(None).sleep(60)  # in C and with the GIL, which is the worst case
+
+
+def spin(right, inputs, outputs):
+    while True:
+        ctypes.CDLL(None).sleep(60)  # without the GIL, as kernels run
 
 
 def crash(right, inputs, outputs):
@@ -130,4 +137,4 @@ def write_half(right, inputs, outputs):
     outputs[0][: len(spare[0]) // 2] = spare[0][: len(spare[0]) // 2]
 
 
-FAULTS = {"hang": hang, "crash": crash, "blow up": blow_up, "write half": write_half}
+FAULTS = {"hang": hang, "spin": spin, "crash": crash, "blow up": blow_up, "write half": write_half}

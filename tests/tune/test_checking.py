@@ -9,7 +9,7 @@ from tcsched.tune.measure.truth import Truth
 
 
 def program(source, *inputs):
-    return tc.define(source).loop_nest(*inputs).program
+    return tc.define(source).loop_nest(*inputs)._program
 
 
 def test_only_values_that_steer_the_program_are_kept():

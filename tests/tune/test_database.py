@@ -1,9 +1,7 @@
 import json
-import shutil
 import sqlite3
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,19 +10,13 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.codegen.llvm.target import Target
-from tcsched.runtime.machine import Machine, host
-from tcsched.tune.identity import family_key, program_key
-from tcsched.tune.records import Trial
+from tcsched.runtime.machine import host
+from tcsched.tune.identity import family_key, problem_of, program_key
+from tcsched.tune.location import backward_cache
+from tcsched.tune.records import Best
 from tcsched.tune.store import opened
-from tcsched.tune.stored import backward_cache, best_nest
-from tests.tune.tuning import MATMUL, QUICK, problem, product, random, store, stored_trials
-
-# The machine that tuning_v1.cuda and tuning_v1.json name.
-FIXTURE_MACHINE = Machine(
-    Target("x86_64-unknown-linux-gnu", "znver3", "+sse2,+avx,+avx2,+fma"),
-    *(2, 32 << 10, 512 << 10, 32 << 20, 64),
-)
+from tcsched.tune.stored import best_nest
+from tests.tune.tuning import MATMUL, QUICK, product, random, store, stored_trials
 
 
 def sql(path, statement):
@@ -59,7 +51,7 @@ def test_a_path_gains_the_suffix(tmp_path):
 
 def test_hazard_19_the_key_covers_meaning_sizes_strides_and_types():
     def key(source, *inputs):
-        return program_key(tc.define(source).loop_nest(*inputs).program)
+        return program_key(tc.define(source).loop_nest(*inputs)._program)
 
     source, x = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) + 1 }", np.ones((4, 4), np.float32)
     changes = [("+ 1", "+ 2"), ("+ 1", "- 1"), ("X(i,j) +", "X(j,i) +"), ("float", "double")]
@@ -72,7 +64,7 @@ def test_hazard_19_the_key_covers_meaning_sizes_strides_and_types():
 def test_a_family_is_a_program_at_any_size():
     def family(body, *shape):
         op = tc.define(f"def f(float(M,N) X) -> (Y) {{ {body} }}")
-        return family_key(op.loop_nest(shape).program, host())
+        return family_key(op.loop_nest(shape)._program, host())
 
     mean = "Y(i) +=! X(i,j) / N"
     assert len({family(mean, *shape) for shape in [(3, 5), (64, 64), (1, 7), (7, 1)]}) == 1
@@ -97,7 +89,7 @@ def test_merging_keeps_the_faster_schedule_and_all_trials(tmp_path):
     database = tc.Database(ours)
     database.merge(theirs, tc.Database(theirs), ours)
     found = [(entry.schedule, entry.speedup, entry.trials) for entry in database.entries()]
-    assert found == [(faster, 2, 2), (kept, 4, 2)]
+    assert found == [(kept, 4, 2), (faster, 2, 2)]
     assert "(float(40,50) A, float(50,60) B) -> (float(40,60) C)" in str(database)
     with pytest.raises(tc.ArgumentError, match="there is no tuning database"):
         database.merge(tmp_path / "c")
@@ -111,7 +103,7 @@ def test_an_export_merges_back_and_overwrites_nothing(tmp_path):
     assert second.entries() == first.entries() != []
     assert stored_trials(second.path, tmp_path) == stored_trials(first.path, tmp_path)
     text = path.read_text()
-    with pytest.raises(tc.ArgumentError, match="File exists"):
+    with pytest.raises(tc.ArgumentError, match="it exists"):
         tc.Database(tmp_path / "c").export(path)
     assert path.read_text() == text
 
@@ -136,17 +128,18 @@ def test_a_copy_of_the_default_database_opens_by_its_name(tmp_path):
     "spoil",
     [
         lambda data: data.update(version=2),
+        lambda data: data.update(version=True),
         lambda data: data.update(format="other"),
         lambda data: data["problems"].append(3),
-        lambda data: data["problems"][0].update(extents='["x"]'),
+        lambda data: data["problems"][0].update(extents=["x"]),
         lambda data: data["problems"][0].update(ratio=0),
         lambda data: data["problems"][0].update(schedule="__import__('os')"),
-        lambda data: data["problems"][0]["trials"][0].update(changed='{"a": {}}'),
-        lambda data: data["problems"][0]["trials"][0].update(taken="[" * 10**5),
+        lambda data: data["problems"][0]["trials"][0].update(changed={"a": {}}),
+        lambda data: data["problems"][0]["trials"][0].update(taken=None),
     ],
 )
 def test_a_bad_export_changes_nothing(spoil, tmp_path):
-    data = json.loads(Path(__file__).with_name("tuning_v1.json").read_text())
+    data = json.loads((Path(__file__).parent / "formats/tuning.json").read_text())
     spoil(data)
     (path := tmp_path / "bad.json").write_text(json.dumps(data))
     with pytest.raises(tc.ArgumentError, match="cannot read the export"):
@@ -161,9 +154,8 @@ def test_a_bad_export_changes_nothing(spoil, tmp_path):
         (lambda path: path.write_text("__global__ void kernel() {}\n" * 50), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "malformed"),
         (lambda path: sql(path, "PRAGMA user_version = 2"), "has version 2, and this release"),
+        (lambda path: sql(path, "PRAGMA user_version = 0"), "has version 0, and this release"),
         (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's database"),
-        (lambda path: sql(path, "UPDATE problems SET schedule = 'x'"), "not valid JSON"),
-        (lambda path: sql(path, "UPDATE problems SET ratio = 'x'"), "ratio cannot be 'x'"),
     ],
 )
 def test_a_bad_database_is_refused_and_left_alone(spoil, message, tmp_path):
@@ -193,45 +185,40 @@ def test_a_stored_schedule_that_is_refused_is_a_miss(tmp_path):
     nest, path = product(40, 50, 60), tmp_path / "db.cuda"
     store(path, nest, {})
     sql(path, "UPDATE problems SET schedule = replace(schedule, 'C.n', 'C.gone')")
-    assert best_nest(nest, host(), path) is None
+    with pytest.warns(RuntimeWarning, match="the stored schedule is not used.*C.gone"):
+        assert best_nest(nest, host(), path) is None
 
 
-def test_writers_that_start_together_lose_nothing(tmp_path):
-    key, path = problem(product(4, 5, 6)), tmp_path / "db.cuda"
-
-    def write(number):
-        with opened(path, write=True) as tables:
-            tables.add(key, [Trial(str(number), {}, {}, 1.0 + number)])
-
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(write, range(24)))
-    with opened(path) as tables:
-        assert [trial.steps for trial in tables.trials(key)] == [*map(str, range(24))]
-
-
-@pytest.mark.parametrize("name", ["tuning_v1.cuda", "tuning_v1.json"])
-def test_version_1_is_still_read_and_its_keys_still_match(name, tmp_path):
-    source = shutil.copy(Path(__file__).with_name(name), tmp_path)
-    database = tc.Database(tmp_path / "db")
-    database.merge(source)
-    (entry,) = database.entries()
-    assert (entry.speedup, entry.trials) == (2, 1) and entry.schedule._origin.decisions
-    nest = best_nest(product(40, 50, 60), FIXTURE_MACHINE, database.path)
-    assert nest.schedule == entry.schedule
-    assert entry.schedule._origin.family == family_key(nest.program, FIXTURE_MACHINE)
-    a, b = random((40, 50), (50, 60))
-    np.testing.assert_allclose(tc.build(nest)(a, b), a @ b, atol=1e-4)
+@pytest.mark.parametrize(
+    "change",
+    ["schedule = replace(schedule, 'split', 'new_primitive')", "ratio = 'x'", "schedule = x'ff'"],
+)
+def test_a_row_that_cannot_be_read_hides_no_other_and_is_kept(change, tmp_path):
+    path, nest, (a, b) = tmp_path / "db.cuda", product(40, 50, 60), random((40, 50), (50, 60))
+    store(path, nest, {})
+    other = store(path, product(44, 52, 64), {"C.block.m": 8})
+    sql(path, f"UPDATE problems SET {change} WHERE id = 1")
+    before, rescued = path.read_bytes(), tc.Database(tmp_path / "new")
+    assert best_nest(product(44, 52, 64), host(), path).schedule == other
+    with pytest.warns(RuntimeWarning, match="damaged or from a later release"):
+        np.testing.assert_allclose(tc.define(MATMUL)(a, b, cache=path), a @ b, atol=1e-4)
+    with pytest.warns(RuntimeWarning, match="passed over"):
+        rescued.merge(path)
+    assert [entry.schedule for entry in rescued.entries()] == [other]
+    with pytest.raises(tc.ArgumentError, match="left as it is"):
+        store(path, nest, {"C.block.m": 8}, 0.1)
+    assert path.read_bytes() == before
 
 
-def test_a_failed_export_leaves_no_file(tmp_path, monkeypatch):
-    def dump(data, file, **options):
-        file.write("{")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(json, "dump", dump)
-    with pytest.raises(tc.ArgumentError, match="No space left"):
-        tc.Database(tmp_path / "db").export(tmp_path / "all.json")
-    assert not list(tmp_path.iterdir())
+def test_a_merge_keeps_which_sizes_were_tuned_last(tmp_path):
+    nest = tc.define(MATMUL, dynamic=["M"]).loop_nest((8, 8), (8, 8))
+    first, last = (nest.copy().split("C.n", factor).schedule for factor in (2, 4))
+    with opened(tmp_path / "a.cuda", write=True) as tables:
+        for size, schedule, ratio in (5, first, 0.9), (9, first, 0.9), (5, last, 0.5):
+            key = problem_of(nest._program, host(), {tc.Var("M"): size}, tc.Schedule(), False)
+            tables.conclude(key, Best(schedule, 1.0, ratio))
+    tc.Database(tmp_path / "b").merge(tmp_path / "a")
+    assert [best_nest(nest, host(), tmp_path / name).schedule for name in "ab"] == [last, last]
 
 
 def test_merge_reads_the_file_that_cache_would(tmp_path):

@@ -54,9 +54,9 @@ def test_on_a_gpu_the_other_statements_are_bound():
 def check_completions(seed):
     rng = random.Random(seed)
     case = draw_case(rng)
-    begun, program = case.nest.copy(), case.nest.program
+    begun, program = case.nest.copy(), case.nest._program
     for _ in range(rng.choice([2, 4, 8]) if begun.loops else 0):
-        step = draw_step(rng, begun.tree)
+        step = draw_step(rng, begun._tree)
         with suppress(tc.ScheduleError):
             getattr(begun, step.name)(*step.args, **dict(step.options))
     expected = [evaluated(program, definition(program), call) for call in case.calls]

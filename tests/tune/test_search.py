@@ -8,15 +8,25 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.tune.measure.jobs import Result, Timing
 from tcsched.tune.measure.local import LocalBench
 from tcsched.tune.measure.process import Lost, Worker
+from tests.tune.planted import Planted
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random, store, stored_trials
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def script(folder, text, *arguments, **options):
@@ -109,19 +119,53 @@ def test_hazard_21_ctrl_c_gives_the_best_so_far(tmp_path, monkeypatch):
     assert entry.schedule == best and entry.speedup == 2 and entry.trials > 1
 
 
-def test_a_run_that_is_terminated_leaves_no_folder(tmp_path, monkeypatch):
+def test_hazard_21_ctrl_c_ends_a_hang_and_leaves_no_process(tmp_path, monkeypatch):
+    harness, sent = plant(monkeypatch, tmp_path, "hang"), []
+    object.__setattr__(harness, "patience", 600.0)
+
+    def interrupt():
+        until(harness.struck)
+        sent.append(time.monotonic())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Thread(target=interrupt, daemon=True).start()
+        best = tc.autotune(product(96, 96, 96), **QUICK)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert time.monotonic() - sent[0] < 2 and not harness.living()
+    assert best == tc.build(product(96, 96, 96), cache=False).schedule
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_run_that_is_killed_leaves_no_folder_and_no_process(number, tmp_path, monkeypatch):
+    """One worker is in a kernel that never ends, and a fork of the run keeps the channels open."""
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
-    text = "op.autotune((32, 32), (32, 32), generations=999, pop_size=1, threads=1, cache=False)"
-    with script(tmp_path, text, stderr=subprocess.PIPE) as tuner:
-        assert "generation 1" in tuner.stderr.readline()
-        (folder,) = [path for path in temporary.iterdir() if path.is_dir()]
-        tuner.terminate()
-    assert tuner.returncode == -signal.SIGTERM
-    deadline = time.monotonic() + 60
-    while folder.exists() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert not folder.exists()
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), os.pathsep)
+    text = """import os, pathlib, signal, warnings, tcsched.tune.launch, tests.tune.planted
+harness = tests.tune.planted.Planted(pathlib.Path(sys.argv[1]), ("spin",))
+object.__setattr__(harness, "patience", 600.0)
+tcsched.tune.launch.harness_for = lambda *_: harness
+def fork(*_):
+    warnings.simplefilter("ignore")
+    if not os.fork():
+        os._exit(len(os.read(0, 1)))
+    print(flush=True)
+signal.signal(signal.SIGUSR1, fork)
+op.autotune((8, 8), (8, 8), generations=1, pop_size=1, threads=1, cache=False)"""
+    harness = Planted(tmp_path)
+    with script(tmp_path, text, tmp_path, stdin=subprocess.PIPE) as tuner:
+        try:
+            until(harness.struck)
+            tuner.send_signal(signal.SIGUSR1)
+            tuner.stdout.readline()
+            (folder,) = [path for path in temporary.iterdir() if path.is_dir()]
+        finally:
+            tuner.send_signal(number)
+        assert tuner.wait() == -number
+        until(lambda: not folder.exists() and not harness.living())
 
 
 def test_hazard_22_a_fast_wrong_candidate_never_wins(tmp_path, monkeypatch, capsys):
@@ -270,9 +314,10 @@ def test_a_database_that_fails_during_a_run_does_not_cost_the_result(tmp_path, m
         return baseline(bench, deadline)
 
     monkeypatch.setattr(LocalBench, "baseline", spoiling)
-    with pytest.warns(RuntimeWarning, match="tuning goes on unsaved"):
+    with pytest.warns(RuntimeWarning, match="goes on unsaved|returned, but not stored") as said:
         best = tc.autotune(nest, generations=2, pop_size=2, cache=path, progress=False)
     assert best != tc.build(nest, cache=False).schedule and path.read_bytes() == b"spoilt"
+    assert len(said) == 2
 
 
 def test_training_passes_share_the_budget_and_not_the_plot(tmp_path, monkeypatch):
@@ -305,6 +350,38 @@ def test_ctrl_c_in_the_forward_pass_ends_the_backward_one(monkeypatch, capsys):
     forward, backward = op.autotune((4, 5), (5, 6), generations=1, pop_size=1, cache=False)
     assert forward.steps and backward.steps
     assert capsys.readouterr().err.count("nothing was measured") == 2
+
+
+@pytest.mark.parametrize(("ratio", "is_kept"), [(0.99, True), (1.1, False)])
+def test_a_stored_schedule_goes_only_if_it_loses_the_race(ratio, is_kept, tmp_path, monkeypatch):
+    nest, cache = product(40, 50, 60), tmp_path / "db"
+    stored, default = store(cache, nest, {"C.block.m": 8}), tc.build(nest, cache=False).schedule
+    timed = Result("default", default, timing=Timing(1.0, 1.0, checked=True))
+    monkeypatch.setattr(LocalBench, "baseline", lambda *_: timed)
+    monkeypatch.setattr(LocalBench, "measure", lambda *_: [])
+    monkeypatch.setattr(LocalBench, "race", lambda *_: [Timing(ratio, ratio)])
+    best = tc.autotune(nest, **QUICK | {"cache": cache})
+    assert [x.schedule for x in tc.Database(cache).entries()] == [best]
+    assert best == (stored if is_kept else default)
+
+
+def test_a_default_schedule_with_wrong_results_is_reported(tmp_path, monkeypatch):
+    object.__setattr__(plant(monkeypatch, tmp_path), "default_fault", "write half")
+    monkeypatch.setattr("tcsched.tune.run.Run._measure", lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="default schedule gave a wrong result for 'C', going"):
+        tc.autotune(product(8, 8, 8), threads=1, **QUICK)
+
+
+def test_hazard_13_a_users_long_sum_cannot_win(tmp_path, monkeypatch, caplog):
+    plant(monkeypatch, tmp_path, slow_default=True)
+    op, x = tc.define("def f(float(N) X) -> s { s +=! X(i) }"), np.full(20_000_000, 0.1, np.float32)
+    stalling, cache = op.loop_nest(x).vectorize("s.i").schedule, tmp_path / "db"
+    assert abs(op(x, schedule=stalling) - 2e6) > 200
+    with caplog.at_level("DEBUG", "tcsched.tune"):
+        op.autotune(x, schedule=stalling, **QUICK | {"cache": cache})
+    assert "floats in a row" in caplog.text and tc.Database(cache).entries()[0].speedup == 2
+    assert abs(op(x, cache=cache) - 2e6) <= 200
+    assert op(np.ones(2**25, np.float32), cache=cache) == 2**25
 
 
 def test_a_compiler_lost_in_the_race_does_not_cost_the_stored_schedule(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.loopnest.schedule import Origin
 from tcsched.runtime.machine import host
-from tcsched.tune.identity import digest, problem_of
+from tcsched.tune.identity import problem_of, steps_key
 from tcsched.tune.location import database_path
 from tcsched.tune.points import Space
 from tcsched.tune.records import Best, Trial
@@ -37,7 +37,7 @@ def plant(monkeypatch, folder, *faults, slow_default=False):
 
 
 def problem(nest, hardware=None):
-    return problem_of(nest.program, hardware or host(), {}, tc.Schedule(), simulated=False)
+    return problem_of(nest._program, hardware or host(), {}, tc.Schedule(), simulated=False)
 
 
 def tuned(nest, wanted, ratio=0.5, hardware=None):
@@ -45,7 +45,7 @@ def tuned(nest, wanted, ratio=0.5, hardware=None):
     key, steering = problem(nest, hardware), Steering(wanted)
     steps = Space()(nest, hardware or host(), steering).schedule
     schedule = steps._from(Origin(key.program, key.family, tuple(steering.changed.items())))
-    trial = Trial(digest(str(steps)), steering.changed, steering.taken, ratio)
+    trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial
 
 

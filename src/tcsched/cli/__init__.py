@@ -23,6 +23,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, and gives its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name can hold any bytes
+    stopped_by = signal.SIGINT
+
+    def interrupt(*_: Any) -> None:
+        """`timeout` and job schedulers send SIGTERM, which must tidy up as Ctrl-C does."""
+        nonlocal stopped_by
+        stopped_by = signal.SIGTERM
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, interrupt)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -32,13 +41,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(end="", flush=True)
         return status
     except KeyboardInterrupt:
-        return _SIGNALLED + signal.SIGINT
+        return _SIGNALLED + stopped_by
     except BrokenPipeError:
         return _SIGNALLED + signal.SIGPIPE
     except (Error, OSError, MemoryError) as error:
         _say("error", _explained(error))
         return 2 if isinstance(error, UsageError) else 1
     finally:
+        signal.signal(signal.SIGTERM, before)
         _settle_output()
 
 

@@ -119,7 +119,10 @@ def _hardware(target: str) -> str:
 
 def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Row:
     inputs = problem.inputs()
-    fault = problem.fault(inputs, kernel(*inputs))
+    try:
+        fault = problem.fault(inputs, kernel(*inputs))
+    except IndexError as error:  # a subscript comes from a scalar in --shape
+        raise ArgumentError(str(error)) from None
     vendor = problem.vendor(target != "cpu")
     if not (note := _why_not(vendor, target)):
         assert vendor is not None

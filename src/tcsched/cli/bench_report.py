@@ -19,7 +19,7 @@ from tcsched.cli.roofline import Limits, Work
 OURS = "tcsched"
 
 _MARGIN = 1.05
-_VERSION = 1  # of the JSON
+_HEAD = {"format": "tcsched.bench", "version": 1}  # of the JSON
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Report:
             for row in self.rows
         ]
         limits = self.limits and asdict(self.limits)
-        head = {"version": _VERSION, "title": self.title, "metric": self.metric, "limits": limits}
+        head = _HEAD | {"title": self.title, "metric": self.metric, "limits": limits}
         return json.dumps(head | {"rows": rows}, indent=2)
 
     def _contenders(self) -> list[str]:

@@ -32,6 +32,12 @@ def merge(flags: Namespace) -> None:
     print(f"{_counted(after, 'tuned schedule')} in {database.path}, {after - before} of them new")
 
 
+def export(flags: Namespace) -> None:
+    database = _existing(flags)
+    database.export(flags.file)
+    print(f"{_counted(len(database.entries()), 'tuned schedule')} in {flags.file}")
+
+
 def clear(flags: Namespace) -> None:
     if flags.tuning:
         database = _existing(flags)

@@ -7,13 +7,14 @@ import reprlib
 import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 from tcsched.errors import ScheduleError, suggestion
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import decisions_from
 from tcsched.tune.default import nest_for
-from tcsched.tune.identity import Hardware, digest, hardware_key, program_key
+from tcsched.tune.identity import Hardware, digest, family_key, hardware_key, program_key
 from tcsched.tune.steering import Choices, Steering, distance
 
 FORMAT, VERSION = "tcsched.params", 1
@@ -22,20 +23,29 @@ _LISTED = 6  # options, in a message
 
 @dataclass(frozen=True)
 class Params:
-    """`problem` is a digest of the program and the hardware that they were printed for."""
+    """`problem` is a digest of the program, hardware and release that they were printed for.
+
+    `family` is one of the program at any size.
+    """
 
     decisions: Choices
     problem: str | None = None
+    family: str | None = None
+
+    @staticmethod
+    def printed(decisions: Choices, nest: LoopNest, hardware: Hardware) -> Params:
+        problem = digest(program_key(nest._program) + hardware_key(hardware) + version("tcsched"))
+        return Params(decisions, problem[:12], family_key(nest._program, hardware)[:12])
 
     @staticmethod
     def of(data: dict[str, Any]) -> Params:
-        version, problem = data.get("version"), data.get("problem")
-        if type(version) is not int or version != VERSION:
+        number = data.get("version")
+        if type(number) is not int or number != VERSION:
             raise ScheduleError(
-                f"the params have version {reprlib.repr(version)}, and this release of tcsched "
+                f"the params have version {reprlib.repr(number)}, and this release of tcsched "
                 f"reads version {VERSION}"
             )
-        known = ("format", "version", "problem", "decisions")
+        known = ("format", "version", "problem", "family", "decisions")
         if extra := next((key for key in data if key not in known), None):
             hint = suggestion(extra, known)
             raise ScheduleError(f"params have no part {reprlib.repr(extra)}{hint}")
@@ -43,16 +53,19 @@ class Params:
             decisions = decisions_from(data.get("decisions"))
         except ValueError as error:
             raise ScheduleError(f"in the params' 'decisions', {error}") from None
-        return Params(decisions, None if problem is None else str(problem))
+        keys = (data.get(name) for name in ("problem", "family"))
+        return Params(decisions, *(None if key is None else str(key) for key in keys))
 
     def __str__(self) -> str:
-        head = json.dumps({"format": FORMAT, "version": VERSION, "problem": self.problem})
+        keys = {"problem": self.problem, "family": self.family}
+        head = json.dumps({"format": FORMAT, "version": VERSION} | keys)
         lines = [f"\n  {json.dumps(key)}: {json.dumps(x)}" for key, x in self.decisions.items()]
         return f'{head[:-1]}, "decisions": {{{",".join(lines)}\n}}}}'
 
     def applied(self, nest: LoopNest, hardware: Hardware) -> tuple[LoopNest, Steering]:
         """The scheduled nest. Only params from another problem may take a nearby option."""
-        is_moved = self.problem not in (None, problem_key(nest, hardware))
+        here = Params.printed({}, nest, hardware)
+        is_moved = self.problem not in (None, here.problem)
         steering = Steering(self.decisions)
         try:
             scheduled = nest_for(nest, hardware, steering)
@@ -63,21 +76,20 @@ class Params:
             ]
             if missed and not is_moved:
                 raise _no_option(missed[0], self.decisions[missed[0]], steering.options[missed[0]])
-        if unused := [name for name in self.decisions if name not in taken]:
+        unused = [name for name in self.decisions if name not in taken]
+        # Which decisions there are depends on the shape, and on the release.
+        if unused and not (is_moved and self.family == here.family):
             hint = suggestion(unused[0], [name for name in taken if name not in self.decisions])
-            advice = "; remove it, or dump with --format schedule, which fits any shape"
+            advice = "; the params are for another program, or another kind of device"
             raise ScheduleError(
                 f"this kernel takes no decision {reprlib.repr(unused[0])}, only "
                 f"{', '.join(taken) or 'none'}{advice if is_moved else hint}"
             )
-        if missed:
-            moves = ", ".join(f"{name} is {_shown(taken[name])}" for name in missed)
-            warnings.warn(f"the params are for another shape or device; here {moves}", stacklevel=1)
+        moves = [f"{name} is {_shown(taken[name])}" for name in missed]
+        if moves := moves + [f"{reprlib.repr(name)} is not decided" for name in unused]:
+            message = "the params are for another shape, device or release; here "
+            warnings.warn(message + ", ".join(moves), stacklevel=1)
         return scheduled, steering
-
-
-def problem_key(nest: LoopNest, hardware: Hardware) -> str:
-    return digest(program_key(nest.program) + hardware_key(hardware))[:12]
 
 
 def _no_option(name: str, wanted: Hashable, options: Iterable[Hashable]) -> ScheduleError:

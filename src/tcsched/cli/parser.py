@@ -105,7 +105,9 @@ def _problem(parser: _Parser, *, foreign: bool = False, kernel: str = "use") -> 
         choices=("float32", "float64", "int8x4", "int8"),
         help="of gemm, conv or pool; int8x4 is int8 (default: float32)",
     )
-    group.add_argument("--layout", help="of gemm: NN, NT, TN or TT; T is a transposed operand")
+    group.add_argument(
+        "--layout", help="of gemm: NN, NT, TN or TT; T is transposed (default: NT; in run, NN)"
+    )
     group.add_argument(
         "--name", help="the kernel's name in its code; in a file of several defs, the one to use"
     )
@@ -261,11 +263,13 @@ def _export(commands: Any) -> None:
 
 
 def _cache(commands: Any) -> None:
-    summary = "list, merge or clear tuning records and compiled kernels"
+    summary = "list, merge, export or clear tuning records and compiled kernels"
     actions = _commands_of(_command(commands, "cache", None, summary))
     show = _command(actions, "list", "cache:show", "list the tuned schedules")
     merge = _command(actions, "merge", "cache:merge", "add the records of other tuning databases")
     merge.add_argument("words", nargs="+", metavar="SOURCE", help="a database, or a .json export")
+    export = _command(actions, "export", "cache:export", "write the tuning records as JSON")
+    export.add_argument("file", metavar="FILE", help="a new .json file, which merge reads")
     clear = _command(
         actions, "clear", "cache:clear", "delete compiled kernels, but no tuning record"
     )
@@ -274,7 +278,7 @@ def _cache(commands: Any) -> None:
         action="store_true",
         help="delete the tuning records instead; only a new search brings them back",
     )
-    for action in (show, merge, clear):
+    for action in (show, merge, export, clear):
         _database(action)
 
 

@@ -48,7 +48,7 @@ class Problem(ABC):
     ) -> None:
         self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
         self.source = op._definition.text
-        self.program: Program = op.loop_nest(*shapes).program
+        self.program: Program = op.loop_nest(*shapes)._program
         self._given = given
 
     @cached_property

@@ -168,7 +168,7 @@ class _File(Problem):
     def _plainly(self, op: Op, inputs: Sequence[Any]) -> Sequence[Array]:
         """Runs the loops with no tiles, copies or fusion, so that each sum keeps its order."""
         nest = op.loop_nest(*inputs)
-        for stage in nest.program.stages if self.flops > _SLOW_FLOPS else ():
+        for stage in nest._program.stages if self.flops > _SLOW_FLOPS else ():
             summed = [axis.var.name for axis in stage.reduction_axes]
             kept = [axis.var.name for axis in stage.axes if axis.var.name not in summed]
             if kept and summed and not stage.is_scatter:
@@ -178,9 +178,9 @@ class _File(Problem):
         outputs = [
             np.full(
                 [int(x) for x in buffer.shape],
-                nest.program.neutral.get(buffer.name, 0),
+                nest._program.neutral.get(buffer.name, 0),
                 buffer.dtype.numpy,
             )
-            for buffer in nest.program.outputs
+            for buffer in nest._program.outputs
         ]
         return as_tuple(op(*inputs, outputs=outputs, schedule=nest.schedule, target="cpu"))

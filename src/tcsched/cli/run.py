@@ -44,16 +44,17 @@ def run(flags: Namespace) -> None:
 
 
 def _results(kernel: Kernel, inputs: Sequence[Any]) -> list[Array]:
-    # Python would see Ctrl-C only when the kernel returns, and there is nothing to tidy yet.
-    before = signal.getsignal(signal.SIGINT)
-    if before is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python would see a signal only when the kernel returns, and there is nothing to tidy yet.
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in filter(lambda number: callable(before[number]), before):
+        signal.signal(number, signal.SIG_DFL)
     try:
         return [np.asarray(result) for result in as_tuple(kernel(*inputs))]
     except IndexError as error:
         raise ArgumentError(str(error)) from None
     finally:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _named(word: str) -> tuple[str | None, str]:

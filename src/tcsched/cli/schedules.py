@@ -75,7 +75,7 @@ class Chooser:
                 "from another release; use --format schedule"
             )
         nest = problem.op.loop_nest(*problem.shapes)
-        return Params(steering.taken, params.problem_key(nest, self.device.hardware))
+        return Params.printed(steering.taken, nest, self.device.hardware)
 
     def _explained(self, problem: Problem) -> tuple[Schedule, Steering | None]:
         """The steps, and decisions that are seen to give just those."""

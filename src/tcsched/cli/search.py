@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import signal
 import time
 from argparse import Namespace
 from functools import partial
@@ -38,18 +37,12 @@ def search(flags: Namespace) -> None:
     )
     seed = None if chooser.given is None else chooser.schedule(problem)
     nest = problem.op.loop_nest(*problem.shapes)
-    names = [buffer.name for buffer in nest.program.inputs]
+    names = [buffer.name for buffer in nest._program.inputs]
     arrays = dict(zip(names, problem.shapes, strict=True))
     table = _Table(settings, problem, flags.metric)
     print(problem.label, flush=True)
-    # `timeout` and job schedulers stop a long search with SIGTERM.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        _, interrupted = launch(
-            nest, chooser.device.target, arrays, seed, settings, start, lambda _: table
-        )
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    target = chooser.device.target
+    _, interrupted = launch(nest, target, arrays, seed, settings, start, lambda _: table)
     if table.closed:
         raise table.closed
     if interrupted:
@@ -88,7 +81,11 @@ class _Table(Progress):
     def conclude(self, best: Best, *, is_stored: bool) -> None:
         rate = self._rate(best.ratio * self._default)
         self.say(f"best: {rate} {self._unit}, {verdict(best)}")
-        self.say(f"stored in {self._settings.cache}" if is_stored else "not stored")
+        if is_stored:
+            self.say(f"stored in {self._settings.cache}")
+        else:
+            self.say("not stored; save this for --kernel:")
+            self.say(best.schedule.to_json().rstrip())
 
     def say(self, message: str) -> None:
         try:

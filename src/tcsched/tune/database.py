@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.schedule import Schedule
+from tcsched.runtime.writing import write_whole
 from tcsched.tune.identity import Problem
-from tcsched.tune.location import database_path, file_name
-from tcsched.tune.records import Best, Trial, problem_from, problem_row
+from tcsched.tune.location import NO_HOME, database_path, file_name
+from tcsched.tune.records import Best, Row, Trial, problem_from, problem_row
 from tcsched.tune.store import VERSION, opened
 
 _FORMAT = "tcsched.tuning"
+_NESTED = ("extents", "schedule", "changed", "taken")  # JSON text in a row, and values in an export
 _Contents = list[tuple[Problem, Best | None, list[Trial]]]
 
 
@@ -36,8 +39,15 @@ class Database:
 
     def __init__(self, cache: bool | str | os.PathLike[str] = True) -> None:
         if (path := database_path(cache)) is None:
-            raise ArgumentError(f"Database takes True or a path, not {cache}")
-        self.path = path
+            raise ArgumentError(
+                NO_HOME if cache is True else f"Database takes True or a path, not {cache}"
+            )
+        self._path = path
+
+    @property
+    def path(self) -> Path:
+        """The file. It need not exist yet."""
+        return self._path
 
     def __repr__(self) -> str:
         return f"<Database {str(self.path)!r}>"
@@ -80,25 +90,20 @@ class Database:
         name = file_name(path, "export takes a path")
         if not name.endswith(".json"):
             raise ArgumentError(f"export writes JSON, so {name!r} must end in .json")
+        if os.path.lexists(name):
+            raise ArgumentError(f"cannot export to {name!r}: it exists")
         problems = [
-            problem_row(problem) | (best.row() if best else {}) | {"trials": [t.row() for t in ran]}
-            for problem, best, ran in _contents(self.path)
+            _converted(json.loads, problem_row(problem) | (best.row() if best else {}))
+            | {"trials": [_converted(json.loads, trial.row()) for trial in trials]}
+            for problem, best, trials in _contents(self.path)
         ]
-        try:
-            _write_new(name, {"format": _FORMAT, "version": VERSION, "problems": problems})
-        except OSError as error:
-            raise ArgumentError(f"cannot export to {name!r}: {error.strerror}") from None
+        lines = ",".join(f"\n{json.dumps(problem)}" for problem in problems)
+        text = f'{{"format": "{_FORMAT}", "version": {VERSION}, "problems": [{lines}\n]}}\n'
+        write_whole({Path(name): text.encode()})
 
 
-def _write_new(name: str, data: Any) -> None:
-    """Leaves no part of a file, which would pass for an export and block the next attempt."""
-    Path(name).touch(exist_ok=False)
-    try:
-        with open(name, "w", encoding="utf-8") as file:
-            json.dump(data, file, indent=1)
-    except BaseException:
-        os.remove(name)
-        raise
+def _converted(convert: Callable[[Any], Any], row: Row) -> Row:
+    return row | {name: convert(row[name]) for name in _NESTED if name in row}
 
 
 def _contents(path: Path) -> _Contents:
@@ -125,8 +130,10 @@ def _imported(path: Path) -> _Contents:
     try:
         match json.loads(path.read_bytes()):
             case {"format": name, "version": version, "problems": list(rows)} if name == _FORMAT:
-                if version != VERSION:
-                    raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+                if type(version) is not int or version != VERSION:
+                    raise ValueError(
+                        f"it has version {version!r}, and this release reads {VERSION}"
+                    )
                 return [_problem(row) for row in rows]
         raise ValueError(f"it needs format {_FORMAT!r}, version and problems")
     except (OSError, ValueError, RecursionError) as error:
@@ -136,6 +143,7 @@ def _imported(path: Path) -> _Contents:
 def _problem(row: Any) -> tuple[Problem, Best | None, list[Trial]]:
     match row:
         case {"trials": list(trials)} if all(isinstance(trial, dict) for trial in trials):
+            row, *trials = (_converted(json.dumps, each) for each in (row, *trials))
             best = Best.of(row) if "schedule" in row else None
             return problem_from(row), best, [*map(Trial.of, trials)]
     raise ValueError("each problem needs a list of trials")

@@ -1,24 +1,47 @@
-"""The keys under which measurements are stored. A change here orphans every stored entry."""
+"""The keys under which measurements are stored.
+
+They are part of the stored formats: a change to a key's value orphans users' records. So each is
+spelt out here, and owes nothing to the name of a class, its other fields, or how it prints.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.signature import index_value
+from tcsched.expr import nodes
 from tcsched.expr.nodes import Binary, Buffer, Call, Load, Node, Var
-from tcsched.expr.stage import Program, Stage
+from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.traverse import walk
-from tcsched.expr.types import INDEX
+from tcsched.expr.types import INDEX, DType
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import Machine
 
 Hardware = Machine | Gpu
 
 AFTER_STEPS = "after "
+
+# For each kind of node, its word in a key and the fields that count. Kinds may only be added.
+_SPELLING: dict[type, tuple[str, ...]] = {
+    nodes.Var: ("var", "name"),
+    nodes.Binary: ("binary", "op", "left", "right"),
+    nodes.Compare: ("compare", "op", "left", "right"),
+    nodes.Unary: ("unary", "op", "value"),
+    nodes.Select: ("select", "condition", "then", "otherwise"),
+    nodes.Cast: ("cast", "dtype", "value"),
+    nodes.Call: ("call", "name", "args"),
+    nodes.Checked: ("checked", "index", "extent"),
+    nodes.Load: ("load", "buffer", "indices"),
+    nodes.Buffer: ("tensor", "name", "dtype", "shape", "strides"),
+    Axis: ("axis", "var", "start", "stop"),
+    Stage: ("stage", "name", "target", "axes", "indices", "value", "reducer", "condition"),
+    Program: ("program", "inputs", "outputs", "stages", "accumulated"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +68,7 @@ def problem_of(
     program: Program, hardware: Hardware, sizes: Mapping[Var, int], begun: Schedule, simulated: bool
 ) -> Problem:
     variant = [f"{var.name}={sizes[var]}" for var in program.sizes]
-    variant += [f"{AFTER_STEPS}{digest(str(begun))}"] if begun else []
+    variant += [f"{AFTER_STEPS}{steps_key(begun)}"] if begun else []
     inputs, outputs = (", ".join(map(_shown, x)) for x in (program.inputs, program.outputs))
     return Problem(
         program_key(program),
@@ -59,6 +82,10 @@ def problem_of(
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def steps_key(schedule: Schedule) -> str:
+    return digest(json.dumps([(x.name, x.args, dict(x.options)) for x in schedule], sort_keys=True))
 
 
 def hardware_key(hardware: Hardware, simulated: bool = False) -> str:
@@ -80,7 +107,19 @@ def program_key(program: Program) -> str:
     def text(value: Any) -> str:
         if isinstance(value, tuple):
             return f"({','.join(map(text, value))})"
-        return digests[id(value)] if isinstance(value, Node) else repr(value)
+        if isinstance(value, Node):
+            return digests[id(value)]
+        return value.label if isinstance(value, DType) else json.dumps(value)
+
+    def spelt(item: Node) -> str:
+        if isinstance(item, nodes.Const):
+            number = float(item.value).hex() if item.dtype.is_float else int(item.value)
+            return f"const {item.dtype.label} {number}"
+        if isinstance(item, nodes.Affine):  # whatever order the terms are kept in
+            terms = sorted(map(text, zip(item.atoms, item.coefs, strict=True)))
+            return f"sum {' '.join(terms)} {item.offset}"
+        word, *names = next(_SPELLING[kind] for kind in type(item).__mro__ if kind in _SPELLING)
+        return word + text(tuple([getattr(item, name) for name in names]))
 
     # Children come first, with no recursion, and a shared expression is visited once.
     pending: list[Node] = [program]
@@ -89,14 +128,14 @@ def program_key(program: Program) -> str:
         if waiting := [child for child in item.children() if id(child) not in digests]:
             pending += waiting
         else:
-            digests[id(pending.pop())] = digest(type(item).__name__ + text(item.fields()))
+            digests[id(pending.pop())] = digest(spelt(item))
     return digests[id(program)]
 
 
 def family_key(program: Program, hardware: Hardware) -> str:
     """The same for a program at all sizes and strides, as far as its decisions have one meaning."""
     kind = "gpu" if isinstance(hardware, Gpu) else "cpu"
-    return digest(repr([kind, *map(_outline, program.stages)]))
+    return digest(json.dumps([kind, *map(_outline, program.stages)]))
 
 
 def _outline(stage: Stage) -> tuple[Any, ...]:
@@ -106,7 +145,7 @@ def _outline(stage: Stage) -> tuple[Any, ...]:
     for item in (Load(stage.target, stage.indices), *walk(stage.value)):
         if isinstance(item, Load):
             used = [sorted(var.name for var in index.variables & axes) for index in item.indices]
-            parts.add(f"{item.buffer.name} {item.dtype!r} {used}")
+            parts.add(json.dumps([item.buffer.name, item.dtype.label, used]))
         elif isinstance(item, Call):
             parts.add(item.name)
         elif isinstance(item, Binary) and item.dtype is not INDEX and item.op not in "*/":

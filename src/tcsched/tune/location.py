@@ -6,19 +6,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from tcsched.errors import ArgumentError
+from tcsched.runtime.cache import root
 
 _SUFFIX = ".cuda"  # whatever the target, as in Tensor Comprehensions
+NO_HOME = "there is no home folder for the default tuning database; set TCSCHED_CACHE_DIR"
 
 
 def database_path(cache: Any) -> Path | None:
+    """None for no database, and for the default one of a user who has no home."""
     if cache is False or cache is None:
         return None
     if cache is True:
-        folder = os.environ.get("TCSCHED_CACHE_DIR") or platformdirs.user_cache_dir("tcsched")
-        return Path(folder, "tuning.sqlite")
+        return None if (folder := root()) is None else folder / "tuning.sqlite"
     name = file_name(cache, "cache= takes True, False or a path")
     if name.endswith(os.sep):
         raise ArgumentError(f"cache= names a file, and {name!r} is a folder")

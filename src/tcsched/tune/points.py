@@ -10,7 +10,7 @@ from tcsched.loopnest.schedule import Schedule, Step
 from tcsched.tune.completion import completed
 from tcsched.tune.default import default_nest, nest_for
 from tcsched.tune.draft import Decisions
-from tcsched.tune.identity import Hardware, digest
+from tcsched.tune.identity import Hardware, steps_key
 from tcsched.tune.steering import FROM_SEED, Steering
 from tcsched.tune.stored import remainder
 
@@ -24,7 +24,7 @@ class Space:
     @property
     def seed_decision(self) -> str:
         """Stored trials outlive a seed, so its decisions are named after it."""
-        return FROM_SEED + digest(str(self.seed))[:8]
+        return FROM_SEED + steps_key(self.seed or Schedule())[:8]
 
     def __call__(self, nest: LoopNest, hardware: Hardware, decisions: Steering) -> LoopNest:
         if self.seed is not None and decisions.pick(self.seed_decision, (False, True), False):

@@ -28,7 +28,7 @@ _CAUTION = 0.35  # standard deviations that count against a proposal
 def predictions(store: Store, family: str, hardware: str, extents: Sequence[int]) -> list[Choices]:
     """Decisions to change, the most promising first. The default schedule, {}, is among them."""
     here = _place(extents)
-    known = [p for p, _ in store.family(family, hardware) if len(p.extents) == len(extents)]
+    known = [p for p in store.family(family, hardware) if len(p.extents) == len(extents)]
     known.sort(key=lambda problem: float(np.square(_place(problem.extents) - here).sum()))
     places, sample, winners = list[Array](), list[Trial](), list[Choices]()
     for problem in known[:_NEIGHBOURS]:

@@ -6,19 +6,20 @@ import itertools
 import math
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from pathlib import Path
 
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, warn_user
 from tcsched.loopnest.schedule import Origin, Schedule
 from tcsched.tune.identity import Problem
+from tcsched.tune.location import database_path
 from tcsched.tune.measure.jobs import Bench, Result, Timing
 from tcsched.tune.predict import predictions
 from tcsched.tune.progress import Progress
 from tcsched.tune.records import Best, Trial
 from tcsched.tune.settings import Settings
 from tcsched.tune.steering import Choices, is_from_seed
-from tcsched.tune.store import Store, opened
+from tcsched.tune.store import opened
 from tcsched.tune.strategies import Strategy
 
 _FINALISTS, _ROUNDS = 6, 8
@@ -53,15 +54,25 @@ class Run:
         self._recalled: list[Choices] = []
         self._guesses: list[Choices] = []
         self.stored: Best | None = None
+        self._has_warned = self._is_checked = False
         if settings.cache is not None:
-            self._recall()
+            self._open(settings.cache)
 
-    def _recall(self) -> None:
-        """Opens the database for writing, so that a fault in it shows before any work is done."""
-        assert self._settings.cache is not None
+    def _open(self, path: Path) -> None:
+        """A fault in a database that the user named is an error, before any time is spent."""
+        try:
+            self._recall(path)
+            with opened(path, write=True) as store:
+                store.add(self._problem, [])
+            self._is_checked = True  # and so hurried writes can do it no harm
+        except ArgumentError as error:
+            if path != database_path(True):
+                raise
+            self._warn(error)
+
+    def _recall(self, path: Path) -> None:
         problem = self._problem
-        with opened(self._settings.cache, write=True) as store:
-            store.add(problem, [])
+        with opened(path) as store:
             trials, self.stored = store.trials(problem), store.best(problem)
             if not problem.variant:
                 guesses = predictions(store, problem.family, problem.hardware, problem.extents)
@@ -82,6 +93,8 @@ class Run:
         if loading.is_alive():  # and so it took a core from that timing
             loading.join()
             default = bench.baseline(self._deadline) or default
+        if default.doubt:
+            warn_user(default.doubt, RuntimeWarning)
         self._observe(default)
         assert default.timing is not None
         racing = min(_RACE_SHARE * settings.budget, _MOST_RACE) if self._deadline < math.inf else 0
@@ -124,20 +137,20 @@ class Run:
         self._progress.add(result)  # last, so that what was shown survives an interruption
 
     def _save(self) -> None:
-        if self._unsaved and self._write(lambda store: store.add(self._problem, self._unsaved)):
-            self._unsaved = []
-
-    def _write(self, change: Callable[[Store], None]) -> bool:
-        """Says whether it was stored. A disk that fills up must not cost the run its result."""
-        if self._settings.cache is None:
-            return False
+        """What cannot be stored now is tried again after the next generation, and at the end."""
+        if self._settings.cache is None or not self._unsaved or not self._is_checked:
+            return
         try:
-            with opened(self._settings.cache, write=True) as store:
-                change(store)
+            with opened(self._settings.cache, write=True, hurried=True) as store:
+                store.add(self._problem, self._unsaved)
+            self._unsaved = []
         except ArgumentError as error:
-            warnings.warn(f"tuning goes on unsaved: {error}", RuntimeWarning, stacklevel=2)
-            return False
-        return True
+            self._warn(error)
+
+    def _warn(self, error: ArgumentError) -> None:
+        if not self._has_warned:
+            warn_user(f"tuning goes on unsaved for now: {error}", RuntimeWarning)
+        self._has_warned = True
 
     def _race(self, bench: Bench, seconds: float) -> None:
         default, *rest = self._results.values()
@@ -163,7 +176,6 @@ class Run:
 
     def conclude(self) -> Schedule | None:
         """Stores the best schedule that has been checked, and gives it. None if there is none."""
-        self._save()
         if not self._results:
             return self.stored.schedule if self.stored else None
         default, *rest = self._results.values()
@@ -182,15 +194,27 @@ class Run:
         ]
         if self.stored and not self._raced:
             field.append(self.stored)
+        elif self.stored and len(field) == 1:
+            # A noisy race proves no gain, but the record goes only if the default was faster.
+            timing = self._raced.get(self.stored.schedule, Timing())
+            field += [self.stored] if timing.ratio < 1 else []
         best = min(field, key=lambda each: each.ratio)
-
-        def record(store: Store) -> None:
-            store.conclude(self._problem, best, [*self._raced, field[0].schedule])
-            # The race's longer timings replace the first ones, which flatter the lucky.
-            raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
-            store.add(
-                self._problem, [Trial(r.steps, r.changed, r.taken, t.ratio) for r, t in raced]
-            )
-
-        self._progress.conclude(best, is_stored=self._write(record))
+        # The race's longer timings replace the first ones, which flatter the lucky.
+        raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
+        self._unsaved += [Trial(r.steps, r.changed, r.taken, timing.ratio) for r, timing in raced]
+        is_stored = self._record(best, [*self._raced, field[0].schedule])
+        self._progress.conclude(best, is_stored=is_stored)
         return best.schedule
+
+    def _record(self, best: Best, beaten: list[Schedule]) -> bool:
+        """Says whether it was stored. A disk that fills up must not cost the run its result."""
+        if self._settings.cache is None:
+            return False
+        try:
+            with opened(self._settings.cache, write=True) as store:
+                store.add(self._problem, self._unsaved)
+                store.conclude(self._problem, best, beaten)
+        except ArgumentError as error:
+            warn_user(f"the tuned schedule is returned, but not stored: {error}", RuntimeWarning)
+            return False
+        return True

@@ -11,8 +11,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from tcsched.errors import ArgumentError, suggestion
-from tcsched.tune.location import database_path, file_name
+from tcsched.errors import ArgumentError, suggestion, warn_user
+from tcsched.tune.location import NO_HOME, database_path, file_name
 
 STRATEGIES = ("evolution", "random", "exhaustive")
 _DEFAULT_BUDGET = 30.0
@@ -66,6 +66,8 @@ def checked(settings: Mapping[str, Any]) -> Settings:
     if not isinstance(given.get("progress", True), bool):
         raise ArgumentError(f"progress= takes True or False, not {given['progress']!r}")
     given["cache"] = database_path(settings.get("cache", True))
+    if given["cache"] is None and settings.get("cache", True) is True:
+        warn_user(f"tuning goes on unsaved: {NO_HOME}", RuntimeWarning)
     if "plot" in given:
         given["plot"] = _plot(given["plot"])
     if "gpus" in given:

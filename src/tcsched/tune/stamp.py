@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tcsched.runtime.cache import key
+from tcsched.runtime.lock import COMPILING
 
 # A stored schedule and a prediction both come from the rows of the program's family alone.
 _ROWS = """SELECT *, (SELECT count(*) || ' ' || total(ratio) FROM trials WHERE problem = id)
@@ -24,8 +25,9 @@ def stamp(path: Path | None, family: str) -> str | None:
     import sqlite3
 
     try:
-        with closing(sqlite3.connect(path.absolute(), timeout=_PATIENCE)) as connection:
+        # Under the lock, fork() cannot carry the connection into a child.
+        with COMPILING, closing(sqlite3.connect(path.absolute(), timeout=_PATIENCE)) as connection:
             rows = [*connection.execute(_HEADER), *connection.execute(_ROWS, (family,))]
-    except sqlite3.Error:
+    except (sqlite3.Error, ValueError):  # a garbled schema's message may not be UTF-8
         return None
     return key(repr(rows))

@@ -5,20 +5,25 @@ from __future__ import annotations
 import os
 import sqlite3
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, warn_user
 from tcsched.loopnest.schedule import Schedule
+from tcsched.runtime.lock import COMPILING
 from tcsched.tune.identity import AFTER_STEPS, Problem
 from tcsched.tune.records import Best, Row, Trial, problem_from, problem_row
 
 VERSION = 1
 _APPLICATION = 0x74637363  # "tcsc"
 _HEADER_BYTES = 100
-_PATIENCE = 30.0  # seconds, for another process's transaction
+# Seconds to wait for another process. A reader waits only while a writer commits.
+_WRITER_PATIENCE, _READER_PATIENCE, _HURRIED_PATIENCE = 30.0, 5.0, 0.5
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+T = TypeVar("T")
 
 _SCHEMA = (
     """CREATE TABLE problems (
@@ -38,29 +43,46 @@ _IS_PROBLEM = "program = :program AND hardware = :hardware AND variant = :varian
 
 
 class Store:
+    """A row that cannot be read, being damaged or a later release's, hides no other row.
+
+    It is passed over, with its fault in `unread`, and its schedule is never replaced.
+    """
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
+        self.unread: list[str] = []
 
     def _rows(self, query: str, values: Any = ()) -> list[Row]:
         return [dict(row) for row in self._connection.execute(query, values)]
 
-    def everything(self) -> list[tuple[Problem, Best | None]]:
-        rows = self._rows("SELECT * FROM problems ORDER BY id")
-        return [(problem_from(row), _best(row)) for row in rows]
+    def _read(self, decode: Callable[[Row], T], query: str, values: Any = ()) -> Iterator[T]:
+        for row in self._rows(query, values):
+            try:
+                record = decode(row)
+            except ValueError as error:
+                self.unread.append(str(error))
+            else:
+                yield record
 
-    def family(self, family: str, hardware: str) -> list[tuple[Problem, Best]]:
+    def everything(self) -> list[tuple[Problem, Best | None]]:
+        """In the order of their last change, which a merge thus keeps."""
+        query = "SELECT * FROM problems ORDER BY updated, id"
+        return list(self._read(lambda row: (problem_from(row), _best(row)), query))
+
+    def family(self, family: str, hardware: str) -> list[Problem]:
         """The finished problems of a family, but for those with symbolic sizes or first steps."""
-        query = "SELECT * FROM problems WHERE family = ? AND hardware = ? AND variant = ''"
-        rows = self._rows(f"{query} AND schedule NOT NULL ORDER BY id", (family, hardware))
-        return [(problem_from(row), Best.of(row)) for row in rows]
+        query = """SELECT * FROM problems WHERE family = ? AND hardware = ? AND variant = ''
+            AND schedule NOT NULL ORDER BY id"""
+        return list(self._read(problem_from, query, (family, hardware)))
 
     def latest(self, program: str, hardware: str) -> Best | None:
         """The schedule for a call: that of the variant that was tuned last, from no first steps."""
         query = """SELECT * FROM problems WHERE program = ? AND hardware = ? AND schedule NOT NULL
-            AND NOT instr(variant, ?) ORDER BY updated DESC LIMIT 1"""
-        return next(map(Best.of, self._rows(query, (program, hardware, AFTER_STEPS))), None)
+            AND NOT instr(variant, ?) ORDER BY updated DESC"""
+        return next(self._read(Best.of, query, (program, hardware, AFTER_STEPS)), None)
 
     def best(self, problem: Problem) -> Best | None:
+        """A ValueError if there is one that cannot be read."""
         rows = self._rows(f"SELECT * FROM problems WHERE {_IS_PROBLEM}", problem_row(problem))
         return next(map(_best, rows), None)
 
@@ -69,7 +91,7 @@ class Store:
         query = f"""SELECT * FROM trials
             WHERE problem = (SELECT id FROM problems WHERE {_IS_PROBLEM})
             ORDER BY ratio IS NULL, ratio LIMIT :limit"""
-        return [Trial.of(row) for row in self._rows(query, problem_row(problem) | {"limit": limit})]
+        return list(self._read(Trial.of, query, problem_row(problem) | {"limit": limit}))
 
     def count(self, problem: Problem) -> int:
         query = f"""SELECT count(*) AS count FROM trials
@@ -114,35 +136,68 @@ def _best(row: Row) -> Best | None:
 
 
 @contextmanager
-def opened(path: Path, *, write: bool = False) -> Iterator[Store]:
-    """A transaction. A missing file reads as an empty database, and a write makes it."""
+def opened(path: Path, *, write: bool = False, hurried: bool = False) -> Iterator[Store]:
+    """A transaction. A missing file reads as an empty database, and a write makes it.
+
+    A `hurried` one is for a caller that has written before, and will try again later.
+    """
     try:
-        exists = os.path.exists(path)
-        if exists and (not path.is_file() or 0 < path.stat().st_size < _HEADER_BYTES):
-            raise ValueError("file is not a database")  # SQLite would take one byte for none
-        if write:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(_connect(path.absolute() if exists or write else ":memory:")) as connection:
-            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            if _is_laid_out(connection, path):
-                yield Store(connection)
-            elif write:
-                yield _laid_out(connection)
-            else:
-                with closing(_connect(":memory:")) as empty:
-                    yield _laid_out(empty)
-            connection.execute("COMMIT")
+        # SQLite forbids carrying a connection across fork(), and fork() waits for this lock.
+        with COMPILING, _transaction(path, write, hurried) as store:
+            yield store
     except (sqlite3.Error, OSError, ValueError) as error:
         raise ArgumentError(
-            f"cannot use the tuning database {str(path)!r}: {error}. It was left as it is; "
-            "move it away, or name another file"
+            f"cannot use the tuning database {str(path)!r}: {error}. It was left as it is"
+            + _advice(error)
         ) from None
+    if store.unread:
+        warn_user(
+            f"the tuning database {str(path)!r} has records that are damaged or from a later "
+            f"release, and are passed over: {store.unread[0]}",
+            RuntimeWarning,
+        )
 
 
-def _connect(path: Path | str) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None)
+def _advice(error: Exception) -> str:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    is_damage = isinstance(error, ValueError) or code in _DAMAGE
+    return "; move it away, or name another file" if is_damage else ""
+
+
+@contextmanager
+def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
+    exists = os.path.exists(path)
+    if exists and (not path.is_file() or 0 < path.stat().st_size < _HEADER_BYTES):
+        raise ValueError("file is not a database")  # SQLite would take one byte for none
+    if write:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    patience = _HURRIED_PATIENCE if hurried else _WRITER_PATIENCE if write else _READER_PATIENCE
+    # Closing a connection rolls back what it has not committed.
+    with closing(_connect(path.absolute() if exists or write else ":memory:", patience)) as file:
+        file.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        if _is_laid_out(file, path):
+            if write and not hurried:
+                _check_pages(file)
+            yield Store(file)
+        elif write:
+            yield _laid_out(file)
+        else:
+            with closing(_connect(":memory:", 0)) as empty:
+                yield _laid_out(empty)
+        file.execute("COMMIT")
+
+
+def _connect(path: Path | str, patience: float) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
     connection.row_factory = sqlite3.Row
+    connection.text_factory = lambda text: text.decode(errors="replace")
     return connection
+
+
+def _check_pages(connection: sqlite3.Connection) -> None:
+    """A write to a damaged file could spoil what can still be recovered from it."""
+    if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+        raise ValueError("database disk image is malformed")
 
 
 def _is_laid_out(connection: sqlite3.Connection, path: Path) -> bool:

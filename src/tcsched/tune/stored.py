@@ -12,13 +12,11 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import ArgumentError, ScheduleError, warn_user
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
-from tcsched.tune.location import backward_cache, database_path
+from tcsched.tune.location import database_path
 
 if TYPE_CHECKING:
     from tcsched.tune.identity import Hardware
     from tcsched.tune.steering import Choices
-
-__all__ = ["backward_cache", "best_nest", "fitted", "portable", "recalled", "remainder"]
 
 # Whether to use threads depends on the amount of work, so it is decided afresh at other sizes.
 _TIED_TO_SIZE = (".parallel", ".parts")
@@ -29,10 +27,14 @@ def best_nest(
 ) -> LoopNest | None:
     """An unscheduled nest with its stored schedule, or else with a predicted one, or None."""
     found = recalled(nest, hardware, cache, simulated=simulated)
-    with suppress(ScheduleError):  # an entry that this release refuses is a miss
-        if isinstance(found, Schedule):
+    if isinstance(found, Schedule):
+        try:
             return nest.copy().apply(found)
-        if found:
+        except ScheduleError as error:
+            reason = str(error).splitlines()[0]
+            warn_user(f"the stored schedule is not used; tune again: {reason}", RuntimeWarning)
+    elif found:
+        with suppress(ScheduleError):  # a prediction is only a guess
             return _replayed(nest, hardware, found.items())
     return None
 
@@ -60,7 +62,7 @@ def _looked_up(
     from tcsched.tune.predict import predictions
     from tcsched.tune.store import opened
 
-    program, device = nest.program, hardware_key(hardware, simulated)
+    program, device = nest._program, hardware_key(hardware, simulated)
     with opened(path) as store:
         if best := store.latest(program_key(program), device):
             return best.schedule
@@ -77,13 +79,13 @@ def fitted(nest: LoopNest, schedule: Schedule, hardware: Hardware | None) -> Loo
         return nest.copy().apply(remainder(nest, schedule))
     from tcsched.tune.identity import family_key, program_key
 
-    if origin.family != family_key(nest.program, hardware):
+    if origin.family != family_key(nest._program, hardware):
         try:
             return nest.copy().apply(schedule)
         except ScheduleError as error:
             message = f"this schedule was tuned for another program or target: {error}"
             raise ScheduleError(message) from None
-    if origin.program == program_key(nest.program):
+    if origin.program == program_key(nest._program):
         return nest.copy().apply(schedule)
     from tcsched.tune.default import default_nest
 
@@ -114,5 +116,5 @@ def _replayed(
     if isinstance(hardware, Gpu):
         from tcsched.codegen.cuda.emit import emit
 
-        emit(moved.tree, hardware)  # only the emitter knows whether the tiles fit on the chip
+        emit(moved._tree, hardware)  # only the emitter knows whether the tiles fit on the chip
     return moved

@@ -8,7 +8,7 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
-from importlib import import_module
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -24,13 +24,22 @@ _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 20.0  # for a worker to import tcsched and name its hardware
 _VACANT_SECONDS = 15.0  # with no worker, after which none is expected back
 _POLL_SECONDS, _GRACE = 0.2, 0.4
+_GLANCES = 10  # at the futures, for each question to the scheduler
 _CHUNK = 3  # candidates for each of a worker's threads
 
 
-def _called(payload: bytes) -> Any:
-    """Dask searches a task's arguments for keys and futures, so they travel as bytes."""
-    function, arguments = pickle.loads(payload)
-    return function(*arguments)
+@dataclass(frozen=True)
+class _Call:
+    """Is made by unpickling it. So Dask sees only bytes, and searches them for no key or future.
+
+    The scheduler then needs no tcsched, and where a worker has none only the task fails.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
 class Cluster:
@@ -38,7 +47,7 @@ class Cluster:
 
     def __init__(self, cluster: Any, harness: Harness) -> None:
         self.client, self._is_ours = _connected(cluster)
-        self._harness = harness
+        self._harness, self._version = harness, version("tcsched")
         self._asked: dict[str, Any] = {}
         self.retired: dict[str, str] = {}  # the reason, by address
         try:
@@ -48,8 +57,11 @@ class Cluster:
             raise
 
     def submit(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        payload = pickle.dumps((function, arguments))
-        return self.client.submit(_called, payload, workers=[address], pure=False)
+        payload, key = pickle.dumps(_Call(function, arguments)), f"tcsched-{uuid.uuid4().hex}"
+        try:
+            return self.client.submit(pickle.loads, payload, key=key, workers=[address])
+        except Exception as error:
+            raise ClusterLost(f"the cluster's scheduler takes no work: {error!r}") from None
 
     def threads(self) -> dict[str, int]:
         try:
@@ -60,6 +72,9 @@ class Cluster:
     def _present(self) -> dict[str, tuple[Hardware, int]]:
         """The hardware and threads of each worker that has answered. Newcomers are asked."""
         threads = self.threads()
+        for address in self._asked.keys() - threads.keys():  # another may start at that address
+            del self._asked[address]
+            self.retired.pop(address, None)
         for address in threads.keys() - self._asked.keys():
             self._asked[address] = self.submit(address, remote.describe, self._harness)
         found = {}
@@ -69,8 +84,8 @@ class Cluster:
                     answer = self._asked[address] = answer.result(_CONNECT_SECONDS)
                 except Exception as error:
                     self.retired[address] = f"{type(error).__name__}: {error}"
-            if isinstance(answer, tuple) and answer[0] != version("tcsched"):
-                self.retired[address] = f"it has tcsched {answer[0]}, not {version('tcsched')}"
+            if isinstance(answer, tuple) and answer[0] != self._version:
+                self.retired[address] = f"it has tcsched {answer[0]}, not {self._version}"
             elif isinstance(answer, tuple):
                 found[address] = answer[1], threads[address]
         self._silent = len(threads.keys() - self.retired.keys() - found.keys())
@@ -138,7 +153,8 @@ class ClusterBench:
     def __init__(self, cluster: Cluster, task: Task, compilers: int | None) -> None:
         self._cluster, self._task, self._most = cluster, task, compilers or 1 << 30
         self._name = uuid.uuid4().hex
-        self._started: set[str] = set()
+        self._started: set[str] = set()  # the workers that have a bench, as far as is known
+        self._used: set[str] = set()  # those that may have one
 
     @property
     def width(self) -> int:
@@ -169,7 +185,6 @@ class ClusterBench:
         self, action: str, items: Sequence[Any], arguments: Callable[[Any], Any], deadline: float
     ) -> Iterator[Any]:
         """Gives each idle worker a chunk of `items`. A lost worker's chunk goes to another."""
-        wait = import_module("distributed").wait
         cluster, queue, staffed = self._cluster, deque(items), time.monotonic()
         running: dict[str, tuple[Any, list[Any]]] = {}
         while (now := time.monotonic()) < deadline + _GRACE and (
@@ -183,43 +198,49 @@ class ClusterBench:
                 if future.done() or address not in workers:
                     del running[address]
                     try:
-                        yield future.result(_CONNECT_SECONDS if address in workers else 0.01)
+                        if address not in workers and not future.done():
+                            raise remote.Expired("the worker has gone")
+                        answer = future.result(_CONNECT_SECONDS)
                     except ArgumentError:
                         raise
                     except Exception as error:
-                        cluster.retired[address] = f"{type(error).__name__}: {error}"
-                        workers.pop(address, None)
                         queue += chunk
+                        self._started.discard(address)
+                        if address in workers and not isinstance(error, remote.Expired):
+                            cluster.retired[address] = f"{type(error).__name__}: {error}"
+                            del workers[address]
+                    else:
+                        yield answer
             share = -(-len(queue) // max(len(workers), 1))
-            # Those that have a bench come first.
-            for address in sorted(workers.keys() - running.keys(), key=self._started.__contains__)[
-                ::-1
-            ]:
+            idle = sorted(workers.keys() - running.keys(), key=lambda x: x not in self._started)
+            for address in idle:  # those that have a bench come first
                 threads = min(workers[address], self._most)
-                if chunk := [
-                    queue.popleft() for _ in range(min(_CHUNK * threads, share, len(queue)))
-                ]:
+                if count := min(_CHUNK * threads, share, len(queue)):
+                    chunk = [queue.popleft() for _ in range(count)]
                     setup = None if address in self._started else (self._task, threads)
-                    job = self._name + address, setup, action, arguments(chunk), deadline - now
+                    job = (self._name, address), setup, action, arguments(chunk), deadline - now
                     running[address] = cluster.submit(address, remote.perform, *job), chunk
                     self._started.add(address)
-            if running:
-                with suppress(Exception):  # a failed future is dealt with above
-                    wait([f for f, _ in running.values()], _POLL_SECONDS, "FIRST_COMPLETED")
-            elif queue:
-                time.sleep(_POLL_SECONDS)
+                    self._used.add(address)
+            if running or queue:
+                _wait([future for future, _ in running.values()])
 
     def close(self) -> None:
         # `run` does not queue behind a worker's task, which is the one to be stopped.
-        names = [self._name + address for address in self._started]
         with suppress(Exception):  # a bench that cannot be reached expires by itself
-            if present := [
-                address for address in self._cluster.threads() if address in self._started
-            ]:
+            if present := list(self._used & self._cluster.threads().keys()):
                 self._cluster.client.run(
                     remote.end,
-                    *names,
+                    self._name,
                     workers=present,
                     on_error="ignore",
                     callback_timeout=_CONNECT_SECONDS,
                 )
+
+
+def _wait(futures: Sequence[Any]) -> None:
+    """Dask's own `wait` goes through the default client, which this one need not be."""
+    for _ in range(_GLANCES):
+        if any(future.done() for future in futures):
+            return
+        time.sleep(_POLL_SECONDS / _GLANCES)

@@ -1,4 +1,4 @@
-"""What keeps a worker's job from harming anything else: a time limit, a memory limit and a lock."""
+"""What keeps a worker from harming anything else: limits on time and memory, a lock, a watch."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import fcntl
 import math
 import os
 import resource
+import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tcsched.tune.identity import digest
+
+_WATCH_SECONDS = 0.25
 
 
 @contextmanager
@@ -42,10 +46,24 @@ def be_expendable(memory: int | None) -> None:
 @contextmanager
 def using(station: str, *, alone: bool) -> Iterator[None]:
     """Holds the cores or a GPU against all of this user's tuners on the machine."""
-    path = Path(tempfile.gettempdir(), f"tcsched-{os.geteuid()}-{digest(station)[:8]}.lock")
+    shared = Path(tempfile.gettempdir()).parent  # a worker's temporary folder is its run's own
+    path = shared / f"tcsched-{os.geteuid()}-{digest(station)[:8]}.lock"
     handle = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
     finally:
         os.close(handle)
+
+
+def follow(parent: int, folder: str) -> None:
+    """Waits for the search's process to die, and then leaves, even in the middle of a job."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    leave(folder)
+
+
+def leave(folder: str) -> None:
+    """A search that ends kills its workers. So this one was killed, and left its folder behind."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)  # a worker leads a group, with the compilers it starts

@@ -76,10 +76,8 @@ class Cpu:
     patience, timers = 1.0, 1
 
     def modules(self, *, to_compile: bool) -> list[str]:
-        own = (
-            ["tcsched.tune.space", "tcsched.codegen.llvm.emit"] if to_compile else ["numpy.random"]
-        )
-        return ["llvmlite.binding", *own]
+        own = "tcsched.tune.space" if to_compile else "numpy.random"
+        return ["llvmlite.binding", "tcsched.codegen.llvm.emit", own]
 
     def hardware(self) -> Hardware:
         return host()
@@ -91,7 +89,7 @@ class Cpu:
         from tcsched.codegen.llvm.emit import emit
 
         assert isinstance(hardware, Machine)
-        module = emit(nest.lower(), hardware.target)
+        module = emit(nest.prepare_for_codegen(), hardware.target)
         jit.object_code(module.text, hardware.target)
         return module
 

@@ -38,7 +38,7 @@ class Task:
 
     @property
     def tensor_bytes(self) -> int:
-        program = self.nest.program
+        program = self.nest._program
         buffers = {*program.inputs, *(stage.target for stage in program.stages)}
         return sum(math.prod(shape_of(b, self.sizes)) * b.dtype.size for b in buffers)
 
@@ -69,6 +69,7 @@ class Result:
     code: Any = None  # what the harness compiled; it stays on the bench
     compiled: bool = False
     timing: Timing | None = None
+    doubt: str = ""  # why the default schedule's own results may be wrong
 
     @property
     def ratio(self) -> float:

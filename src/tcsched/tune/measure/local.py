@@ -62,12 +62,16 @@ class LocalBench:
         self._shares_cores = CORES in stations
         self.width = max(min(compilers or _MAX_COMPILERS, host().threads), 1)
         self._default: Result | None = None
+        self._doubt: str | None = None
         self._compile_limit, self._run_limit = math.inf, math.inf
         self._compile_pace, self._run_pace = 0.0, 0.0  # the default schedule's seconds
         self._best = 1.0
         self._finalists: dict[str, Result] = {}  # the fastest so far, with their code
         # Candidates go through a cache of their own, so that they evict none of the user's kernels.
-        self._folder = tempfile.TemporaryDirectory(prefix="tcsched-", ignore_cleanup_errors=True)
+        try:
+            self._folder = tempfile.TemporaryDirectory(None, "tcsched-", ignore_cleanup_errors=True)
+        except OSError as error:
+            raise BackendError(f"tuning needs a temporary folder; set TMPDIR: {error}") from None
         environment = {
             **{name: value for name, value in os.environ.items() if name not in unset},
             "TCSCHED_NUM_THREADS": str(host().threads),
@@ -100,6 +104,8 @@ class LocalBench:
                 action = "restart" if self._default else "baseline"
                 result = self._default = self._default or self._begin(compiler, deadline)
                 seconds = timer.ask(action, deadline=deadline)
+                if self._doubt is None:
+                    self._doubt = timer.ask("audit", deadline - time.monotonic(), deadline=deadline)
         except Late:
             return None
         except Lost as lost:
@@ -110,7 +116,8 @@ class LocalBench:
             cause = f"{lost.kind}: {lost}".strip(": ")
             raise BackendError(f"the default schedule could not be timed: {cause}") from None
         self._run_pace, self._run_limit = seconds, 100 * seconds
-        timed: Result = replace(result, code=None, timing=Timing(1.0, seconds, checked=True))
+        timing = Timing(1.0, seconds, checked=True)
+        timed: Result = replace(result, code=None, timing=timing, doubt=self._doubt or "")
         return timed
 
     def _begin(self, compiler: Worker, deadline: float) -> Result:

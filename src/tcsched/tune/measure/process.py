@@ -38,7 +38,7 @@ class Late(Exception):
 class Worker:
     """Starts a process when it has none. One thread at a time may `ask`, and any may `close`.
 
-    The process imports `modules` at once, and keeps its kernel cache in `folder`.
+    The process imports `modules` at once, and keeps its kernel cache and other files in `folder`.
     """
 
     def __init__(
@@ -48,8 +48,8 @@ class Worker:
         folder: str,
         modules: Sequence[str],
     ) -> None:
-        self._role, self._arguments = role, [folder, *modules]
-        self._environment = {**environment, "TCSCHED_CACHE_DIR": folder}
+        self._role, self._arguments = role, [str(os.getpid()), folder, *modules]
+        self._environment = {**environment, "TCSCHED_CACHE_DIR": folder, "TMPDIR": folder}
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._closed = self._ready = False

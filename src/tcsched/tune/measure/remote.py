@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from importlib.metadata import version
 from typing import Any
 
@@ -17,10 +18,16 @@ _IDLE_SECONDS = 600.0  # after which the run's client is taken to be gone
 # Dask sets this for its own heap. It would make each call fault its temporaries in afresh.
 _DASK_VARIABLES = ("MALLOC_TRIM_THRESHOLD_",)
 
+Key = tuple[str, str]  # the name of a run, and the address of a worker
+
+
+class Expired(BackendError):
+    """The worker has no bench for this run: it was idle for long, or was restarted."""
+
 
 class _Session:
-    def __init__(self, name: str, task: Task, compilers: int) -> None:
-        self.name, self.bench = name, LocalBench(task, compilers, unset=_DASK_VARIABLES)
+    def __init__(self, key: Key, task: Task, compilers: int) -> None:
+        self.key, self.bench = key, LocalBench(task, compilers, unset=_DASK_VARIABLES)
         self.default: Result | None = None
         self.expiry: threading.Timer | None = None
 
@@ -28,12 +35,13 @@ class _Session:
         if self.expiry is not None:
             self.expiry.cancel()
         if seconds is not None:
-            self.expiry = threading.Timer(seconds, end, [self.name])
+            self.expiry = threading.Timer(seconds, _close, [self.key])
             self.expiry.daemon = True
             self.expiry.start()
 
 
-_sessions: dict[str, _Session] = {}
+_sessions: dict[Key, _Session] = {}
+_ended: deque[str] = deque(maxlen=1000)  # `end` can overtake a task that is still queued
 
 
 def describe(harness: Harness) -> tuple[str, Hardware]:
@@ -41,14 +49,14 @@ def describe(harness: Harness) -> tuple[str, Hardware]:
 
 
 def perform(
-    name: str, setup: tuple[Task, int] | None, action: str, arguments: Any, seconds: float
+    key: Key, setup: tuple[Task, int] | None, action: str, arguments: Any, seconds: float
 ) -> Any:
     """Runs a method of the run's bench. Clocks differ, so the deadline comes as `seconds`."""
     deadline = time.monotonic() + seconds
-    if setup is not None:
-        _sessions[name] = _Session(name, *setup)
-    if (session := _sessions.get(name)) is None:
-        raise BackendError("the run's bench has expired")
+    if setup is not None and key not in _sessions and key[0] not in _ended:  # Dask may rerun a task
+        _sessions[key] = _Session(key, *setup)
+    if (session := _sessions.get(key)) is None:
+        raise Expired("the run's bench has expired")
     session.expire_in(None)
     try:
         session.default = session.default or session.bench.baseline(deadline)
@@ -56,11 +64,17 @@ def perform(
             return session.default
         return list(getattr(session.bench, action)(*arguments, deadline))
     finally:
-        session.expire_in(_IDLE_SECONDS if name in _sessions else None)
+        session.expire_in(_IDLE_SECONDS if key in _sessions else None)
 
 
-def end(*names: str) -> None:
-    for name in names:
-        if (session := _sessions.pop(name, None)) is not None:
-            session.expire_in(None)
-            session.bench.close()
+def end(name: str) -> None:
+    """Closes a run's benches. There are several if Dask's workers share a process."""
+    _ended.append(name)
+    for key in [key for key in list(_sessions) if key[0] == name]:
+        _close(key)
+
+
+def _close(key: Key) -> None:
+    if (session := _sessions.pop(key, None)) is not None:
+        session.expire_in(None)
+        session.bench.close()

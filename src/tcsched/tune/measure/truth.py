@@ -1,21 +1,28 @@
-"""Checks a candidate's results, at full size, against those of the default schedule."""
+"""Checks a candidate's results, at full size, against those of the default schedule.
+
+Those in turn are checked against the unscheduled loops, where that is quick.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tcsched.codegen.signature import Array
-from tcsched.expr.nodes import Expr, Load
-from tcsched.expr.stage import Program
+from tcsched.codegen.signature import Array, index_value, shape_of
+from tcsched.expr.nodes import Expr, Load, Var
+from tcsched.expr.stage import Axis, Program
 from tcsched.expr.traverse import walk
+from tcsched.loopnest.nest import LoopNest
+from tcsched.runtime.machine import host
+from tcsched.tune.measure.harness import Cpu
 
 # By the least precise float in the program. A reordered sum stays well within these.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-11}
 _CHUNK = 1 << 16
 _BYTES_A_SECOND = 3e8
+_SHORT_SUM = 2048  # terms, which a float holds to the tolerance when they are added in order
 
 
 class Truth:
@@ -59,6 +66,30 @@ class Truth:
                 ):
                     return f"gave a wrong result for {buffer.name!r}"
         return ""
+
+
+def blank_outputs(program: Program, sizes: Mapping[Var, int]) -> list[Array]:
+    neutral = program.neutral
+    return [
+        np.full(shape_of(b, sizes), neutral.get(b.name, 0), b.dtype.numpy) for b in program.outputs
+    ]
+
+
+def plain_results(
+    program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int], most: float
+) -> list[Array] | None:
+    """What the unscheduled loops give. None for over `most` points, or a long sum of floats."""
+
+    def count(axes: Sequence[Axis]) -> int:
+        return math.prod(max(index_value(axis.extent, sizes), 0) for axis in axes)
+
+    sums = [x for x in program.stages if x.target.dtype.is_float and x.reducer in ("+", "*")]
+    terms = max([count(x.axes if x.is_scatter else x.reduction_axes) for x in sums], default=0)
+    if terms > _SHORT_SUM or sum(count(stage.axes) for stage in program.stages) > most:
+        return None
+    harness, outputs = Cpu(), blank_outputs(program, sizes)
+    rig = harness.rig(program, inputs, sizes)
+    return rig.results(rig.load(harness.compile(LoopNest(program), host(), strict=False)), outputs)
 
 
 def _chunks(array: Array) -> Iterator[Array]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import math
 import os
-import shutil
 import statistics
 import sys
+import tempfile
+import threading
 import time
 import warnings
 from collections import deque
@@ -19,18 +20,18 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.signature import shape_of
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import Machine
-from tcsched.tune.identity import Hardware, digest
-from tcsched.tune.measure.guards import be_expendable, time_limit, using
-from tcsched.tune.measure.harness import CORES, Rig
+from tcsched.tune.identity import Hardware, digest, steps_key
+from tcsched.tune.measure.chains import check_chains
+from tcsched.tune.measure.guards import be_expendable, follow, leave, time_limit, using
+from tcsched.tune.measure.harness import CORES, CpuRig, Rig
 from tcsched.tune.measure.inputs import attempts
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing
 from tcsched.tune.measure.race import rounds, winners
-from tcsched.tune.measure.truth import Truth
-from tcsched.tune.steering import Steering
+from tcsched.tune.measure.truth import Truth, blank_outputs, plain_results
+from tcsched.tune.steering import Steering, is_from_seed
 from tcsched.tune.stored import remainder
 
 _WINDOW, _RACE_WINDOW = 0.003, 0.01  # seconds of calls that make one sample
@@ -41,6 +42,7 @@ _STEADY = 1.015  # rounds that agree this well need no more
 _DRIFT = 1.1  # the most that the machine slows down between two samples
 _LONG = 0.5  # seconds, past which a cold cache no longer matters
 _HUNG = 20  # times the default's time
+_AUDIT_RATE, _AUDIT_SECONDS = 2e6, 60.0  # points for each second of the budget, up to so many
 
 
 def _limit_memory(task: Task, hardware: Hardware) -> None:
@@ -70,10 +72,12 @@ class Compiler:
                 nest = task.nest.copy().apply(remainder(task.nest, candidate))
             else:
                 nest = task.space(task.nest, self._hardware, steering)
-            result = replace(result, steps=digest(str(nest.schedule)), schedule=nest.schedule)
+            result = replace(result, steps=steps_key(nest.schedule), schedule=nest.schedule)
             if result.steps in known:
                 return result
-            nest.check_sizes({var: task.sizes[var] for var in nest.program.sizes})
+            nest._check_sizes({var: task.sizes[var] for var in nest._program.sizes})
+            if is_from_seed(steering.changed) and not task.nest.schedule:
+                check_chains(nest._tree, task.sizes)
             strict = bool(steering.changed) and not is_literal
             code = task.harness.compile(nest, self._hardware, strict=strict)
         except ScheduleError as error:
@@ -86,7 +90,7 @@ class Timer:
     """Times each candidate in turns with the default schedule, so that drift cancels."""
 
     def __init__(self, task: Task, hardware: Hardware, station: str, default: Any) -> None:
-        self._station, self._patience = station, task.harness.patience
+        self._task, self._station, self._patience = task, station, task.harness.patience
         _limit_memory(task, hardware)
         with using(station, alone=station != CORES):
             self._rig, self._default, self._truth = _prepared(task, default, signed=True)
@@ -107,6 +111,22 @@ class Timer:
 
     def baseline(self) -> float:
         return statistics.median_low(self._recent)
+
+    def audit(self, seconds: float) -> str:
+        """Checks the default against the loops as written, if that takes little of `seconds`."""
+        if not isinstance(self._rig, CpuRig):
+            return ""  # a GPU's builtins round otherwise, which can flip a comparison
+        most = _AUDIT_RATE * min(seconds, _AUDIT_SECONDS)
+        with using(CORES, alone=False):
+            plain = plain_results(
+                self._task.nest._program, self._rig.inputs, self._task.sizes, most
+            )
+        if plain is None or not (fault := self._truth.fault(plain)):
+            return ""
+        return (
+            f"the default schedule {fault}, going by the unscheduled loops. Either the program "
+            "magnifies rounding errors, or tcsched has a bug. Candidates must match the default"
+        )
 
     def time(self, code: Any, best: float, deadline: float) -> Timing:
         kernel = self._load(code)
@@ -177,11 +197,8 @@ class Timer:
 
 def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth]:
     """The arrays, the default schedule's kernel, and its results."""
-    program = task.nest.program
-    starts = [
-        np.full(shape_of(b, task.sizes), program.neutral.get(b.name, 0), b.dtype.numpy)
-        for b in program.outputs
-    ]
+    program = task.nest._program
+    starts = blank_outputs(program, task.sizes)
     for inputs in attempts(program, task.sizes, task.kept, signed=signed):
         rig = task.harness.rig(program, inputs, task.sizes)
         kernel = rig.load(default)
@@ -196,15 +213,16 @@ def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Trut
 def main() -> None:
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
-    handle, folder, *modules = sys.argv[1:]
+    handle, parent, folder, *modules = sys.argv[1:]
+    tempfile.tempdir = folder  # even once it is gone, or the disk is full
+    threading.Thread(target=follow, args=[int(parent), folder], daemon=True).start()
     for name in modules:  # while the search has no job for this process yet
         import_module(name)
     gc.freeze()
     try:
         _serve(Connection(int(handle)))
     except (EOFError, ConnectionError):
-        # The search kills its workers when it ends. So it was killed itself, and left this behind.
-        shutil.rmtree(folder, ignore_errors=True)
+        leave(folder)
     os._exit(0)
 
 
