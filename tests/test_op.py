@@ -1,5 +1,4 @@
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -84,6 +83,24 @@ def test_python_numbers_warn_only_if_an_integer_cannot_hold_them():
             op(n, 0)
 
 
+def test_a_python_number_overflows_a_half_quietly():
+    op = tc.define("def f(half a) -> (Y) { Y = a }")
+    assert [op(a, target="reference") for a in (65504, 1e10, -(10**6))] == [65504, np.inf, -np.inf]
+
+
+def test_what_only_some_kernels_have():
+    kernel = tc.define(DOUBLE).compile((3,), target="reference")
+    assert kernel.target == "reference"
+    for name in "assembly", "ptx", "report":
+        with pytest.raises(tc.ArgumentError, match="this is for 'reference'"):
+            getattr(kernel, name)
+
+
+def test_a_dynamic_size_cannot_be_called_outputs():
+    with pytest.raises(tc.SourceError, match="cannot be called 'outputs'"):
+        tc.define(DOUBLE.replace("N", "outputs"), dynamic="outputs")
+
+
 def test_shapes_follow_integer_parameters():
     op, x = tc.define(POOL), numbers(12)
     for w in 2, 3, np.array(4, np.int32), np.array(6, np.int32):
@@ -129,7 +146,7 @@ def test_a_result_too_large_for_memory():
 
 
 @targets
-def test_views_of_one_shape_in_turn(target):
+def test_hazard_15_views_of_one_shape_in_turn(target):
     op, x = tc.define(ROWS), numbers(3, 3)
     kernel = op.compile((3, 3), target=target)
     broadcast, windows = np.broadcast_to(x[0] + 1, (3, 3)), sliding_window_view(numbers(5), 3)
@@ -142,7 +159,7 @@ def test_views_of_one_shape_in_turn(target):
 
 def test_the_schedule_sees_strides_only_where_they_matter():
     def strides(x):
-        found = tc.define(ROWS).loop_nest(x).program.inputs[0].strides
+        found = tc.define(ROWS).loop_nest(x)._program.inputs[0].strides
         return found and tuple(map(int, found))
 
     x = numbers(3, 4)
@@ -150,7 +167,7 @@ def test_the_schedule_sees_strides_only_where_they_matter():
     assert (strides(x.T), strides(x[::-1])) == ((1, 4), (-4, 1))
 
 
-def test_unaligned_arrays_and_fields_of_records():
+def test_hazard_16_unaligned_arrays_and_fields_of_records():
     def placed(offset):
         block = np.zeros(512, np.uint8)
         return np.ndarray(40, np.float32, block, -block.ctypes.data % 64 + offset)
@@ -163,44 +180,18 @@ def test_unaligned_arrays_and_fields_of_records():
 
 
 @pytest.mark.parametrize("n", [3, 3000])
-def test_an_output_may_overlap_an_input(n):
+def test_hazard_17_an_output_may_overlap_an_input(n):
     op, x = tc.define("def f(float(N,N) X) -> (Y) { Y(i,j) = X(i,j) - X(j,i) }"), numbers(n, n)
     expected = x - x.T
     assert_array_equal(op(x, outputs=np.empty_like(x)), expected)
     assert op(x, outputs=x) is x
     assert_array_equal(x, expected)
+    assert n != 3 or x.tolist() == [[0, -2, -4], [2, 0, -2], [4, 2, 0]]
     with pytest.raises(tc.ArgumentError, match="overlaps itself"):
         op(x, outputs=np.ndarray((n, n), np.float32, numbers(n), strides=(0, 4)))
 
 
-def test_calls_before_and_after_a_fork():
-    script = f"""
-        import os, signal, numpy as np, tcsched as tc
-        op, x = tc.define({ROWS!r}), np.ones((512, 512), np.float32)
-        schedule = op.loop_nest(x).parallel("Y.m").schedule
-        assert (op(x, schedule=schedule) == 512).all()
-        child = os.fork()
-        signal.alarm(30)
-        assert (op(x, schedule=schedule) == 512).all() and (op(x[1:]) == 512).all()
-        if child:
-            print(os.waitpid(child, 0)[1])
-    """
-    assert run_script(script, TCSCHED_NUM_THREADS="3") == "0"
-
-
-def test_threads_define_compile_and_call_at_once():
-    shared = tc.define(ROWS)
-
-    def job(number):
-        x = numbers(300 + number % 3, 100)
-        for op in [shared] * 20 + [tc.define(ROWS)]:
-            assert_array_equal(op(x), x.sum(1))
-
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(job, range(6)))
-
-
-def test_ops_of_one_name_stay_apart_in_and_across_processes():
+def test_hazard_19_ops_of_one_name_stay_apart_in_and_across_processes():
     source = "def f(float(N) X) -> (Y) {{ Y(i) = X(i) + {c} }}"
     assert [tc.define(source, constants={"c": c})([0])[0] for c in (1, 2)] == [1, 2]
     script = f"""
@@ -210,7 +201,7 @@ def test_ops_of_one_name_stay_apart_in_and_across_processes():
     assert run_script(script) == "2.0 1.0"
 
 
-def test_kernels_are_kept_by_schedule_in_a_bounded_table(monkeypatch):
+def test_hazard_19_kernels_are_kept_by_schedule_in_a_bounded_table(monkeypatch):
     monkeypatch.setattr(table, "LIMIT", 2)
     op = tc.define(DOUBLE)
 
@@ -292,15 +283,3 @@ def test_no_memory_is_a_memory_error_everywhere(result):
     for run in tc.SimpleIREvaluator(nest), *kernels:
         with pytest.raises(MemoryError):
             run([0, 0])
-
-
-def test_the_public_names():
-    names = """
-        ArgumentError BackendError Block Buffer Compute Database Error For GlobalDebugInit Kernel
-        LoopNest Max Min Op Options Product Reduce Schedule ScheduleError SimpleIREvaluator
-        SourceError Store Sum Var autotune autotuner_default_options build cast define einsum equal
-        flatten_indexes infer_bounds mapping_options math maximum minimum not_equal ops
-        small_size_autotuner_options testing where
-    """
-    assert tc.__all__ == names.split()
-    assert all(hasattr(tc, name) for name in tc.__all__)

@@ -27,6 +27,7 @@ from tests.tune.tuning import MATMUL, product, store
 ADD = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) + 1 }"
 BLUR = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(2 * i, j) + X(2 * i + 1, j) }"
 X = numbers(6, 8)
+CODE = recall._code.__wrapped__  # a fixture replaces it
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +133,16 @@ def test_hazard_19_whatever_shapes_the_code_is_in_the_key(monkeypatch):
             assert not is_stored(calls[0]())
 
 
+def test_another_release_of_a_library_gives_other_keys(monkeypatch, tmp_path):
+    codes = [CODE()]
+    monkeypatch.setattr(np, "__version__", "99")
+    codes.append(CODE())
+    (tmp_path / "islpy.py").touch()
+    monkeypatch.delitem(sys.modules, "islpy", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len({*codes, CODE()}) == 3
+
+
 def test_a_newly_tuned_schedule_takes_effect_and_spares_other_programs():
     def kernel(**how):
         return tc.define(MATMUL).compile((40, 50), (50, 60), **how)
@@ -171,7 +182,7 @@ def test_a_proof_that_waits_for_the_sizes_is_still_made(monkeypatch):
     fused = tc.define(ADD, dynamic=("N",)).loop_nest(X).fuse("Y.i", "Y.j").schedule
     tc.define(ADD, dynamic=("N",))(X, schedule=fused)
     op, proved = tc.define(ADD, dynamic=("N",)), []
-    monkeypatch.setattr(tc.LoopNest, "check_sizes", lambda _, sizes: proved.append(sizes))
+    monkeypatch.setattr(tc.LoopNest, "_check_sizes", lambda _, sizes: proved.append(sizes))
     np.testing.assert_array_equal(op(X[:, :3].copy(), schedule=fused), X[:, :3] + 1)
     assert is_stored(op.compile(X, schedule=fused)) and proved == [{tc.Var("N"): 3}]
 

@@ -45,7 +45,8 @@ class How(NamedTuple):
 
 @cache
 def _inspector() -> Callable[[Values], tuple[Hashable, Any]]:
-    from tcsched.runtime.cuda.arrays import inspect
+    with COMPILING:  # so that fork() waits for the import
+        from tcsched.runtime.cuda.arrays import inspect
 
     return inspect
 

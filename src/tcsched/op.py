@@ -77,10 +77,13 @@ def _dynamic_sizes(definition: Definition, names: Any) -> tuple[str, ...]:
                 f"dynamic= takes sizes from the shapes of the inputs of {definition.name!r}, "
                 f"not {name!r}; {listed}{suggestion(name, known)}"
             )
+        if name == "outputs":
+            raise SourceError("a dynamic size cannot be called 'outputs', as a call's keyword is")
     return tuple([name for name in known if name in names])
 
 
 def _from_key(key: str) -> Op:
+    """Saved pickles name this function, so it stays here and takes every key ever written."""
     return define(**json.loads(key))
 
 
@@ -163,6 +166,18 @@ class Op:
         """The unscheduled loops for these inputs. A tuple stands for an array of that shape."""
         return self._dispatcher.loop_nest(self._in_order(inputs, named), outputs)
 
+    def backward_nest(
+        self, /, *inputs: Any, reorder_function: Any = None, **named: Any
+    ) -> LoopNest:
+        """The unscheduled loops of the backward pass. A tuple stands for an array of that shape.
+
+        Derived loops give the gradients of the inputs that require one or, if none does, of all
+        the float inputs.
+        """
+        from tcsched.backward import backward_nest
+
+        return backward_nest(self, self._in_order(inputs, named), reorder_function)
+
     def compile(
         self,
         /,
@@ -204,10 +219,7 @@ class Op:
         how = How(schedule, target, options, cache, None, None)
         nests = [self._dispatcher.loop_nest(inputs, outputs)]
         if self._training:
-            from tcsched.backward import backward_nest
-
-            order = {} if reorder_function is None else {"reorder_function": reorder_function}
-            nests.append(backward_nest(self, inputs, **order))
+            nests.append(self.backward_nest(*inputs, reorder_function=reorder_function))
         best = tune_passes(self._dispatcher, nests, inputs, outputs, how, settings)
         return best if self._training else best[0]
 

@@ -7,10 +7,14 @@ by an object file if it is a kernel's.
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
 
 from tcsched.building import Choice, build_for
 from tcsched.cases import Case, Extents
@@ -21,7 +25,7 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime import cache as disk
 from tcsched.runtime import jit
 from tcsched.runtime.arrays import Shape
-from tcsched.runtime.fingerprint import AT_IMPORT, fingerprint
+from tcsched.runtime.fingerprint import AT_IMPORT, file_state, fingerprint
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.machine import host
 from tcsched.runtime.stored import StoredKernel, index_data, index_from, kernel_data
@@ -32,11 +36,19 @@ Shapes = Mapping[str, Extents]
 
 # An operator with dynamic sizes may meet thousands of shapes, and only its first get an entry.
 _SHAPES_KEPT = 8
+# Known by their files, as it would take too long to import them for their versions.
+_LIBRARIES = ("islpy", "lark", "ml_dtypes")
 
 
 @cache
 def _code() -> str:
-    return disk.key(AT_IMPORT)
+    """Stands for all the code that had a part in an entry, but LLVM."""
+    states = [AT_IMPORT, sys.version, np.__version__]
+    for library in _LIBRARIES:
+        with suppress(OSError):
+            if (spec := find_spec(library)) and spec.origin:
+                states.append(file_state(spec.origin))
+    return disk.key(*states)
 
 
 def _key(*parts: Any) -> str:
@@ -107,7 +119,7 @@ class Recall:
         from tcsched.tune.identity import family_key
 
         nest, warnings = LoopNest(case.program(definition)), warnings_given()
-        family = family_key(nest.program, host())
+        family = family_key(nest._program, host())
         before = stamp(path, family)  # first, so that a change from here on makes it stale
         kernel = build_for(nest, "cpu", choice, cache)
         if before is not None and warnings == warnings_given():

@@ -1,9 +1,13 @@
-"""Small kernels written directly in LLVM IR, and a way to run a script in a process of its own."""
+"""Small kernels written directly in LLVM IR, and ways to run code in a process of its own."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +21,7 @@ def parallel_module(on_start="", on_range="", extra=""):
     text = f"""
     declare void @tcsched_parallel(ptr, ptr, i64)
     declare i1 @tcsched_claim(ptr, ptr)
+    declare i32 @sched_yield()
     {extra}
     define i32 @kernel(ptr %arguments) {{
       %out = load ptr, ptr %arguments
@@ -64,30 +69,63 @@ def assert_covers(code, count):
     assert [0] + [end for _, end in ranges] == [begin for begin, _ in ranges] + [count]
 
 
+def arrival(threads):
+    """IR that counts this thread in out[0], as %seat, and waits for the others."""
+    return f"""
+      %seat = atomicrmw add ptr %out, i64 1 seq_cst
+      br label %wait
+    wait:
+      call i32 @sched_yield()
+      %present = load atomic i64, ptr %out seq_cst, align 8
+      %all = icmp sge i64 %present, {threads}
+      br i1 %all, label %met, label %wait
+    met:
+    """
+
+
 def meeting(threads, then="", extra=""):
     """Runs a kernel that ends only once `threads` threads are inside its task at one time.
 
-    Each gets a number, %seat, and the address of its word of the result, %mine.
+    Each gets the address of its word of the result, %mine.
     """
     module = parallel_module(
-        extra="declare i32 @sched_yield()\n" + extra,
-        on_start=f"""
-          %seat = atomicrmw add ptr %out, i64 1 seq_cst
+        extra=extra,
+        on_start=f"""{arrival(threads)}
           %seats = getelementptr i64, ptr %out, i64 1
           %mine = getelementptr i64, ptr %seats, i64 %seat
-          br label %wait
-        wait:
-          call i32 @sched_yield()
-          %present = load atomic i64, ptr %out seq_cst, align 8
-          %all = icmp sge i64 %present, {threads}
-          br i1 %all, label %met, label %wait
-        met:
           {then}""",
     )
     out = np.zeros(threads + 1, np.int64)
     NativeCode(module).bind({"count": 1000})((), (out,))
     assert out[0] == threads
     return out[1:].tolist()
+
+
+def thread_ids():
+    return set(map(int, os.listdir("/proc/self/task")))
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.001)
+
+
+def in_child(job):
+    """Runs `job` in a forked child, and gives its exit code, or minus the signal that ended it."""
+    sys.stdout.flush()
+    if (child := os.fork()) == 0:
+        signal.alarm(50)
+        try:
+            job()
+            sys.stdout.flush()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+HAS_MALLINFO = hasattr(ctypes.CDLL(None), "mallinfo2")
 
 
 def run_script(script, **environment):
@@ -98,7 +136,7 @@ def run_script(script, **environment):
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
-        timeout=60,
+        timeout=180,
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.strip()

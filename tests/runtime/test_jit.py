@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.endurance import heap_bytes
 from tcsched.codegen.llvm.target import Target
 from tcsched.errors import BackendError
 from tcsched.runtime import jit
+from tcsched.runtime.machine import host
+from tests.runtime.modules import HAS_MALLINFO, run_script
 
 DOUBLING = """
 define void @f(ptr %p) {
@@ -69,6 +72,74 @@ def test_dropping_a_library_unmaps_its_code():
     assert not is_executable(address)
 
 
+@pytest.mark.skipif(not HAS_MALLINFO, reason="asks glibc")
+def test_dropped_libraries_leave_nothing_and_older_ones_live_on():
+    kept, code = jit.load(returning(7), ["f"]), jit.object_code(returning(8), host().target)
+    before = heap_bytes()
+    for _ in range(320):
+        assert value_of(jit.link(code, ["f"])) == 8
+    assert heap_bytes() - before < 1 << 20 and value_of(kept) == 7
+
+
+def test_an_interrupt_in_any_call_of_llvm_frees_nothing_twice():
+    script = f"""
+        import gc, itertools, sys
+        from llvmlite.binding import ffi
+        from tcsched.runtime import jit
+        from tcsched.runtime.machine import host
+        call, texts = ffi._lib_fn_wrapper.__call__, [{returning(1)!r}, "@g = global i8 0"]
+        def interrupted(function, *arguments):
+            result = call(function, *arguments)
+            # llvmlite itself would free a string twice.
+            if function is not ffi.lib.LLVMPY_DisposeString and next(calls) == last:
+                raise KeyboardInterrupt
+            return result
+        ffi._lib_fn_wrapper.__call__, sys.unraisablehook = interrupted, lambda _: None
+        jit.disk.read = lambda key: None
+        calls, last = itertools.count(), -1
+        jit.linked_object(texts, target := host().target, "f", "h")
+        gc.freeze()
+        for last in range(total := next(calls)):
+            calls = itertools.count()
+            try:
+                jit.linked_object(texts, target, "f", "h")
+            except KeyboardInterrupt as error:
+                error.cycle = error
+            gc.collect()
+        print(total > 30)
+    """
+    assert run_script(script, MALLOC_PERTURB_="165") == "True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls __cxa_atexit")
+def test_exit_waits_for_a_daemon_thread_to_leave_llvm():
+    """The process lingers after LLVM's destructors, as it would in those of other libraries."""
+    script = """
+        import atexit, ctypes, os, threading
+        libc, asked, done = ctypes.CDLL(None), threading.Event(), threading.Event()
+        libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(300_000), None)
+        atexit.register(lambda: (asked.set(), done.wait()))  # runs after tcsched's own
+        from llvmlite.binding import ffi
+        from tcsched.runtime import jit
+        from tcsched.runtime.machine import host
+        body = "".join(f"%v{n + 1} = fdiv double %v{n}, {n}.5 " for n in range(3000))
+        text = f"define double @f(double %v0) {{ {body} ret double %v3000 }}"
+        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        def announced(*arguments, call=emit._cfn):
+            done.set()
+            result = call(*arguments)
+            os.write(1, b"whole")
+            return result
+        emit._cfn = announced
+        jit._llvm()
+        def compile():
+            asked.wait()
+            jit.assembly(text, host().target)
+        threading.Thread(target=compile, daemon=True).start()
+    """
+    assert run_script(script) == "whole"
+
+
 @pytest.mark.parametrize(
     ("target", "register", "additions"),
     [
@@ -99,5 +170,5 @@ def test_objects_are_cached_by_text_and_target(tmp_path, monkeypatch):
     cases = [(DOUBLING, targets[0]), (DOUBLING, targets[1]), (returning(1), targets[0])]
     objects = [jit.object_code(*case) for case in cases]
     assert len(set(objects)) == 3
-    monkeypatch.delattr(jit, "_prepared")
+    monkeypatch.delattr(jit, "_compiled")
     assert [jit.object_code(*case) for case in cases] == objects

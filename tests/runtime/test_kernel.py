@@ -47,7 +47,7 @@ def test_one_compilation_serves_every_size(compiled):
 def test_sizes_are_checked_once_and_the_memo_is_bounded(monkeypatch):
     seen = []
     monkeypatch.setattr(table, "LIMIT", 3)
-    monkeypatch.setattr(tc.LoopNest, "check_sizes", lambda _, sizes: seen.append(sizes[N]))
+    monkeypatch.setattr(tc.LoopNest, "_check_sizes", lambda _, sizes: seen.append(sizes[N]))
     kernel = Kernel(scaling())
     for n in [2, 2, 3, 2, 4, 5, 6, 2]:
         kernel(numbers(2, n), numbers(n))

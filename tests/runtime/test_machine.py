@@ -11,7 +11,7 @@ from tcsched.runtime import machine
 def write(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
+        (root / name).write_bytes(os.fsencode(f"{text}\n"))
 
 
 def test_the_host_is_plausible():
@@ -48,6 +48,9 @@ def test_threads_follow_affinity_and_quota(monkeypatch, quota, threads):
         ("", {}, math.inf),
         ("0::/", {"cpu.max": "max 100000"}, math.inf),
         ("0::/a/b", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "150000 100000"}, 1.5),
+        ("0::/\udcff\x1c", {"cpu.max": "50000 100000"}, 0.5),
+        ("4:cpuacct,cpu:/", {"cpu/cpu.cfs_quota_us": 200, "cpu/cpu.cfs_period_us": 100}, 2),
+        ("1:cpu:/a\n0::/", {"cpu/a/cpu.cfs_quota_us": 70, "cpu/a/cpu.cfs_period_us": 10}, 7),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, math.inf),
         (
             "3:cpuset:/\n2:cpu,cpuacct:/docker/hidden",

@@ -1,3 +1,4 @@
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def with_threads(threads, script):
-    imports = "from tests.runtime.modules import *; import signal, threading, time\nif True:\n"
+    imports = "from tests.runtime.modules import *; import resource, threading\nif True:\n"
     return run_script(imports + script, TCSCHED_NUM_THREADS=str(threads))
 
 
@@ -63,15 +64,8 @@ def test_an_iteration_keeps_its_thread_and_spare_workers_sleep_on():
             hold = f'''%id = call i32 @gettid()
               %place = getelementptr i64, ptr %out, i64 %end
               store i32 %id, ptr %place
-              atomicrmw add ptr %out, i64 1 seq_cst
-              br label %wait
-            wait:
-              call i32 @sched_yield()
-              %present = load atomic i64, ptr %out seq_cst, align 8
-              %all = icmp eq i64 %present, {count}
-              br i1 %all, label %met, label %wait
-            met:'''
-            extra = "declare i32 @gettid() declare i32 @sched_yield()"
+              {arrival(count)}'''
+            extra = "declare i32 @gettid()"
             code = NativeCode(parallel_module(on_range=hold, extra=extra))
             code.bind({"count": count})((), (out,))
             return out[1:].tolist()
@@ -182,6 +176,93 @@ def test_a_child_forked_during_calls_and_compilations_gets_its_own_workers():
     assert with_threads(3, script) == "00000"
 
 
+@linux_only
+def test_idle_workers_take_no_processor_time():
+    script = """
+        others = thread_ids()
+        meeting(4)
+        files = [Path(f"/proc/self/task/{worker}/status") for worker in thread_ids() - others]
+        def states():  # which count each time that a thread leaves a processor
+            lines = [line for file in files for line in file.read_text().splitlines()]
+            return [line for line in lines if "State:" in line or "switches" in line]
+        wait_until(lambda: str(states()).count("sleeping") == 3)
+        time.sleep(0.02)
+        before = states()
+        time.sleep(0.2)
+        print(states() == before)
+    """
+    assert with_threads(4, script) == "True"
+
+
+@linux_only
+def test_a_process_forks_with_none_of_our_threads_and_both_sides_start_new_ones():
+    """From Python 3.12, fork() warns if the process has a second thread."""
+    script = """
+        import warnings
+        warnings.simplefilter("always")
+        others = thread_ids()
+        # This runs after the pool's own hook. A joined thread stays listed for a moment.
+        os.register_at_fork(before=lambda: wait_until(lambda: thread_ids() <= others))
+        for pause in 0, 0.01, 0:
+            meeting(7)
+            time.sleep(pause)
+            print(in_child(lambda: meeting(7)), end="")
+    """
+    assert with_threads(7, script) == "000"
+
+
+@linux_only
+@pytest.mark.parametrize("asked", ["", "3"])
+def test_workers_keep_to_the_mask_of_the_process(asked):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
+    script = f"""
+        from tcsched.runtime import machine
+        machine.cpu_quota = lambda: 99
+        os.sched_setaffinity(0, {cpus})
+        code = NativeCode(RANGES)
+
+        def check(mask):
+            os.sched_setaffinity(0, mask)
+            time.sleep(0.001)
+            assert_covers(code, 100)
+            threads = int({asked!r} or len(mask))
+            wait_until(lambda: len(thread_ids() - others) == threads - 1)
+            assert all(os.sched_getaffinity(x) == set(mask) for x in thread_ids() - others)
+            meeting(threads)
+
+        def pinned():
+            os.sched_setaffinity(0, {cpus[:1]})
+            assert_covers(code, 100)
+
+        others = thread_ids()
+        (first := threading.Thread(target=pinned)).start()
+        first.join()
+        for mask in {cpus}, {cpus[1:]}, {cpus}:
+            check(mask)
+        def child():
+            others.add(os.getpid())
+            check({cpus[:1]})
+        print(in_child(child))
+    """
+    assert with_threads(asked, script) == "0"
+
+
+@linux_only
+@pytest.mark.parametrize("stacks", [0, 2])
+def test_the_pool_makes_do_with_the_threads_that_the_system_gives(stacks):
+    script = f"""
+        code, others = NativeCode(RANGES), thread_ids()
+        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + ({stacks} * 8 + 4 << 20), -1))
+        for count in {COUNTS}:
+            assert_covers(code, count)
+        print(len(thread_ids() - others), in_child(lambda: assert_covers(code, 1000)))
+    """
+    assert with_threads(20, script) == f"{stacks} 0"
+
+
 @pytest.mark.parametrize(
     ("triple", "pause"),
     [
@@ -193,4 +274,4 @@ def test_a_child_forked_during_calls_and_compilations_gets_its_own_workers():
 )
 def test_the_pool_compiles_for_every_platform(triple, pause):
     target = Target(triple, "", "")
-    assert f"\t{pause}" in jit.assembly(pool.source(target), target)
+    assert f"\t{pause}" in jit.assembly(pool.source(target, "stop.ll"), target)

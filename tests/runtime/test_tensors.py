@@ -119,6 +119,22 @@ def test_a_gradient_is_never_lost_silently():
             ADD(x, x, outputs=weight)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_kernel_refuses_traces_and_tangents():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, duals = torch.ones(3), torch.autograd.forward_ad
+    kernel = tc.define("def f(float(N) X) -> (Y) { Y(i) = 2 * X(i) }").compile(x)
+    assert kernel(x).tolist() == [2, 2, 2]
+    for trace in lambda f: torch.jit.trace(f, (x,)), lambda f: make_fx(f)(x):
+        with pytest.raises(tc.ArgumentError, match="'X' is being traced"):
+            trace(lambda a: kernel(a))
+    with pytest.raises(tc.ArgumentError, match=r"torch\.fx\.wrap"):
+        torch.fx.symbolic_trace(lambda a: kernel(a))
+    with duals.dual_level(), pytest.raises(tc.ArgumentError, match="'X' has a tangent"):
+        kernel(duals.make_dual(x, x))
+
+
 def test_overlap_is_checked_on_every_call():
     for _ in thrice:
         x = tensor(40, 40)
@@ -167,8 +183,9 @@ def test_mixed_devices_are_named():
         ADD(torch.ones(2, 2), torch.ones(2, 2, device="meta"))
 
 
-def test_a_result_too_large_for_memory():
-    op = tc.define(f"def f(float x) -> (Y) {{ Y(i,j) = x where i in 0:{10**8}, j in 0:{10**8} }}")
+@pytest.mark.parametrize("n", [10**8, 2 * 10**9])
+def test_a_result_too_large_for_memory(n):
+    op = tc.define(f"def f(float x) -> (Y) {{ Y(i,j) = x where i in 0:{n}, j in 0:{n} }}")
     with pytest.raises(MemoryError, match="'Y'"):
         op(torch.tensor(1.0))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tcsched.codegen.foreign import host_view
+from tcsched.codegen.foreign import host_view, is_instance
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import DType
@@ -27,7 +27,7 @@ def new_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def output_view(value: Any, subject: str) -> Array:
-    array = None if _is_masked(value) else host_view(value, subject)
+    array = None if _is_masked(value) else host_view(value, subject, to_write=True)
     if array is None:
         kinds = "a NumPy array, a tensor, or an array with DLPack or the buffer protocol"
         raise ArgumentError(f"{subject} must be {kinds}, not {type(value).__name__}")
@@ -74,7 +74,7 @@ def unaliased(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
 
 
 def _is_masked(value: Any) -> bool:
-    return type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray)
+    return is_instance(value, "numpy.ma", "MaskedArray")
 
 
 def as_array(value: Any, name: str, dtype: DType) -> Array:
@@ -82,7 +82,7 @@ def as_array(value: Any, name: str, dtype: DType) -> Array:
     wanted = dtype.numpy
     if type(value) is np.ndarray and value.dtype == wanted:
         return value
-    if isinstance(value, np.ndarray) and _is_masked(value):
+    if _is_masked(value):
         raise ArgumentError(f"{name!r} is a masked array; pass its .filled(value) instead")
     if isinstance(value, int) and value.bit_length() > 63:
         value = _huge(value, name, dtype)

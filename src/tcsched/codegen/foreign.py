@@ -15,12 +15,16 @@ SIMULATOR = -1  # the GPU simulator's number as a device
 
 _DLPACK_HOST = (1, 3, 11)  # kDLCPU, and the pinned memory of kDLCUDAHost and kDLROCMHost
 _DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 def is_tensor(value: Any) -> bool:
-    """Whoever has a tensor has imported PyTorch, so this never needs to."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return is_instance(value, "torch", "Tensor")
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Whoever has such a value has imported its module. Another thread may be halfway through."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def device_name(value: Any) -> str:
@@ -30,14 +34,22 @@ def device_name(value: Any) -> str:
     if is_tensor(value):
         return str(value.device)
     if hasattr(type(value), "__dlpack_device__"):
-        kind, number = map(int, value.__dlpack_device__())
+        try:
+            kind, number = map(int, value.__dlpack_device__())
+        except _REFUSALS as error:
+            raise ArgumentError(f"a {type(value).__name__} names no device: {error}") from None
         if kind in _DLPACK_CUDA:
             return "cuda-sim" if number == SIMULATOR else f"cuda:{number}"
         return "cpu" if kind in _DLPACK_HOST else f"DLPack device type {kind}"
+    if is_instance(value, "torch.fx", "Proxy"):  # which has every attribute
+        raise ArgumentError(
+            "torch.fx.symbolic_trace cannot see into an operator; use torch.compile or "
+            "torch.export, or call it in a function marked with torch.fx.wrap"
+        )
     return "cuda" if hasattr(value, "__cuda_array_interface__") else "cpu"
 
 
-def host_view(value: Any, subject: str) -> NDArray[Any] | None:
+def host_view(value: Any, subject: str, *, to_write: bool = False) -> NDArray[Any] | None:
     """A view of the memory of an array of any kind, or None if `value` shares none."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
@@ -49,8 +61,12 @@ def host_view(value: Any, subject: str) -> NDArray[Any] | None:
         return _tensor_view(value, subject)
     if hasattr(type(value), "__dlpack__"):
         try:
-            return np.from_dlpack(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            # Unless it is told not to, an exporter may give a copy, where a result would be lost.
+            return np.from_dlpack(value, copy=False if to_write else None)
+        except _REFUSALS as error:
+            if to_write:
+                message = f"{subject} cannot be written in place through DLPack 1.0: {error}"
+                raise ArgumentError(message) from None
             if hasattr(value, "__array__"):  # the way of bfloat16, which NumPy's DLPack lacks
                 return None
             raise ArgumentError(f"{subject} cannot be read through DLPack: {error}") from None
@@ -72,7 +88,7 @@ class _Exported:
             "version": 3,
             "shape": tuple(tensor.shape),
             "strides": tuple([stride * size for stride in tensor.stride()]),
-            "typestr": f"=u{size}",
+            "typestr": np.dtype(f"u{size}").str,
             "data": (tensor.data_ptr(), False),
         }
 

@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from tcsched.codegen.arguments import Array, as_array
 from tcsched.errors import ArgumentError
-from tcsched.expr.types import DType
+from tcsched.expr.types import FLOAT16, DType
 
 Arrays = tuple[Array, ...]
 Shape = tuple[int, ...]
@@ -26,6 +26,7 @@ DATA_OFFSET = object.__basicsize__
 _ALIGNMENT, _ALIGN_FROM = 64, 64 << 10
 # Python numbers that convert with no overflow, and for floats with at most one rounding.
 _QUIET_RANGES = {dtype: (-(2**53), 2**53) if dtype.is_float else dtype.limits for dtype in DType}
+_QUIET_RANGES[FLOAT16] = (-65504, 65504)
 
 # The types other than ndarray for which a call can be looked up. `tensors` adds its own.
 LAYOUT_OF: dict[type, Callable[[Any], Hashable]] = {int: type, float: type}

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tcsched.codegen.cuda.target import named_gpu
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.target import Target, pinned
-from tcsched.codegen.signature import shape_of
+from tcsched.codegen.sizes import shape_of
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
 from tcsched.runtime.arrays import Arrays, Shape, whole_elements
 from tcsched.runtime.entry import NativeCode, Object, Run
-from tcsched.runtime.lock import COMPILING
+from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.machine import host
 from tcsched.runtime.processors import check_runs_here, machine_for
 from tcsched.runtime.strides import restrided
@@ -74,14 +73,13 @@ class Cpu:
         self._declared = None if named else NativeCode(code)
         self._variants: dict[Hashable, NativeCode] = {}
 
-    @cached_property
+    @compiled_property
     def _module(self) -> abi.Module:
         return self._emit(self._lower())
 
     @property
     def source(self) -> str:
-        with COMPILING:
-            return self._module.text
+        return self._module.text
 
     @property
     def object(self) -> Object:

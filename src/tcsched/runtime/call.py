@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from tcsched.codegen.arguments import Array, may_overlap
-from tcsched.codegen.signature import Signature, shape_of
+from tcsched.codegen.signature import Signature
+from tcsched.codegen.sizes import shape_of
 from tcsched.errors import warn_user
 from tcsched.expr.nodes import Var
 from tcsched.runtime.arrays import Arrays, allocator, as_input, row_major
 from tcsched.runtime.backends import Backend, Cpu
 from tcsched.runtime.entry import Run, spans_of
 from tcsched.runtime.kinds import mark_written, refuse_recorded, wrapper_for
+from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 
 _SEQUENCES = (list, tuple)
@@ -87,7 +88,7 @@ class Call:
         self._strides = [array.strides for array in inputs]
         self._runs_into: dict[Hashable, tuple[Run, bytes]] = {}
 
-    @cached_property
+    @compiled_property
     def run(self) -> Run:
         """It writes row-major outputs, which may need a variant of the code."""
         dense = [

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from contextlib import suppress
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
+def file_state(path: str) -> str:
+    """What differs once a file has been replaced, even by one of the same size and date.
+
+    An installer can set the time of modification, but not that of the last change of status. If
+    that is a whole second, the file system is coarse or an image with fixed times.
+    """
+    status = os.stat(path)
+    state = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    if status.st_ctime_ns % 10**9:
+        return state
+    with open(path, "rb") as file:
+        return f"{state} {hashlib.sha256(file.read()).hexdigest()}"
+
+
 def fingerprint() -> str:
-    """The place, size and time of each file, which is how Python judges its own bytecode."""
     found, folders = [], [_PACKAGE]
     while folders:
         with suppress(OSError), os.scandir(folders.pop()) as entries:  # it is being edited
             for entry in entries:
                 if entry.is_file():
-                    status = entry.stat()
-                    found.append(f"{entry.path} {status.st_size} {status.st_mtime_ns}")
+                    with suppress(OSError):
+                        found.append(file_state(entry.path))
                 elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
                     folders.append(entry.path)
     return "\n".join(sorted(found))

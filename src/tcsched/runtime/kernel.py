@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from operator import is_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ from tcsched.runtime.table import remember
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
     from tcsched.loopnest.nest import LoopNest
+    from tcsched.runtime.cuda.nvrtc import Usage
+    from tcsched.runtime.tensors import TensorCall
 
 _PROFILE_SECONDS, _PROFILE_CALLS = 0.1, 3
 
@@ -37,7 +40,7 @@ class Kernel:
     """
 
     def __init__(self, nest: LoopNest, target: str = "cpu") -> None:
-        self._loops, program = nest.copy(), nest.program
+        self._loops, program = nest.copy(), nest._program
         self._start(Results(Signature.of(program), program.neutral, dict(program.unreset)), target)
         self._compile()
 
@@ -55,7 +58,7 @@ class Kernel:
 
     @property
     def _program(self) -> Program:
-        return self._nest.program
+        return self._nest._program
 
     def _compile(self) -> None:
         from tcsched.loopnest.gpu.axes import bound_loops
@@ -63,13 +66,15 @@ class Kernel:
         nest, target = self._nest, self._target
         if is_cuda(target):
             raise ArgumentError(f"use tc.build(nest, {target!r}) to make a kernel for a GPU")
-        if target != "reference" and (bound := bound_loops(nest.tree)):
+        if target != "reference" and (bound := bound_loops(nest._tree)):
             raise ScheduleError(
                 f"the loop {bound[0].name!r} is bound to a GPU axis, so it cannot run on the CPU; "
                 "pass target='cuda', 'cuda-sim' or 'reference', or use parallel() instead of bind()"
             )
         with COMPILING:
-            self._backend = backend_for(target, nest.lower(), nest.program.accumulated)
+            self._backend = backend_for(
+                target, nest.prepare_for_codegen(), nest._program.accumulated
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._nest, self._target)
@@ -78,6 +83,11 @@ class Kernel:
         inputs = ", ".join(buffer.name for buffer in self._signature.inputs)
         outputs = ", ".join(buffer.name for buffer in self._signature.outputs)
         return f"<Kernel ({inputs}) -> ({outputs}) for {self._target!r}>"
+
+    @property
+    def target(self) -> str:
+        """What the kernel was compiled for, such as "cpu" or "cuda"."""
+        return self._target
 
     @property
     def schedule(self) -> Schedule:
@@ -95,6 +105,16 @@ class Kernel:
         if not self._target.startswith("cpu"):
             raise ArgumentError(f"only a CPU kernel has assembly, and this is for {self._target!r}")
         return jit.assembly(self.source, machine_for(self._target).target)
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of `source`, for a GPU."""
+        raise ArgumentError(f"only a CUDA kernel has PTX, and this is for {self._target!r}")
+
+    @property
+    def report(self) -> tuple[Usage, ...]:
+        """The registers, spills, stack frame and static shared memory of each CUDA kernel."""
+        raise ArgumentError(f"only a CUDA kernel has a report, and this is for {self._target!r}")
 
     def export(self, path: str | os.PathLike[str], name: str | None = None) -> tuple[Path, Path]:
         """Writes `path.h` and `path.o`, or `path.cu` for CUDA, and returns those two paths.
@@ -156,9 +176,10 @@ class Kernel:
         self, inputs: tuple[Any, ...], named: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], Runner]:
         """A runner for inputs like these, and what to give it this time."""
+        refuse_recorded(inputs, self._names, "input")
+        refuse_recorded(named.values(), named, "input")
         arrays, call = self._resolve(inputs, named)
         values = (*inputs, *[named[name] for name in self._names[len(inputs) :]])
-        refuse_recorded(values, self._names, "input")
         given, runner = runner_for(call, values, arrays)
         if not named and all(key := layouts(values)):
             remember(self._runners, key, lambda: runner)
@@ -188,7 +209,7 @@ class Kernel:
 
     def _check_sizes(self, sizes: Mapping[Var, int]) -> None:
         key = frozenset(sizes.items())
-        remember(self._checked_sizes, key, lambda: self._nest.check_sizes(sizes))
+        remember(self._checked_sizes, key, lambda: self._nest._check_sizes(sizes))
 
 
 def runner_for(call: Call, values: Sequence[Any], arrays: Arrays) -> tuple[tuple[Any, ...], Runner]:
@@ -198,10 +219,15 @@ def runner_for(call: Call, values: Sequence[Any], arrays: Arrays) -> tuple[tuple
     """
     if all(map(is_, values, arrays)):
         return arrays, call
-    if any(map(is_tensor, values)):
+    if any(map(is_tensor, values)) and _tensor_call().takes(call, values):
+        pairs = zip(values, arrays, strict=True)
+        return tuple([x if is_tensor(x) else a for x, a in pairs]), _tensor_call()(call, values)
+    return arrays, Converting(call, values)
+
+
+@cache
+def _tensor_call() -> type[TensorCall]:
+    with COMPILING:  # so that fork() waits for the import
         from tcsched.runtime.tensors import TensorCall
 
-        if TensorCall.takes(call, values):
-            pairs = zip(values, arrays, strict=True)
-            return tuple([x if is_tensor(x) else a for x, a in pairs]), TensorCall(call, values)
-    return arrays, Converting(call, values)
+    return TensorCall

@@ -39,15 +39,41 @@ def _as_tensor(array: Array) -> Any:
 
 
 def refuse_recorded(values: Iterable[Any], names: Iterable[str], role: str) -> None:
-    """Refuses a tensor whose gradient would silently be lost. `role` is "input" or "output"."""
+    """Refuses a tensor whose gradient or trace would be wrong. `role` is "input" or "output"."""
     for value, name in zip(values, names, strict=False):
-        if is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+        if not is_tensor(value):
+            continue
+        torch = sys.modules["torch"]
+        if value.requires_grad and torch.is_grad_enabled():
             reason = "a Kernel has no gradient; call the Op"
             if role == "output":
                 reason = "autograd cannot follow outputs=; take the returned result"
             raise ArgumentError(
                 f"{role} {name!r} requires a gradient, but {reason}, or use torch.no_grad()"
             )
+        duals = torch.autograd.forward_ad
+        if duals._current_level >= 0 and duals.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"{role} {name!r} has a tangent, which forward mode would lose")
+        if role == "input" and is_tracing(torch._C):
+            raise ArgumentError(
+                f"input {name!r} is being traced, but a Kernel cannot be; call the Op"
+            )
+
+
+def is_tracing(core: Any) -> bool:
+    """Whether torch.jit or a mode records operators, among which a kernel's run would be missing.
+
+    `core` is `torch._C`. PyTorch's own modes trace; a user's only watch.
+    """
+    if core._len_torch_dispatch_stack():
+        keys = core._TorchDispatchModeKey.__members__.values()
+        if any(core._get_dispatch_mode(key) is not None for key in keys):
+            return True
+    if core._len_torch_function_stack() and core._dispatch_tls_is_dispatch_key_included(
+        core.DispatchKey.PreDispatch
+    ):
+        return True
+    return bool(core._is_tracing())
 
 
 def mark_written(outputs: Iterable[Any]) -> None:

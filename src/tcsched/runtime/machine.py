@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import os
 import sys
@@ -61,9 +62,13 @@ def _arm_has(feature: str) -> bool:
 
 
 def thread_count() -> int:
+    return threads_asked() or math.ceil(min(len(_cpus()), cpu_quota(), MAX_THREADS))
+
+
+def threads_asked() -> int | None:
     text = os.environ.get("TCSCHED_NUM_THREADS", "").strip()
     if not text:
-        return math.ceil(min(len(_cpus()), cpu_quota(), MAX_THREADS))
+        return None
     if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
         raise BackendError(
             f"TCSCHED_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}"
@@ -73,13 +78,13 @@ def thread_count() -> int:
 
 def _cpus() -> list[int]:
     if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(0))
+        return sorted(os.sched_getaffinity(os.getpid()))  # the calling thread may be pinned
     return list(range(os.cpu_count() or 1))
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 
@@ -87,14 +92,16 @@ def _read(path: Path) -> str:
 def cpu_quota(root: Path = Path("/")) -> float:
     """How many CPUs' worth of time the cgroups (v1 or v2) around this process allow."""
     least = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in filter(None, _read(root / "proc/self/cgroup").split("\n")):
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
+        # Some systems mount "cpuacct,cpu" as "cpu,cpuacct", and link "cpu" to that.
+        mounts = {controllers, "cpu"} if controllers else {""}
         group = Path(name.lstrip("/"))
         # Every ancestor limits too, and a container may see its own group as the top one.
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
+        for mount, level in itertools.product(mounts, (group, *group.parents)):
+            folder = root / "sys/fs/cgroup" / mount / level
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             match " ".join(_read(folder / file) for file in files).split():
                 case [quota, period] if quota.isdecimal():

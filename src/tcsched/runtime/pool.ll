@@ -9,14 +9,14 @@
 %Slot = type {
   i32,         ;  0 state: 0 idle, 1 offered, 2 running
   i32,         ;  1 asleep
-  ptr,         ;  2 task
+  ptr,         ;  2 task, or null to end the worker
   ptr,         ;  3 context
   i64,         ;  4 threads in this call
   i64,         ;  5 next iteration of the share
   i64,         ;  6 end of the share
   i64,         ;  7 least chunk
   i64,         ;  8 index
-  [24 x i64],  ;  9 padding
+  [24 x i64],  ;  9 pthread_t, and padding
   [16 x i64],  ; 10 pthread_mutex_t
   [16 x i64]   ; 11 pthread_cond_t
 }
@@ -336,6 +336,11 @@ accept:
   br i1 %accepted, label %serve, label %idle
 serve:
   %task = load ptr, ptr %task.at
+  %dismissed = icmp eq ptr %task, null
+  br i1 %dismissed, label %exit, label %perform
+exit:
+  ret ptr null
+perform:
   %context = load ptr, ptr %context.at
   %threads = load i64, ptr %threads.at
   call void @wake_children(ptr %slots, i64 %threads, i64 %index)
@@ -365,7 +370,6 @@ entry:
   %attributes = alloca [16 x i64]
   %all.signals = alloca [16 x i64]
   %old.signals = alloca [16 x i64]
-  %thread = alloca i64
   %past = getelementptr %Slot, ptr null, i64 %wanted
   %bytes = ptrtoint ptr %past to i64
   %error = call i32 @posix_memalign(ptr @slots, i64 128, i64 %bytes)
@@ -387,6 +391,7 @@ loop:
 create:
   %slot = getelementptr %Slot, ptr %slots, i64 %i
   %index.at = getelementptr %Slot, ptr %slot, i64 0, i32 8
+  %thread = getelementptr %Slot, ptr %slot, i64 0, i32 9
   %mutex = getelementptr %Slot, ptr %slot, i64 0, i32 10
   %condition = getelementptr %Slot, ptr %slot, i64 0, i32 11
   store i64 %i, ptr %index.at

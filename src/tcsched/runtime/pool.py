@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -12,7 +13,7 @@ from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.target import Target
 from tcsched.runtime import jit
 from tcsched.runtime.lock import COMPILING
-from tcsched.runtime.machine import host
+from tcsched.runtime.machine import host, threads_asked
 
 # A longer spin takes cores from other libraries' threads; a shorter one sleeps between calls.
 _SPIN_NS = 100_000
@@ -43,10 +44,11 @@ define internal void @reset_float_mode() nounwind {
 """
 
 
-def source(target: Target) -> str:
-    """The pool's IR for a processor and its operating system."""
+def source(target: Target, *additions: str) -> str:
+    """The pool's IR for a processor and its operating system, with that of some more files."""
     darwin = "apple" in target.triple
-    portable = Template(Path(__file__).with_name("pool.ll").read_text()).substitute(
+    texts = [Path(__file__).with_name(name).read_text() for name in ("pool.ll", *additions)]
+    portable = Template("".join(texts)).substitute(
         spin_ns=_SPIN_NS,
         yield_ns=_YIELD_NS,
         stack_bytes=_STACK_BYTES,
@@ -64,9 +66,16 @@ def symbols() -> dict[str, int]:
 
 @cache
 def _load() -> dict[str, int]:
-    names = [abi.PARALLEL, abi.CLAIM, "tcsched_threads", "tcsched_forget_workers"]
-    library = jit.load(source(host().target), names)
+    threads = host().threads
+    files, parallel, counts = ["stop.ll"], abi.PARALLEL, {"tcsched_threads": threads}
+    if sys.platform == "linux":
+        files, parallel = [*files, "affinity.ll"], "tcsched_parallel_within_mask"
+        counts["tcsched_least_threads"] = threads if threads_asked() else 1
+    stop, forget = "tcsched_stop_idle_workers", "tcsched_forget_workers"
+    library = jit.load(source(host().target, *files), [parallel, abi.CLAIM, stop, forget, *counts])
     library.detach()  # workers are still inside it when the interpreter ends
-    ctypes.c_int64.from_address(library["tcsched_threads"]).value = host().threads
-    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(library["tcsched_forget_workers"]))
-    return {name: library[name] for name in (abi.PARALLEL, abi.CLAIM)}
+    for name, count in counts.items():
+        ctypes.c_int64.from_address(library[name]).value = count
+    hook = ctypes.CFUNCTYPE(None)
+    os.register_at_fork(before=hook(library[stop]), after_in_child=hook(library[forget]))
+    return {abi.PARALLEL: library[parallel], abi.CLAIM: library[abi.CLAIM]}

@@ -60,11 +60,8 @@ def _buffers_from(data: Sequence[Any]) -> tuple[Buffer, ...]:
 
 def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
     """What `StoredKernel` takes, for a kernel of this computer."""
-    from tcsched.bounds.verify import nonlinear_sizes
-
     signature, nest, backend = kernel._signature, kernel._nest, kernel._backend
     assert isinstance(backend, Cpu)
-    trees = {tree for _, trail in nest._history for _, tree in trail} if signature.sizes else ()
     data = {
         "inputs": [*map(_buffer_data, signature.inputs)],
         "outputs": [*map(_buffer_data, signature.outputs)],
@@ -73,7 +70,7 @@ def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
         "neutral": kernel._results.neutral,
         "unreset": kernel._results.unreset,
         "schedule": kernel.schedule.to_json(),
-        "is_proved": not (nest._reads_depend_on_sizes or any(map(nonlinear_sizes, trees))),
+        "is_proved": not nest._unproved_sizes(),
         "object": backend.object[1:],
     }
     return data, backend.object.code
@@ -121,7 +118,7 @@ class StoredKernel(Kernel):
         signature = Signature(inputs, outputs, sizes, fixed, guard if sizes else None)
         self._start(Results(signature, data["neutral"], data["unreset"]), "cpu")
         stored = Object(code, *data["object"])
-        self._backend = Cpu(inputs + outputs, lambda: nest().lower(), stored=stored)
+        self._backend = Cpu(inputs + outputs, lambda: nest().prepare_for_codegen(), stored=stored)
 
     @property
     def _nest(self) -> LoopNest:

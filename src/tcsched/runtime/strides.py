@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tcsched.codegen.signature import index_value, shape_of
+from tcsched.codegen.sizes import index_value, shape_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.runtime.arrays import Shape, row_major, same_addresses
 

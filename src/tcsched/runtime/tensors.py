@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from tcsched.codegen.signature import shape_of
+from tcsched.codegen.sizes import shape_of
 from tcsched.expr.nodes import Buffer
-from tcsched.runtime.arrays import LAYOUT_OF, Shape, as_input
+from tcsched.runtime.arrays import LAYOUT_OF, Shape, as_input, row_major
 from tcsched.runtime.call import Call, Converting
 from tcsched.runtime.entry import Run
 from tcsched.runtime.table import remember
@@ -41,7 +41,7 @@ def _dtype(buffer: Buffer) -> torch.dtype:
 def _allocator(buffer: Buffer, shape: Shape, start: Any) -> Callable[[], torch.Tensor]:
     """PyTorch's own allocator, so that results can be resized and its profiler counts them."""
     dtype = _dtype(buffer)
-    strides = torch.empty(shape, dtype=dtype, device="meta").stride()
+    strides = row_major(tuple([max(extent, 1) for extent in shape]))
     empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
 
     if start is None and 0 < math.prod(shape) < _SMALL:
@@ -50,7 +50,7 @@ def _allocator(buffer: Buffer, shape: Shape, start: Any) -> Callable[[], torch.T
     def allocate() -> torch.Tensor:
         try:
             return empty() if start is None else empty().fill_(start)
-        except RuntimeError:
+        except (RuntimeError, TypeError, ValueError):  # or a stride overflows
             message = f"cannot allocate {buffer.name!r}, {buffer.dtype.label} of shape {shape}"
             raise MemoryError(message) from None
 
