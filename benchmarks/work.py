@@ -10,7 +10,7 @@ from tcsched.expr.types import INDEX
 
 
 def program_of(source, shapes):
-    return tc.define(source).loop_nest(*shapes).program
+    return tc.define(source).loop_nest(*shapes)._program
 
 
 def points(axes):
