@@ -37,7 +37,7 @@ from tcsched.bounds.solver import extremes
 from tcsched.bounds.system import System, convex_cases
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.nodes import Buffer, Expr, structure
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import walk
 
@@ -88,7 +88,7 @@ def infer_bounds(stmt: Stmt) -> list[Access]:
         raise ArgumentError(f"infer_bounds takes a statement, not {type(stmt).__name__}{hint}")
     extents = dict.fromkeys(e for item in walk(stmt) if type(item) is Buffer for e in item.shape)
     sizes = frozenset().union(*[extent.variables for extent in extents])
-    tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=repr))]
+    tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=structure))]
     facts = System().given(all_hold(tests, {}, loose=True))
     speller = Speller({named(SIZE, var): var for var in stmt.variables | sizes}, facts)
     groups: dict[tuple[Buffer, str], dict[_Reach, None]] = {}

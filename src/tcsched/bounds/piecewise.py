@@ -20,14 +20,14 @@ from tcsched.bounds.linear import (
 from tcsched.bounds.solver import Piece
 from tcsched.bounds.system import System, uncovered
 from tcsched.expr import arith
-from tcsched.expr.nodes import Expr, Node, Var
+from tcsched.expr.nodes import Expr, Node, Var, structure
 
 MAX_PIECES = 100
 MAX_SHORTENED = 20  # the search for a short form is cubic in the pieces
 
 
 def _length(expr: Expr) -> tuple[int, int]:
-    return _nodes(expr), len(repr(expr))
+    return _nodes(expr), len(structure(expr))
 
 
 def _nodes(item: Node) -> int:

@@ -12,10 +12,12 @@ MAX_COPIES = 256  # of one statement; each tail can double them
 MAX_HINTS = 64  # on one loop
 MAX_ITERATIONS = 2**62  # which also keeps the coefficients of every index within 64 bits
 MAX_INDEX = 2000  # operations in the subscripts and the guard that the loops give one statement
+MAX_MASKS = 8  # on one index of a statement; each about triples the time of lowering
 MAX_LOCAL = 2**40  # elements, so that the bytes of every thread's copy stay inside 64 bits
 
-# What one unrolled loop writes out, with the unrolled and vector loops inside it.
-MAX_UNROLLED, MAX_UNROLLED_OPERATIONS = 4096, 2**18
+# The statements and operations that one unrolled loop writes out, with the loops inside it. The
+# CPU takes fewer, as LLVM's time grows with the square of a straight run of code.
+MAX_UNROLLED, MAX_UNROLLED_ON_CPU = (4096, 2**18), (1024, 2**16)
 
 # Processor time for one step. The proof of a long program gets more.
 STEP_SECONDS, SECONDS_A_STATEMENT = 1.25, 0.03

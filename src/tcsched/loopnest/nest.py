@@ -38,6 +38,7 @@ from tcsched.loopnest.primitives import (
 from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.proof import prove
 from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step, fault_in
+from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import perform, positional, signature_of
 
 __all__ = ["LoopNest", "perform"]
@@ -210,6 +211,7 @@ class LoopNest:
             raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
         if trail:
             _prove(len(trail), *trail[-1])
+            _check_for_cpu(trail[-1][1])
         self._steps, self._trail, self._earlier = tuple(step for step, _ in trail), trail, {}
         return self
 
@@ -259,11 +261,12 @@ class LoopNest:
         return root, found[name]
 
     def lower(self) -> Function:
-        return lower(self._tree)
+        return self.prepare_for_codegen()
 
     def prepare_for_codegen(self) -> Function:
         """The statements that are compiled: guards have become bounds, and ragged tiles have loops
         of their own. The nest itself does not change."""
+        _check_for_cpu(self._tree)
         return lower(self._tree)
 
 
@@ -283,9 +286,20 @@ def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None 
         raise _refused(number, step, refusal) from None
 
 
+def _check_for_cpu(tree: Tree) -> None:
+    try:
+        check_size_on_cpu(tree)
+    except Refusal as refusal:
+        raise _explained("these loops cannot be compiled.", refusal) from None
+
+
 def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:
     call = f"{step.name}(...)" if fault_in(step) else step
-    lines = [f"step {number}, {call}: refused.", f"  reason:  {refusal.reason}"]
+    return _explained(f"step {number}, {call}: refused.", refusal)
+
+
+def _explained(title: str, refusal: Refusal) -> ScheduleError:
+    lines = [title, f"  reason:  {refusal.reason}"]
     lines += [f"  example: {refusal.example}"] if refusal.example else []
     lines += [f"  fix:     {refusal.fix}"] if refusal.fix else []
     return ScheduleError("\n".join(lines))

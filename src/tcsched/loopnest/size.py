@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Expr, Node, memo
+from tcsched.expr.nodes import Buffer, Call, Expr, Node, memo
 from tcsched.expr.traverse import walk
-from tcsched.expr.tree import Item, Leaf, Loop, Tree, Window
+from tcsched.expr.tree import Item, Leaf, Loop, Tree, Window, loops
 from tcsched.loopnest import limits
 from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.gpu.axes import bound_loops
 from tcsched.loopnest.region import stored_extents
 
 _LANES, _VECTORS = 8, 8  # a vector loop is written out as up to this many vectors of that width
+_CALL = 20  # operations in a function such as exp
 
 
 class _Size(NamedTuple):
@@ -26,6 +28,7 @@ class _Size(NamedTuple):
     copies: Counter[str]
     statements: int
     operations: int
+    unrolls: bool
 
 
 def check_size(tree: Tree) -> None:
@@ -39,6 +42,13 @@ def check_size(tree: Tree) -> None:
                 f"there would be {count} copies of {name!r}; the limit is {limits.MAX_COPIES}.",
                 "use split in place of split_with_tail.",
             )
+
+
+def check_size_on_cpu(tree: Tree) -> None:
+    """For a finished tree: until then, a step may yet bind a loop to a GPU."""
+    if any(size.unrolls for size in map(_size, tree.body)) and not bound_loops(tree):
+        for _, loop in loops(tree.body):
+            _check_unrolled(loop, _size(loop), limits.MAX_UNROLLED_ON_CPU, "the CPU's limit")
 
 
 def check_local(name: str, shape: Iterable[Expr]) -> None:
@@ -67,6 +77,7 @@ def _total(items: Iterable[Item]) -> _Size:
         copies,
         sum(size.statements for size in sizes),
         sum(size.operations for size in sizes),
+        any(size.unrolls for size in sizes),
     )
 
 
@@ -82,7 +93,14 @@ def _leaf_size(leaf: Leaf) -> _Size:
             f"the indices of {name!r} would take more than {limits.MAX_INDEX} operations.",
             "use fewer levels of fuse and split on one loop.",
         )
-    return _Size(0, 1, Counter([name]), 1, indices + _distinct(leaf.stage.value))
+    sums = (arith.terms_of(x)[0] for x in map(arith.slack, leaf.guard) if x is not None)
+    masked = Counter(atom for terms in sums if len(terms) > 1 for atom in terms)
+    if max(masked.values(), default=0) > limits.MAX_MASKS:
+        raise Refusal(
+            f"an index of {name!r} would be under more than {limits.MAX_MASKS} masks.",
+            "split by factors that divide the loops' extents.",
+        )
+    return _Size(0, 1, Counter([name]), 1, _operations(leaf.stage.value), False)
 
 
 def _loop_size(loop: Loop) -> _Size:
@@ -97,21 +115,32 @@ def _loop_size(loop: Loop) -> _Size:
         raise Refusal(f"{name!r} would have more than {limits.MAX_HINTS} prefetches.")
     _check_windows(loop.windows)
     times = {"unrolled": count, "vector": min(-(-count // _LANES), _VECTORS)}.get(loop.kind, 1)
-    statements = times * (inner.statements + len(loop.prefetches))
-    operations = times * inner.operations
-    unrolls = loop.kind == "unrolled" or inner.statements > inner.copies.total()
-    for found, limit, what in (
-        (statements, limits.MAX_UNROLLED, "statements"),
-        (operations, limits.MAX_UNROLLED_OPERATIONS, "operations"),
-    ):
-        if unrolls and times > 1 and found > limit:
+    statements = times * (inner.statements + len(loop.prefetches) + (loop.kind == "serial"))
+    unrolls = loop.kind == "unrolled" or inner.unrolls
+    size = _Size(
+        inner.depth + 1,
+        count * inner.iterations,
+        inner.copies,
+        statements,
+        times * inner.operations,
+        unrolls,
+    )
+    _check_unrolled(loop, size, limits.MAX_UNROLLED, "the limit")
+    return size
+
+
+def _check_unrolled(loop: Loop, size: _Size, most: tuple[int, int], subject: str) -> None:
+    if not size.unrolls or loop.kind not in ("unrolled", "vector"):
+        return
+    counts = {"statements": size.statements, "operations": size.operations}
+    for (what, count), limit in zip(counts.items(), most, strict=True):
+        if count > limit:
             raise Refusal(
-                f"writing out {name!r} gives {found} {what}; the limit is {limit}.",
-                f"split it, and unroll '{name}_inner'."
+                f"writing out {loop.name!r} gives {count} {what}; {subject} is {limit}.",
+                f"split it, and unroll '{loop.name}_inner'."
                 if loop.kind == "unrolled"
                 else "unroll less inside it.",
             )
-    return _Size(inner.depth + 1, count * inner.iterations, inner.copies, statements, operations)
 
 
 @memo
@@ -121,5 +150,6 @@ def _spelt_out(index: Node) -> int:
 
 
 @memo
-def _distinct(value: Node) -> int:
-    return sum(1 for item in walk(value) if type(item) is not Buffer and item.children())
+def _operations(value: Node) -> int:
+    nodes = (item for item in walk(value) if type(item) is not Buffer and item.children())
+    return sum(_CALL if type(item) is Call else 1 for item in nodes)

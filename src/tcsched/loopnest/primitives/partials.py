@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Expr, Load, Var
+from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
@@ -112,7 +112,7 @@ class Walk:
         values: dict[Var, Expr] = dict(zip((axis.var for axis in spatial), left, strict=True))
         for axis, index in zip(old.reduction_axes, self.point, strict=True):
             values[axis.var] = substitute(index, of_loop)
-        condition = [substitute(g, of_loop) for g in sorted(self.guard, key=repr)]
+        condition = [substitute(g, of_loop) for g in sorted(self.guard, key=structure)]
         condition += [substitute(c, values) for c in old.condition]
         axes = [replace(axis, var=var) for axis, var in zip(spatial, left, strict=True)]
         axes += [Axis(v, arith.ZERO, n) for v, (_, n) in zip(right, self.loops, strict=True)]
