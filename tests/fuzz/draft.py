@@ -10,7 +10,7 @@ from tests.fuzz import interpreter, values
 from tests.fuzz.dtypes import FLOATS, INTEGERS, NUMPY, Refused, Unclear
 from tests.fuzz.expressions import OutOfRange, Scope, Tensor
 from tests.fuzz.ranges import Unresolved
-from tests.fuzz.tree import Declaration, Extent, Name, Number, Read, apply
+from tests.fuzz.tree import Declaration, Extent, Name, Number, Read, apply, literal
 
 TYPES = [*NUMPY, *["float"] * 9, "double", "double", "int32", "int32", "int8", "uint8"]
 SMALL = [
@@ -199,7 +199,3 @@ class Draft:
     def fresh(self, axes, below=None):
         name = self.new_input([extent for _, extent in axes], below)
         return Read(name, tuple(Name(index) for index, _ in axes))
-
-
-def literal(number):
-    return Number(number) if number >= 0 else apply("neg", -number)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tests.fuzz import dtypes
+from tests.fuzz.axes import Axes
 from tests.fuzz.draft import TYPES, Draft
-from tests.fuzz.formulas import Axes, Formula, chain
+from tests.fuzz.formulas import Formula
 from tests.fuzz.text import text_of
 from tests.fuzz.tree import (
     Declaration,
@@ -18,6 +19,7 @@ from tests.fuzz.tree import (
     Read,
     Statement,
     apply,
+    chain,
     names,
     swap,
     walk,
@@ -25,7 +27,7 @@ from tests.fuzz.tree import (
 
 PLAIN = ["same"] * 5 + ["reduce"] * 2
 ODD = ["fixed", "reverse", "stride", "repeat", "stencil", "wrap", "clamp", "fold", "gather"]
-ODD += ["gather", "computed", "window", "padded", "shifted"]
+ODD += ["gather", "computed", "window", "padded", "shifted", "masked", "tangled", "tangled"]
 FOLDS = ["+"] * 5 + ["*", "min", "max", "max"]
 
 

@@ -134,7 +134,10 @@ class Run:
 
     def _check_warnings(self, messages):
         unset = [x for x in messages if "has no value before its first" in x]
-        assert messages == unset, f"warnings: {messages}"
+        # The documents allow this where a range has no formula, and do not say when that is.
+        static = [x for x in messages if self.case.dynamic and "in spite of dynamic=" in x]
+        self.counts["compiled for each size in spite of dynamic=", "runs"] += bool(static)
+        assert set(messages) == {*unset, *static}, f"warnings: {messages}"
         named = {x for x in self.case.unset if f"'{x}'" in " ".join(unset)}
         assert named == set(self.case.unset) and len(set(unset)) <= len(named), f"warned: {unset}"
 

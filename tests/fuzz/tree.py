@@ -88,6 +88,14 @@ def apply(op, *args):
     return Apply(op, tuple(Number(x) if isinstance(x, int | float) else x for x in args))
 
 
+def literal(number):
+    return Number(number) if number >= 0 else apply("neg", -number)
+
+
+def chain(op, terms):
+    return terms[0] if len(terms) == 1 else apply(op, chain(op, terms[:-1]), terms[-1])
+
+
 def walk(node, into_reads=True):
     yield node
     if isinstance(node, Apply) or (into_reads and isinstance(node, Read)):
