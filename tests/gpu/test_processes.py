@@ -1,5 +1,6 @@
 """Threads, fork, memory and exit, on a real GPU."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.runtime.cuda.arrays import to_device
 from tests.gpu.processes import run_script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
@@ -67,6 +69,32 @@ def test_many_threads_start_cuda_compile_and_call_at_once():
     with ThreadPoolExecutor(12) as pool:
         list(pool.map(work, range(12)))
     """)
+
+
+def test_unloading_spares_graphs_captures_and_work_in_flight(torch, monkeypatch):
+    monkeypatch.setattr("tcsched.runtime.cuda.hardware.MAX_UNUSED", 1)
+    x = torch.arange(64.0, device="cuda")
+
+    def plus(n):
+        return tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = X(i) + {n} }}")
+
+    first, dropped, results = plus(0.5), to_device(np.ones(9)), []
+    first(x)
+    for n in range(4):
+        torch.cuda._sleep(500_000_000)
+        results.append(plus(n)(x))
+        gc.collect()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = first(x)
+        del dropped
+        z = plus(0.25)(y)  # which unloads the last of the others
+    del first
+    for n in range(4, 7):
+        gc.collect()
+        results.append(plus(n)(x))
+    graph.replay()
+    assert torch.equal(z, x + 0.75)
+    assert all(torch.equal(result, x + n) for n, result in enumerate(results))
 
 
 def test_threads_compile_while_another_captures_a_graph(torch):

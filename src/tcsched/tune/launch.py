@@ -37,9 +37,9 @@ def launch(
     reporter: Callable[[Settings], Progress] = Progress,
 ) -> tuple[Schedule, bool]:
     harness = harness_for(target, settings.gpus)
-    sizes, kept = bind(nest.program, arrays)
+    sizes, kept = bind(nest._program, arrays)
     with COMPILING:
-        nest.check_sizes({var: sizes[var] for var in nest.program.sizes})
+        nest._check_sizes({var: sizes[var] for var in nest._program.sizes})
     interrupted = False
     with ExitStack() as stack:
         progress = stack.enter_context(closing(reporter(settings)))
@@ -54,10 +54,10 @@ def launch(
         if seed is not None:
             with COMPILING:
                 fitted(nest, seed, hardware)  # refuses a schedule for another program
-        problem = problem_of(nest.program, hardware, sizes, nest.schedule, target == "cuda-sim")
+        problem = problem_of(nest._program, hardware, sizes, nest.schedule, target == "cuda-sim")
         work = {
             stage.name: math.prod(max(index_value(axis.extent, sizes), 0) for axis in stage.axes)
-            for stage in nest.program.stages
+            for stage in nest._program.stages
         }
         run = Run(problem, settings, strategy_for(settings, work), progress, start)
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)

@@ -254,7 +254,7 @@ def test_the_simulator_catches_each_barrier_removed_from_an_emitted_kernel():
     nest.bind("C.m_inner", "threadIdx.y").bind("C.n_inner", "threadIdx.x")
     nest.cache_write("C", "C.n_outer").cache_read("A", "C.k_outer")
     nest.bind("A_cache.m", "threadIdx.y").bind("A_cache.k", "threadIdx.x")
-    module = emit(nest.tree, SM90)
+    module = emit(nest._tree, SM90)
     (step,) = module.steps
     arrays = [{"A": a, "B": b, "C": ones(16, 16)}[name] for name in step.buffers]
 

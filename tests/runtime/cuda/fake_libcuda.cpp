@@ -12,11 +12,15 @@
 
 typedef long long word;
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
-struct Function { std::string name; word context; int most_shared; };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906, LEGACY = 1, RELAXED = 2 };
+struct Module { word context; bool loaded, running; };
+struct Function { std::string name; Module* module; int most_shared; };
 struct Block { size_t size; word context; };
 
 static thread_local std::vector<word> contexts;  // context 100 + n is the primary one of device n
 static thread_local word capturing, captured;
+static thread_local int mode, capture_mode;
+static std::vector<Module*> running;
 static std::map<word, Block> blocks;
 static std::recursive_mutex lock;
 static float now;  // in milliseconds: each launch takes 0.05
@@ -39,6 +43,7 @@ static word owner(word address) {
 #define ENTER std::lock_guard<std::recursive_mutex> guard(lock); \
   if (!current()) return INVALID_CONTEXT; \
   if (fault) return fault
+#define UNSAFE if (capturing && capture_mode != RELAXED && mode != RELAXED) return CAPTURE_UNSUPPORTED
 
 extern "C" {
 int cuGetProcAddress_v2(const char* name, void** found, int, word, void*) {
@@ -85,13 +90,21 @@ int cuCtxPopCurrent_v2(word* context) {
 int cuCtxGetCurrent(word* context) { *context = current(); return 0; }
 int cuCtxGetDevice(int* device) { *device = current() % 100; return current() ? 0 : INVALID_CONTEXT; }
 
-int cuModuleLoadData(word* module, const char* image) {
+int cuModuleLoadData(Module** module, const char* image) {
   ENTER;
-  *module = current();
+  UNSAFE;
+  *module = new Module{current(), true, false};
   return memcmp(image, "\177ELF", 4) ? INVALID_VALUE : 0;
 }
-int cuModuleLoadDataEx(word* module, const char* image) { return cuModuleLoadData(module, image); }
-int cuModuleGetFunction(Function** function, word module, const char* name) {
+int cuModuleLoadDataEx(Module** module, const char* image) { return cuModuleLoadData(module, image); }
+int cuModuleUnload(Module* module) {
+  ENTER;
+  UNSAFE;
+  note(module->running || !module->loaded || module->context != current() ? "bad unload" : "unload");
+  module->loaded = false;
+  return 0;
+}
+int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   ENTER;
   *function = new Function{name, module, 49152};
   return 0;
@@ -107,7 +120,8 @@ int cuFuncSetBlockShape() { return 0; }
 int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned u, unsigned v,
                    unsigned w, unsigned shared, word stream, word** pointers, void** extra) {
   ENTER;
-  if (function->context != current()) return INVALID_CONTEXT;
+  if (function->module->context != current()) return INVALID_CONTEXT;
+  if (!function->module->loaded) return INVALID_VALUE;
   if ((int)shared > function->most_shared) return INVALID_VALUE;
   if (capturing && stream == capturing) return ++captured, 0;
   auto argument = [&](int n) { return pointers ? *pointers[n] : ((word*)extra[1])[n]; };
@@ -115,6 +129,8 @@ int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsig
   note("launch %s %u,%u,%u %u,%u,%u shared=%u stream=%lld context=%lld", function->name.c_str(), x,
        y, z, u, v, w, shared, stream, current());
   now += 0.05f;
+  function->module->running = true;
+  running.push_back(function->module);
   if (function->name == "crash" || owner(argument(0)) != current()) {
     fault = ILLEGAL_ADDRESS;
   } else if (function->name == "fill") {
@@ -140,7 +156,7 @@ int cuMemFree_v2(word address) {
   return blocks.erase(address) ? 0 : INVALID_VALUE;
 }
 int cuMemAllocAsync(word* address, size_t size, word) { return cuMemAlloc_v2(address, size); }
-int cuMemFreeAsync(word address, word) { return cuMemFree_v2(address); }
+int cuMemFreeAsync(word address, word) { UNSAFE; return cuMemFree_v2(address); }
 int cuPointerGetAttribute(int* value, int attribute, word address) {
   ENTER;
   *value = owner(address) % 100;
@@ -159,12 +175,27 @@ int cuMemcpyHtoDAsync_v2(word to, word from, size_t size) { return copy(to, from
 int cuMemcpyDtoHAsync_v2(word to, word from, size_t size) { return copy(to, from, size, 0, 1); }
 int cuMemcpyDtoDAsync_v2(word to, word from, size_t size) { return copy(to, from, size, 1, 1); }
 
-int cuStreamCreate(word* stream, unsigned) { ENTER; *stream = 77; return 0; }
+static int finish() {
+  for (Module* module : running) module->running = false;
+  running.clear();
+  return 0;
+}
+int cuThreadExchangeStreamCaptureMode(int* other) { std::swap(mode, *other); return 0; }
+// Stream 78 is a blocking one.
+int cuStreamCreate(word* stream, unsigned flags) { ENTER; *stream = flags ? 77 : 78; return 0; }
 int cuStreamDestroy_v2(word) { ENTER; return 0; }
-int cuStreamSynchronize(word stream) { ENTER; note("wait %lld", stream); return 0; }
+int cuStreamSynchronize(word stream) { ENTER; UNSAFE; note("wait %lld", stream); return finish(); }
 int cuStreamWaitEvent(word stream, float*, unsigned) { ENTER; note("follow %lld", stream); return 0; }
-int cuStreamIsCapturing(word stream, int* status) { ENTER; *status = stream && stream == capturing; return 0; }
-int cuStreamBeginCapture_v2(word stream, int) { ENTER; capturing = stream; captured = 0; return 0; }
+int cuStreamIsCapturing(word stream, int* status) {
+  ENTER;
+  *status = stream && stream == capturing;
+  return stream <= LEGACY && capturing == 78 ? CAPTURE_IMPLICIT : 0;
+}
+int cuStreamBeginCapture_v2(word stream, int how) {
+  ENTER;
+  capturing = stream, capture_mode = how, captured = 0;
+  return 0;
+}
 int cuStreamEndCapture(word, word* graph) { ENTER; capturing = 0; *graph = captured + 1; return 0; }
 int cuGraphInstantiateWithFlags(word* ready, word graph, word) { ENTER; *ready = graph; return 0; }
 int cuGraphLaunch(word ready, word) { ENTER; now += 0.05f * (ready - 1); return 0; }
@@ -173,6 +204,6 @@ int cuGraphExecDestroy(word) { ENTER; return 0; }
 int cuEventCreate(float** event, unsigned) { ENTER; *event = new float; return 0; }
 int cuEventDestroy_v2(float* event) { ENTER; delete event; return 0; }
 int cuEventRecord(float* event, word stream) { ENTER; note("record %lld", stream); *event = now; return 0; }
-int cuEventSynchronize(float*) { ENTER; return 0; }
+int cuEventSynchronize(float*) { ENTER; return finish(); }
 int cuEventElapsedTime_v2(float* time, float* start, float* end) { ENTER; *time = *end - *start; return 0; }
 }

@@ -133,8 +133,9 @@ def test_a_driver_runs_times_and_fails(run, library):
     """
     log = run(script, library)
     assert not any(line.startswith("retain") for line in log[: log.index("made")])
-    assert "launch twice 2,3,1 4,1,1 shared=0 stream=0 context=101" in section(log, "other")
-    assert "launch twice 1,1,1 1,1,1 shared=100000 stream=0 context=100" in log
+    stream = f"stream={int(library == 'bindings')}"  # two names of the default stream
+    assert f"launch twice 2,3,1 4,1,1 shared=0 {stream} context=101" in section(log, "other")
+    assert f"launch twice 1,1,1 1,1,1 shared=100000 {stream} context=100" in log
     before = log[: log.index("freed")]
     assert before.count("allocate") == before.count("free")
 
@@ -160,9 +161,60 @@ def test_bindings_follow_the_callers_device_and_streams(run):
     with pytest.raises(tc.BackendError, match="is for 'cuda:sm_90', but GPU 1 is sm_80"):
         CudaKernel(kernel._nest, "cuda:sm_90", kernel._injection)(own)
     """
-    launch = "launch twice 2,3,1 4,1,1 shared=0 stream=0 context=101"
-    calls = ["allocate", "record 5", "follow 0", launch, "record 0", "follow 5"]
+    launch = "launch twice 2,3,1 4,1,1 shared=0 stream=1 context=101"
+    calls = ["allocate", "record 5", "follow 1", launch, "record 1", "follow 5"]
     assert section(run(script), "foreign") == calls
+
+
+UNLOADING = """
+    from tcsched.runtime.cuda import hardware
+    hardware.MAX_UNUSED = 2
+    y, driver = to_device(x), devices.driver_for(0)
+    def used_once(name):
+        kernel = injected(name)
+        assert (kernel(y).get() == 2 * x).all() and kernel.profile(y)
+        kernel(y)  # which is still running when it is dropped
+        del kernel
+        gc.collect()
+"""
+
+
+@pytest.mark.parametrize("library", ["bindings", "pycuda"])
+def test_code_is_unloaded_once_it_is_neither_used_nor_running(run, library):
+    script = """
+    held = injected("held")
+    held(y)
+    for name in "abcab":
+        used_once(name)
+    assert (held(y).get() == 2 * x).all()
+    os._exit(0)
+    """
+    log = run(UNLOADING + script, library)
+    assert [line for line in log if "unload" in line] == ["unload"] * 4
+
+
+def test_graphs_keep_their_code_and_no_capture_is_spoilt(run):
+    script = """
+    from cuda.bindings import driver as cu
+    cu.cuCtxPushCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
+    def load(name):
+        return driver.load(injected(name).source).launcher(name, 2, 0)
+    for flags in (0, 1):  # a blocking stream, and then one that leaves the default stream usable
+        stream, dropped = cu.cuStreamCreate(flags)[1], to_device(x)
+        cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        print("capture", flags)
+        load("held")((1, 1, 1), (1, 1, 1), int(stream), [y.address, y.address])
+        for name in "abc":
+            load(name)
+        if flags:
+            del dropped
+        print("end")
+        cu.cuStreamEndCapture(stream)
+    """
+    log = run(UNLOADING + script)
+    assert section(log, "capture 0") == []
+    unloads = ["wait 1", "unload", "unload"]
+    assert section(log, "capture 1") == [*unloads, "unload", *unloads, "free"]
 
 
 def test_compiling_does_not_start_the_driver(run):

@@ -49,7 +49,7 @@ def run(source, inputs, target, given=None, gpu=None):
 
 def launches(source, *shapes):
     nest = nest_for(tc.define(source).loop_nest(*shapes), H100, Decisions())
-    return emit(nest.tree, H100).steps
+    return emit(nest._tree, H100).steps
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_a_softmax_of_any_width_is_one_kernel(gpu_target):
     }"""
     plain, gpu = tc.define(source, dynamic=("M", "N")).loop_nest((64, 1000)), named_gpu("sm_75")
     nest = nest_for(plain, gpu, Decisions())
-    assert len(nest.tree.body) == 1
+    assert len(nest._tree.body) == 1
     kernel = tc.build(nest, gpu_target)
     for width in (0, 1, 259):
         x = numbers(3, width)
@@ -213,7 +213,7 @@ def test_the_plainest_schedule(gpu_target):
     np.testing.assert_allclose(
         tc.build(nest, gpu_target)(x), expected / expected.sum(1)[:, None], 1e-4
     )
-    assert len(emit(nest.tree, H100).steps) == 4
+    assert len(emit(nest._tree, H100).steps) == 4
 
 
 def test_decisions_rebuild_a_schedule_and_move_to_another_size(gpu_target):

@@ -16,11 +16,13 @@ import numpy as np
 
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
-from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Hardware, read_gpu
+from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Hardware, Loaded, read_gpu
 
 cu: Any = import_module("cuda.bindings.driver")
 
 _MAX_PARAMETERS = 4096  # a kernel has at most 32764 bytes of them
+# CU_STREAM_LEGACY. A setting of cuda-bindings can make 0 mean a stream of the calling thread.
+_DEFAULT = 1
 _RUINED = "a kernel has faulted, and CUDA is unusable until this process is started again"
 _ADVICE = {
     "NOT_INITIALIZED": FORKED,
@@ -44,7 +46,9 @@ def _call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def _failure(action: str, status: Any) -> BackendError:
+def _failure(action: str, status: Any) -> Exception:
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return MemoryError(f"the GPU has too little memory for {action}")
     advice = _ADVICE.get(status.name.removeprefix("CUDA_ERROR_"))
     return BackendError(f"{action} failed with {status.name}" + (f"; {advice}" if advice else ""))
 
@@ -70,20 +74,19 @@ class _Arguments(threading.local):
         words = np.zeros(_MAX_PARAMETERS, np.int64)
         self._pointers = words.ctypes.data + 8 * np.arange(_MAX_PARAMETERS, dtype=np.int64)
         self.block = words.data, self._pointers.ctypes.data
+        self.timed: Stream = 0  # where this thread records a graph that it will destroy itself
 
 
 _arguments = _Arguments()
-
-
-class _Allocation:
-    def __init__(self, address: int) -> None:
-        self.address = address
 
 
 class Bindings(Hardware):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._device = _call("cuDeviceGet", index)
+        # Code that has been launched on a stream of the user's. A graph may have captured it, and
+        # nothing can wait for that stream later: it may be destroyed, or be capturing.
+        self._kept: set[Loaded] = set()
         name = _call("cuDeviceGetName", 256, self._device).partition(b"\0")[0]
         self.gpu = read_gpu(self._attribute, name.decode(errors="replace"))
 
@@ -108,22 +111,47 @@ class Bindings(Hardware):
         with self._current():
             return _call(function, *arguments)
 
-    def load_cubin(self, cubin: bytes) -> Any:
-        return self._do("cuModuleLoadData", cubin)
+    def _beside_captures(self, function: str, *arguments: Any) -> Any:
+        """For what no graph depends on. CUDA would otherwise fail any capture that is under way."""
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._current():
+            mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+            try:
+                return _call(function, *arguments)
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
 
-    def launcher(self, module: Any, name: str, parameters: int, shared: int, most: int) -> Launcher:
-        function = self._do("cuModuleGetFunction", module, name.encode())
+    def load_cubin(self, cubin: bytes) -> Any:
+        return self._beside_captures("cuModuleLoadData", cubin)
+
+    def unload(self, modules: list[Any]) -> None:
+        count = len(modules)
+        with self._current():
+            if cu.cuStreamIsCapturing(_DEFAULT)[0]:
+                return  # a blocking stream is capturing, and waiting would spoil its graph
+        self._beside_captures("cuStreamSynchronize", _DEFAULT)
+        for _ in range(count):
+            self._beside_captures("cuModuleUnload", modules.pop(0))
+
+    def launcher(
+        self, code: Loaded, name: str, parameters: int, shared: int, most: int
+    ) -> Launcher:
+        function = self._beside_captures("cuModuleGetFunction", code.module, name.encode())
         if most:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._do("cuFuncSetAttribute", function, limit, most)
         pack = struct.Struct(f"{parameters}q").pack_into
         context, push, pop = self._context, cu.cuCtxPushCurrent, cu.cuCtxPopCurrent
-        start = cu.cuLaunchKernel
+        start, kept = cu.cuLaunchKernel, self._kept
 
         def launch(grid: Dim3, block: Dim3, stream: Stream, arguments: Sequence[int]) -> None:
             words, pointers = _arguments.block
             pack(words, 0, *arguments)
             (x, y, z), (u, v, w) = grid, block
+            if not stream:
+                stream = _DEFAULT
+            elif code not in kept and stream != _arguments.timed:
+                kept.add(code)
             (status,) = push(context)
             if not status:
                 try:
@@ -135,20 +163,18 @@ class Bindings(Hardware):
 
         return launch
 
-    def allocate(self, size: int, stream: Stream) -> _Allocation:
+    def allocate(self, size: int, stream: Stream) -> Allocation:
         with self._current():
-            status, pointer = cu.cuMemAllocAsync(size, stream)
-        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryError(f"the GPU cannot allocate {size} bytes")
+            status, pointer = cu.cuMemAllocAsync(size, stream or _DEFAULT)
         if status:
-            raise _failure("cuMemAllocAsync", status)
-        memory = _Allocation(int(pointer))
+            raise _failure(f"allocating {size} bytes", status)
+        memory = Allocation(int(pointer))
         weakref.finalize(memory, self._free, memory.address, stream).atexit = False
         return memory
 
     def _free(self, address: int, stream: Stream) -> None:
         with suppress(BackendError):  # the context is ruined, or belongs to a parent process
-            self._do("cuMemFreeAsync", address, stream)
+            self._beside_captures("cuMemFreeAsync", address, stream or _DEFAULT)
 
     def device_at(self, address: int) -> int | None:
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -159,27 +185,27 @@ class Bindings(Hardware):
         return int(index) if not status and index < device_count() else None
 
     def upload(self, target: int, host: int, size: int, stream: Stream) -> None:
-        self._do("cuMemcpyHtoDAsync", target, host, size, stream)
+        self._do("cuMemcpyHtoDAsync", target, host, size, stream or _DEFAULT)
         self.wait(stream)  # page-locked memory is read only when the copy runs
 
     def download(self, host: int, source: int, size: int, stream: Stream) -> None:
-        self._do("cuMemcpyDtoHAsync", host, source, size, stream)
+        self._do("cuMemcpyDtoHAsync", host, source, size, stream or _DEFAULT)
         self.wait(stream)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
-        self._do("cuMemcpyDtoDAsync", target, source, size, stream)
+        self._do("cuMemcpyDtoDAsync", target, source, size, stream or _DEFAULT)
 
     def order(self, first: Stream, then: Stream) -> None:
         with self._current(), ExitStack() as made:
             event = _event(made, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            _call("cuEventRecord", event, first)
-            _call("cuStreamWaitEvent", then, event, 0)
+            _call("cuEventRecord", event, first or _DEFAULT)
+            _call("cuStreamWaitEvent", then or _DEFAULT, event, 0)
 
     def wait(self, stream: Stream) -> None:
-        self._do("cuStreamSynchronize", stream)
+        self._do("cuStreamSynchronize", stream or _DEFAULT)
 
     def is_capturing(self, stream: Stream) -> bool:
-        return bool(self._do("cuStreamIsCapturing", stream))
+        return bool(self._do("cuStreamIsCapturing", stream or _DEFAULT))
 
     def time_batches(
         self, run: Callable[[Stream], None], stream: Stream, calls: int, count: int
@@ -190,8 +216,8 @@ class Bindings(Hardware):
             made.callback(cu.cuGraphExecDestroy, batch)
             events = [_event(made, cu.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(count + 1)]
             for event in events:
-                _call("cuGraphLaunch", batch, stream)
-                _call("cuEventRecord", event, stream)
+                _call("cuGraphLaunch", batch, stream or _DEFAULT)
+                _call("cuEventRecord", event, stream or _DEFAULT)
             _call("cuEventSynchronize", events[-1])
             return [_call("cuEventElapsedTime", *pair) / 1e3 for pair in pairwise(events)]
 
@@ -208,9 +234,11 @@ def _capture(made: ExitStack, run: Callable[[Stream], None], calls: int) -> Any:
     made.callback(cu.cuStreamDestroy, stream)
     _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
+        _arguments.timed = int(stream)
         for _ in range(calls):
             run(int(stream))
     finally:
+        _arguments.timed = 0
         status, graph = cu.cuStreamEndCapture(stream)
         if not status:
             made.callback(cu.cuGraphDestroy, graph)

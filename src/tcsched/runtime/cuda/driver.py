@@ -37,7 +37,8 @@ class Code(Protocol):
 
 
 class Driver(Protocol):
-    """One device. Any thread may call any method, and a failure is a BackendError.
+    """One device. Any thread may call any method, and a failure is a BackendError,
+    or a MemoryError.
 
     Work runs in the order in which it was queued on its stream. Sizes are bytes, and never 0.
     """

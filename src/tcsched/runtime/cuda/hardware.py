@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ FORKED = (
 
 _BATCH_SECONDS, _MAX_CALLS = 1e-3, 100
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 15
+MAX_UNUSED = 64  # modules that are unloaded together, since that waits for the device
 
 # The driver's own memset stops at 4-byte elements.
 _FILL = """
@@ -51,23 +53,35 @@ def read_gpu(attribute: Callable[[str], int], name: str) -> Gpu:
     )
 
 
+class Allocation:
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+
 class Hardware(ABC):
-    """Code is never unloaded, since a graph that the user has captured may still launch it."""
+    """Code that no launcher refers to is unloaded by a later `load`.
+
+    The collector only lists it, since it may run at any time, such as in the middle of a capture.
+    """
 
     gpu: Gpu
 
     def __init__(self) -> None:
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded = weakref.WeakValueDictionary[str, Loaded]()
+        self._unused: list[Any] = []
         self._fill: Launcher | None = None
 
     def load(self, text: str) -> Loaded:
         name = key(text)
         with COMPILING:
-            if name not in self._loaded:
+            if (code := self._loaded.get(name)) is None:
+                if len(self._unused) >= MAX_UNUSED:
+                    self.unload(self._unused)
                 compiled = compile_cuda(text, self.gpu.architecture)
                 module = self.load_cubin(compiled.cubin)
-                self._loaded[name] = Loaded(self, module, compiled.parameters())
-            return self._loaded[name]
+                code = self._loaded[name] = Loaded(self, module, compiled.parameters())
+                weakref.finalize(code, self._unused.append, module).atexit = False
+            return code
 
     def fill(self, target: int, element: bytes, count: int, stream: Stream) -> None:
         if self._fill is None:
@@ -93,8 +107,17 @@ class Hardware(ABC):
     def load_cubin(self, cubin: bytes) -> Any: ...
 
     @abstractmethod
-    def launcher(self, module: Any, name: str, parameters: int, shared: int, most: int) -> Launcher:
-        """Each launch gets `shared` bytes of dynamic shared memory, and the kernel up to `most`."""
+    def unload(self, modules: list[Any]) -> None:
+        """Takes out of the list, which may grow meanwhile, those that it can safely unload."""
+
+    @abstractmethod
+    def launcher(
+        self, code: Loaded, name: str, parameters: int, shared: int, most: int
+    ) -> Launcher:
+        """Each launch gets `shared` bytes of dynamic shared memory, and the kernel up to `most`.
+
+        The launcher must refer to `code`, which keeps it loaded.
+        """
 
     @abstractmethod
     def time_batches(
@@ -105,7 +128,7 @@ class Hardware(ABC):
 
 class Loaded:
     def __init__(self, driver: Hardware, module: Any, parameters: dict[str, list[str]]) -> None:
-        self._driver, self._module, self._parameters = driver, module, parameters
+        self._driver, self.module, self._parameters = driver, module, parameters
         self._most_shared = dict.fromkeys(parameters, 0)
 
     def launcher(self, name: str, parameters: int, dynamic_shared: int) -> Launcher:
@@ -123,6 +146,6 @@ class Loaded:
             )
         with COMPILING:
             most = max(dynamic_shared, self._most_shared[name])
-            launch = self._driver.launcher(self._module, name, parameters, dynamic_shared, most)
+            launch = self._driver.launcher(self, name, parameters, dynamic_shared, most)
             self._most_shared[name] = most
         return launch

@@ -44,7 +44,7 @@ class CudaKernel(Kernel):
 
     def _compile(self) -> None:
         self._gpu = gpu_for(self._target)
-        self._variants = Variants(self._nest.tree, self._injection)
+        self._variants = Variants(self._nest._tree, self._injection)
         self._module = self._variants.module(self._gpu, {}, frozenset())
         self._bound: dict[Hashable, Bound] = {}
 
@@ -140,7 +140,7 @@ class CudaKernel(Kernel):
         if unfit:
             return ConvertingCall(resolve, place, buffers, unfit)
         key = frozenset(sizes.items())
-        remember(self._checked_sizes, key, lambda: self._nest.check_sizes(sizes))
+        remember(self._checked_sizes, key, lambda: self._nest._check_sizes(sizes))
         return DeviceCall(self._variants, self._results, place, arrays, sizes)
 
     def _stand_ins(self, inputs: Values) -> list[Any]:

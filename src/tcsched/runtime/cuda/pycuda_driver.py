@@ -7,13 +7,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from typing import Any
 
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
-from tcsched.runtime.cuda.hardware import NO_GPU, Hardware, read_gpu
+from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Hardware, Loaded, read_gpu
 from tcsched.runtime.cuda.nvrtc import INSTALL
 
 try:
@@ -45,11 +45,6 @@ def current_device() -> int:
     if cu.Context.get_current() is None:
         return 0
     return [cu.Device(index) for index in range(count)].index(cu.Context.get_device())
-
-
-class _Allocation:
-    def __init__(self, address: int) -> None:
-        self.address = address
 
 
 class PyCuda(Hardware):
@@ -89,23 +84,33 @@ class PyCuda(Hardware):
         with self._current():
             return cu.module_from_buffer(cubin)
 
-    def launcher(self, module: Any, name: str, parameters: int, shared: int, most: int) -> Launcher:
+    def unload(self, modules: list[Any]) -> None:
+        count = len(modules)
+        self.wait(0)
         with self._current():
-            function = module.get_function(name)
+            del modules[:count]  # pycuda unloads a module with its last reference
+
+    def launcher(
+        self, code: Loaded, name: str, parameters: int, shared: int, most: int
+    ) -> Launcher:
+        with self._current():
+            function = code.module.get_function(name)
             function.prepare("q" * parameters)
             if most:
                 function.set_attribute(cu.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
 
-        def launch(grid: Dim3, block: Dim3, stream: Stream, arguments: Sequence[int]) -> None:
+        def launch(
+            _: Loaded, grid: Dim3, block: Dim3, stream: Stream, arguments: Sequence[int]
+        ) -> None:
             with self._current(stream):
                 function.prepared_async_call(grid, block, None, *arguments, shared_size=shared)
 
-        return launch
+        return partial(launch, code)
 
-    def allocate(self, size: int, stream: Stream) -> _Allocation:
+    def allocate(self, size: int, stream: Stream) -> Allocation:
         with self._current(stream):
             owner = cu.mem_alloc(size)
-        memory = _Allocation(int(owner))
+        memory = Allocation(int(owner))
         weakref.finalize(memory, self._free, owner).atexit = False
         return memory
 
@@ -140,12 +145,15 @@ class PyCuda(Hardware):
     def is_capturing(self, stream: Stream) -> bool:
         return False  # the default stream cannot
 
+    @cached_property
+    def _pause(self) -> Launcher:
+        return self.load(_PAUSE).launcher("pause_stream", 1, 0)
+
     def time_batches(
         self, run: Callable[[Stream], None], stream: Stream, calls: int, count: int
     ) -> list[float]:
         """Queues each batch behind a pause, so that the device never waits for Python."""
-        pause = self.load(_PAUSE).launcher("pause_stream", 1, 0)
-        times = []
+        pause, times = self._pause, []
         with self._current(stream):
             began = time.perf_counter_ns()
             for _ in range(calls):

@@ -33,9 +33,9 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
     with COMPILING:
         interface = interface_of(nest, name)
         if isinstance(hardware, Gpu):
-            suffix, code = ".cu", source_file(interface, nest.tree, hardware).encode()
+            suffix, code = ".cu", source_file(interface, nest._tree, hardware).encode()
         else:
-            suffix, code = ".o", object_file(interface, nest.lower(), hardware)
+            suffix, code = ".o", object_file(interface, nest.prepare_for_codegen(), hardware)
         header = header_file(interface, hardware).encode()
     paths = Path(f"{stem}.h"), Path(f"{stem}{suffix}")
     write_whole(dict(zip(paths, (header, code), strict=True)))

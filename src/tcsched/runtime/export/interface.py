@@ -87,7 +87,7 @@ class Interface:
 
 
 def interface_of(nest: LoopNest, name: str) -> Interface:
-    program, assumptions = nest.program, nest.tree.assumptions
+    program, assumptions = nest._program, nest._tree.assumptions
     if nest._reads_depend_on_sizes:
         raise ArgumentError(
             "these loops stay inside their arrays only at some sizes, which exported code cannot "
@@ -148,11 +148,11 @@ def _prove_at_samples(nest: LoopNest, conditions: Sequence[Expr]) -> tuple[Var, 
     """Returns the sizes whose values the proof of some step depends on."""
     trees = {tree for _, trail in nest._history for _, tree in trail}
     sampled = {var for tree in trees for var in nonlinear_sizes(tree)}
-    sizes = nest.program.sizes
+    sizes = nest._program.sizes
     for value in SAMPLES if sampled else ():
         known = dict.fromkeys(sizes, Const(value))
         if all(substitute(condition, known) == arith.TRUE for condition in conditions):
-            nest.check_sizes(dict.fromkeys(sizes, value))
+            nest._check_sizes(dict.fromkeys(sizes, value))
     return tuple([var for var in sizes if var in sampled])
 
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr.nodes import Buffer
 from tcsched.tune.band import Operand
+from tcsched.tune.draft import ceil_div
 from tcsched.tune.footprint import footprint
 from tcsched.tune.gpu import splitting, timing
 from tcsched.tune.gpu.parts import Part, Parts
 from tcsched.tune.gpu.steps import WARP, unrolled_depth
-from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand, ceil_div
+from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand
 
 HELD = 64  # elements of one tensor that a thread may keep in registers
 _BASE_REGISTERS, _IN_FLIGHT = 20, 24  # the second for the loads that a thread has under way

@@ -13,14 +13,13 @@ from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.gpu.tensorize import COLUMNS, DOT_TERMS, ROWS, factors
 from tcsched.loopnest.padding import find_padding
 from tcsched.tune.band import Axis, Band, Dimension, Operand
-from tcsched.tune.draft import Draft
+from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import Phase
 from tcsched.tune.gpu import timing
 from tcsched.tune.gpu.knobs import Point
 from tcsched.tune.gpu.parts import is_coarse
 from tcsched.tune.gpu.staged_model import StagedModel, moved_by
 from tcsched.tune.gpu.steps import WARP
-from tcsched.tune.gpu.timing import ceil_div
 
 _TERM_BYTES = 32  # of an operand's row, in one instruction
 _SLOTS = 7  # issue slots that an instruction keeps its tensor core busy for

@@ -10,10 +10,10 @@ from tcsched.expr import arith
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.tune.band import Band
-from tcsched.tune.draft import Draft
+from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import points
 from tcsched.tune.gpu.steps import THREADS
-from tcsched.tune.gpu.timing import LATENCY, LAUNCH, ceil_div
+from tcsched.tune.gpu.timing import LATENCY, LAUNCH
 
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 2048)
 _FEWEST_TERMS = 16

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.loopnest.gpu.axes import MAX_THREADS
 from tcsched.tune.band import Axis, Band, Dimension, Operand
+from tcsched.tune.draft import ceil_div
 from tcsched.tune.footprint import footprint
 from tcsched.tune.fusion import Phase
 from tcsched.tune.gpu import splitting, timing
 from tcsched.tune.gpu.knobs import Knobs, Point
 from tcsched.tune.gpu.parts import is_coarse
 from tcsched.tune.gpu.steps import MAX_CHAIN, VECTOR_BYTES, WARP, dealt
-from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand, ceil_div
+from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand
 
 _REUSE = 4  # points for each element that a statement touches, below which staging cannot pay
 _SHORT = 64  # terms of the inner axes that a chunk always holds whole

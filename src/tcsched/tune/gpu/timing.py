@@ -13,6 +13,7 @@ from tcsched.expr.traverse import walk
 from tcsched.expr.types import FLOAT64, INDEX
 from tcsched.tune import band
 from tcsched.tune.band import Operand
+from tcsched.tune.draft import ceil_div
 from tcsched.tune.gpu.steps import VECTOR_BYTES, WARP
 
 LAUNCH = 3000  # cycles that one more kernel costs
@@ -26,10 +27,6 @@ _L2_ALONE, _L2_SHARE = 48, 22  # bytes a cycle for one multiprocessor, and for e
 
 _SAVED = {"fabs": 1, "exp": 9, "exp2": 13, "rsqrt": 12}  # instructions, against a CPU's count
 _STRAIGHT = {*_SAVED, "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Demand(NamedTuple):

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune.band import Band, Operand
-from tcsched.tune.draft import Draft
+from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import Phase, reads_of
 from tcsched.tune.gpu import steps, timing
 from tcsched.tune.gpu.staged import memory_order, which_read
-from tcsched.tune.gpu.timing import ceil_div
 
 _MAX_OPERANDS = 3
 _MAX_BYTES = 40 << 10  # of the copies
