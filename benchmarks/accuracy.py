@@ -1,7 +1,7 @@
 """Measures the error of each builtin of the CPU backend against mpmath, as a Markdown table.
 
-    python benchmarks/accuracy.py [--samples N] [--no-fma] [NAME ...]
-    python benchmarks/accuracy.py --sweep STEP [--no-fma] NAME ...
+    python -m benchmarks.accuracy [--samples N] [--no-fma] [NAME ...]
+    python -m benchmarks.accuracy --sweep STEP [--no-fma] NAME ...
 
 The tests of the math library use the functions of this file too.
 """
@@ -17,6 +17,7 @@ import mpmath as mp
 import numpy as np
 import scipy.special
 
+from benchmarks import special_values
 from tcsched.codegen.llvm.ir import I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.target import Target
@@ -99,6 +100,8 @@ def _erfcinv(c):
 
 
 def _erfcx(x):
+    if x < -1e6:
+        return mp.inf
     if x > 1e6:
         return (1 - 1 / (2 * x * x) + 3 / (4 * x**4)) / (x * mp.sqrt(mp.pi))
     return mp.exp(x * x) * mp.erfc(x)
@@ -106,6 +109,10 @@ def _erfcx(x):
 
 def _next_after(a, b, dtype):
     return mp.mpf(float(np.nextafter(dtype(a), dtype(b))))
+
+
+def _fma(a, b, c):
+    return mp.fadd(mp.fmul(a, b, exact=True), c, exact=True)
 
 
 def _norm(*args):
@@ -133,7 +140,7 @@ TRUTH = {
     "exp2": lambda x: 2**x,
     "fdim": lambda a, b: max(a - b, 0),
     "fdivide": mp.fdiv,
-    "fma": lambda a, b, c: a * b + c,
+    "fma": _fma,
     "fmax": max,
     "fmin": min,
     "fmod": _fmod,
@@ -145,7 +152,7 @@ TRUTH = {
     "pow": mp.power,
     "rcbrt": lambda x: mp.sign(x) / mp.cbrt(abs(x)),
     "remainder": _remainder,
-    "round": lambda x: mp.sign(x) * mp.floor(abs(x) + 0.5),
+    "round": lambda x: mp.sign(x) * mp.floor(mp.fadd(abs(x), 0.5, exact=True)),
     "rsqrt": lambda x: 1 / mp.sqrt(x),
     "tgamma": mp.gamma,
     "trunc": lambda x: mp.sign(x) * mp.floor(abs(x)),
@@ -154,6 +161,9 @@ TRUTH = {
     **dict.fromkeys(("norm3d", "norm4d"), _norm),
     **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *args: 1 / _norm(*args)),
 }
+
+
+_SATURATING = ("erf", "erfc", "normcdf", "tanh")
 
 
 def domain(name, dtype):
@@ -235,6 +245,50 @@ def sampled_error(name, dtype, count, target):
     return ulp_errors(values, exact_values(name, dtype, args)).max()
 
 
+@cache
+def special_cases(name, dtype):
+    """Special arguments, and the result at each: a float if it is exact, else an mpmath number."""
+    with np.errstate(all="ignore"):
+        args = special_values.points(name, dtype, compiled(name, dtype))
+        return args, [_special_result(name, point) for point in zip(*args, strict=True)]
+
+
+def _special_result(name, point):
+    if (result := special_values.by_rule(name, point)) is not None:
+        if not (result and np.isfinite(result)):
+            return float(result)
+        top, bottom = np.longdouble(result).as_integer_ratio()
+        return mp.fdiv(top, bottom, prec=120)
+    if name in _SATURATING:  # where mpmath would give up
+        point = np.clip(point, -1e4, 1e4)
+    (result,) = exact_values(name, None, np.array(point)[:, None])
+    if result:
+        return result
+    return math.copysign(0, point[0]) if name in special_values.ODD else 0.0
+
+
+def special_errors(name, values, exact):
+    """As `ulp_errors`. A wrong NaN, infinity or sign, or a missed overflow, is infinitely wrong."""
+    most, errors = float(np.finfo(values.dtype).max), []
+    for n, (value, truth) in enumerate(zip(values.tolist(), exact, strict=True)):
+        if isinstance(truth, float):
+            signs = math.copysign(1, value) == math.copysign(1, truth) or name in ("fmax", "fmin")
+            right = math.isnan(value) if math.isnan(truth) else value == truth and signs
+            errors.append(0 if right else math.inf)
+        elif math.copysign(1, value) != mp.sign(truth) or abs(truth) / 1.001 > most >= abs(value):
+            errors.append(math.inf)
+        else:
+            errors.append(ulp_errors(values[n : n + 1], [truth])[0])
+    return np.array(errors)
+
+
+def special_error(name, dtype, target):
+    """The worst of scalar and of vector code."""
+    args, exact = special_cases(name, dtype)
+    results = (compiled(name, dtype, lanes, target)(*args) for lanes in (0, 8))
+    return max(special_errors(name, values, exact).max() for values in results)
+
+
 def swept_error(name, step, target):
     """The worst error over every `step`-th float, against NumPy's or SciPy's float64 result."""
     run = compiled(name, np.float32, target=target)
@@ -269,10 +323,11 @@ def main():
         for name in options.names:
             print(f"{name}: {swept_error(name, options.sweep, target):.2f} ulp", flush=True)
         return
-    print("| builtin | float | double |\n| --- | ---: | ---: |")
+    print("| builtin | float | double | special float | special double |\n| --- |" + " ---: |" * 4)
     for name in options.names or sorted(ARITY):
-        single, double = (sampled_error(name, dtype, options.samples, target) for dtype in SCALARS)
-        print(f"| `{name}` | {single:.1f} | {double:.1f} |", flush=True)
+        errors = [sampled_error(name, dtype, options.samples, target) for dtype in SCALARS]
+        errors += [special_error(name, dtype, target) for dtype in SCALARS]
+        print(f"| `{name}` | " + " | ".join(f"{x:.1f}" for x in errors) + " |", flush=True)
 
 
 if __name__ == "__main__":

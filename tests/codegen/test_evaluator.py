@@ -197,5 +197,8 @@ def test_what_cannot_be_evaluated():
         SimpleIREvaluator(X)
     with pytest.raises(ArgumentError, match="2 different buffers named 'X'"):
         SimpleIREvaluator(Store(Buffer("X", "float", (1,)), 0, X[0]))
+    deep = X[0]
+    for _ in range(5000):
+        deep = Binary("+", deep, X[0])
     with pytest.raises(ArgumentError, match="nested more than"):
-        SimpleIREvaluator(Store(Y, 0, sum([X[0]] * 5000)))
+        SimpleIREvaluator(Store(Y, 0, deep))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.codegen.llvm import invalid_flag
 from tcsched.codegen.llvm.emit import emit
 from tcsched.runtime.jit import assembly
 from tcsched.runtime.machine import host
@@ -52,6 +53,19 @@ def test_a_long_row_keeps_nan_at_any_place(dynamic):
         spoiled = row.copy()
         spoiled[place] = np.nan
         assert np.isnan(op(spoiled)), place
+
+
+@x86
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_emulator_that_keeps_no_flags_loses_no_nan(threads, monkeypatch):
+    read = invalid_flag.read_control
+    monkeypatch.setattr(invalid_flag, "read_control", lambda *args: read(*args) & ~0x3F)
+    x = np.arange(2 * 4099, dtype=np.float32).reshape(2, -1)
+    x[1, 700] = np.nan
+    nest = tc.define("def f(float(M,N) X) -> Y { Y(m) max=! X(m,n) }").loop_nest(x).vectorize("Y.n")
+    kernel = tc.build(nest.parallel("Y.m") if threads > 1 else nest)
+    assert "max.ps" in kernel.source
+    np.testing.assert_array_equal(kernel(x), [4098, np.nan])
 
 
 @x86

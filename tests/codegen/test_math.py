@@ -15,6 +15,8 @@ from benchmarks.accuracy import (
     exact_values,
     prepare,
     sample,
+    special_cases,
+    special_errors,
     ulp_errors,
     write_loop,
 )
@@ -84,15 +86,15 @@ def test_error_against_mpmath(name, dtype):
 
 @both_widths
 @every_builtin
-def test_special_values_match_the_evaluator(name, dtype):
-    args = awkward(dtype, ARITY[name])
-    if name in OSCILLATING:  # SciPy's lose accuracy at both ends
-        args = [args[0][np.isin(abs(args[0]), [0, 1, np.inf]) | np.isnan(args[0])]]
-    expected = evaluated(name, dtype, args)
-    open_sign = name in ("fmax", "fmin", "erfcinv", "j1")  # of a zero
+def test_special_values(name, dtype):
+    args, exact = special_cases(name, dtype)
     for target, lanes in zip(RUNNABLE * 2, (4, 3, 0), strict=False):
-        values = compiled(name, dtype, lanes, target)(*args)
-        assert_agree(values, expected, args, signed_zeros=not open_sign)
+        errors = special_errors(name, compiled(name, dtype, lanes, target)(*args), exact)
+        assert errors.max() <= bound(name), [arg[errors.argmax()] for arg in args]
+    # SciPy's functions lose some digits far out in a tail.
+    errors = special_errors(name, evaluated(name, dtype, args), exact)
+    loose = dtype is np.float64 and name in ("erfcx", "normcdf")
+    assert errors.max() <= (1000 if loose else bound(name)), [arg[errors.argmax()] for arg in args]
 
 
 IN_C = [name for name in sorted(ARITY) if hasattr(ctypes.CDLL(None), name)]

@@ -128,3 +128,16 @@ def test_ragged_tiles_of_a_fused_loop_have_constant_sizes():
     ]
     assert {str(loop.stop) for loop in vectors} == {"24", "16", "12"}
     np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)
+
+
+@pytest.mark.parametrize(
+    "middle", ["+=! T(i,j) + T(i - 4,j)", "= i >= 5 ? T(i - 5,j) + T(i - 4,j) : 1 where i in 0:A"]
+)
+def test_a_producer_that_is_first_needed_in_a_later_row(middle):
+    op = tc.define(f"""def f(float(A,B) X) -> Y {{ T(i,j) = X(i,j) + 1  T(i,j) = T(i,j) * 2
+        U(i,j) {middle}
+        Y(i,j) = U(i,j) * (i >= 1 ? U(i - 1,j) : 1) + (i + 1 < A ? U(i + 1,j) : 2) }}""")
+    x = numbers(480, 400)
+    nest = nest_for(op.loop_nest(x), MACHINES["tiny"], Decisions())
+    assert "store_at" in str(nest.schedule)
+    np.testing.assert_array_equal(tc.build(nest)(x), op(x, schedule=tc.Schedule()))

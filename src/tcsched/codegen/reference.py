@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from ctypes import c_float
+from ctypes import CDLL, CFUNCTYPE, c_double, c_float
 from fractions import Fraction
 from functools import cache, partial
 from math import copysign, inf, isfinite, isinf, nan
@@ -98,10 +98,13 @@ def builtin(name: str, dtype: DType) -> Operation:
     if name == "nextafter":
         scalar = dtype.numpy.type
         return lambda a, b: b if a == b else float(np.nextafter(scalar(a), scalar(b)))
-    if name in _FROM_SCIPY:
+    function: Operation
+    if name in _FROM_C:
+        function = CFUNCTYPE(c_double, c_double)((name, CDLL(None)))
+    elif name in _FROM_SCIPY:
         import scipy.special
 
-        function: Operation = partial(_FROM_SCIPY[name], scipy.special)
+        function = partial(_FROM_SCIPY[name], scipy.special)
     else:
         function = _OWN.get(name) or getattr(np, name)
     fit = _fit(dtype)
@@ -174,39 +177,21 @@ def _unscaled(scaled: Operation, x: float) -> Any:
     return inf if isinf(half) else scaled(x) * half * half
 
 
-def _gamma(special: Any, x: float) -> Any:
-    if x < 0 and (isinf(x) or x == int(x)):
-        return nan
-    return special.gamma(x) if x else copysign(inf, x)
-
-
-def _log_gamma(special: Any, x: float) -> Any:
-    if abs(x) < 1e-20:  # where SciPy's overflows on the way
-        return -np.log(abs(x))
-    return inf if isinf(x) else special.gammaln(x)
-
-
 def _erfcinv(special: Any, c: float) -> Any:
     if 0 < c < 1e-300:  # SciPy's halves its argument, which would round a subnormal
         return -special.ndtri_exp(math.log(c) - math.log(2)) / math.sqrt(2)
-    return special.erfcinv(c)
+    return special.erfcinv(c) + 0.0  # never -0
 
 
+# SciPy's lose their digits, and even their sign, at large arguments or beside a zero.
+_FROM_C = ("erf", "erfc", "j0", "j1", "lgamma", "tgamma", "y0", "y1")
 # Each takes the module scipy.special, and makes special values come out as in C.
 _FROM_SCIPY: dict[str, Operation] = {
     "cyl_bessel_i0": lambda special, x: _unscaled(special.i0e, abs(x)),
     "cyl_bessel_i1": lambda special, x: copysign(_unscaled(special.i1e, abs(x)), x),
-    "erf": lambda special, x: special.erf(x),
-    "erfc": lambda special, x: special.erfc(x),
     "erfcinv": _erfcinv,
     "erfcx": lambda special, x: special.erfcx(x),
     "erfinv": lambda special, x: copysign(special.erfinv(x), x),
-    "j0": lambda special, x: 0.0 if isinf(x) else special.j0(x),
-    "j1": lambda special, x: copysign(0, x) if isinf(x) else special.j1(x),
-    "lgamma": _log_gamma,
     "normcdf": lambda special, x: special.ndtr(x),
     "normcdfinv": lambda special, x: special.ndtri(x),
-    "tgamma": _gamma,
-    "y0": lambda special, x: 0.0 if x == inf else special.y0(x),
-    "y1": lambda special, x: 0.0 if x == inf else special.y1(x),
 }

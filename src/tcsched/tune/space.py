@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tcsched.codegen.llvm.borders import step_of
+from tcsched.expr.nodes import Buffer, Var
+from tcsched.expr.tree import leaves
 from tcsched.loopnest.edit import Refusal, new_stage_name
 from tcsched.loopnest.prefetch import PAGE, is_gather
+from tcsched.loopnest.summary import writing
 from tcsched.tune import fusion, streaming
 from tcsched.tune.band import Band, describe
 from tcsched.tune.blocks import block_tiles, reused_axes
@@ -50,7 +54,8 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
                 if phase.stage.target == buffer:
                     _schedule(draft, phase, _by_rows(draft, phase, setting))
         for buffer in group.members if setting.sliding else ():
-            draft.do("store_at", buffer.name, setting.around[-2])
+            if not _starts_late(draft, buffer, setting.around):
+                draft.do("store_at", buffer.name, setting.around[-2])
         if streamed:
             streaming.stream(draft, traffic.target)
         if tiles:
@@ -76,6 +81,17 @@ def _by_rows(draft: Draft, phase: Phase, setting: Setting) -> Setting:
     rows = [loop.name for loop in inner if loop.var in moving]
     draft.reorder(leaf.stage.name, [*rows, *(x.name for x in inner if x.name not in rows)])
     return replace(setting, around=(*setting.around, *rows))
+
+
+def _starts_late(draft: Draft, buffer: Buffer, around: Sequence[str]) -> bool:
+    """Whether nothing of a producer is needed at first, so that its ring would never be filled."""
+    outer, slid = set(map(Var, around)), Var(around[-1])
+    return any(
+        (step_of(test, slid) or 0) > 0 and test.variables <= outer | set(draft.tree.sizes)
+        for _, leaf in leaves(writing(draft.tree.body, buffer))
+        for test in leaf.guard
+        if leaf.stage.target == buffer
+    )
 
 
 def _band(draft: Draft, phase: Phase, around: Sequence[str] = ()) -> Band:

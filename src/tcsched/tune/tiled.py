@@ -141,7 +141,8 @@ class TiledNest:
         # A symbolic extent may be far past its estimate, and then it needs its blocks after all.
         bounded = band.rounds if axis.reduces else bool(tiling.packed) or number == band.spatial[0]
         whole = block >= axis.extent and (axis.exact or not bounded)
-        if number == tiling.vector and not tiling.unrolled and (axis.reduces or not band.reducing):
+        accumulates = band.reducing and not (axis.reduces or band.scatter)
+        if number == tiling.vector and not tiling.unrolled and not accumulates:
             # With no tile around it, a vector loop is left long, for the emitter to cut.
             if not whole:
                 self.outer[number], name = draft.split(name, block)

@@ -78,7 +78,9 @@ def _vector_axes(model: Model) -> list[int | None]:
     band = model.band
     useful = [n for n, axis in enumerate(band.axes) if axis.extent > 1]
     if band.scatter:
-        return [n for n in band.spatial[-1:] if n in useful] or [None]
+        # An axis that also moves a computed subscript has no stride, and so sorts last.
+        plain = [n for n in band.spatial if band.operands[0].strides.get(n)] or band.spatial
+        return [n for n in plain[-1:] if n in useful] or [None]
     contiguous = [n for n in useful if any(op.strides.get(n) in (1, -1, 2) for op in band.operands)]
     # An axis that few operands move along is made contiguous by packing those.
     reusing = [

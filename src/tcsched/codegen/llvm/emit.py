@@ -19,7 +19,7 @@ from tcsched.codegen.llvm.target import Target
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
+from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, structure
 from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.flatten import flatten_indexes
@@ -143,7 +143,7 @@ class _Function:
             self._scratch[buffer] = writer.pure(
                 PTR, f"getelementptr i8, {block}, {gap}", block, gap
             )
-        for buffer in sorted(temporaries, key=repr):
+        for buffer in sorted(temporaries, key=structure):
             size = writer.const(buffer.dtype.size, Type("double"))  # in which it cannot wrap
             for extent in buffer.shape:
                 size *= values.value(extent).convert("sitofp", "double")

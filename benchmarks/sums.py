@@ -1,0 +1,171 @@
+"""Measures the relative error of long float32 sums, over the CPU schedule space.
+
+    python -m benchmarks.sums [--terms N] [--points N] [--threads N ...] [NAME ...]
+
+Every term is the same number, which is the hard case: its roundings do not cancel. The tests use
+the functions of this file too.
+"""
+
+import argparse
+import math
+import random
+import re
+import sys
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+import tcsched as tc
+from tcsched.runtime.machine import host
+from tcsched.tune.default import nest_for
+from tcsched.tune.draft import Decisions
+
+BOUND = 1e-4
+TERM = 0.123  # with 0.1, sums of 2,000 terms would be whole numbers, which add exactly
+
+
+class Case(NamedTuple):
+    """Each result is the sum of so many `terms`, each the product of `factors` times TERM."""
+
+    source: str
+    inputs: list
+    terms: int
+    factors: int = 1
+
+
+@cache
+def _pool(count, dtype):
+    return np.full(count, TERM, dtype)
+
+
+def cases(n):
+    """Sums that read about `n` elements."""
+
+    def full(*shape, dtype=np.float32):
+        return _pool(n, dtype)[: math.prod(shape)].reshape(shape)
+
+    def repeated(*shape):
+        return np.broadcast_to(np.float32(TERM), shape)
+
+    def total(*shape):
+        sizes, axes = ",".join("ABCD"[: len(shape)]), ",".join("abcd"[: len(shape)])
+        return Case(f"(float({sizes}) X) -> s {{ s +=! X({axes}) }}", [full(*shape)], n)
+
+    line, side = "(float(N) X) -> s { s +=! X(i) }", 10 ** (len(str(n)) // 2)
+    rows = "(float(M,K) X) -> Y { Y(m) +=! X(m,k) }"
+    columns = "(float(K,N) X) -> Y { Y(n) +=! X(k,n) }"
+    product = "(float(M,K) A, float(K,N) B) -> C { C(m,n) +=! A(m,k) * B(k,n) }"
+    k = n // 20
+    return {
+        "line": total(n),
+        "strided": Case(line, [full(n)[::2]], n // 2),
+        "reversed": Case(line, [full(n)[::-1]], n),
+        "broadcast": Case(line, [repeated(n)], n),
+        "half": Case("(half(N) X) -> s { s +=! float(X(i)) }", [full(n, dtype=np.float16)], n),
+        "onto": Case("(float(N) X) -> s { s = X(0)  s += X(i) }", [full(n)], n + 1),
+        "rows": Case(rows, [full(2, n // 2)], n // 2),
+        "turned_rows": Case(rows, [full(n // 4, 4).T], n // 4),
+        "column": Case(columns, [full(n, 1)], n),
+        "columns": Case(columns, [full(k, 20)], k),
+        "square": total(side, n // side),
+        "wide": total(1, n),
+        "tall": total(n // 2, 2),
+        "middle": total(2, n // 4, 2),
+        "four_axes": total(2, 5, 2, n // 20),
+        "crossed": Case(
+            "(float(M,K) A, float(K,M) B) -> s { s +=! A(m,k) * B(k,m) }",
+            [full(side, n // side), full(n // side, side)],
+            n,
+            2,
+        ),
+        "channels": Case(
+            "(float(N,C,T) X) -> Y { Y(c) +=! X(n,c,t) }", [full(2, 2, n // 4)], n // 2
+        ),
+        "dot": Case("(float(N) A, float(N) B) -> s { s +=! A(i) * B(i) }", [full(n)] * 2, n, 2),
+        "product": Case(product, [full(5, k), full(k, 20)], k, 2),
+        "turned_product": Case(product, [full(k, 5).T, full(20, k).T], k, 2),
+        "thin_product": Case(product, [repeated(2, n), repeated(n, 2)], n, 2),
+        "filter": Case(
+            "(float(N) X, float(K) W) -> Y { Y(i) +=! X(i + k) * W(k) }",
+            [full(k + 9), full(k)],
+            k,
+            2,
+        ),
+        "fused": Case(
+            "(float(M,K) X) -> Y { T(m) max=! X(m,k)  S(m) +=! exp(X(m,k) - T(m)) * X(m,k)"
+            "  Y(m) = exp(log(S(m))) }",
+            [full(4, n // 4)],
+            n // 4,
+        ),
+        "gathered": Case(
+            "(float(V) T, uint8(N) G) -> s { s +=! T(G(n)) }", [full(7), np.zeros(n, np.uint8)], n
+        ),
+        "histogram": Case(
+            "(float(N) X, uint8(N) G) -> S { S(g) = 0.0 where g in 0:7  S(G(n)) += X(n) }",
+            [full(n), np.zeros(n, np.uint8)],
+            n,
+        ),
+        "segments": Case(
+            "(float(N,D) X, uint8(N) G) -> S { S(g,d) = 0.0 where g in 0:7, d in 0:D"
+            "  S(G(n),d) += X(n,d) }",
+            [full(k, 20), np.zeros(k, np.uint8)],
+            k,
+        ),
+    }
+
+
+class _Departures(Decisions):
+    """Takes a random option in about half of the decisions."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self._rng = random.Random(seed)
+
+    def pick(self, name, options, preferred):
+        options = [*options, preferred]
+        departs = self._rng.random() < 0.5
+        return super().pick(name, options, self._rng.choice(options) if departs else preferred)
+
+
+def error(case, threads, *, dynamic=False, seed=None):
+    """Under the default schedule for so many threads, or with a `seed` at a random point."""
+    sizes = set(re.findall(r"\b[A-Z](?=[,)])", re.sub(r"\) \w+", ")", case.source.split("->")[0])))
+    op = tc.define(f"def f{case.source}", dynamic=sorted(sizes) if dynamic else ())
+    decisions = Decisions() if seed is None else _Departures(seed)
+    nest = nest_for(op.loop_nest(*case.inputs), replace(host(), threads=threads), decisions)
+    result = np.asarray(op(*case.inputs, schedule=nest.schedule), float)
+    result = result[0] if "S(G" in case.source else result
+    exact = case.terms * float(case.inputs[0].flat[0]) ** case.factors
+    return abs(result / exact - 1).max()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: every case")
+    parser.add_argument("--terms", type=int, default=10**8, help="a power of ten")
+    parser.add_argument("--points", type=int, default=4, help="random schedules for each column")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 48])
+    options = parser.parse_args()
+    known, worst = cases(options.terms), 0.0
+    print("| sum | default | dynamic | random points | dynamic |\n| --- |" + " ---: |" * 4)
+    for name in options.names or known:
+        errors = [
+            max(
+                (error(known[name], n, dynamic=dynamic, seed=seed) for n, seed in points),
+                default=0.0,
+            )
+            for points in (
+                [(n, None) for n in options.threads],
+                [(options.threads[s % len(options.threads)], s) for s in range(options.points)],
+            )
+            for dynamic in (False, True)
+        ]
+        print(f"| {name} | " + " | ".join(f"{x:.1e}" for x in errors) + " |", flush=True)
+        worst = max(worst, *errors)
+    sys.exit(bool(worst > BOUND))
+
+
+if __name__ == "__main__":
+    main()

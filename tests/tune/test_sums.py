@@ -1,0 +1,67 @@
+"""Long float32 sums stay within 1e-4, by default and at other points of the schedule space."""
+
+import numpy as np
+import pytest
+
+import tcsched as tc
+from benchmarks.sums import BOUND, TERM, cases, error
+from tcsched.tune.default import nest_for
+from tcsched.tune.draft import Decisions
+from tests.tune.machines import MACHINES
+
+CASES = cases(10**7)
+
+
+def test_a_hundred_million_terms():
+    x = np.broadcast_to(np.float32(TERM), 10**8)
+    total = tc.define("def f(float(N) X) -> s { s +=! X(i) }")(x)
+    assert total == pytest.approx(10**8 * TERM, rel=BOUND)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_schedule(name):
+    assert error(CASES[name], threads=48 if len(name) % 2 else 1) <= BOUND
+
+
+@pytest.mark.parametrize("name", ["wide", "tall", "middle", "column", "histogram", "segments"])
+def test_dynamic_sizes_far_from_the_estimate(name):
+    assert error(CASES[name], threads=48, dynamic=True) <= BOUND
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_other_points_of_the_space(seed):
+    assert error(CASES["crossed"], threads=4, seed=seed) <= BOUND
+
+
+def test_lanes_along_an_outer_axis_still_add_few_terms():
+    op = tc.define("def f(float(M,K) A, float(K,M) B) -> s { s +=! A(m,k) * B(k,m) }")
+    a = np.full((64, 16384), TERM, np.float32)
+    b, decisions = np.ones((16384, 64), np.float32), Decisions()
+    nest_for(op.loop_nest(a, b), MACHINES["neon"], decisions)
+    assert len(decisions.options["s.tile"]) > 1
+    for tile in decisions.options["s.tile"]:
+        nest_for(op.loop_nest(a, b), MACHINES["neon"], cuts := Decisions({"s.tile": tile}))
+        longest = Decisions({"s.tile": tile, "s.cut": max(filter(None, cuts.options["s.cut"]))})
+        nest = nest_for(op.loop_nest(a, b), MACHINES["neon"], longest)
+        assert tc.build(nest)(a, b) == pytest.approx(a.size * TERM, rel=BOUND / 4)
+
+
+def test_the_gradient_of_a_gather():
+    op = tc.define("def f(float(V) T, uint8(N) G) -> Y { Y(n) = T(G(n)) }")
+    table, groups = np.ones(3, np.float32), np.zeros(2**24 + 2**20, np.uint8)
+    ones = np.broadcast_to(np.float32(1), groups.shape)
+    backward = tc.build(op.backward_nest(table, groups))
+    assert backward(groups, ones).tolist() == [groups.size, 0, 0]
+
+
+def test_a_sparse_scatter_has_no_copy():
+    op = tc.define("def f(float(N,D) X, int(N) I) -> (float(5000,D) S) { S(I(n),d) +=! X(n,d) }")
+    nest = nest_for(op.loop_nest((8192, 64), (8192,)), MACHINES["avx2"], Decisions())
+    assert "rfactor" not in str(nest.schedule)
+
+
+def test_a_batched_scatter_has_vectors_along_its_rows():
+    op = tc.define("""def f(float(B,N,D) X, int(B,N) I) -> (float(B,50,D) S) {
+        S(b,I(b,n),d) +=! X(b,n,d) }""")
+    nest = nest_for(op.loop_nest((8, 100, 64), (8, 100)), MACHINES["avx2"], Decisions())
+    assert "vectorize('S.d" in str(nest.schedule)
