@@ -3,7 +3,6 @@
 first        import, define and the first call of each operator, in new processes
 tiny         repeated calls on tiny arrays; this and the next need PyTorch
 alternation  calls that take turns with PyTorch's
-long         compiling programs of 20 and of 200 statements; it runs only if it is named
 """
 
 from __future__ import annotations
@@ -25,11 +24,6 @@ from benchmarks.operators import OPERATORS
 
 ADD = "def add(float(M,N) A, float(M,N) B) -> (Y) { Y(i,j) = A(i,j) + B(i,j) }"
 PRODUCT = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
-CHAINS = {
-    "pointwise": ("{new}(i,j) = 1.01 * {old}(i,j) + 1", 512),
-    "stencils": ("{new}(i,j) = {old}(i,j) + {old}(i + 1,j) + {old}(i,j + 1)", 1024),
-    "products": ("{new}(i,j) +=! {old}(i,k) * T0(k,j)", 128),
-}
 
 
 class Processes:
@@ -84,21 +78,6 @@ def first_calls(operators=OPERATORS, scale="full"):
         show("  both", rows, "define", "first")
     beside = [{"first": row["define"] + row["first"] - row["again"]} for row in warm]
     show("  both, less the second call", beside, "first")
-
-
-def long_programs():
-    print(f"{'Define and first call, in seconds':<42}{'20':>10}{'200':>10}{'ratio':>10}")
-    with tempfile.TemporaryDirectory() as folder:
-        processes = Processes(folder)
-        for name, (statement, size) in CHAINS.items():
-            seconds = []
-            for count in (20, 200):
-                lines = [statement.format(old=f"T{n}", new=f"T{n + 1}") for n in range(count)]
-                source = f"def chain(float(N,N) T0) -> (T{count}) {{ {' '.join(lines)} }}"
-                job = processes.job(name, source, [np.zeros((size, size), np.float32)])
-                row = processes.run(f"{name}{count}", processes.warm_up, job)[1]
-                seconds.append(row["define"] + row["first"])
-            print(f"{name:<42}{seconds[0]:10.2f}{seconds[1]:10.2f}{seconds[1] / seconds[0]:10.1f}")
 
 
 def report(calls, number, rounds=100):
@@ -158,17 +137,12 @@ def alternation():
 
 
 def main():
-    parts = {
-        "first": first_calls,
-        "tiny": tiny_calls,
-        "alternation": alternation,
-        "long": long_programs,
-    }
+    parts = {"first": first_calls, "tiny": tiny_calls, "alternation": alternation}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART")
-    names = parser.parse_args().parts or ["first", "tiny", "alternation"]
+    names = parser.parse_args().parts or list(parts)
     if unknown := set(names) - parts.keys():
         parser.error(f"there is no part {min(unknown)!r}")
     for name in names:

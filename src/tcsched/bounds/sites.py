@@ -55,7 +55,7 @@ class Touch(Node):
     site: Site
     indices: tuple[Expr, ...]
     shape: tuple[Expr, ...] | None = None
-    is_read: bool = False
+    clipped: bool = False  # the proof may use that a stage stays inside the shape
     cases: Cases = ALWAYS
 
 
@@ -180,7 +180,10 @@ def _touches(stage: Stage, points: Touch, buffer: Buffer) -> list[tuple[Touch, s
         for load, cases in stage_reads(stage).get(buffer, {}).items()
     ]
     if buffer == stage.target:
-        write = Touch(points.site, bind(stage.indices), buffer.shape)
+        # Only the check of a call's sizes keeps a symbolic range inside a declared extent.
+        spans = zip(stage.box or (), buffer.shape, strict=False)
+        clipped = any(stop != end and (stop.variables or end.variables) for (_, stop), end in spans)
+        write = Touch(points.site, bind(stage.indices), buffer.shape, clipped)
         touches.append((write, "updates" if stage.reducer else "writes"))
     return touches
 
@@ -226,7 +229,7 @@ def elements(touch: Touch, shared: int | None = None) -> tuple[System, tuple[For
     if touch.shape is None:
         return system, tuple([form_of(index, scope) for index in touch.indices])
     level = FIRST if shared is None else SECOND
-    forms, known = subscripts_of(touch.indices, touch.shape, scope, level, touch.is_read)
+    forms, known = subscripts_of(touch.indices, touch.shape, scope, level, touch.clipped)
     taken = either(all_hold(case, scope, loose=True) for case in touch.cases)
     return system.given(known + taken), forms
 

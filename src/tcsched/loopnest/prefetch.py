@@ -11,12 +11,13 @@ from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
 from tcsched.loopnest import region
 from tcsched.loopnest.edit import buffers_of, facts_at, owner_depth
-from tcsched.loopnest.flatten import strides_of
+from tcsched.loopnest.flatten import offset, strides_of
 from tcsched.loopnest.partition import specialized
 from tcsched.loopnest.region import Site
 
 LINE = 64  # bytes; where lines are longer, some hints are merely repeated
 PAGE = 4096  # bytes
+_UNROLLED = 8  # iterations of a loop of requests
 _FRACTIONS = 64  # of an element, in which a spread's rate is counted
 
 Localize = Callable[[Expr], Expr]  # gives an access in the storage around the loop
@@ -84,24 +85,38 @@ def _hint(access: Load, inside: Path) -> Stmt:
         for condition in region.inside(index, arith.ZERO, extent)
     ]
     stmt: Stmt = Prefetch(access.buffer, access.indices)
-    strides = access.buffer.strides or (arith.ONE,)
+    requests = 1
     for inner in reversed(inside):
         if inner.var not in access.variables:
             continue
         if any(inner.var in condition.variables for condition in guard):
             stmt, guard = If(arith.all_of(guard), stmt), []
-        count, step = inner.extent, region.coefficient(access.indices[-1], inner.var) or 0
-        others = any(inner.var in index.variables for index in access.indices[:-1])
-        if step > 0 and strides[-1] == arith.ONE and not others:
-            per_line = max(1, LINE // (step * access.dtype.size))
-            count = arith.ceil_div(count, per_line)
-            stmt = substitute(stmt, {inner.var: inner.var * per_line})
-        stmt = _repeated(inner.var, count, stmt)
+        per_line = _iterations_in_a_line(access, inner.var)
+        count = arith.ceil_div(inner.extent, per_line)
+        stmt = _repeated(
+            inner.var, count, substitute(stmt, {inner.var: inner.var * per_line}), requests
+        )
+        requests *= int(count) if stmt.kind == "unrolled" else 1
     return If(arith.all_of(guard), stmt) if guard else stmt
 
 
-def _repeated(var: Var, count: Expr, stmt: Stmt) -> Stmt:
-    return For(var, 0, count, stmt, "unrolled" if (arith.constant(count) or 99) <= 8 else "serial")
+def _iterations_in_a_line(access: Load, var: Var) -> int:
+    """How many iterations share a cache line, where `var` moves along the rows or across them."""
+    step = region.coefficient(access.indices[-1], var)
+    if step is None:  # a fused axis: its quotient and remainder cancel in a dense tensor's address
+        step = region.coefficient(offset(access.buffer, access.indices), var) or 0
+    elif strides_of(access.buffer)[-1] != arith.ONE or any(
+        var in index.variables for index in access.indices[:-1]
+    ):
+        return 1
+    return max(1, LINE // (step * access.dtype.size)) if step > 0 else 1
+
+
+def _repeated(var: Var, count: Expr, stmt: Stmt, requests: int = 1) -> For:
+    """A loop around `stmt`, which makes so many `requests`. It is unrolled if that stays short."""
+    known = arith.constant(count)
+    is_short = known and known <= _UNROLLED and known * requests <= 2 * _UNROLLED
+    return For(var, 0, count, stmt, "unrolled" if is_short else "serial")
 
 
 def fresh_box(tree: Tree, path: Path, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]:

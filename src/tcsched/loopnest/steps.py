@@ -26,7 +26,7 @@ def positional(step: Step) -> Step:
     if not step.options:
         return step
     bound = _bound(None, step)
-    return Step(step.name, bound.args[1:], tuple(bound.kwargs.items()))
+    return Step(step.name, bound.args[1:], tuple(x for x in step.options if x[0] in bound.kwargs))
 
 
 def perform(tree: Tree, step: Step) -> Tree:
