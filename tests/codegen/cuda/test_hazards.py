@@ -238,7 +238,7 @@ def test_an_operand_of_a_dot_product_that_is_a_constant_in_the_tail(gpu_target):
 def test_no_prefetch_names_an_address_outside_its_tensor():
     op = define("(float(V) T, int32(N) I) -> Y { Y(i) = T(I(i)) }")
     table, indices = floats([10, 20, 30]), np.int32([2, 99, -5, 1])
-    (step,) = (module := emit(op.loop_nest(table, indices).prefetch("T", "Y.i").tree, SM90)).steps
+    (step,) = (module := emit(op.loop_nest(table, indices).prefetch("T", "Y.i")._tree, SM90)).steps
     reading = module.text.replace("tc::prefetch(", "failed += *(volatile const float*)(")
     assert reading != module.text and step.buffers == ("T", "I", "Y")
     arrays = table, indices, ones(4), np.int32([0])

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -30,6 +32,19 @@ def test_a_view_goes_over_and_comes_back(gpu_target, part):
     array = to_device(part, gpu_target)
     assert_array_equal(array.get(), part, strict=True)
     assert not part.size or array.get().strides == part.strides
+
+
+def test_a_copy_or_a_pickle_has_memory_of_its_own(gpu_target):
+    array = to_device(HOST.T, gpu_target)
+    for other in (copy.deepcopy(array), pickle.loads(pickle.dumps(array))):
+        assert other.address != array.address
+        assert_array_equal(other.get(), HOST.T, strict=True)
+
+
+def test_an_empty_array_gives_dlpack_a_null_pointer(gpu_target):
+    capsule = to_device(HOST[:0], gpu_target).__dlpack__()
+    assert dlpack.read(capsule)[0].data == 0
+    assert describe(DLPack(to_device(HOST[:0], gpu_target))).shape == (0, 5, 6)
 
 
 def test_wide_gaps_and_fields_of_records_are_packed(gpu_target):

@@ -82,6 +82,16 @@ def test_a_missing_extra_is_named(monkeypatch):
             uncached()
 
 
+def test_the_cache_tells_builds_of_the_compiler_and_architectures_apart(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    compiler, compiled = nvrtc._compiler(), []
+    monkeypatch.setattr(compiler, "compile", lambda *job: compiled.append(job) or (b"",) * 3)
+    for build, architecture, count in [("a", 80, 1), ("a", 80, 1), ("b", 80, 2), ("b", 90, 3)]:
+        monkeypatch.setattr(compiler, "build", build)
+        nvrtc.compile_cuda("", architecture)
+        assert len(compiled) == count
+
+
 def test_no_gpu_is_an_error_and_not_a_run_on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     text = "def f(float(N) X) -> (Y) { Y(i) = X(i) }"

@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tcsched.errors import BackendError
-from tcsched.runtime.cuda.simulator import Simulator, driver
+from tcsched.runtime import cache
+from tcsched.runtime.cuda.simulator import Simulator, build, driver
 from tests.runtime.cuda.launching import kernel, launch
 
 SIM = "cuda-sim"
@@ -264,3 +265,15 @@ def test_launches_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda n: launch(SIM, text, np.int64([0]), n)[0][0], range(12))
         assert list(results) == list(range(12))
+
+
+def test_a_truncated_build_is_made_again_and_kept_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
+    text = 'extern "C" __global__ void k(float* y) { *y = 1; }'
+    whole = build.program(text)
+    (entry,) = cache.files()
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    again = build.program(text)
+    assert (again.kernels, len(again.library)) == ({"k": ["y"]}, len(whole.library))
+    assert (entry.stat().st_size, entry.stat().st_mode & 0o077) == (size, 0)

@@ -24,7 +24,7 @@ class Stream(ctypes.Structure):
 
 
 def kernels():
-    """`run` and `kernel0` are also names inside the source."""
+    """`run` and `kernel0` are also names inside the source, and `M_SQRT1_2` is a macro."""
     pick = tc.define(
         """def f(float(M, K) A, int32(N) I, float scale, int shift) -> (Y) {
             T(m, k) = scale * A(m, k + shift)
@@ -47,6 +47,9 @@ def kernels():
 
     op = tc.define("def f(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }")
     yield "product", op.compile((130, 24), (24, 200), target=TARGET)
+
+    text = "def f(float(M, N) M_PI, float(N) M_SQRT1) -> (Y) { Y(m, n) = M_SQRT1(n) + M_PI(m, n) }"
+    yield "add_row", tc.define(text, dynamic=["M", "N"]).compile((2, 3), (3,), target=TARGET)
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +131,15 @@ def test_a_default_schedule(exported):
     a, b, result = numbers(130, 24), numbers(24, 200), numbers(130, 200)
     assert exported.product(a, b, result, ctypes.pointer(Stream(-1, -1))) == c.OK
     np.testing.assert_array_equal(result, a @ b)
+
+
+def test_a_default_schedule_that_fuses_symbolic_extents(exported, folder):
+    assert "proved at sample values" in (folder / "add_row.h").read_text()
+    assert "M_SQRT1_2" not in (folder / "add_row.cu").read_text()
+    for m, n in [(1, 1), (3, 701), (130, 5)]:
+        x, row, y = numbers(m, n), numbers(n), np.zeros((m, n), np.float32)
+        assert exported.add_row(x, row, y, m, n, ctypes.pointer(Stream(-1, -1))) == c.OK
+        np.testing.assert_array_equal(y, x + row)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

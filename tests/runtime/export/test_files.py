@@ -111,3 +111,10 @@ def test_an_object_is_for_the_named_processor(cpu, magic, offset, machine, tmp_p
     assert (code[:4], *struct.unpack_from("<H", code, offset)) == (magic, machine)
     assert b"pthread_create" in code
     assert (b"sched_getaffinity" in code) == (cpu != "apple-m1")
+
+
+def test_a_schedule_that_is_proved_only_at_each_call_is_not_exported(tmp_path):
+    op = tc.define("def f(float(M, K) X) -> (Y) { Y(m) +=! X(m, k) }", dynamic=["M", "K"])
+    with pytest.raises(tc.ScheduleError, match="only for given values of K"):
+        tc.build(op.loop_nest((4, 4)).fuse("Y.m", "Y.k")).export(tmp_path / "f")
+    assert os.listdir(tmp_path) == []

@@ -228,3 +228,15 @@ def test_decisions_rebuild_a_schedule_and_move_to_another_size(gpu_target):
     a, b = numbers(137, 67), numbers(67, 91)
     moved = nest_for(op.loop_nest(a, b), gpu, Decisions(first.taken))
     np.testing.assert_array_equal(tc.build(moved, gpu_target)(a, b), a @ b)
+
+
+def test_a_result_whose_extent_shrinks_with_a_symbolic_window(gpu_target):
+    text = "def f(float(N,H) X, float(R) K) -> Y { Y(n,y) +=! X(n,y+r) * K(r) }"
+    x, k = numbers(3, 40), numbers(5)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 5, 1)
+    y = tc.define(text, dynamic=["N", "H", "R"])(x, k, target=gpu_target)
+    np.testing.assert_array_equal(y, windows @ k)
+    text = "def f(float(N,M) X) -> Y { T(i,j) +=! X(i+k,j) where k in 0:N-1  Y(i,j) = 2 * T(i,j) }"
+    x = numbers(128, 3).T
+    y = tc.define(text, dynamic=["N"])(x, target=gpu_target)
+    np.testing.assert_array_equal(y, 2 * (x[:2] + x[1:]))

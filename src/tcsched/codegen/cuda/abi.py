@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tcsched.expr.nodes import Buffer, Expr, Var
@@ -51,3 +52,13 @@ class Module:
     steps: tuple[Step, ...]
     temporaries: tuple[Buffer, ...]
     checked: tuple[str, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        """Each one once, those inside loops included."""
+        return list(_launches(self.steps))
+
+
+def _launches(steps: Sequence[Step]) -> Iterator[Launch]:
+    for step in steps:
+        yield from _launches(step.body) if isinstance(step, Repeat) else (step,)

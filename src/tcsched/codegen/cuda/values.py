@@ -75,6 +75,8 @@ class Text(NamedTuple):
 def identifier(name: str, number: int) -> str:
     """A name that recalls the user's, made of letters and digits, and with a number of its own."""
     letters = re.sub(r"[^A-Za-z0-9]+", "_", label_of(name))[:40].strip("_")
+    if letters.isupper() and "_" in letters:
+        letters = letters.lower()  # M_PI_2 is a macro wherever math.h is included
     return f"{letters if letters[:1].isalpha() else 'v' + letters}_{number}"
 
 
@@ -133,8 +135,9 @@ class Values:
         empty = [dim for dim in dims if may_be_empty(*dim, self.facts)]
         if not empty or (check := check_in(empty[0][0])) is None:
             return None
+        # The report is a call, since two assignments in one expression would be unsequenced.
         condition = self(arith.any_of(arith.less(extent, 1) for _, extent in empty))
-        return condition, f"{FAULT} = {self._fault(check)}"
+        return condition, f"checked<int>(0, 0, {self._fault(check)}, {FAULT})"
 
     def _fault(self, check: Checked) -> int:
         if check.tensor not in self.checked:

@@ -59,6 +59,10 @@ class DeviceArray:
             self.driver.download(block.ctypes.data, self.address + start, block.size, self.stream)
         return np.ndarray(self.shape, self.dtype, block, -start, self._byte_strides())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the values, and not an address that may be freed."""
+        return upload, (self.get(), self.device)
+
     def outline(self) -> Array:
         """A NumPy array at the same addresses, for NumPy's tests of overlap. Never read it."""
         if 0 in self.shape:

@@ -94,5 +94,6 @@ def export(bits: Array, dtype: np.dtype[Any], device: int) -> Any:
     capsule = bits.__dlpack__()
     tensor, _ = read(capsule)
     tensor.device_type, tensor.device_id = CUDA, device
+    tensor.data = tensor.data if bits.size else 0  # as dlpack.h asks of an empty tensor
     tensor.code = _CODES[dtype.name.rstrip("0123456789")]
     return capsule

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -51,7 +52,7 @@ def compile_cuda(text: str, architecture: int) -> Compiled:
     if architecture not in compiler.architectures:
         raise BackendError(_unsupported(compiler, architecture))
     options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS]
-    key = disk.key(compiler.name, *options, text)
+    key = disk.key(compiler.name, compiler.build, *options, text)
     if (entry := disk.read(key)) is None:
         entry = b"\0".join(compiler.compile(text, options))
         disk.write(key, entry)
@@ -64,8 +65,11 @@ def has_bindings() -> bool:
 
 
 class Nvrtc:
+    """`build` is what else, besides `name`, can change the code that a compiler gives."""
+
     def __init__(self) -> None:
         from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
         self._api: Any = nvrtc
         try:
@@ -73,6 +77,9 @@ class Nvrtc:
         except (RuntimeError, OSError) as error:
             raise BackendError(f"the NVRTC library cannot be loaded; {INSTALL}") from error
         self.name = "NVRTC {}.{}".format(*self._version)
+        # NVRTC does not tell its patch release. This is the library that cuda-bindings has loaded.
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        self.build = str(path and os.path.getsize(path))
         self.architectures: list[int] = list(self._call("nvrtcGetSupportedArchs")[0])
 
     def compile(self, text: str, options: list[str]) -> tuple[bytes, bytes, bytes]:
@@ -111,6 +118,7 @@ class Nvcc:
             raise BackendError(f"nvcc is not on the PATH; put it there, or {INSTALL}")
         version = re.search(rb"V([\d.]+)", self._run("--version"))
         self.name = f"nvcc {version[1].decode() if version else ''}"
+        self.build = repr([os.environ.get(f"NVCC_{end}_FLAGS") for end in ("PREPEND", "APPEND")])
         codes = re.findall(rb"sm_(\d+)\b", self._run("--list-gpu-code"))
         self.architectures = sorted(map(int, codes))
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from tcsched.codegen.cuda.abi import Launch, Module, Repeat, Step
+from tcsched.codegen.cuda.abi import Module, Repeat, Step
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.signature import index_value
 from tcsched.expr.nodes import Buffer, Var
@@ -72,7 +72,7 @@ class Plan:
     def __init__(
         self, module: Module, driver: Driver, arguments: Sequence[str], values: Mapping[Var, int]
     ) -> None:
-        launches = list(_launches(module.steps))
+        launches = module.launches
         self.checked = module.checked if any(launch.checks for launch in launches) else ()
         self.used = {name for launch in launches for name in launch.buffers}
         self.temporaries = [(b.name, _bytes(b, values)) for b in module.temporaries]
@@ -108,11 +108,6 @@ class Plan:
                 launcher, slots = self._kernels[id(step)]
                 scalars = [values[var] for var in step.scalars]
                 yield launcher, (x, y, z), step.block, slots, scalars, step.checks
-
-
-def _launches(steps: Sequence[Step]) -> Iterator[Launch]:
-    for step in steps:
-        yield from _launches(step.body) if isinstance(step, Repeat) else (step,)
 
 
 def _bytes(buffer: Buffer, values: Mapping[Var, int]) -> int:

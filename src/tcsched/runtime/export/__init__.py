@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsched.codegen.cuda.target import Gpu
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest.nest import LoopNest
 from tcsched.runtime.backends import is_cuda
 from tcsched.runtime.cuda.devices import gpu_for
@@ -17,8 +17,10 @@ from tcsched.runtime.export.header import header_file
 from tcsched.runtime.export.interface import interface_of
 from tcsched.runtime.export.names import checked_name
 from tcsched.runtime.lock import COMPILING
+from tcsched.runtime.machine import Machine
 from tcsched.runtime.processors import machine_for
 from tcsched.runtime.writing import write_whole
+from tcsched.tune.default import default_nest
 
 _SUFFIXES = (".h", ".o", ".cu")
 
@@ -27,10 +29,12 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
     """The paths of the header and of the code."""
     if target == "reference":
         raise ArgumentError("a kernel for 'reference' has no code to export; compile for 'cpu'")
-    hardware = gpu_for(target) if is_cuda(target) else machine_for(target).target
+    machine = gpu_for(target) if is_cuda(target) else machine_for(target)
+    hardware = machine if isinstance(machine, Gpu) else machine.target
     stem = _stem(path)
     name = checked_name(stem.name if name is None else name)
     with COMPILING:
+        _require_proof(nest, machine)
         interface = interface_of(nest, name)
         if isinstance(hardware, Gpu):
             suffix, code = ".cu", source_file(interface, nest._tree, hardware).encode()
@@ -40,6 +44,20 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
     paths = Path(f"{stem}.h"), Path(f"{stem}{suffix}")
     write_whole(dict(zip(paths, (header, code), strict=True)))
     return paths
+
+
+def _require_proof(nest: LoopNest, machine: Machine | Gpu) -> None:
+    """Python finishes some proofs at each call's sizes, which C cannot. The default schedule does
+    not depend on them: it fuses only loops whose iterations it knows to be independent."""
+    if not (sizes := nest._unproved_sizes()):
+        return
+    if nest.schedule != default_nest(LoopNest(nest._program), machine).schedule:
+        raise ScheduleError(
+            f"this schedule can be proved only for given values of {', '.join(map(str, sizes))}, "
+            "so it cannot be exported; fuse no loop of symbolic extent into an outer one, or "
+            "export at fixed sizes, or use the default schedule (cache=False passes over a "
+            "tuned one)"
+        )
 
 
 def _stem(path: Any) -> Path:

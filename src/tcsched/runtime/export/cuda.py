@@ -57,7 +57,7 @@ def source_file(interface: Interface, tree: Tree, gpu: Gpu) -> str:
 
 
 def _body(interface: Interface, module: Module) -> Iterator[str]:
-    program, launches = interface.program, list(_launches(module.steps))
+    program, launches = interface.program, module.launches
     buffers = interface.inputs + program.outputs
     variables = interface.sizes + interface.strides
     given = {item: f"argument{n}" for n, item in enumerate(buffers + variables)}
@@ -91,11 +91,6 @@ def _body(interface: Interface, module: Module) -> Iterator[str]:
     yield f"void* fault = {'queue.holding(0)' if has_checks else 'nullptr'};"
     yield from _steps(module.steps, places, names)
     yield "return queue.finish(fault);"
-
-
-def _launches(steps: Sequence[Step]) -> Iterator[Launch]:
-    for step in steps:
-        yield from _launches(step.body) if isinstance(step, Repeat) else (step,)
 
 
 def _steps(

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import combinations
+from itertools import combinations, cycle, islice, product, repeat
 
 from tcsched.bounds.reads import out_of_bounds
-from tcsched.bounds.structure import nonlinear_sizes
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -21,8 +20,8 @@ from tcsched.lang.limits import ELEMENTS
 from tcsched.lang.programs import MAX_DYNAMIC, DynamicProgram
 from tcsched.loopnest.nest import LoopNest
 
-# Where a proof has to wait for the sizes, it is made at these: around the usual tile edges.
-SAMPLES = (1, 3, 64, 257, 1000)
+# Where a proof has to wait for the sizes, it is made at these: around and past any tile.
+SAMPLES = (1, 3, 64, 257, 100_003)
 
 
 class Status(IntEnum):
@@ -146,14 +145,14 @@ def _magnitude(formula: object, greatest: int) -> int:
 
 def _prove_at_samples(nest: LoopNest, conditions: Sequence[Expr]) -> tuple[Var, ...]:
     """Returns the sizes whose values the proof of some step depends on."""
-    trees = {tree for _, trail in nest._history for _, tree in trail}
-    sampled = {var for tree in trees for var in nonlinear_sizes(tree)}
-    sizes = nest._program.sizes
-    for value in SAMPLES if sampled else ():
-        known = dict.fromkeys(sizes, Const(value))
-        if all(substitute(condition, known) == arith.TRUE for condition in conditions):
-            nest._check_sizes(dict.fromkeys(sizes, value))
-    return tuple([var for var in sizes if var in sampled])
+    if sampled := nest._unproved_sizes():
+        for first, step in product(range(len(SAMPLES)), (0, 1)):  # all equal, and all unlike
+            values = islice(cycle(SAMPLES), first, None) if step else repeat(SAMPLES[first])
+            sizes = dict(zip(nest._program.sizes, values, strict=False))
+            known = {var: Const(value) for var, value in sizes.items()}
+            if all(substitute(condition, known) == arith.TRUE for condition in conditions):
+                nest._check_sizes(sizes)
+    return sampled
 
 
 def _count_checks(buffer: Buffer) -> Iterator[Expr]:

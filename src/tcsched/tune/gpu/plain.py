@@ -30,7 +30,9 @@ def schedule_statement(draft: Draft, stage: Stage, threads: int = steps.THREADS)
     draft.reorder(stage.name, [*elements, *terms])
     home = steps.joined(draft, elements) if elements else None
     _, sums = steps.short_chains(draft, stage, terms)
-    steps.accumulate(draft, stage.name, [home, *sums] if home and terms else sums)
+    if home and terms:
+        steps.hold(draft, stage.target.name, home)
+    steps.accumulate(draft, stage.name, sums)
     if home:
         steps.launch(draft, home, threads)
 

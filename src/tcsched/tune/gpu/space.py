@@ -14,7 +14,7 @@ from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.tune.band import describe, work_of
 from tcsched.tune.draft import Draft
 from tcsched.tune.fusion import Phase, points, reads_of
-from tcsched.tune.gpu import plain, splitting, transposes
+from tcsched.tune.gpu import plain, splitting, steps, transposes
 from tcsched.tune.gpu.direct import DirectKernel
 from tcsched.tune.gpu.direct_model import DirectModel
 from tcsched.tune.gpu.groups import Kernel, kernels_of
@@ -35,6 +35,7 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
     if not fuse:
         plain.schedule_plainly(draft)
         return
+    start, count = draft.tree, len(draft.history)
     inline(draft)
     space = _Space(draft)
     kernels = None
@@ -42,6 +43,10 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
         kernels = space.settled()
     for kernel in kernels:
         space.build(kernel)
+    # Two statements can spell one symbolic extent differently, and then share no small window.
+    if steps.unsized(draft.tree) - steps.unsized(start):
+        draft.tree, draft.history[count:] = start, []
+        plain.schedule_plainly(draft)
 
 
 class _Space:

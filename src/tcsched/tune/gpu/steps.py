@@ -9,7 +9,8 @@ from functools import lru_cache
 
 from tcsched.expr import arith
 from tcsched.expr.stage import Stage
-from tcsched.expr.tree import Loop
+from tcsched.expr.tree import Loop, Tree
+from tcsched.expr.tree import loops as all_loops
 from tcsched.expr.types import FLOAT32
 from tcsched.loopnest.edit import Refusal
 from tcsched.tune.draft import Draft
@@ -170,4 +171,18 @@ def finish(draft: Draft, stage: Stage, epilogues: Sequence[Stage], loop: str) ->
         windows = (w.buffer for x in draft.place(stage.name)[0] for w in x.windows)
         if target not in windows:
             with suppress(Refusal):  # it may continue from values that are stored already
-                draft.do("cache_write", target.name, loop)
+                hold(draft, target.name, loop)
+
+
+def hold(draft: Draft, tensor: str, loop: str) -> None:
+    """Gives a tensor a local result at `loop`, unless the size of that would not be a constant."""
+    before, count = draft.tree, len(draft.history)
+    draft.do("cache_write", tensor, loop)
+    if unsized(draft.tree) - unsized(before):
+        draft.tree, draft.history[count:] = before, []
+
+
+def unsized(tree: Tree) -> set[str]:
+    """The tensors that are stored at a loop and have a symbolic size, which no kernel can hold."""
+    windows = (window for _, loop in all_loops(tree.body) for window in loop.windows)
+    return {w.buffer.name for w in windows if any(extent.variables for extent in w.extent)}
