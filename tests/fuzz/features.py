@@ -22,7 +22,7 @@ def features(case):
         "broadcast input": any(
             stride == 0 and extent > 1
             for x in case.inputs
-            if type(x) is not int
+            if type(x) is not int and x.size
             for stride, extent in zip(x.strides, x.shape, strict=True)
         ),
         "outputs=": case.given is not None,

@@ -26,7 +26,7 @@ def fenced(size):
 
 
 def _strides(rng, array, kinds, is_output):
-    """Strides in bytes, and the names of what is odd about them."""
+    """In bytes. "packed" is a field of records that have one byte more."""
     order, steps, gaps = list(range(array.ndim)), [1] * array.ndim, [0] * array.ndim
     if "transposed" in kinds:
         rng.shuffle(order)

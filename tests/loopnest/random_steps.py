@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from tcsched.expr import arith
 from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
 from tcsched.loopnest.schedule import PRIMITIVES, Step
+from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
 
 NONSENSE = [0, -2, 2**40, "", "nothing", "A.nothing", None, (), (0, 0), ((0, 0),), 1.5, True]
 FAVOURED = ["compute_at", "compute_at", "fuse_consumer", "store_at", "rfactor", "reorder"]
 GPU_PRIMITIVES = {"bind", "double_buffer", "tensorize"}
 CPU_CHOICES = sorted(PRIMITIVES.keys() - GPU_PRIMITIVES) + FAVOURED
-GUARD_BYTES, GUARD = 256, 0x5A
 MAX_LEAVES = 24  # past this a sequence ends, since tails double the nest
 
 
@@ -134,22 +135,19 @@ def evaluated(program, body, call):
     return outputs
 
 
-def compiled(kernel, call):
-    """The kernel's results, from arrays that lie between guard zones."""
+def compiled(kernel, call, oddness=0, device=None, seed=0):
+    """The kernel's results, from views that lie against protected pages, or on `device`."""
     sizes, inputs, start = call
-    blocks, arrays = [], []
-    for array in (*inputs, *start):
-        blocks.append(np.full(array.nbytes + 2 * GUARD_BYTES, GUARD, np.uint8))
-        arrays.append(blocks[-1][GUARD_BYTES:-GUARD_BYTES].view(array.dtype).reshape(array.shape))
-        arrays[-1][...] = array
-    given, outputs = arrays[: len(inputs)], arrays[len(inputs) :]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* has no value before its first")
-        kernel(*given, outputs=outputs, **{var.name: value for var, value in sizes.items()})
-    for block in blocks:
-        assert (block[:GUARD_BYTES] == GUARD).all() and (block[-GUARD_BYTES:] == GUARD).all()
-    assert_same(given, inputs, "the inputs")
-    return outputs
+    place = partial(Placed, random.Random(seed), oddness=oddness, device=device)
+    given, outputs = [place(x) for x in inputs], [place(x, is_output=True) for x in start]
+    named = {var.name: value for var, value in sizes.items()}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* has no value before its first")
+            kernel(*[x.argument for x in given], outputs=[x.argument for x in outputs], **named)
+    finally:
+        found = [view.fetch(is_written=view in outputs) for view in given + outputs]
+    return found[len(given) :]
 
 
 def assert_same(found, expected, what):
@@ -159,19 +157,15 @@ def assert_same(found, expected, what):
 
 @dataclass
 class Tally:
-    """Steps by primitive. `refusals` has the messages of steps, and `late` those of calls."""
+    """Steps by primitive. `late` has the messages of refusals that came only with a call."""
 
     tried: Counter = field(default_factory=Counter)
     accepted: Counter = field(default_factory=Counter)
-    refusals: list = field(default_factory=list)
     late: list = field(default_factory=list)
 
 
-def check_seed(seed, tally, native="each"):
-    """Takes random steps on a random program, and checks the nest after each of them.
-
-    `native` says when machine code is checked too: after "each" step, the "last" one, or "never".
-    """
+def check_seed(seed, tally):
+    """Takes random steps on a random program, and checks the nest after each of them."""
     rng = random.Random(seed)
     case = draw_case(rng)
     nest, program = case.nest.copy(), case.nest._program
@@ -185,16 +179,12 @@ def check_seed(seed, tally, native="each"):
             tally.tried[step.name] += 1
             try:
                 getattr(nest, step.name)(*step.args, **dict(step.options))
-            except tc.ScheduleError as error:
+            except tc.ScheduleError:
                 assert (nest._tree, nest.schedule) == before, "a refused step changed the nest"
-                tally.refusals.append((seed, step.name, str(error)))
                 continue
             _check_statements(nest, case.calls, expected, tally)
-            if native == "each":
-                _check_machine_code(nest, case.calls, expected, tally)
-            tally.accepted[step.name] += 1
-        if native == "last" and nest.schedule.steps:
             _check_machine_code(nest, case.calls, expected, tally)
+            tally.accepted[step.name] += 1
         _check_bad_subscripts(nest, case, expected, tally)
         restored = tc.Schedule.from_json(nest.schedule.to_json())
         assert restored == nest.schedule

@@ -8,7 +8,6 @@ import numpy as np
 import tcsched as tc
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
 from tcsched.expr.tree import leaves, loops
-from tests.codegen.cuda.random_views import on_views, spoiled
 from tests.loopnest import random_steps as steps
 from tests.loopnest.random_programs import draw_case
 
@@ -56,6 +55,15 @@ def gpu_steps(rng, nest, tally):
     random_steps(rng, nest, tally, rng.choice([0, 2]), CHOICES)
 
 
+def _spoiled(rng, array):
+    """Subscripts of which one is far out of range."""
+    array = array.copy()
+    limits = np.iinfo(array.dtype)
+    if array.size:
+        array.flat[rng.randrange(array.size)] = rng.choice([limits.max, limits.min or 255])
+    return array
+
+
 def check_nest(rng, nest, calls, expected, subscripts, tally, target):
     """Runs the calls on views, and again with a bad element in the inputs named in `subscripts`.
 
@@ -72,19 +80,23 @@ def check_nest(rng, nest, calls, expected, subscripts, tally, target):
         assert kernel.ptx
         return
     for (sizes, inputs, start), wanted in zip(calls, expected, strict=True):
-        layouts = rng.getrandbits(32)
+        oddness, layouts = rng.choice([0, 0, 0.15, 0.5]), rng.getrandbits(32)
         named = zip(nest._program.inputs, inputs, strict=True)
-        bad = [spoiled(rng, x) if buffer.name in subscripts else x for buffer, x in named]
+        bad = [_spoiled(rng, x) if buffer.name in subscripts else x for buffer, x in named]
         for given in [inputs, bad][: 1 + bool(subscripts)]:
             try:
-                found = on_views(random.Random(layouts), kernel, (sizes, given, start), target)
+                found = steps.compiled(kernel, (sizes, given, start), oddness, target, layouts)
+            except IndexError:
+                if given is inputs:
+                    raise
+                found = None
             except tc.ScheduleError as error:  # a proof that waited for the sizes
                 tally.late.append(str(error))
                 break
             tally.tried["bad subscripts"] += given is bad
             tally.accepted["bad subscripts"] += found is None
             # A bad subscript may go unnoticed only if the result does not need it.
-            if found is not None or given is inputs:
+            if found is not None:
                 steps.assert_same(found, wanted, target)
 
 
