@@ -1,5 +1,6 @@
 """The parser, the error lines, and what needs a process of its own."""
 
+import argparse
 import os
 import re
 import shlex
@@ -59,7 +60,7 @@ FROZEN = {
 def surface(parser, name=""):
     flags = set()
     for action in parser._actions:
-        if isinstance(action.choices, dict):
+        if isinstance(action, argparse._SubParsersAction):
             for word, inner in action.choices.items():
                 yield from surface(inner, f"{name} {word}".strip())
             continue
@@ -121,6 +122,8 @@ def test_a_wrong_command_line(command, line, message):
         ("bench gemm --shape 9000000,9000000,9000000", "too large"),
         ("search gemm --shape 9000000,9000000,9000000", "too large"),
         ("dump none.tc", "cannot read 'none.tc': No such file"),
+        ("dump /dev/null", "expected 'def'"),
+        ("run mm.tc mm.tc mm.tc", "numpy.save did not write it"),
         ("dump /dev/zero", "over 16 MiB"),
         (f"dump {MM} --target sm_7x", "not a GPU architecture"),
         (f"dump {MM} --target pentium", "x86-64-v3"),

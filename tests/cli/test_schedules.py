@@ -93,6 +93,7 @@ RACE = {"primitive": "parallel", "args": ["C.k"], "options": {}}
         (params({"C.order": ["m", "x"]}), 'cannot be ["m", "x"]'),
         (params({"C.unroll": 2.5}), "2.5 is not the value"),
         (params({}, version=2), "version 2"),
+        (params({}, version="1"), "must be a whole number, not '1'"),
         (params({}, decision={}), "did you mean 'decisions'"),
         (params(), "not a table"),
         (params({"C.unroll": 2}).replace("2}", '2, "C.unroll": 4}'), "given twice"),

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.tune.default import nest_for
+from tcsched.tune.measure.chains import LONGEST, longest_chain
 from tcsched.tune.measure.inputs import attempts, bind
 from tcsched.tune.measure.truth import Truth
+from tests.tune.machines import MACHINES, RandomDecisions
 
 
 def program(source, *inputs):
@@ -69,3 +72,14 @@ def test_any_element_that_is_not_written_shows(values):
     truth = Truth(program(f"def f({dtype}(N) X) -> (Y) {{ Y(i) = X(i) }}", right), [right])
     for skipped in range(3):
         assert truth.fault([np.where(np.arange(3) == skipped, truth.poison()[0], right)])
+
+
+@pytest.mark.parametrize("shape", [(20_000_000, 1), (2_500_000, 8)])
+def test_hazard_13_the_points_of_the_space_keep_their_sums_short(shape):
+    op = tc.define("def f(float(K,N) X) -> (Y) { Y(n) +=! X(k,n) }")
+    nest, x = op.loop_nest(shape), np.full(shape, 0.1, np.float32)
+    assert longest_chain(nest._tree, {}) == shape[0]
+    for seed in range(4):
+        point = nest_for(nest, MACHINES["avx2"], RandomDecisions(seed))
+        assert longest_chain(point._tree, {}) <= LONGEST
+        np.testing.assert_allclose(op(x, schedule=point.schedule), shape[0] / 10, rtol=1e-4)

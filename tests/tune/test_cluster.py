@@ -14,6 +14,8 @@ import pytest
 
 import tcsched as tc
 from tcsched.runtime.machine import host
+from tcsched.tune.measure import remote
+from tcsched.tune.measure.cluster import ClusterBench
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random
 
 distributed = pytest.importorskip("distributed")
@@ -94,3 +96,30 @@ def test_an_unreachable_cluster_is_an_error(tmp_path, monkeypatch):
 def test_what_is_no_cluster_is_refused(cluster):
     with pytest.raises(tc.ArgumentError, match="cluster= takes a Dask client or an address"):
         tc.autotune(product(4, 5, 6), cluster=cluster, **QUICK)
+
+
+def test_a_bench_that_expired_is_made_again_and_a_lost_client_keeps_the_best(tmp_path, monkeypatch):
+    plant(monkeypatch, tmp_path, slow_default=True)
+    measure, rounds, cache = ClusterBench.measure, [], tmp_path / "db"
+
+    def troubled(bench, *arguments):
+        rounds.append(bench)
+        if len(rounds) == 1:
+            remote._close(*remote._sessions)
+        else:
+            bench.close()
+            client.close()
+        return measure(bench, *arguments)
+
+    monkeypatch.setattr(ClusterBench, "measure", troubled)
+    place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
+    workers = {"n_workers": 1, "threads_per_worker": 1, "worker_dashboard_address": "127.0.0.1:0"}
+    settings = QUICK | {"generations": 2, "cache": cache}
+    with (
+        distributed.LocalCluster(processes=False, protocol="tcp://", **place, **workers) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        pytest.warns(RuntimeWarning, match="tuning stopped early"),
+    ):
+        best = tc.autotune(product(40, 50, 60), cluster=client, **settings)
+    (entry,) = tc.Database(cache).entries()
+    assert (entry.schedule, entry.speedup) == (best, 2) and not remote._sessions

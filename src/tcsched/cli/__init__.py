@@ -28,8 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def interrupt(*_: Any) -> None:
         """`timeout` and job schedulers send SIGTERM, which must tidy up as Ctrl-C does."""
         nonlocal stopped_by
-        stopped_by = signal.SIGTERM
-        raise KeyboardInterrupt
+        if stopped_by != signal.SIGTERM:  # `timeout` sends two, and the second must not stop that
+            stopped_by = signal.SIGTERM
+            raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGTERM, interrupt)
     try:
@@ -79,6 +80,7 @@ def _say(kind: str, message: str) -> None:
     lines = message.splitlines() or [""]
     pointer = lines[-2:] if len(lines) > 2 and lines[-1].strip() == "^" else []
     text = " ".join(line.strip() for line in lines[: len(lines) - len(pointer)])
+    pointer = pointer if pointer and pointer[0].strip() else []  # a blank line shows nothing
     print(f"tcsched: {kind}: {text}", *pointer, sep="\n", file=sys.stderr)
 
 

@@ -39,8 +39,9 @@ class Params:
 
     @staticmethod
     def of(data: dict[str, Any]) -> Params:
-        number = data.get("version")
-        if type(number) is not int or number != VERSION:
+        if type(number := data.get("version")) is not int:
+            raise ScheduleError(f"the version must be a whole number, not {reprlib.repr(number)}")
+        if number != VERSION:
             raise ScheduleError(
                 f"the params have version {reprlib.repr(number)}, and this release of tcsched "
                 f"reads version {VERSION}"

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcsched.codegen.signature import Array, index_value, shape_of
+from tcsched.codegen.signature import Array
+from tcsched.codegen.sizes import index_value, shape_of
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
 from tcsched.expr.stage import Program

@@ -74,7 +74,8 @@ def _value(text: str) -> Any:
             # Given only `read`, NumPy does not seek, so a pipe works too.
             array = read_array(SimpleNamespace(read=file.read), allow_pickle=False)
         except Exception as error:  # a spoilt header can raise nearly anything
-            raise ArgumentError(f"cannot read {text!r} as a .npy file: {error}") from None
+            cause = "numpy.save did not write it" if "magic string" in str(error) else error
+            raise ArgumentError(f"cannot read {text!r} as a .npy file: {cause}") from None
     if array.dtype.kind not in "biuf":
         raise ArgumentError(f"{text!r} holds {array.dtype}, not real numbers")
     # Schedules are stored for row-major arrays.

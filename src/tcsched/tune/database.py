@@ -129,12 +129,13 @@ def _read(source: Any) -> _Contents:
 def _imported(path: Path) -> _Contents:
     try:
         match json.loads(path.read_bytes()):
-            case {"format": name, "version": version, "problems": list(rows)} if name == _FORMAT:
-                if type(version) is not int or version != VERSION:
-                    raise ValueError(
-                        f"it has version {version!r}, and this release reads {VERSION}"
-                    )
-                return [_problem(row) for row in rows]
+            case {"format": name, "version": version} as data if name == _FORMAT:
+                if type(version) is not int:
+                    raise ValueError(f"the version must be a whole number, not {version!r}")
+                if version != VERSION:  # first, since another version may have other parts
+                    raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+                if isinstance(rows := data.get("problems"), list):
+                    return [_problem(row) for row in rows]
         raise ValueError(f"it needs format {_FORMAT!r}, version and problems")
     except (OSError, ValueError, RecursionError) as error:
         raise ArgumentError(f"cannot read the export {str(path)!r}: {error}") from None

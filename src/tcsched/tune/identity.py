@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcsched.codegen.cuda.target import Gpu
-from tcsched.codegen.signature import index_value
+from tcsched.codegen.sizes import index_value
 from tcsched.expr import nodes
 from tcsched.expr.nodes import Binary, Buffer, Call, Load, Node, Var
 from tcsched.expr.stage import Axis, Program, Stage

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tcsched.codegen.signature import index_value
+from tcsched.codegen.sizes import index_value
 from tcsched.errors import ScheduleError
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Leaf, Path, Tree, leaves

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tcsched.codegen.cuda.target import Gpu
-from tcsched.codegen.signature import Array, shape_of
+from tcsched.codegen.signature import Array
+from tcsched.codegen.sizes import shape_of
 from tcsched.errors import ArgumentError, ScheduleError, suggestion
 from tcsched.expr.nodes import Var
 from tcsched.expr.stage import Program

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.signature import Array, Signature, index_value, shape_of
+from tcsched.codegen.signature import Array, Signature
+from tcsched.codegen.sizes import index_value, shape_of
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Checked, Load, Node, Var
 from tcsched.expr.stage import Program

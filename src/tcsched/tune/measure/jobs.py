@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tcsched.codegen.signature import Array, shape_of
+from tcsched.codegen.signature import Array
+from tcsched.codegen.sizes import shape_of
 from tcsched.errors import BackendError
 from tcsched.expr.nodes import Var
 from tcsched.loopnest.nest import LoopNest

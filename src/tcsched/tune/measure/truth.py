@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tcsched.codegen.signature import Array, index_value, shape_of
+from tcsched.codegen.signature import Array
+from tcsched.codegen.sizes import index_value, shape_of
 from tcsched.expr.nodes import Expr, Load, Var
 from tcsched.expr.stage import Axis, Program
 from tcsched.expr.traverse import walk
