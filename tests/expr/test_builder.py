@@ -1,6 +1,7 @@
 import functools
 import math
 import operator
+import os
 import threading
 
 import numpy as np
@@ -13,6 +14,15 @@ from tests.support import numbers, on_each_target, run
 N, M = tc.Var("N"), tc.Var("M")
 X, J = tc.Buffer("X", "float32", (N,)), tc.Buffer("J", "int32", (N,))
 OUTSIDE = N == M  # a Python bool
+
+
+def nest_of(shape, body):
+    return tc.LoopNest(tc.Compute("Y", shape, body))
+
+
+def repeated(step, value):
+    for _ in range(2000):
+        value = step(value)
 
 
 def evaluated(tensor, **arguments):
@@ -39,7 +49,7 @@ def evaluated(tensor, **arguments):
 def test_formulas(target, formula, truth):
     x, j = np.arange(-9, 10, dtype="float32"), numbers(19, dtype="int32")
     nest = tc.LoopNest(tc.Compute("Y", (N,), lambda i: formula(X[i], J[i])))
-    inputs = [{X: x, J: j}[buffer] for buffer in nest.program.inputs]
+    inputs = [{X: x, J: j}[buffer] for buffer in nest._program.inputs]
     assert_array_equal(run(nest, target, *inputs), (truth or formula)(x, j))
 
 
@@ -149,6 +159,19 @@ def test_mistakes_in_a_formula(body, message):
         (lambda: tc.Compute("Y", (-1,), lambda i: 1), "negative extent"),
         (lambda: tc.Compute("Y", (1,) * 33, lambda *i: 1), "the limit is 32"),
         (lambda: tc.Reduce("Y", (), sum, lambda i: 1, (3,)), "tc.Sum"),
+        (lambda: tc.Compute("Y", (2, 3), lambda i1, *i: 1), "one name: i1, i1"),
+        (lambda: tc.Buffer("A", "float", (3,), strides=1), "strides of 'A' must be a tuple"),
+        (lambda: tc.Buffer(3, "float", (3,)), "must be a str"),
+        (lambda: tc.cast(np.floating, 1), "'floating' is not an element type"),
+        (lambda: repeated(lambda x: 1 + X[0] * x, X[0]), "more than 200 deep"),
+        (lambda: repeated(lambda x: x % 7 + N, N), "more than 200 deep"),
+        (lambda: repeated(lambda x: x * x, N), "200 factors"),
+        (lambda: repeated(lambda x: x * x, N + M + 1), "2000 terms"),
+        (lambda: repeated(lambda x: abs(M - x), N), "50000 operations"),
+        (lambda: nest_of((2**30, 2**30), lambda i, j: 1), "too many elements in 'Y'"),
+        (lambda: nest_of((), lambda: tc.Buffer("A", "int", [1] * 33)[[0] * 33]), "33 dimensions"),
+        (lambda: nest_of((4,), lambda i: i * 2**62 // 7), "can overflow 64 bits"),
+        (lambda: nest_of((N,), lambda i: i * 2**62 * 8), "can overflow 64 bits"),
         (lambda: tc.LoopNest([]), "one or more"),
         (lambda: tc.LoopNest([X]), "results of Compute or Reduce"),
         (lambda: tc.LoopNest([tc.Compute("Y", (), lambda: 1)] * 2), "listed twice"),
@@ -218,3 +241,33 @@ def test_a_formula_can_branch_on_constant_extents_and_cache_by_index():
     x, weights = np.arange(6, dtype="f4"), np.array([1, 2, 3], "f4")
     found = evaluated(tc.Compute("Y", (N - 2,), body), X=x, taps=weights)
     assert_array_equal(found, np.convolve(x * x, weights, "valid"))
+
+
+def test_an_index_cast_to_int64_wraps():
+    nest = nest_of((4,), lambda i: tc.cast("int64", i) * 2**62 // 7)
+    assert_array_equal(tc.build(nest)(), np.arange(4) * 2**62 // 7)
+
+
+def test_repr_is_readable():
+    tensor = tc.Compute("Y", (3, N + 1), lambda i, j: X[j - i])
+    assert repr(tensor.shape) == "(3, N + 1)"
+    assert repr([X, X[N - 1] * 2]) == "[<Buffer float X[N]>, X[N - 1] * 2.0f]"
+    assert repr(tc.Store(X, 0, 1)) == "X[0] = 1.0f;"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forgets_a_formula_that_another_thread_was_in():
+    inside, leave = threading.Event(), threading.Event()
+    body = lambda: inside.set() or leave.wait() * 1  # noqa: E731
+    thread = threading.Thread(target=tc.Compute, args=("Y", (), body))
+    thread.start()
+    inside.wait()
+    if (child := os.fork()) == 0:
+        seen = []
+        heir = threading.Thread(target=lambda: seen.append(N == M))  # it gets that thread's ident
+        heir.start()
+        heir.join()
+        os._exit(seen[0] is not False)
+    leave.set()
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

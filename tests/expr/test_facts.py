@@ -1,48 +1,19 @@
 """Index arithmetic and its simplifier, against Python's integers at every point of a small box."""
 
 import itertools
-import operator
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Affine, Binary, Compare, Const, Select, Unary, Var
+from tcsched.expr.nodes import Binary, Compare, Const, Select, Unary, Var
+from tests.bounds.brute import value
 
 X, Y, N = VARIABLES = Var("t.x"), Var("t.y"), Var("N")
 RANGE = range(-3, 8)
 SETTINGS = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 randoms = st.randoms(use_true_random=True)
-
-OPERATIONS = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-    "&&": operator.and_,
-    "||": operator.or_,
-    **arith.COMPARISONS,
-}
-
-
-def value(expr, point):
-    match expr:
-        case Const(number):
-            return number
-        case Var():
-            return point[expr]
-        case Affine(atoms, coefs, offset):
-            return offset + sum(c * value(a, point) for a, c in zip(atoms, coefs, strict=True))
-        case Binary(op, left, right) | Compare(op, left, right):
-            return OPERATIONS[op](value(left, point), value(right, point))
-        case Unary(op, inner):
-            return {"!": operator.not_, "-": operator.neg, "abs": abs}[op](value(inner, point))
-        case Select(condition, then, otherwise):
-            return value(then if value(condition, point) else otherwise, point)
 
 
 def index(rng, depth):
@@ -136,3 +107,13 @@ def test_a_split_or_a_fuse_is_undone():
     assert facts.simplify(arith.minimum(X + 1, N)) == X + 1
     assert facts.proves(X * 4 + Y < N * 4)
     assert not facts.proves(X * 4 + Y < N * 4 - 1)
+
+
+def test_many_facts_take_bounded_work(monkeypatch):
+    calls, real = itertools.count(), Facts._lower
+    monkeypatch.setattr(Facts, "_lower", lambda *args: next(calls) * 0 + real(*args))
+    lines = [(n + 2) * X - (2 * n + 3) * Y + (n % 5 - 2) * N < 5000 + n for n in range(40)]
+    minima = sum(arith.minimum(X, Var(f"t.z{n}")) for n in range(40))
+    facts = Facts([*lines, minima > 5]).within(X, 0, 9).within(Y, 0, 9)
+    assert facts.upper(X + Y) == 16
+    assert next(calls) < 5000

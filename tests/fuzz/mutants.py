@@ -23,10 +23,11 @@ from benchmarks.operators import OPERATORS
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import PRIMITIVES, Origin
-from tests.fuzz import mutations
+from tests.fuzz import generator, mutations
 from tests.support import numbers, replay
 
 SECONDS = 2  # of CPU time for one mutant
+GENERATED = 500  # random programs in the corpus
 MAX_WORK = 3000  # operations that the evaluator is given
 
 SOURCES = [
@@ -135,6 +136,11 @@ def sources():
     return [text.strip() for text in found]
 
 
+@cache
+def _generated(number):
+    return generator.draw(number, small=True).text
+
+
 def _arguments(rng, op):
     """Small arrays that mostly fit the signature."""
     definition = op._definition
@@ -170,7 +176,8 @@ def _results(nest, inputs):
 def check_source(seed, seconds=SECONDS):
     """Returns "refused", "defined", "nest" or "evaluated"."""
     rng, corpus = random.Random(f"source {seed}"), sources()
-    text, constants = rng.choice(corpus), None
+    text = _generated(rng.randrange(GENERATED)) if rng.random() < 0.25 else rng.choice(corpus)
+    constants = None
     if rng.random() < 0.05:
         text = text.replace("{", "{{").replace("}", "}}").replace("float(", "{kind}(")
         text, constants = text.replace(" 1", " {one:d}"), {"kind": "double", "one": 1}

@@ -122,8 +122,8 @@ def lines(rng, text, other):
 
 
 def mutated_source(rng, text, other):
-    for _ in range(rng.choice([1, 1, 1, 2, 2, 4])):
-        text = rng.choices([characters, tokens, subtrees, lines], [3, 3, 4, 1])[0](rng, text, other)
+    for _ in range(rng.choice([1, 1, 1, 1, 1, 1, 2, 4])):
+        text = rng.choices([characters, tokens, subtrees, lines], [3, 3, 6, 1])[0](rng, text, other)
     return text
 
 

@@ -35,7 +35,7 @@ USUAL, EQUAL = [(8,), (3,)], [(6,), (6,)]
 def test_conditions_agree_with_the_guard(results, body, shapes):
     op = tc.define(f"def f(float(N) A, float(M) B) -> ({results}) {{ {body} }}", dynamic=["N", "M"])
     nest = op.loop_nest(*shapes)
-    program, conditions = nest.program, conditions_of(nest.program.guard)
+    program, conditions = nest._program, conditions_of(nest._program.guard)
     wrong = []
     for values in product(range(9), repeat=2):
         sizes = dict(zip(program.sizes, values, strict=True))

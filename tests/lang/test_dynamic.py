@@ -143,6 +143,22 @@ def test_a_range_with_no_formula_warns():
         assert_array_equal(tc.define(source, dynamic=("N",))(numbers(10)), numbers(10)[[0, 1, 4]])
 
 
+def test_a_condition_on_a_scalar_is_left_to_the_kernel():
+    source = "def f(float(N) X, int s) -> Y { Y(i) = s > 0 ? X(i + 1) : X(i) where i in 0:N }"
+    op = tc.define(source, dynamic="N")
+    assert_array_equal(op(numbers(4), 0, target="reference"), numbers(4))
+    with pytest.raises(IndexError, match="'X'"):
+        op(numbers(4), 1, target="reference")
+
+
+@pytest.mark.parametrize("factor", ["N", "(N + K + 1)"])
+def test_a_product_too_large_to_multiply_out_has_no_formula(factor):
+    body = f"Y(i) = i + W(0) where i in 0:1 + ({' * '.join([factor] * 1500)}) % 2"
+    op = tc.define(f"def f(float(N) X, float(K) W) -> Y {{ {body} }}", dynamic=("N", "K"))
+    with pytest.warns(UserWarning, match="no formula in N, K"):
+        assert op([1], [5], target="reference").tolist() == [5, 6]
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [(("n",), "not 'n'; those are 'N', 'K', 'M'; did you mean 'N'"), (5, "names of sizes")],

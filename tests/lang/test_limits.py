@@ -1,11 +1,16 @@
-import random
+import pickle
 import re
-from collections import Counter
+from bisect import bisect
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import numpy as np
 import pytest
 
+import tcsched as tc
 from tcsched.errors import Error
+from tcsched.expr import arith
+from tcsched.expr.traverse import substitute
 from tcsched.lang import limits, parse
 from tests.lang.support import assert_same, program, run, source_error
 
@@ -42,6 +47,13 @@ TOO_MUCH = {
     "operations in the source": "def f(int(N) X) -> Y {"
     + f" Y(i) = {lets('X(i)', 'a + a', 12)}" * 20
     + "}",
+    "operations in the": "def f() -> Y { Y = 1 where unused = "
+    + listed("1 * 1 * 1 * 1", 2000, " + ")
+    + listed(" T{0} = 0  U{0} = T{0}  T{0} = U{0} + 0.5", 300, "")
+    + "}",
+    "steps of range inference": "def f(int(9) X) -> Y { Y(i) = "
+    + listed("X(i - i / 90{:02})", 99, " + ")
+    + "}",
     "dimensions in 'X'": f"def f(int({listed('N{}', 33)}) X) -> Y {{ Y = 1 }}",
     "indices in one statement": f"def f(int(N) X) -> Y {{ Y +=! {listed('X(i{})', 33, '*')} }}",
     "statements": f"def f() -> Y {{ {'Y = 1 ' * 1001} }}",
@@ -73,55 +85,60 @@ def test_a_long_condition_stays_lazy():
     assert_same(run(source, [1, 0]), [False] * 200 + [True, False], "?")
 
 
+def fill(inner, step):
+    return step.format(inner)
+
+
+def is_refused(source):
+    try:
+        return not parse(source)
+    except Error:
+        return True
+
+
+def from_depth(frames, function):
+    return from_depth(frames - 1, function) if frames else function()
+
+
 @pytest.mark.parametrize(
-    "step", ["1 - ({})", "X({})", "X(i) > 0 ? {} : i", "byte({}) + 1", "({}) % 7 + i", "min({}, i)"]
+    "step",
+    [
+        "1 - ({})",
+        "X({})",
+        "fmax({}, X(i))",
+        "X(i) > 0 ? {} : i",
+        "byte({}) + 1",
+        "({}) % 7 + i",
+        "min({}, i)",
+    ],
 )
-def test_the_deepest_accepted_expression_runs(step):
-    right = "i"
-    for _ in range(200):
-        try:
-            parse(wrapped(f"{step.format(right)} where i in 0:N"))
-        except Error:
-            break
-        right = step.format(right)
-    source = wrapped(f"{right} where i in 0:N")
-    assert len(right) > 25 * (len(step) - 2)
-    assert depth(program(source, (1,)).stages[0].value) <= 150
-    assert run(source, [0]).shape == (1,)
+def test_the_deepest_accepted_expression_runs_from_a_deep_stack(step):
+    sources = [
+        wrapped(f"{right} where i in 0:N") for right in accumulate([step] * 200, fill, initial="i")
+    ]
+    count = bisect(sources, False, key=is_refused)
+    assert 25 < count < 200
+
+    def use():
+        op, x = tc.define(sources[count - 1]), np.zeros(1, "i4")
+        nest = pickle.loads(pickle.dumps(op.loop_nest(x)))
+        return str(nest), op(x), tc.SimpleIREvaluator(nest)(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        text, found, expected = pool.submit(from_depth, 350, use).result()
+    assert "Y[i] =" in text
+    assert_same(found, expected, expected.dtype)
 
 
-VALID = [
-    "def f(float(M,K) A, double(K,N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) * 0.5 }",
-    "def f(byte(N) X, int32 s, uint64 w) -> Y { Y(i) max=! X(s * i + k) where k in 0:w }",
-    "def f(int32(N) I, int32 B) -> (int32(B) H, D) { H(I(n)) +=! 1 D(i, i / 2) *= H(i) % 3 }",
-    """def f(float(N,H) X, bool(3) K) -> (Y) {
-        Y(n, h) = 0 where exists X(n, h)
-        Y(n, h) += K(r) * (t >= 0 && t < X.1 ? X(n, t) : -1) where t = h + r - 1
-        Y(n, h) = fmax(Y(n, h), sqrt(N)) / int8(abs(h - 2))
-    }""",
-    """def f(float(N,D) X, float a) -> (P, double(N) L) {
-        P(n) argmin=! X(n, d + 1) * a  L(n) logsumexp=! min(X(n, d), P(n)) }""",
-]
-TOKEN = re.compile(r"\w*[+*]?=!|[<>=!+*]=|->|&&|\d+\.\d+|\w+|\S")
-ODD = ["0", "-1", "9223372036854775807", "1e999", "\0", "é", "min=", "||", "!", "i", "N", "uint64"]
+def test_a_long_row_of_conditions_or_of_minima_is_shallow():
+    names = [tc.Var(f"N{n}") for n in range(2000)]
+    values = {var: arith.add(n + 5) for n, var in enumerate(names)}
+    least, test = arith.minimum(*names), arith.all_of(map(arith.nonnegative, names))
+    assert max(depth(least), depth(test)) < 30
+    assert substitute(least, values) == arith.add(5) and substitute(test, values) == arith.TRUE
 
 
-def test_mutated_sources_succeed_or_raise_an_error_of_ours():
-    rng, outcomes = random.Random(0), Counter()
-    pool = ODD + [token for source in VALID for token in TOKEN.findall(source)]
-    for _ in range(2000):
-        tokens = TOKEN.findall(rng.choice(VALID))
-        for _ in range(rng.randint(1, 2)):
-            at = rng.randrange(len(tokens))
-            alike = [t for t in tokens + ODD if t[0].isalnum() == tokens[at][0].isalnum()]
-            change = [[], [rng.choice(pool), tokens[at]], *[[rng.choice(alike)]] * 4]
-            tokens[at : at + 1] = rng.choice(change)
-        try:
-            for parsed in parse(" ".join(tokens)).values():
-                size = rng.choice([0, 1, 3, 3])
-                values = {p.name: rng.randint(-1, 3) for p in parsed.parameters}
-                parsed.instantiate([(size,) * p.rank for p in parsed.parameters], values=values)
-            outcomes["accepted"] += 1
-        except Error as error:
-            outcomes[type(error).__name__] += 1
-    assert min(outcomes[key] for key in ("accepted", "SourceError", "ArgumentError")) > 20
+def test_a_nest_with_a_thousand_temporaries_prints():
+    chain = "".join(f" T{n + 1} = T{n} + 1" for n in range(1000))
+    nest = tc.define(f"def f(float T0) -> T1000 {{ {chain} }}").loop_nest(1.0)
+    assert str(nest).count(" + 1.0f;") == 1000

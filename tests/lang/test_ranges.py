@@ -29,6 +29,10 @@ def solved(body, result="Y", x=11):
         ("Y(i) +=! X(i + k) where k in -1:2", {"i": (1, 10), "k": (-1, 2)}),
         ("Y(i) +=! X(i + k % 2 * 3) * K(k)", {"i": (0, 8), "k": (0, 3)}),
         ("Y(i) +=! X(i + k * k) * K(k)", {"i": (0, 7), "k": (0, 3)}),
+        ("Y(i) +=! X(i + (3 * k + 1) % 7) where k in 1:4", {"i": (0, 7), "k": (1, 4)}),
+        ("Y(i) +=! X(i + 4 * k % 6) where k in 0:99999", {"i": (0, 7), "k": (0, 99999)}),
+        ("Y(i) +=! X(i + (k > 5 ? 3 : 0)) * K(k)", {"i": (0, 11), "k": (0, 3)}),
+        ("Y(i) +=! X(i + (k == 1 || k > 2 ? k : 0)) * K(k)", {"i": (0, 10), "k": (0, 3)}),
         ("Y(i) = 1 where exists K(i)", {"i": (0, 3)}),
         ("Y(i) = X(int(K(i)))", {"i": (0, 3)}),
         ("Y(i) = X(t) where h = 2 * i, t = h + 1, unused = K(i)", {"i": (0, 5)}),
@@ -59,12 +63,18 @@ def test_inferred_ranges(body, ranges):
         ("Y", "Y(i + k) +=! X(i) * K(k)", (13,)),
         ("Y", "Y(i, i) +=! K(i)", (3, 3)),
         ("Y", "Y(i / 4, 2) +=! X(i)", (3, 3)),
+        ("Y", "Y(i + i / 50000) +=! 1 where i in 0:200000", (200003,)),
         ("Y", "Y(i) = X(i + 11) + K(7)", (0,)),
         ("Y", "Y(i) +=! X(i + k) where k in 2:2", (9,)),
     ],
 )
 def test_shapes(result, body, shape):
     assert shape_of(solved(body, result).outputs[0]) == shape
+
+
+def test_a_shape_that_is_too_hard_to_find_is_not_guessed():
+    with pytest.raises(ArgumentError, match="cannot infer the size of 'Y'; declare it"):
+        solved("Y(i - i / 50000) +=! X(i)", x=200_000)
 
 
 def test_sizes_beyond_int32_are_exact():

@@ -38,6 +38,23 @@ def test_a_message_points_at_the_place(newline):
         assert line.expandtabs(width).index("Z") == caret.expandtabs(width).index("^")
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (" = ", "\xa0= ", "U+00A0 NO-BREAK SPACE"),
+        ("+", "\u2212", "U+2212 MINUS SIGN"),
+        ("+", "\u200b+", "U+200B ZERO WIDTH SPACE"),
+        ("->", "\u2192", "U+2192 RIGHTWARDS ARROW"),
+        ("X", "\xc9", "outside its comments, a source is ASCII"),
+        ("X", "\ud800", "(U+D800)"),
+        ("def", "\ufeffdef".encode().decode("cp1252"), "read the file as 'utf-8-sig'"),
+        ("}", "}\n\ufeffdef", "a byte order mark, which may only start a source"),
+    ],
+)
+def test_a_character_from_a_word_processor_is_named(old, new, cause):
+    assert cause in source_error(CLEAN.replace(old, new))
+
+
 def test_a_long_line_is_cut_around_the_caret():
     terms = " + X(i)" * 500
     message = source_error(f"def f(float(N) X) -> Y {{ Y(i) = 1{terms} + Z(i){terms} }}")

@@ -243,3 +243,14 @@ def test_logsumexp_over_any_number_of_indices():
     np.testing.assert_allclose(a, np.float32(logsumexp(x)), rtol=1e-6, strict=True)
     assert_same(b, [-INF] * 3, "f4")
     assert_same(c, [-INF, x[1, 1], -INF], "f4")
+
+
+@pytest.mark.parametrize("span", ["0:N + 5", "1:2", "N + 1:N + 2"])
+def test_a_later_logsumexp_of_nothing_stays_inside_its_target(span):
+    body = f"Y(i) = X(i)  Y(i) logsumexp=! X(k) where i in {span}, k in 0:0"
+    assert_same(run(f"def f(float(N) X) -> Y {{ {body} }}", [1, 2, 3]), [-INF] * 3, "f4")
+
+
+def test_a_folded_power_has_the_special_values_of_c():
+    source = "def f() -> (a, b) { a = pow(-1e999, 0.5)  b = 1 / pow(-0.0, 0.5) }"
+    assert_same(np.array(run(source)), [INF, INF], "f4")

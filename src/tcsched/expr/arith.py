@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -202,6 +202,14 @@ def operands(op: str, expr: Expr) -> list[Expr]:
     return [expr]
 
 
+def _joined(join: Callable[[Expr, Expr], Expr], items: list[Expr]) -> Expr:
+    """The items joined in their order. A long row is halved, since passes recurse on its depth."""
+    if len(items) <= 16:
+        return reduce(join, items)
+    half = len(items) // 2
+    return join(_joined(join, items[:half]), _joined(join, items[half:]))
+
+
 def extreme(op: str, indices: Iterable[Index]) -> Expr:
     """The "min" or "max" of one or more indices."""
     pick = min if op == "min" else max
@@ -212,7 +220,7 @@ def extreme(op: str, indices: Iterable[Index]) -> Expr:
             base = from_terms(terms)
             offsets[base] = pick(offset, offsets.get(base, offset))
     kept = sorted((add(base, offset) for base, offset in offsets.items()), key=_rank)
-    return reduce(lambda a, b: Binary(op, a, b), kept)
+    return _joined(partial(Binary, op), kept)
 
 
 def minimum(*indices: Index) -> Expr:
@@ -248,13 +256,11 @@ def binary(op: str, left: Expr, right: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    start: Expr = TRUE
-    return reduce(lambda a, b: binary("&&", a, b), conditions, start)
+    return _joined(partial(binary, "&&"), [*conditions] or [TRUE])
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:
-    start: Expr = FALSE
-    return reduce(lambda a, b: binary("||", a, b), conditions, start)
+    return _joined(partial(binary, "||"), [*conditions] or [FALSE])
 
 
 @lru_cache(maxsize=4096)

@@ -275,6 +275,8 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
         _check_extents(stage.name, stage.target.shape)
         _check_overflow(stage)
         stage = replace(stage, value=_with_checks(stage.value, axes))
+        if problem := excess(stage.value):
+            raise SourceError(f"with its checks of subscripts, {stage.name!r} {problem}")
         stages += [initializer(stage), stage] if stage.reducer else [stage]
     for buffer in inputs:
         _check_extents(buffer.name, buffer.shape)

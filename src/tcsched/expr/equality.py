@@ -7,6 +7,7 @@ in only while such a function runs, so that the compiler's own comparisons pay n
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ import numpy as np
 from tcsched.expr import sugar
 from tcsched.expr.nodes import Expr, Node, Var
 
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()
 _threads: list[int] = []  # one entry for each function that is running
 
 
@@ -48,7 +49,21 @@ def symbolic_equality() -> Iterator[None]:
         yield
     finally:
         with _LOCK:
-            _threads.remove(threading.get_ident())
-            for name in () if _threads else _METHODS:
-                delattr(Expr, name)
-                setattr(Var, name, getattr(object, name))
+            _leave(threading.get_ident())
+
+
+def _leave(thread: int) -> None:
+    _threads.remove(thread)
+    for name in () if _threads else _METHODS:
+        delattr(Expr, name)
+        setattr(Var, name, getattr(object, name))
+
+
+def _in_child() -> None:
+    """The other threads are gone, and new ones may get their numbers."""
+    for thread in [thread for thread in _threads if thread != threading.get_ident()]:
+        _leave(thread)
+    _LOCK.release()
+
+
+os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_in_child)

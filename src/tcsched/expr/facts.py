@@ -6,8 +6,9 @@ The reasoning is sound and fast but not complete. Exact answers come from `bound
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from tcsched.expr import arith
@@ -32,6 +33,10 @@ from tcsched.expr.types import INDEX
 Bound = Any
 _UNKNOWN = (-math.inf, math.inf)
 _CHAIN = 3  # relations combined in one argument
+# Past these it reasons less, and stays sound.
+_MAX_TRIES = 500  # for one bound
+_MAX_CONSEQUENCES = 600  # of one condition with minima and maxima in it
+_MAX_RELATIONS = 48  # past which the condition of a `?:`, `&&` or `||` adds no more
 
 
 def _floor_div(bound: Bound, divisor: int) -> Bound:
@@ -55,20 +60,20 @@ class Facts:
         self._atoms: dict[Expr, tuple[Bound, Bound]] = {}
         self._simplified: dict[Expr, Expr] = {}
         for condition in conditions:
-            self._learn(condition)
+            self._learn(condition, count())
 
     def assume(self, *conditions: Expr) -> Facts:
         more = Facts()
         more._ranges, more._relations = dict(self._ranges), list(self._relations)
         more._truths = set(self._truths)
         for condition in conditions:
-            more._learn(condition)
+            more._learn(condition, count())
         return more
 
     def within(self, var: Var, start: Index, stop: Index) -> Facts:
         return self.assume(*_between(var, start, stop))
 
-    def _learn(self, condition: Expr) -> None:
+    def _learn(self, condition: Expr, tally: Iterator[int]) -> None:
         for part in arith.operands("&&", condition):
             if part in self._truths:
                 continue
@@ -79,8 +84,9 @@ class Facts:
             for atom, coef in terms.items():
                 if isinstance(atom, Binary) and atom.op == ("min" if coef > 0 else "max"):
                     rest = arith.from_terms(terms | {atom: 0}, offset)
-                    for side in (atom.left, atom.right):
-                        self._learn(arith.nonnegative(arith.add(rest, arith.mul(side, coef))))
+                    for side in (atom.left, atom.right) if next(tally) < _MAX_CONSEQUENCES else ():
+                        follows = arith.nonnegative(arith.add(rest, arith.mul(side, coef)))
+                        self._learn(follows, tally)
                     break
             else:
                 if len(terms) > 1:
@@ -93,26 +99,24 @@ class Facts:
                 )
 
     def lower(self, index: Index) -> Bound:
-        return self._lower(*arith.terms_of(index), _CHAIN)
+        return self._lower(*arith.terms_of(index), _CHAIN, count())
 
     def upper(self, index: Index) -> Bound:
         terms, offset = arith.terms_of(index)
-        return -self._lower({atom: -coef for atom, coef in terms.items()}, -offset, _CHAIN)
+        return -self._lower({atom: -coef for atom, coef in terms.items()}, -offset, _CHAIN, count())
 
-    def _lower(self, terms: Terms, offset: int, chain: int) -> Bound:
+    def _lower(self, terms: Terms, offset: int, chain: int, tries: Iterator[int]) -> Bound:
         best = offset
         for atom, coef in terms.items():
             if coef:
                 best += coef * self._range(atom)[coef < 0]
-        if chain == 0:
+        if next(tries) > _MAX_TRIES or chain == 0:
             return best
         for atom, coef in terms.items():
             if coef and len(terms) > 1 and type(atom) is Binary and atom.op in ("min", "max"):
                 rest = arith.from_terms(terms | {atom: 0}, offset)
-                sides = [
-                    self._lower(*arith.terms_of(arith.add(rest, arith.mul(side, coef))), chain - 1)
-                    for side in (atom.left, atom.right)
-                ]
+                cases = [arith.add(rest, arith.mul(side, coef)) for side in (atom.left, atom.right)]
+                sides = [self._lower(*arith.terms_of(case), chain - 1, tries) for case in cases]
                 best = max(best, min(sides) if (atom.op == "min") == (coef > 0) else max(sides))
                 break
         for known, known_offset in self._relations:
@@ -126,7 +130,8 @@ class Facts:
                 left = {atom: coef * scale for atom, coef in terms.items()}
                 for atom, coef in known.items():
                     left[atom] = left.get(atom, 0) - coef * weight
-                rest_bound = self._lower(left, offset * scale - known_offset * weight, chain - 1)
+                left_offset = offset * scale - known_offset * weight
+                rest_bound = self._lower(left, left_offset, chain - 1, tries)
                 best = max(best, -_floor_div(-rest_bound, scale))
         return best
 
@@ -210,12 +215,15 @@ class Facts:
             case Affine():
                 return self._rejoin(expr)
             case Compare(op, left, _) if left.dtype is INDEX:
-                least, greatest = self.lower(left), self.upper(left)
+                if expr in self._truths:
+                    return TRUE
                 if op == ">=":
-                    holds = least >= 0 or expr in self._truths
-                    return TRUE if holds else FALSE if greatest < 0 else expr
-                if expr in self._truths or arith.unary("!", expr) in self._truths:
-                    return TRUE if expr in self._truths else FALSE
+                    return (
+                        TRUE if self.lower(left) >= 0 else FALSE if self.upper(left) < 0 else expr
+                    )
+                if arith.unary("!", expr) in self._truths:
+                    return FALSE
+                least, greatest = self.lower(left), self.upper(left)
                 if least > 0 or greatest < 0 or least == greatest:
                     return TRUE if (least == greatest == 0) == (op == "==") else FALSE
             case Binary("min" | "max" as op) if expr.dtype is INDEX:
@@ -229,6 +237,7 @@ class Facts:
 
     def _given(self, condition: Expr) -> Facts:
         useful = [part for part in self.conjuncts(condition) if arith.slack(part) is not None]
+        useful = useful[: max(_MAX_RELATIONS - len(self._relations), 0)]
         return self.assume(*useful) if useful else self
 
     def conjuncts(self, condition: Expr) -> list[Expr]:

@@ -85,7 +85,10 @@ class _Printer:
         return f"({text})" if own < binding else text
 
     def _list(self, exprs: tuple[Expr, ...]) -> str:
-        return ", ".join(self.text(expr) for expr in exprs)
+        texts = []
+        for expr in exprs:  # a comprehension would cost a frame for each level
+            texts.append(self.text(expr))
+        return ", ".join(texts)
 
     def _spell(self, expr: Expr) -> tuple[str, int]:
         match expr:
@@ -153,11 +156,20 @@ class _Printer:
         return name
 
     def lines(self, stmt: Stmt, indent: str) -> Iterator[str]:
+        pending = [stmt]  # each temporary nests the rest, so recursion would not do
+        while pending:
+            match pending.pop():
+                case Block(stmts):
+                    pending += reversed(stmts)
+                case Allocate(buffer, body):
+                    yield f"{indent}{self.declaration(buffer)};"
+                    pending.append(body)
+                case other:
+                    yield from self._statement(other, indent)
+
+    def _statement(self, stmt: Stmt, indent: str) -> Iterator[str]:
         deeper = indent + "  "
         match stmt:
-            case Block(stmts):
-                for item in stmts:
-                    yield from self.lines(item, indent)
             case Store(buffer, indices, value, reducer, streamed):
                 target = self._element(buffer, indices)
                 indent += "stream " * streamed
@@ -180,9 +192,6 @@ class _Printer:
                     yield indent + "} else {"
                     yield from self.lines(otherwise, deeper)
                 yield indent + "}"
-            case Allocate(buffer, body):
-                yield f"{indent}{self.declaration(buffer)};"
-                yield from self.lines(body, indent)
             case Prefetch(buffer, indices):
                 yield f"{indent}prefetch({self._element(buffer, indices)});"
             case _:

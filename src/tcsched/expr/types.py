@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import Enum
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,9 @@ class DType(Enum):
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
         self.is_short_float = self.is_float and bits == 16
+        half = 1 << bits - 1
+        ends = {"b": (0, 1), "i": (-half, half - 1), "u": (0, 2 * half - 1)}
+        self.limits: tuple[float, float] = ends.get(kind, (-math.inf, math.inf))
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and every node hashes a type
 
@@ -50,7 +53,8 @@ class DType(Enum):
     def __repr__(self) -> str:
         return self.label
 
-    @cached_property
+    @property
+    @cache  # cached_property takes a lock, which a forked child may find held
     def numpy(self) -> np.dtype[Any]:
         if self is BFLOAT16:
             import ml_dtypes
@@ -64,17 +68,8 @@ class DType(Enum):
         """The type of an element once it is read."""
         return FLOAT32 if self.is_short_float else self
 
-    @cached_property
-    def limits(self) -> tuple[float, float]:
-        """The least and the greatest value."""
-        if self.is_float:
-            return -math.inf, math.inf
-        if self.kind == "i":
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self is BOOL else (1 << self.bits) - 1
-
     def holds(self, value: float) -> bool:
-        """Whether a number lies within the limits."""
+        """Whether a number lies between the least value and the greatest."""
         least, greatest = self.limits
         return least <= value <= greatest
 

@@ -3,7 +3,7 @@
 from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
 from tcsched.lang.source import Fault
 
-# Later passes recurse with about four Python frames for each level of an expression.
+# Later passes recurse with up to four Python frames for each level of an expression.
 NESTING = 100
 DEPTH = 140
 CHAIN = 2000
