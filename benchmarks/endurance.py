@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import gc
+import functools
 import itertools
 import os
 import resource
@@ -23,6 +24,7 @@ import tcsched as tc
 
 ADD = "def add(float(M,N) A, float(M,N) B) -> (Y) { Y(i,j) = A(i,j) + B(i,j) }"
 GATHER = "def f(float(N) T, int32(M) I) -> (Y) { S(i) = T(i) + 1 Y(i) = S(I(i)) }"
+_Memo = type(functools.cache(abs))
 
 
 class Exporter:
@@ -53,6 +55,8 @@ def heap_bytes():
 
 def small_objects():
     gc.collect()
+    # Python's cache of attribute look-ups keeps a few thousand names alive.
+    (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     return sys.getallocatedblocks()
 
 
@@ -114,13 +118,22 @@ def calls(count):
 
 def kernels(count):
     """Each has its own text and shape, and goes through the default schedule."""
+
+    def show(label):
+        heap, resident = heap_bytes() / 1e6, resident_bytes() / 1e6
+        print(f"{label:>10}{small_objects():>10}{heap:>10.1f}{resident:>14.1f}", flush=True)
+
     print(f"{'Kernels':>10}{'objects':>10}{'heap MB':>10}{'resident MB':>14}")
     for n in range(count + 1):
         op = tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = X(i) + {n} }}")
         assert op(np.zeros(n + 1, np.float32))[n] == n
         if n % max(count // 10, 1) == 0:
-            heap, resident = heap_bytes() / 1e6, resident_bytes() / 1e6
-            print(f"{n:>10}{small_objects():>10}{heap:>10.1f}{resident:>14.1f}", flush=True)
+            show(n)
+    # What is left once the compiler's tables of fixed size are empty has leaked.
+    for table in gc.get_objects():
+        if type(table) is _Memo and table.cache_info().maxsize and "tcsched" in table.__module__:
+            table.cache_clear()
+    show("no memos")
 
 
 def main():

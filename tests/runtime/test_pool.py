@@ -211,6 +211,15 @@ def test_a_process_forks_with_none_of_our_threads_and_both_sides_start_new_ones(
     assert with_threads(7, script) == "000"
 
 
+def test_a_child_forked_in_c_gets_its_own_workers():
+    script = """
+        meeting(3)
+        os.fork = ctypes.PyDLL(None).fork
+        print(in_child(lambda: meeting(3)))
+    """
+    assert with_threads(3, script) == "0"
+
+
 @linux_only
 @pytest.mark.parametrize("asked", ["", "3"])
 def test_workers_keep_to_the_mask_of_the_process(asked):

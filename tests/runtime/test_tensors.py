@@ -183,11 +183,14 @@ def test_mixed_devices_are_named():
         ADD(torch.ones(2, 2), torch.ones(2, 2, device="meta"))
 
 
-@pytest.mark.parametrize("n", [10**8, 2 * 10**9])
-def test_a_result_too_large_for_memory(n):
-    op = tc.define(f"def f(float x) -> (Y) {{ Y(i,j) = x where i in 0:{n}, j in 0:{n} }}")
+def test_a_result_too_large_for_memory():
+    op = tc.define(f"def f(float x) -> (Y) {{ Y(i,j) = x where i in 0:{10**8}, j in 0:{10**8} }}")
     with pytest.raises(MemoryError, match="'Y'"):
         op(torch.tensor(1.0))
+    x, n = tc.Buffer("x", "float32", (1,)), tc.Var("n")
+    cube = tc.LoopNest([tc.Compute("Y", (n, n, n), lambda i, j, k: x[0])])
+    with pytest.raises(MemoryError, match="'Y'"):
+        tc.build(cube, schedule=tc.Schedule())(torch.ones(1), n=2**40)
 
 
 def test_numpy_calls_import_nothing_heavy():

@@ -76,6 +76,12 @@ def _load() -> dict[str, int]:
     library.detach()  # workers are still inside it when the interpreter ends
     for name, count in counts.items():
         ctypes.c_int64.from_address(library[name]).value = count
-    hook = ctypes.CFUNCTYPE(None)
-    os.register_at_fork(before=hook(library[stop]), after_in_child=hook(library[forget]))
+    os.register_at_fork(before=ctypes.CFUNCTYPE(None)(library[stop]))
+    # A server may fork in C, where Python's hooks do not run. glibc links pthread_atfork
+    # statically, as a call of this with one more argument.
+    at_fork = ctypes.CDLL(None)[
+        "__register_atfork" if sys.platform == "linux" else "pthread_atfork"
+    ]
+    if at_fork(None, None, ctypes.c_void_p(library[forget]), None):
+        raise MemoryError("there is not enough memory for the thread pool")
     return {abi.PARALLEL: library[parallel], abi.CLAIM: library[abi.CLAIM]}
