@@ -9,7 +9,7 @@ STEP = 1e-6
 
 
 def program_of(source, *inputs):
-    return tc.define(source).loop_nest(*inputs).program
+    return tc.define(source).loop_nest(*inputs)._program
 
 
 def runner(program, target="reference", **sizes):

@@ -91,6 +91,22 @@ def test_dynamic_sizes_at_their_edges(a, b, shapes):
             where a = {a}, b = {b}
     }}"""
     sizes = {"H": shapes[0][0], "J": shapes[1][0], "I": shapes[2][0]}
-    program = tc.define(source, dynamic=list(sizes)).loop_nest(*shapes).program
+    program = tc.define(source, dynamic=list(sizes)).loop_nest(*shapes)._program
     assert len(program.sizes) == 3
     check(program, draw(*shapes), **sizes)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Y(i) = X(i + 2, Ids(i)) where i in 0:2",
+        "Y(i) = Ids(i) < W ? X(i, Ids(i)) : 0",
+        "Y(i) = Ids(2) < W ? X(i, Ids(2)) : X(i, 0) where i in 0:H",
+        "Y(i, j) = X(i + 2, j + Ids(i) % 2) where i in 0:2, j in 0:2",
+        "Y(i) +=! X(i + 2, 2 * j + Ids(0) % 2) where i in 0:2, j in 0:2",
+    ],
+)
+def test_a_subscript_from_data_is_read_only_where_the_forward_pass_read_it(body, target):
+    source = f"def f(double(H,W) X, int32(N) Ids) -> (Y) {{ {body} }}"
+    check_text(source, (5, 4), np.array([1, 3, 99], np.int32), target=target)

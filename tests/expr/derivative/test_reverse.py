@@ -157,7 +157,7 @@ def test_symbolic_sizes():
     n, r = tc.Var("N"), tc.Var("R")
     x, k = tc.Buffer("X", "float64", (2 * n + r,)), tc.Buffer("K", "float64", (r,))
     conv = tc.Reduce("C", (n,), tc.Sum, lambda i, j: x[2 * i + j] * k[j] * x[i + j], over=(r,))
-    program = tc.LoopNest(tc.Compute("Y", (2 * n,), lambda i: conv[i // 2] * x[i])).program
+    program = tc.LoopNest(tc.Compute("Y", (2 * n,), lambda i: conv[i // 2] * x[i]))._program
     for size, taps in ((5, 3), (1, 4), (0, 2), (3, 0)):
         inputs = draw((2 * size + taps,), (taps,))
         check(program, inputs, order=2, N=size, R=taps)

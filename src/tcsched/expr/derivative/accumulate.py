@@ -115,7 +115,7 @@ def _compacted(target: Buffer, term: Term, writer: Writer) -> Term | None:
     labels = labels_of(point(_element(target, [term])))
     for index, axis in zip(term.indices, whole(target, labels), strict=True):
         moving, fixed = term.parts(index, term.extents)
-        if not moving.keys() <= term.extents.keys():
+        if not moving.keys() <= term.extents.keys() or (moving and loads(fixed)):
             return None
         pivot = term.pivot(moving)
         step = 1 if pivot is None else abs(moving[pivot])

@@ -48,7 +48,10 @@ class Solution:
         return {var: condition for var, condition in simplified.items() if condition != TRUE}
 
     def value(self, facts: Facts) -> Expr:
-        guard = arith.all_of([*self.conditions(facts).values(), self.bind(self.term.guard)])
+        doubts = self.conditions(facts)
+        # A subscript from data is tested last, so it is read only where the forward pass read it.
+        last = doubts.pop(None, TRUE) if any(map(loads, self.equations)) else TRUE
+        guard = arith.all_of([*doubts.values(), self.bind(self.term.guard), last])
         return facts.simplify(unguarded(self.bind(self.term.value), guard))
 
     def bind(self, expr: Expr) -> Expr:
@@ -61,7 +64,7 @@ class Solution:
         if not moving:
             self.equations.append(arith.compare("==", goal, arith.ZERO))
             return True
-        if (pivot := term.pivot(moving)) is None:
+        if loads(fixed) or (pivot := term.pivot(moving)) is None:
             return False
         step, rest = abs(moving[pivot]), arith.from_terms(moving | {pivot: 0})
         sign = moving[pivot] // step

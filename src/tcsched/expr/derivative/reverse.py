@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, SourceError
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.derivative import reductions
@@ -169,7 +169,8 @@ def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
 def _naming(stage: Stage) -> Iterator[None]:
     try:
         yield
-    except TooLargeError as problem:
+    except (TooLargeError, SourceError) as error:  # an operator refuses an operand that is deep
+        problem = error if isinstance(error, TooLargeError) else f"is refused, as {error}"
         tensor, _, number = stage.name.partition("#")
         raise ArgumentError(
             f"cannot derive the gradient of statement {number or 1} on {tensor!r}: its derivative "
