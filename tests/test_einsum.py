@@ -105,7 +105,7 @@ def test_bad_keywords(how):
 )
 def test_the_order_of_contraction_is_cheap(subscripts, shapes, most):
     op = tc.define(source_for(subscripts, [(shape, np.dtype("float32")) for shape in shapes]))
-    stages = op.loop_nest(*shapes).program.stages
+    stages = op.loop_nest(*shapes)._program.stages
     assert max(np.prod([int(axis.extent) for axis in stage.axes]) for stage in stages) == most
 
 

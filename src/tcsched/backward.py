@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from tcsched.op import Op, define
 from tcsched.runtime.arrays import row_major, same_addresses, stand_in
 from tcsched.runtime.call import as_tuple
 from tcsched.runtime.kernel import Kernel
+from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 from tcsched.training import argument_order
 
@@ -127,7 +127,7 @@ class Passes:
                 f"{kernel!r} need not compute what the def says; pass training=True and backward="
             )
 
-    @cached_property
+    @compiled_property
     def hand_written(self) -> Op:
         source, name = self._recipe["source"], self._own.name
         known = parse(source)[name].size_names
@@ -161,11 +161,7 @@ def floats(buffers: Sequence[Buffer]) -> Positions:
 
 
 def backward_nest(op: Op, inputs: Sequence[Any], reorder_function: Any = None) -> LoopNest:
-    """The unscheduled loops of the backward pass. A tuple stands for an array of that shape.
-
-    Derived loops give the gradients of the inputs that require one or, if none does, of all the
-    float inputs.
-    """
+    """`Op.backward_nest`."""
     inputs = op._in_order(tuple(inputs), {})
     _PASSES.pop(op, None)  # the caller may be about to tune it, which outdates its kernels
     passes = Passes(op)

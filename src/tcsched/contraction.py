@@ -19,6 +19,7 @@ from tcsched.codegen.foreign import device_name, host_view, is_tensor
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, DType, arithmetic_type
 from tcsched.op import Op, define
+from tcsched.training import is_compiling
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of implicit results
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -57,8 +58,7 @@ def einsum(
         raise ArgumentError(f"new results are row-major; for order={order!r}, pass such an out=")
     if not isinstance(casting, str) or casting not in _CASTINGS:
         raise ArgumentError(f"casting= is one of {', '.join(map(repr, _CASTINGS))}")
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
+    if is_compiling():
         op = _traced(subscripts, operands, (dtype, None if out is None else out.dtype, casting))
     else:
         described = tuple([_describe(x, f"operand {n}") for n, x in enumerate(operands)])
@@ -112,7 +112,7 @@ def _describe(value: Any, subject: str) -> _Operand:
             view = host_view(value, subject)
             try:
                 value = np.asarray(value) if view is None else view
-            except ValueError as error:
+            except (RuntimeError, TypeError, ValueError) as error:
                 raise ArgumentError(f"{subject} is not an array: {error}") from None
     return value.shape, value.dtype
 

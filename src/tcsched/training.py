@@ -11,14 +11,15 @@ from numpy import ndarray
 
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.lang import Definition, choose
+from tcsched.runtime.kinds import is_tracing
 
 
 def is_recorded(inputs: Sequence[Any], named: Mapping[str, Any]) -> bool:
     """Whether autograd or a tracer must see this call. PyTorch is already imported."""
     torch, values = sys.modules["torch"], (*inputs, *named.values()) if named else inputs
-    if torch is None:
+    plain, has_plain, has_other = getattr(torch, "Tensor", None), False, False
+    if plain is None:  # another thread is importing it, or its import is blocked
         return False
-    plain, has_plain, has_other = torch.Tensor, False, False
     for value in values:
         if type(value) is plain:
             has_plain = True
@@ -38,9 +39,15 @@ def is_recorded(inputs: Sequence[Any], named: Mapping[str, Any]) -> bool:
     )
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
 def is_traced(torch: Any, values: Sequence[Any]) -> bool:
-    """Whether a graph is being captured. Tracers other than Dynamo pass subclasses of Tensor."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._is_tracing():
+    """Whether a graph is being captured: by Dynamo, torch.jit, a mode, or a subclass of Tensor."""
+    if torch.compiler.is_dynamo_compiling() or is_tracing(torch._C):
         return True
     for value in values:
         kind, plain = type(value), torch.Tensor

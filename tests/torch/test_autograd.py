@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.backward import backward_nest
 
 torch = pytest.importorskip("torch")
 
@@ -224,7 +223,7 @@ def test_a_backward_def_of_the_wrong_shape():
 def test_a_pair_of_schedules(mm, keyword):
     a, b = leaves((3, 4), (4, 5))
     forward = mm.loop_nest(a, b).split("C.n", 2).schedule
-    backward = backward_nest(mm, (a, b)).split("B_grad.n", 2).schedule
+    backward = mm.backward_nest(a, b).split("B_grad.n", 2).schedule
     for choice in ([forward, backward], forward, [tc.Options("mlp"), backward]):
         assert_same_gradients(mm(a, b, **{keyword: choice}), a @ b, [a, b])
     with pytest.raises(tc.ScheduleError, match=r"C\.n"):

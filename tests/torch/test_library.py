@@ -3,7 +3,6 @@ import io
 import pytest
 
 import tcsched as tc
-from tcsched.backward import backward_nest
 
 torch = pytest.importorskip("torch")
 
@@ -90,7 +89,7 @@ def test_a_reorder_function_on_the_call(compiled):
 def test_schedules_and_options_reach_both_passes(compiled, tmp_path):
     mm, (a, b) = tc.define(MM), leaves((3, 4), (4, 5))
     forward = mm.loop_nest(a, b).split("C.n", 2).schedule
-    backward = backward_nest(mm, (a, b)).split("B_grad.n", 2).schedule
+    backward = mm.backward_nest(a, b).split("B_grad.n", 2).schedule
     path = tmp_path / "tuned"
     function = compiled(lambda a, b, choice: mm(a, b, options=choice, cache=path))
     assert_same_gradients(function(a, b, [tc.Options("mlp"), backward]), a @ b, [a, b])

@@ -4,6 +4,7 @@ derivative works."""
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.runtime.call import as_tuple
 from tcsched.torch.gradients import Settings, converted, run_derived, run_hand_written, zeros
+
+NO_FORWARD_MODE = "an Op has no forward-mode derivative; use torch.autograd.grad"
 
 Values = Sequence[Any]
 # From the saved inputs and results, by position, and the results' gradients, to the inputs'.
@@ -78,8 +81,10 @@ def _derive(
         derived, sources = forward.gradient(wanted, seeded)
         values = [saved[n] if n < count else seeds[n - count] for n in sources]
         values = converted(values, [buffer.dtype for buffer in derived.program.inputs])
-        step = _Derived(derived, sizes, settings)
-        results = _apply(step, values) if values else zeros(derived, sizes, seeds[seeded[0]])
+        if values:
+            results = call_derived(derived, values, sizes, settings)
+        else:
+            results = zeros(derived, sizes, seeds[seeded[0]])
         by_position = dict(zip(wanted, results, strict=True))
         return [by_position.get(position) for position in range(len(inputs))]
 
@@ -108,6 +113,25 @@ def _snapshot(value: Any) -> Any:
     return view.copy(order="K") if view.flags.writeable else view
 
 
+def _gradients(ctx: Any, seeds: Values) -> tuple[Any, ...]:
+    saved = ctx.constants | dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
+    try:
+        return None, *ctx.formula(saved, seeds)
+    except ArgumentError:
+        given = [seed for seed in seeds if seed is not None]
+        if not any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
+            raise
+    raise ArgumentError(
+        "an Op does not support is_grads_batched=True or vectorize=True; use torch.func.jacrev"
+    )
+
+
+def untraced(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """Keeps Dynamo, which is slow to import, from tracing our compiler if it is at work."""
+    disable: Any = torch.compiler.disable  # it has no annotations
+    return disable(function) if "torch._dynamo" in sys.modules else function
+
+
 class OpCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: _Forward | _Derived, *inputs: Any) -> tuple[Any, ...]:
@@ -117,12 +141,12 @@ class OpCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        saved = ctx.constants | dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
-        return None, *ctx.formula(saved, seeds)
+        run = untraced(_gradients) if torch.compiler.is_dynamo_compiling() else _gradients
+        return run(ctx, seeds)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
-        raise ArgumentError("an Op has no forward-mode derivative; use torch.autograd.grad")
+        raise ArgumentError(NO_FORWARD_MODE)
 
 
 class TransformedOpCall(OpCall):
@@ -137,9 +161,16 @@ class TransformedOpCall(OpCall):
         _record(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
+        return untraced(_gradients)(ctx, seeds)  # Dynamo skips this frame, but not those below
+
+    @staticmethod
     def vmap(info: Any, dims: Values, step: _Forward | _Derived, *inputs: Any) -> tuple[Any, int]:
         """One call for each item of the batch."""
         pairs = list(zip(inputs, dims[1:], strict=True))
+        if not info.batch_size:  # a call on zeros gives the shapes of the results
+            blank = [x.sum(dim, dtype=x.dtype) if type(dim) is int else x for x, dim in pairs]
+            return tuple([result[None][:0] for result in _apply(step, blank)]), 0
         calls = [
             _apply(step, [x.select(dim, item) if type(dim) is int else x for x, dim in pairs])
             for item in range(info.batch_size)
@@ -147,17 +178,20 @@ class TransformedOpCall(OpCall):
         return tuple(map(torch.stack, zip(*calls, strict=True))), 0
 
 
-def _apply(step: _Forward | _Derived, inputs: Values) -> Values:
+def _apply(step: _Forward | _Derived, inputs: Values) -> tuple[Any, ...]:
     if torch._C._are_functorch_transforms_active():
-        function: Any = TransformedOpCall
-    elif isinstance(step, _Derived) and not torch.is_grad_enabled():
+        return untraced(TransformedOpCall.apply)(step, *inputs)
+    if isinstance(step, _Derived) and not torch.is_grad_enabled():
         return step.run(inputs)
-    else:
-        function = OpCall
-    results: Values = function.apply(step, *inputs)
+    function: Any = OpCall
+    results: tuple[Any, ...] = function.apply(step, *inputs)
     return results
 
 
-def call(op: Op, inputs: Values, choices: dict[str, Any]) -> Values:
+def call(op: Op, inputs: Values, choices: dict[str, Any]) -> tuple[Any, ...]:
     # A tuple is data in a call, but would be taken for a shape where kernels are chosen.
     return _apply(_Forward(op, choices), [list(x) if type(x) is tuple else x for x in inputs])
+
+
+def call_derived(derived: Pass, values: Values, sizes: Sizes, settings: Settings) -> Values:
+    return _apply(_Derived(derived, sizes, settings), values)

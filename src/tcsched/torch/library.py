@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -19,25 +19,20 @@ from torch import Tensor
 
 from tcsched.backward import floats, passes_of
 from tcsched.errors import ArgumentError
-from tcsched.loopnest.schedule import Schedule, Step
+from tcsched.loopnest.schedule import Origin, Schedule, Step
 from tcsched.op import Op, define
 from tcsched.presets import Options
 from tcsched.runtime.call import as_tuple
-from tcsched.torch.gradients import (
-    Settings,
-    converted,
-    run_derived,
-    run_hand_written,
-    torch_type,
-    zeros,
-)
+from tcsched.torch import autograd
+from tcsched.torch.gradients import Settings, converted, run_hand_written, torch_type, zeros
 from tcsched.torch.shapes import result_layouts
-from tcsched.training import reordered
+from tcsched.training import is_traced, reordered
 
+_VERSION = 1  # of the key, which saved graphs hold
 _TENSOR, _NUMBER = "tensor", "number"
 
 
-def call(op: Op, inputs: Sequence[Any], outputs: Any, choices: Mapping[str, Any]) -> list[Tensor]:
+def call(op: Op, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tensor]:
     """Dynamo traces this, so it builds its key from plain constants."""
     kinds: list[Any] = []
     tensors = []
@@ -55,33 +50,34 @@ def call(op: Op, inputs: Sequence[Any], outputs: Any, choices: Mapping[str, Any]
             tensors.append(torch.ones((), dtype=dtype, device="cpu") * inputs[position])
         else:
             kinds.append(_TENSOR)
-            tensors.append(value if isinstance(value, Tensor) else torch.as_tensor(value))
+            tensors.append(_as_tensor(value, op._definition.parameters[position].dtype.label))
     reorder = choices["reorder_function"]
     if callable(reorder) and op._backward is not None:
         positions = list(range(len(inputs) + len(op._definition.results)))
         reorder = reordered(reorder, positions, len(inputs), op._backward.arity)
     keywords = [(k, _frozen(reorder if k == "reorder_function" else v)) for k, v in choices.items()]
-    results: list[Tensor] = _forward(repr((op._key, tuple(kinds), tuple(keywords))), tensors)
-    return results if outputs is None else _stored(op, results, outputs)
+    key = repr((_VERSION, op._key, tuple(kinds), tuple(keywords)))
+    results: list[Tensor] = _forward(key, tensors)
+    return results
 
 
-def _stored(op: Op, results: list[Tensor], outputs: Any) -> list[Tensor]:
-    given = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-    if len(given) != len(results):
-        raise ArgumentError(f"outputs= needs {len(results)} arrays, got {len(given)}")
-    for name, output, result in zip(op._definition.results, given, results, strict=True):
-        if name in op._definition.unreset:
-            raise ArgumentError(f"a traced call cannot accumulate into output {name!r}")
-        if output.shape != result.shape or output.dtype != result.dtype:
-            raise ArgumentError(f"output {name!r} has the wrong shape or type")
-        output.copy_(result)
-    return given
+def is_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def _as_tensor(value: Any, declared: str) -> Tensor:
+    if isinstance(value, list | tuple) and declared == "float64":  # PyTorch would round to float32
+        return torch.as_tensor(value, dtype=torch.float64)
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _frozen(value: Any) -> Any:
     """A keyword's value as literals. Each tuple starts with a tag."""
     if isinstance(value, Schedule):
-        return "schedule", _frozen([(step.name, step.args, step.options) for step in value.steps])
+        steps = _frozen([(step.name, step.args, step.options) for step in value.steps])
+        if (origin := value._origin) is None:
+            return "schedule", steps
+        return "tuned", steps, _frozen((origin.program, origin.family, origin.decisions))
     if isinstance(value, Options):
         return "options", value.preset
     if isinstance(value, list | tuple):
@@ -95,6 +91,8 @@ def _thawed(value: Any) -> Any:
     match value:
         case "schedule", steps:
             return Schedule(Step(*fields) for fields in _thawed(steps))
+        case "tuned", steps, origin:
+            return _thawed(("schedule", steps))._from(Origin(*_thawed(origin)))
         case "options", preset:
             return Options(preset)
         case "items", items:
@@ -111,7 +109,13 @@ class _Call:
     """What a key describes. `kinds` has a size's value, or how an input travels as a tensor."""
 
     def __init__(self, key: str) -> None:
-        op, self.kinds, keywords = ast.literal_eval(key)
+        version, *fields = ast.literal_eval(key)
+        if version != _VERSION:
+            raise ArgumentError(
+                f"the graph has an operator of format version {version}, and this release of "
+                f"tcsched reads version {_VERSION}"
+            )
+        op, self.kinds, keywords = fields
         self.op = _op(op)
         self.choices = {name: _thawed(value) for name, value in keywords}
         self.passes, self.settings = passes_of(self.op), Settings.of(self.choices)
@@ -137,6 +141,8 @@ _call = lru_cache(maxsize=1024)(_Call)
 
 @torch.library.custom_op("tcsched::forward", mutates_args=())
 def _forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
+    if is_forward_mode():  # a tangent cannot be seen from here, and PyTorch would drop it
+        raise ArgumentError(autograd.NO_FORWARD_MODE)
     found = _call(key)
     inputs = [found.unwrapped(n, value) for n, value in enumerate(found.spread(tensors))]
     with torch.no_grad():
@@ -156,8 +162,7 @@ def _placed(tensors: Sequence[Tensor | None]) -> Tensor:
     return max([x for x in tensors if x is not None], key=lambda x: x.device.type != "cpu")
 
 
-@torch.library.custom_op("tcsched::backward", mutates_args=())
-def _backward(
+def _derived(
     key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]
 ) -> list[Tensor]:
     """`known` has the inputs, the results and their gradients, where they are needed."""
@@ -168,8 +173,15 @@ def _backward(
         return list(zeros(derived, sizes, _placed(known)))
     values = [found.unwrapped(position, known[position]) for position in sources]
     values = converted(values, [buffer.dtype for buffer in derived.program.inputs])
+    return list(autograd.call_derived(derived, values, sizes, found.settings))
+
+
+@torch.library.custom_op("tcsched::backward", mutates_args=())
+def _backward(
+    key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]
+) -> list[Tensor]:
     with torch.no_grad():
-        return list(run_derived(derived, values, sizes, found.settings))
+        return _derived(key, wanted, known, extents)
 
 
 @_backward.register_fake
@@ -206,9 +218,12 @@ def _gradients(ctx: Any, seeds: list[Tensor]) -> tuple[None, list[Tensor | None]
     saved = dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
     if op._backward is None:
         known = [*[saved.get(position) for position in range(count + len(seeds))], *seeds]
-        results = dict(
-            zip(ctx.wanted, _backward(ctx.key, ctx.wanted, known, ctx.extents), strict=True)
-        )
+        run: Callable[..., list[Tensor]] = _backward
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in known):
+            if is_traced(torch, known):
+                raise ArgumentError("create_graph=True through an Op cannot be traced")
+            run = _derived  # which autograd records, as it does not the custom operator
+        results = dict(zip(ctx.wanted, run(ctx.key, ctx.wanted, known, ctx.extents), strict=True))
         return None, [results.get(position) for position in found.positions]
     backward, shapes = found.passes.hand_written, found.shapes(ctx.extents)
     offered = [*[saved.get(position, found.kinds[position]) for position in range(count)], *seeds]
@@ -217,7 +232,7 @@ def _gradients(ctx: Any, seeds: list[Tensor]) -> tuple[None, list[Tensor | None]
         backward,
         [offered[n] for n in found.passes.order(found.choices["reorder_function"])],
         {position: shapes[position] for position in ctx.wanted},
-        lambda values: call(backward, values, None, found.settings.keywords()),
+        lambda values: call(backward, values, found.settings.keywords()),
     )
     return None, [every[position] for position in found.positions]
 
