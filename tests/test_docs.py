@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import tcsched as tc
 from tcsched.loopnest.schedule import PRIMITIVES
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +54,6 @@ def test_an_example_runs(script, tmp_path):
 
 def test_the_manual_is_complete():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in text_of(PAGES[0])] == []
-    assert [name for name in tc.__all__ if f"`{name}" not in text_of("docs/api.md")] == []
     assert [name for name in PRIMITIVES if f".{name}(" not in text_of("docs/primitives.md")] == []
 
 

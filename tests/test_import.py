@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -24,9 +26,20 @@ def test_a_call_loads_only_what_it_uses():
 
 
 def test_names_are_listed_and_others_refused():
-    assert set(tc.__all__) <= set(dir(tc))
+    assert all(hasattr(tc, name) for name in dir(tc)) and "import_module" not in dir(tc)
     with pytest.raises(AttributeError, match="no attribute 'defin'"):
         _ = tc.defin
+
+
+def test_importing_everything_leaves_the_standard_math_alone():
+    names = {}
+    exec("import math; from tcsched import *", names)
+    assert names["math"].sqrt(4) == 2 and names["define"] is tc.define
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+    assert tc.__version__ == project["project"]["version"]
 
 
 def test_a_schedule_is_read_before_any_nest_is_made():

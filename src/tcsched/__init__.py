@@ -1,15 +1,24 @@
-"""tcsched: a tensor compiler. Write an operator in TC notation, and call it on arrays."""
+"""tcsched: a tensor compiler. Write an operator in TC notation, and call it on arrays.
+
+    import tcsched as tc
+
+    mm = tc.define("def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
+    c = mm(a, b)
+
+`dir(tc)` has the public names. Any other module of the package is internal.
+"""
 
 import os as _os
 import sys as _sys
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import typing as _typing
+from importlib import import_module as _import_module
 
 from tcsched.runtime import fingerprint as _fingerprint  # noqa: F401 (before any other code)
 from tcsched.runtime.lock import COMPILING as _COMPILING
 
-if TYPE_CHECKING:
-    from tcsched import mapping_options, math, ops, testing
+if _typing.TYPE_CHECKING:
+    from tcsched import mapping_options, ops, testing
+    from tcsched import math as math
     from tcsched.bounds.infer import infer_bounds
     from tcsched.building import build
     from tcsched.codegen.evaluator import SimpleIREvaluator
@@ -33,6 +42,9 @@ if TYPE_CHECKING:
     from tcsched.tune.database import Database
     from tcsched.tuning import autotune
 
+    __version__: str
+
+# Without `math`, with which `import *` would hide the standard module.
 __all__ = [
     "ArgumentError",
     "BackendError",
@@ -68,7 +80,6 @@ __all__ = [
     "flatten_indexes",
     "infer_bounds",
     "mapping_options",
-    "math",
     "maximum",
     "minimum",
     "not_equal",
@@ -101,22 +112,37 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted([*__all__, "math", "__version__"])
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+def _load(name: str) -> object:
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("tcsched")
+    module = _import_module(f"tcsched.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
 
-    def __getattr__(name: str) -> Any:
-        if name not in __all__:
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in __dir__():
             raise AttributeError(f"module 'tcsched' has no attribute {name!r}")
         with _COMPILING:  # so that fork() waits, and the child gets no half-imported module
-            module = import_module(f"tcsched.{_HOMES.get(name, name)}")
-        value = globals()[name] = getattr(module, name) if name in _HOMES else module
+            value = globals()[name] = _load(name)
         return value
 
 
+def _is_the_command() -> bool:
+    """Whether this process is `tcsched ...` or `python -m tcsched ...`.
+
+    Python imports this file before any code of the command's, so the command cannot say so itself.
+    """
+    program = _sys.orig_argv[-len(_sys.argv) :][:1]  # under -m, `sys.argv[0]` is still "-m"
+    return "tcsched" in map(_os.path.basename, program)
+
+
 # What a call needs when its kernel is on disk loads now, so that the first call is quick. The
-# `tcsched` command does without it, so that its help is.
-if "tcsched" not in map(_os.path.basename, _sys.orig_argv[-len(_sys.argv) :][:1]):
+# command does without it, so that its help is. Only the time depends on this.
+if not _is_the_command():
     with _COMPILING:
-        import_module("tcsched.op")
+        _import_module("tcsched.op")

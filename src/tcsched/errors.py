@@ -45,7 +45,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
     by_lower = {candidate.lower(): candidate for candidate in known}
     matches = get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
-    return f"; did you mean {by_lower[matches[0]]!r}?" if matches else ""
+    nearest = by_lower[matches[0]] if matches else name
+    return "" if nearest == name else f"; did you mean {nearest!r}?"
 
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:

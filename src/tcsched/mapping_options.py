@@ -3,3 +3,7 @@
 from tcsched.compat import Options
 
 __all__ = ["Options"]
+
+
+def __dir__() -> list[str]:
+    return __all__

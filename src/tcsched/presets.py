@@ -26,12 +26,17 @@ def _ignored(name: str) -> Callable[..., Options]:
         )
         return self
 
+    method.__name__, method.__qualname__ = name, f"Options.{name}"
+    method.__doc__ = "Warns that it has no effect, and returns the options, so that calls chain."
     return method
 
 
 @dataclass(frozen=True)
 class Options:
-    """A preset of Tensor Comprehensions, for `options=`. Each is valid for every program."""
+    """A preset of Tensor Comprehensions, for `options=`. Each is valid for every program.
+
+    They are "naive", "single_thread", "pointwise", "mlp", "conv" and "group_conv".
+    """
 
     preset: str = "naive"
 

@@ -31,6 +31,10 @@ _GUARD = 4096  # elements on each side of an array
 _SHAKES = 4
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def check(
     nest_or_op: LoopNest | Op,
     /,
@@ -70,10 +74,12 @@ def check(
     choice = chosen(schedule, None)
     if target is None:
         given = scheduled(nest, choice, "reference")
-        target = "cuda-sim" if bound_loops(given.tree) else "cpu"
+        target = "cuda-sim" if bound_loops(given._tree) else "cpu"
     tried = scheduled(nest, choice, target)
     if rtol is None:
-        single = any(isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(nest.program))
+        single = any(
+            isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(nest._program)
+        )
         rtol = 1e-4 if single else 1e-10
     case = _Case(tried, inputs, named, np.random.default_rng(seed), rtol, atol)
     for each in dict.fromkeys(["reference", target]):
@@ -94,11 +100,11 @@ class _Case:
         rtol: float,
         atol: float,
     ) -> None:
-        self.nest, self.program = nest, nest.program
+        self.nest, self.program = nest, nest._program
         self.rng, self.rtol, self.atol = rng, rtol, atol
         known, self.sizes = _bind(self.program, given, named)
-        nest.check_sizes(self.sizes)
-        self._unscheduled = LoopNest(self.program).lower()
+        nest._check_sizes(self.sizes)
+        self._unscheduled = LoopNest(self.program).prepare_for_codegen()
         self._starts = [self._draw(buffer, None) for buffer in self.program.outputs]
         limits = {
             buffer: limit

@@ -70,7 +70,7 @@ def test_a_binding_of_shapes_schedules_the_call_on_arrays():
     binding = gemm.bind((4, 3), (3, 8), dtype=np.float64, alpha=2)
     op, inputs = binding
     assert inputs == ((4, 3), (3, 8), 2)
-    assert tc.define(binding.source).loop_nest(*inputs).program == op.loop_nest(*inputs).program
+    assert tc.define(binding.source).loop_nest(*inputs)._program == op.loop_nest(*inputs)._program
     a, b = ramp(4, 3, dtype="float64"), ramp(3, 8, dtype="float64")
     schedule = op.loop_nest(*inputs).split("Y.n", 4).schedule
     assert np.array_equal(gemm(a, b, alpha=2, schedule=schedule), 2 * a @ b)

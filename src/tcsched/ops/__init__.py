@@ -6,3 +6,7 @@ from tcsched.ops.product import gemm
 from tcsched.ops.ready import Binding
 
 __all__ = ["Binding", "conv", "gemm", "pool"]
+
+
+def __dir__() -> list[str]:
+    return __all__

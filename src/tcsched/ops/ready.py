@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, update_wrapper
@@ -16,6 +15,7 @@ from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.types import ELEMENT_TYPES
 from tcsched.op import Op, define
 from tcsched.ops.arguments import types_of
+from tcsched.training import is_compiling
 
 Choose = Callable[..., tuple[Op, tuple[Any, ...]]]
 
@@ -57,6 +57,10 @@ class Ready:
 
     def __repr__(self) -> str:
         return f"<ready operator {self._name}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Ready:
+        """Makes `help` take this for a function, and show its signature."""
+        return self
 
     def __reduce__(self) -> str:
         return self._name
@@ -116,7 +120,7 @@ class Ready:
             if name in _KEYWORDS:
                 raise ArgumentError(f"{name}= goes to the Op that bind() returns, not to bind()")
             if name not in known:
-                hint = suggestion(name, [*known, *_KEYWORDS])
+                hint = suggestion(name, ["outputs"] if name == "out" else [*known, *_KEYWORDS])
                 raise ArgumentError(f"{self._name} has no argument {name!r}{hint}")
         try:
             given = self._signature.bind(*args, **keywords).arguments
@@ -157,10 +161,10 @@ def ready(*arrays: str) -> Callable[[Choose], Ready]:
 
 def remembered(function: Callable[..., Op]) -> Callable[..., Op]:
     """Checks each set of arguments once. torch.compile runs `function` instead of tracing it."""
-    cached, modules = lru_cache(maxsize=1024, typed=True)(function), sys.modules
+    cached = lru_cache(maxsize=1024, typed=True)(function)
 
     def find(*arguments: Any) -> Op:
-        if (torch := modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             from tcsched.torch.constants import constant_op
 
             return constant_op(function, *_constant(arguments))
