@@ -14,7 +14,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 PRELUDE = """
-import gc, os, sys, threading
+import gc, os, pickle, sys, threading
 import numpy as np
 import pytest
 import tcsched as tc
@@ -242,6 +242,11 @@ def test_gpuarrays_run_in_pycudas_own_context(run):
         assert (kernel(gpuarray.to_gpu(np.arange(48, dtype=np.int8))[::2]).get() == 4 * x).all()
         with pytest.raises(tc.ArgumentError, match="its own context"):
             kernel(array, outputs=upload(x, 1))
+        text = "def f(float(N) X) -> (Y) { Y(i, j) = X(i) where j in 0:100000000 }"
+        with pytest.raises(MemoryError) as caught:
+            injected(text=text)(array)
+        assert isinstance(caught.value, cu.MemoryError)
+        assert type(pickle.loads(pickle.dumps(caught.value))) is MemoryError
     finally:
         context.pop()
     with pytest.raises(tc.BackendError, match="no context in this thread"):

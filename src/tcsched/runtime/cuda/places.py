@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Torch(Place):
             try:
                 tensor = new(shape, dtype=kind, device=device)
             except torch.cuda.OutOfMemoryError as error:
-                raise _also_memory_error(type(error))(*error.args) from None
+                raise _also_memory_error(error) from None
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -73,10 +73,11 @@ class Torch(Place):
         return copy.copy_(array.owner.detach())
 
 
-@cache
-def _also_memory_error(kind: type[Exception]) -> type[Exception]:
+def _also_memory_error(error: Exception) -> Exception:
     """A library's own error, which its users catch, made a MemoryError as ours are."""
-    return type(kind.__name__, (kind, MemoryError), {"__module__": "tcsched"})
+    members = {"__module__": "tcsched", "__reduce__": lambda _: (MemoryError, error.args)}
+    both: type[Exception] = type("OutOfMemoryError", (type(error), MemoryError), members)
+    return both(*error.args)
 
 
 class CuPy(Place):
@@ -112,7 +113,7 @@ class PyCuda(Place):
             try:
                 array = sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, self.pool)
             except sys.modules["pycuda.driver"].MemoryError as error:
-                raise _also_memory_error(type(error))(*error.args) from None
+                raise _also_memory_error(error) from None
             return array, int(array.gpudata) if array.size else 0
 
         return allocate
