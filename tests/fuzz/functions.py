@@ -112,7 +112,8 @@ def _approximate(name, values, dtype):
     slack = np.where(is_special, 0.0, own + spread)
     if name in ROUGH:
         is_pole = name == "tgamma" and ~np.isfinite(data)
-        slack = unless(~(np.abs(args[0]) > 25) & ~np.asarray(is_pole), slack)
+        is_far = (np.abs(args[0]) > 25) | (np.abs(args[0]) < 1e-300) & (args[0] != 0)
+        slack = unless(~(is_far | is_pole), slack)
     if name == "pow":  # a negative base has a power only at whole exponents
         slack = unless((args[0] > values[0].slack) | (values[1].slack == 0), slack)
     return rounded(data, slack, dtype)
