@@ -121,7 +121,7 @@ REFUSALS = {
     "source: statements": source(
         lambda: chain(CHAINS["pointwise"][0], source_limits.STATEMENTS + 1)
     ),
-    "source: nesting": source(lambda: formula("(" * 40_000 + "X(i)" + ")" * 40_000)),
+    "source: nesting": source(lambda: formula("exp(" * 15_000 + "X(i)" + ")" * 15_000)),
     "source: rank": source(lambda: of_rank(source_limits.RANK + 1)),
     "JSON: size": stored(lambda: " " * (limits.MAX_JSON_CHARACTERS + 1)),
     "JSON: nesting": stored(lambda: "[" * limits.MAX_JSON_CHARACTERS),

@@ -1,10 +1,14 @@
+import ast
+import inspect
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.loopnest.limits import MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
 from tcsched.loopnest.schedule import PRIMITIVES
 from tests.loopnest.programs import MATMUL, Example
 from tests.support import assert_gives, numbers, replay
@@ -12,6 +16,7 @@ from tests.support import assert_gives, numbers, replay
 # Written by release 0.1. Every later release must read it, so never write it again.
 VERSION_1 = Path(__file__).with_name("schedule_v1.json")
 VERSION_1_GPU = VERSION_1.with_name("schedule_v1_gpu.json")
+VERSION_1_OPTIONS = VERSION_1.with_name("schedule_v1_options.json")
 
 
 def pipeline_reference(a, b):
@@ -31,6 +36,26 @@ PIPELINE = Example(
     }""",
     [numbers(9, 7), numbers(7, 13)],
     pipeline_reference,
+)
+
+
+def mixed_reference(q, x):
+    total = (q.astype(np.int32) @ q.T.astype(np.int32)).sum()
+    smooth = np.convolve(x, np.ones(3), "same")
+    return 4 * smooth[:-1] * smooth[1:] + smooth[:-1] + total
+
+
+MIXED = Example(
+    """(int8(M,K) Q, float(N) X) -> Y {
+        G(m,n) +=! int32(Q(m,k)) * int32(Q(n,k))
+        S +=! float(G(m,n))
+        P(i) +=! i + r >= 1 && i + r <= N ? X(i + r - 1) : 0 where i in 0:N, r in 0:3
+        U(i) = 2 * P(i)
+        V(j) = U(j) * U(j + 1)
+        Y(j) = V(j) + P(j) + S
+    }""",
+    [numbers(5, 6, dtype="int8"), numbers(13)],
+    mixed_reference,
 )
 STEPS = 'split("C.n", factor=4).reorder("C.k", "C.n_inner").cache_read("B", layout=[(1, 4), 0, 1])'
 
@@ -79,14 +104,36 @@ def test_json_round_trip(saved):
     assert tc.Schedule.from_json(saved(schedule.to_json())) == schedule
 
 
-def test_version_1_is_still_read_and_written():
-    schedule = tc.Schedule.from_json(VERSION_1.read_bytes())
-    for_gpu = tc.Schedule.from_json(VERSION_1_GPU.read_bytes())
-    assert {step.name for step in (*schedule, *for_gpu)} == set(PRIMITIVES)
-    assert json.loads(schedule.to_json()) == json.loads(VERSION_1.read_bytes())
-    nest = PIPELINE.nest().apply(schedule)
-    assert_gives(nest, PIPELINE.inputs, pipeline_reference(*PIPELINE.inputs))
-    assert replay(PIPELINE.nest(), str(schedule)).schedule == schedule
+def test_a_pickle_holds_only_the_json():
+    schedule = tc.Schedule.from_json(VERSION_1_OPTIONS.read_bytes())
+    data = pickle.dumps(schedule)
+    assert pickle.loads(data).to_json() == schedule.to_json()
+    assert b"Step" not in data
+
+
+def test_the_saved_schedules_use_every_primitive_and_option():
+    used = set()
+    for file in (VERSION_1, VERSION_1_GPU, VERSION_1_OPTIONS):
+        for saved in tc.Schedule.from_json(file.read_bytes()):
+            signature = inspect.signature(getattr(tc.LoopNest, saved.name))
+            given = signature.bind(None, *saved.args, **dict(saved.options)).arguments
+            used |= {
+                (saved.name, k) for k, v in given.items() if v != signature.parameters[k].default
+            }
+    assert used == {
+        (name, parameter)
+        for name in PRIMITIVES
+        for parameter in inspect.signature(getattr(tc.LoopNest, name)).parameters
+    }
+
+
+@pytest.mark.parametrize(("file", "example"), [(VERSION_1, PIPELINE), (VERSION_1_OPTIONS, MIXED)])
+def test_version_1_is_still_read_and_written(file, example):
+    schedule = tc.Schedule.from_json(file.read_bytes())
+    assert json.loads(schedule.to_json()) == json.loads(file.read_bytes())
+    nest = example.nest().apply(schedule)
+    assert_gives(nest, example.inputs, example.reference(*example.inputs))
+    assert replay(example.nest(), str(schedule)).schedule == schedule
 
 
 def test_version_1_for_a_gpu_is_still_read_and_written(gpu_target):
@@ -105,10 +152,18 @@ def test_version_1_for_a_gpu_is_still_read_and_written(gpu_target):
         (b"\xff\x00{", "not valid JSON"),
         (document(step("unroll", "C.k"))[:-5], "not valid JSON"),
         pytest.param("[" * 100_000, "not valid JSON", id="deep"),
-        pytest.param(" " * (2**24 + 1), "limited to", id="long"),
+        pytest.param(" " * (MAX_JSON_CHARACTERS + 1), "limited to", id="long"),
         ("[]", "not a schedule"),
         (document(format="other"), "not a schedule"),
         (document(version="1"), "a whole number"),
+        (document(version=True), "a whole number"),
+        ('{"format": "tcsched.schedule", "version": 2, "plan": {}}', "has format version 2"),
+        pytest.param(document(*[{}] * (MAX_STEPS + 1)), "limited to 20000 steps", id="steps"),
+        pytest.param(document(step("unroll", "k" * (MAX_NAME + 1))), "a name of more", id="name"),
+        pytest.param(document(step("reorder", *"k" * 257)), "more than 256 arg", id="arguments"),
+        (document(step("split", "C.k", 2**64)), "more than 64 bits"),
+        (document(step("unroll", [[["C.k"]]])), "an argument that no primitive takes"),
+        (document(step("unroll", **{"lambda": 1})), "an option that no primitive takes"),
         (document(version=2), "has format version 2, and this release of tcsched reads version 1"),
         (document({"primitive": "unroll"}), "step 1 needs a primitive, args and options"),
         (document(step("unroll", "C.k"), step("undo")), "step 2 names the unknown primitive"),
@@ -133,3 +188,29 @@ def test_bad_json(text, message):
 def test_loaded_steps_are_checked_like_any_others(bad, words):
     with pytest.raises(tc.ScheduleError, match=words):
         MATMUL.nest().apply(tc.Schedule.from_json(document(bad)))
+
+
+def test_arguments_may_be_stored_by_name():
+    by_name = [step("compute_at", producer="T", loop="Y.y"), step("reorder", "Y.x", "Y.y")]
+    nest = PIPELINE.nest().apply(tc.Schedule.from_json(document(*by_name)))
+    for steps in ('compute_at("T", "Y.y")', 'compute_at("T", "Y.y", keep=False)'):
+        assert str(PIPELINE.nest(f'{steps}.reorder("Y.x", "Y.y")')) == str(nest)
+
+
+def test_numpy_arguments_print_as_python():
+    nest = MATMUL.nest().split(np.str_("C.k"), np.int8(2)).rfactor("C.k_outer", separate=np.True_)
+    assert str(nest.schedule) == "nest.split('C.k', 2)\nnest.rfactor('C.k_outer', separate=True)"
+
+
+@pytest.mark.parametrize("text", ["');exit()#", '"\nexit()\n"', "\\", "\r\u2028\ud800\0*/ }"])
+def test_stored_names_stay_data(text):
+    saved = step("cache_read", text, layout=[text], consumer=text)
+    schedule = tc.Schedule.from_json(document(saved))
+    (line,) = ast.parse(str(schedule).encode()).body
+    values = [*line.value.args, *(keyword.value for keyword in line.value.keywords)]
+    assert list(map(ast.literal_eval, values)) == [text, (text,), text]
+    # A stored name can only pick something that the nest already has.
+    for name in PRIMITIVES:
+        for args in ([text], [text, 2], ["C.m", text], ["A", text], ["C", text]):
+            with pytest.raises(tc.ScheduleError):
+                MATMUL.nest().apply(tc.Schedule.from_json(document(step(name, *args))))

@@ -15,7 +15,7 @@ from tcsched.loopnest.edit import Refusal, window_names
 from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.proof import Disproved, prove
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.steps import perform as perform
+from tcsched.loopnest.steps import perform
 
 # Steps in the order in which they took effect, each with the tree that it gave.
 Trail = tuple[tuple[Step, Tree], ...]

@@ -39,9 +39,7 @@ from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.proof import prove
 from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step, fault_in
 from tcsched.loopnest.size import check_size_on_cpu
-from tcsched.loopnest.steps import perform, positional, signature_of
-
-__all__ = ["LoopNest", "perform"]
+from tcsched.loopnest.steps import positional, signature_of
 
 P = ParamSpec("P")
 Named = str | Tensor | Buffer | Store
@@ -215,17 +213,10 @@ class LoopNest:
         self._steps, self._trail, self._earlier = tuple(step for step, _ in trail), trail, {}
         return self
 
-    @property
-    def _history(self) -> tuple[tuple[Step, Trail], ...]:
-        return tuple((step, self._trail) for step in self._steps[-1:])
-
     def _unproved_sizes(self) -> tuple[Var, ...]:
         """The sizes without whose values some step is proved only at samples."""
         needed = {var for _, tree in self._trail for var in nonlinear_sizes(tree)}
         return tuple(var for var in self._start.sizes if var in needed)
-
-    def check_sizes(self, sizes: Mapping[Var, int]) -> None:
-        self._check_sizes(sizes)
 
     def _check_sizes(self, sizes: Mapping[Var, int]) -> None:
         """Finishes the proofs that had to wait for the values of symbolic sizes."""
@@ -259,9 +250,6 @@ class LoopNest:
                 f"nothing in this nest computes {name!r}{suggestion(str(name), found)}"
             )
         return root, found[name]
-
-    def lower(self) -> Function:
-        return self.prepare_for_codegen()
 
     def prepare_for_codegen(self) -> Function:
         """The statements that are compiled: guards have become bounds, and ragged tiles have loops

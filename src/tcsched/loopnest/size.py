@@ -96,7 +96,7 @@ def _leaf_size(leaf: Leaf) -> _Size:
     # Masks that differ only by a constant, as those of a chain of stencils do, cost as one.
     slacks = (slack for slack in map(arith.slack, leaf.guard) if slack is not None)
     sums = {frozenset(arith.terms_of(slack)[0].items()) for slack in slacks}
-    masked = Counter(atom for terms in sums if len(terms) > 1 for atom, _ in terms)
+    masked = Counter(atom for terms in sums if len(terms) > 1 for atom, coef in terms if coef < 0)
     if max(masked.values(), default=0) > limits.MAX_MASKS:
         raise Refusal(
             f"an index of {name!r} would be under more than {limits.MAX_MASKS} masks.",

@@ -118,7 +118,8 @@ def _after(before: Stage, stage: Stage) -> Expr:
     if reducer := stage.reducer:
         variables = [axis.var for axis in stage.reduction_axes]
         terms = [substitute(value, dict(zip(variables, at, strict=True))) for at in product(*spans)]
-        if not terms or before.value != arith.neutral(reducer, value.dtype):
+        signs_zero = reducer == "+" and value.dtype.is_float  # 0.0 + -0.0 is 0.0
+        if not terms or signs_zero or before.value != arith.neutral(reducer, value.dtype):
             terms.insert(0, before.value)
         value = reduce(partial(arith.binary, reducer), terms)
     if problem := excess(value):

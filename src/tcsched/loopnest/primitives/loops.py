@@ -22,7 +22,6 @@ from tcsched.loopnest.edit import (
     unused,
     update_loops,
 )
-from tcsched.loopnest.limits import MAX_FACTOR as MAX_FACTOR
 from tcsched.loopnest.primitives.arguments import check_positive
 from tcsched.loopnest.summary import holding, summary
 

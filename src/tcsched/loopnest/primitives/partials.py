@@ -15,6 +15,8 @@ from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.separation import separate_partials
 from tcsched.loopnest.summary import holding, running
 
+_LONG = 1024  # iterations; a shorter loop may be masked on purpose, to fill a vector or a block
+
 
 def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None = None) -> Tree:
     """Gives each iteration of some reduction loops its own partial result, in `<tensor>_partial`.
@@ -32,7 +34,7 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None =
     if dtype is not None and not separate:
         raise Refusal("only separate partial results can be wider.", "pass separate=True.")
     for loop in loops:
-        edit.find_loop(tree, loop)
+        tree = _shortened(tree, loop)
 
     def folds_over(path: Path, leaf: Leaf) -> bool:
         own = path if leaf.stage.is_scatter and separate else ()
@@ -57,6 +59,21 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None =
         else:
             tree = factor(tree, stage, loops, None, "partial")
     return tree
+
+
+def _shortened(tree: Tree, name: str) -> Tree:
+    """Cuts a long loop to the iterations that its masks let run, as each gets a partial result."""
+
+    def change(path: Path, loop: Loop) -> list[Loop]:
+        if (extent := arith.constant(loop.extent) or 0) <= _LONG:
+            return [loop]
+        last = max(
+            edit.facts_at(tree, path + inner).assume(*leaf.guard).upper(loop.var)
+            for inner, leaf in leaves([loop])
+        )
+        return [replace(loop, extent=arith.add(max(last + 1, 1))) if 2 * last < extent else loop]
+
+    return edit.update_loops(tree, name, change)
 
 
 def depth_of(path: Path, loop: str) -> int:
