@@ -13,3 +13,7 @@ def test_a_near_name_is_suggested(name, tail):
 
 def test_a_name_that_is_refused_is_not_suggested_for_itself():
     assert suggestion("target", ["cache", "target"]) == ""
+
+
+def test_long_names_are_not_compared():
+    assert suggestion("n" * 61, ["n" * 60]) == suggestion("n" * 60, ["n" * 61]) == ""

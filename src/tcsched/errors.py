@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_LONGEST_COMPARED = 60  # characters; the time to compare two names grows as their product
 _warnings = 0
 
 
@@ -43,7 +44,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """The tail of a message about a misspelt name: "; did you mean 'x'?", or nothing."""
     from difflib import get_close_matches
 
-    by_lower = {candidate.lower(): candidate for candidate in known}
+    if len(name) > _LONGEST_COMPARED:
+        return ""
+    by_lower = {other.lower(): other for other in known if len(other) <= _LONGEST_COMPARED}
     matches = get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
     nearest = by_lower[matches[0]] if matches else name
     return "" if nearest == name else f"; did you mean {nearest!r}?"
