@@ -24,7 +24,9 @@ def main():
         except Exception:
             failed += 1
             print(traceback.format_exc(limit=-3), flush=True)
-    print(f"{failed} defs failed; {first} first and {second} second derivatives agreed")
+        if (seed + 1) % 10 == 0 or seed + 1 == flags.stop:
+            agreed = f"{first} first and {second} second derivatives agreed"
+            print(f"to seed {seed}: {failed} defs failed; {agreed}", flush=True)
     return bool(failed)
 
 
