@@ -98,6 +98,17 @@ def test_the_deepest_nest_holds_a_deep_formula():
     assert [run(nest, target, x[:1]) for target in ("reference", "cpu")] == [-59, -59]
 
 
+def test_products_of_many_symbolic_extents():
+    sizes, indices = (",".join(f"{letter}{n}" for n in range(8)) for letter in "Ni")
+    body = f"T({indices}) = X({indices.replace(',', ' + 1,')})  Y({indices}) = T({indices})"
+    x = numbers(3, *[2] * 6, 3)
+    op = tc.define(f"def f(float({sizes}) X) -> Y {{ {body} }}", dynamic=sizes.split(","))
+    nest = op.loop_nest(x)
+    assert "more than 64 terms" in refusal(nest, f"fuse(*{nest.loops[:7]})")
+    nest.fuse(*nest.loops[:6])
+    np.testing.assert_array_equal(run(nest, "cpu", x), x[(slice(1, None),) * 7])
+
+
 def test_masks():
     nest = doubling(1000)
     for number in range(limits.MAX_MASKS):

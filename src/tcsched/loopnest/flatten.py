@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from tcsched.errors import ArgumentError
@@ -10,16 +12,31 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
 from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
 from tcsched.expr.traverse import N, rewrite
+from tcsched.loopnest.limits import MAX_TERMS
+
+
+def terms_in_product(extents: Iterable[Expr]) -> int:
+    return math.prod(
+        len(terms) + (offset != 0) or 1 for terms, offset in map(arith.terms_of, extents)
+    )
+
+
+def factors_of(shape: Sequence[Expr]) -> Sequence[Expr]:
+    """A shape to multiply. Many sums, such as `N - 1`, go inside a `max` and so stay factors."""
+    if terms_in_product(shape) <= MAX_TERMS:
+        return shape
+    return [x if terms_in_product([x]) == 1 else arith.maximum(x, 0) for x in shape]
 
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     if buffer.strides is not None:
         return buffer.strides
-    return tuple(arith.product(buffer.shape[dim + 1 :]) for dim in range(len(buffer.shape)))
+    shape = factors_of(buffer.shape)
+    return tuple(arith.product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def flat(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.name, buffer.dtype, (arith.product(buffer.shape),))
+    return Buffer(buffer.name, buffer.dtype, (arith.product(factors_of(buffer.shape)),))
 
 
 @lru_cache(maxsize=4096)
