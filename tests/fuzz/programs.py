@@ -26,6 +26,7 @@ from tests.tune.machines import MACHINES, RandomDecisions
 
 EVALUATOR_POINTS, SIMULATOR_POINTS = 3000, 150_000
 KINDS = ["default"] * 8 + ["sampled"] * 6 + ["steps"] * 6
+LEVELS = ("exactly", "within 0.1%", "within a looser bound", "not at all")
 ERRORS = {None: (), "refused": (tc.SourceError, tc.ArgumentError), "index": IndexError}
 
 
@@ -136,7 +137,8 @@ class Run:
         unset = [x for x in messages if "has no value before its first" in x]
         # The documents allow this where a range has no formula, and do not say when that is.
         static = [x for x in messages if self.case.dynamic and "in spite of dynamic=" in x]
-        self.counts["compiled for each size in spite of dynamic=", "runs"] += bool(static)
+        self.counts["predicted warnings", "in spite of dynamic="] += bool(static)
+        self.counts["predicted warnings", "no value before"] += bool(unset)
         assert set(messages) == {*unset, *static}, f"warnings: {messages}"
         named = {x for x in self.case.unset if f"'{x}'" in " ".join(unset)}
         assert named == set(self.case.unset) and len(set(unset)) <= len(named), f"warned: {unset}"
@@ -155,9 +157,10 @@ class Run:
             if self.rng.random() < 0.15:
                 return op(*inputs, outputs=outputs, target=self.target, schedule=nest.schedule)
             return tc.build(nest, self.target, tc.Schedule())(*inputs, outputs=outputs)
-        except tc.ScheduleError:
-            # Steps may pass a GPU's limits, or have a proof that waits for dynamic sizes.
-            if self.kind != "steps" or not (self.is_gpu or self.case.dynamic):
+        except tc.ScheduleError as error:
+            # Steps may pass a target's limits, or have a proof that waits for dynamic sizes.
+            may_refuse = self.is_gpu or self.case.dynamic or "the CPU's limit" in str(error)
+            if self.kind != "steps" or not may_refuse:
                 raise
         self.counts["schedules refused late", self.target] += 1
         self.kind = "default"
@@ -205,6 +208,3 @@ class Run:
             self.counts["elements compared", level] += int(count)
         if levels.size:
             self.counts["results, by their median element", LEVELS[int(np.median(levels))]] += 1
-
-
-LEVELS = ("exactly", "within 0.1%", "within a looser bound", "not at all")
