@@ -58,6 +58,16 @@ def test_wider_partial_results():
     assert run(nest, "cpu", x).tolist() == [2**24 + 4]
 
 
+@pytest.mark.parametrize("size", [2, 7])
+def test_partial_results_keep_a_mask_that_their_terms_made_needless(size):
+    n = tc.Var("N")
+    x = tc.Buffer("x", "float32", (n,))
+    shape, over = (tc.minimum(n, 3),), (2, n // 3)
+    nest = tc.LoopNest(tc.Reduce("y", shape, tc.Sum, lambda i, r, k: x[i] * r, over=over))
+    nest.split("y.i", 3).reorder("y.r", "y.k", "y.i_inner").rfactor("y.r")
+    assert_gives(nest, [numbers(size)], numbers(size)[:3] * (size // 3))
+
+
 def test_a_symbolic_range_may_fill_a_declared_shape():
     op = tc.define("def f(float(K,N) X) -> (float(8) Y) { Y(i) +=! X(k,i) }", dynamic="N")
     x = numbers(5, 8)

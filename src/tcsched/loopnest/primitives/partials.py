@@ -237,8 +237,9 @@ def _make_partial(
         low, high = mine[0], mine[-1] + 1
         middle = edit.map_leaves(body[low:high], retarget)
         folds = edit.map_leaves(edit.keep_leaves(body[low:high], pending), retarget)
-        before = edit.mirror(folds, twin(start))
-        after = _serial(edit.mirror(folds, twin(total)), reducing)
+        models = edit.map_leaves(folds, lambda path, x: _restated(tree, path, x, dropped), around)
+        before = edit.mirror(models, twin(start))
+        after = _serial(edit.mirror(models, twin(total)), reducing)
         after = edit.relabel(tree, after, total.name, lambda _: True)
         window = accumulator(tree, around, region.write_sites(folds + before, partial))
         return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [window]
@@ -255,6 +256,22 @@ def _make_partial(
     position = tree.order.index(name)
     order = (*tree.order[:position], start.name, name, total.name, *tree.order[position + 1 :])
     return replace(changed, order=order)
+
+
+def _restated(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
+    """The leaf with the masks that only the `dropped` loops imply, as `k < N / 3` does `N >= 3`."""
+    if not any(loop.extent.variables for loop in path if loop.var in dropped):
+        return leaf
+    kept = (loop for loop in path if loop.var not in dropped)
+    inside, outside = edit.facts_at(tree, path), edit.facts_at(tree, kept)
+    lost = [
+        condition
+        for index, axis in zip(leaf.point, leaf.stage.axes, strict=True)
+        if dropped.isdisjoint(index.variables)
+        for condition in region.inside(index, axis.start, axis.extent)
+        if inside.proves(condition) and not outside.proves(condition)
+    ]
+    return replace(leaf, guard=tuple(dict.fromkeys((*leaf.guard, *lost))))
 
 
 def _serial(items: Items, reducing: set[Var]) -> Items:
