@@ -1,7 +1,12 @@
+import pickle
+
 import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.expr import arith
+from tcsched.expr.stmt import allocated, allocations
+from tcsched.expr.traverse import specialize, substitute
 from tests.support import numbers
 
 N, i = tc.Var("N"), tc.Var("i")
@@ -40,3 +45,16 @@ def test_statements_may_write_and_read_tensors():
 def test_mistakes(make, message):
     with pytest.raises(tc.SourceError, match=message):
         make()
+
+
+def test_a_long_chain_of_allocations_needs_no_deep_recursion():
+    def chain(size, place):
+        buffers = [tc.Buffer(f"T{n}", "float", (size,)) for n in range(2000)]
+        return allocated(buffers, tc.Store(buffers[0], place, 1))
+
+    n = tc.Var("N")
+    general = chain(n, n - 1)
+    assert [buffer.name for buffer in allocations(general)[0][:2]] == ["T0", "T1"]
+    assert specialize(general, {n: 3}) == chain(3, 2) != chain(3, 1)
+    assert substitute(general, {n: arith.ONE}) == chain(n, 0)
+    assert pickle.loads(pickle.dumps(general)) == general

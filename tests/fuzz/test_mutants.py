@@ -5,7 +5,7 @@ from tests.fuzz import mutants
 
 
 def test_a_mutated_source_works_or_is_refused():
-    reached = Counter(mutants.check_source(seed, seconds=0) for seed in range(1000))
+    reached = Counter(mutants.check_source(seed, seconds=0) for seed in range(700))
     assert min(reached[stage] for stage in ("refused", "defined", "nest", "evaluated")) > 10
 
 

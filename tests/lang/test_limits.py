@@ -37,6 +37,7 @@ TOO_MUCH = {
     "characters in the source": " " * 10**7,
     "levels of nesting": wrapped("-" * 5000 + "X(i)"),
     "nesting": wrapped("X(" * 5000 + "i" + ")" * 5000),
+    "of nesting": wrapped("(" * 5000 + "X(i) ;"),
     "operands in a row": wrapped("i" + "+i" * limits.CHAIN),
     "levels of operations": wrapped("X(i)" + "/2" * 1000),
     "levels of operations in": wrapped(lets("X(i)", "exp(a)", 1000)),
@@ -48,7 +49,7 @@ TOO_MUCH = {
     + f" Y(i) = {lets('X(i)', 'a + a', 12)}" * 20
     + "}",
     "operations in the": "def f() -> Y { Y = 1 where unused = "
-    + listed("1 * 1 * 1 * 1", 2000, " + ")
+    + listed("1 * 1 * 1 * 1", 500, " + ")
     + listed(" T{0} = 0  U{0} = T{0}  T{0} = U{0} + 0.5", 300, "")
     + "}",
     "steps of range inference": "def f(int(9) X) -> Y { Y(i) = "

@@ -36,6 +36,7 @@ _CHAIN = 3  # relations combined in one argument
 # Past these it reasons less, and stays sound.
 _MAX_TRIES = 500  # for one bound
 _MAX_CONSEQUENCES = 600  # of one condition with minima and maxima in it
+_MAX_RIVALS = 32  # operands of a minimum or a maximum that are compared in pairs
 _MAX_RELATIONS = 48  # past which the condition of a `?:`, `&&` or `||` adds no more
 
 
@@ -255,7 +256,7 @@ class Facts:
         return [condition]
 
     def _extreme(self, op: str, items: list[Expr]) -> Expr:
-        for item in list(items):
+        for item in list(items) if len(items) <= _MAX_RIVALS else ():
             gaps = (arith.sub(item, other) for other in items if other is not item)
             if any(self.lower(gap) >= 0 if op == "min" else self.upper(gap) <= 0 for gap in gaps):
                 items.remove(item)

@@ -29,6 +29,7 @@ class Node:
     __match_args__: ClassVar[tuple[str, ...]] = ()
     _key: ClassVar[attrgetter[Any]]
     _values: ClassVar[attrgetter[Any]]
+    is_link: ClassVar[bool] = False  # whether its last child may start a long chain of its kind
     _hash: int
     _children: tuple[Node, ...]
     _memo: dict[Any, Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from tcsched.errors import SourceError
 from tcsched.expr.builder import Tensor
@@ -131,6 +131,40 @@ class Allocate(Stmt):
 
     buffer: Buffer
     body: Stmt
+
+    # A program's temporaries form one long chain, so nothing here recurses along it.
+    is_link: ClassVar[bool] = True
+    __hash__ = Stmt.__hash__
+
+    def __post_init__(self) -> None:
+        if isinstance(self.body, Allocate):
+            _ = hash(self.body), self.body.variables  # both are cached
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Allocate)
+            and hash(self) == hash(other)
+            and allocations(self) == allocations(other)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return allocated, allocations(self)
+
+
+def allocations(stmt: Stmt) -> tuple[list[Buffer], Stmt]:
+    """The buffers of a chain of `Allocate`s, outermost first, and the statement inside it."""
+    buffers = []
+    while isinstance(stmt, Allocate):
+        buffers.append(stmt.buffer)
+        stmt = stmt.body
+    return buffers, stmt
+
+
+def allocated(buffers: Iterable[Buffer], body: Stmt) -> Stmt:
+    """The inverse of `allocations`."""
+    for buffer in reversed([*buffers]):
+        body = Allocate(buffer, body)
+    return body
 
 
 @node

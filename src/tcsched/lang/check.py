@@ -14,6 +14,8 @@ from tcsched.lang.source import Fault
 from tcsched.lang.statements import check_statement
 from tcsched.lang.syntax import Name, Number
 
+_STATEMENT_COST = 3  # operations that a statement counts as in a pass that is given up
+
 
 def check(defs: Sequence[syntax.Def]) -> list[Body]:
     names: set[str] = set()
@@ -28,6 +30,7 @@ def check(defs: Sequence[syntax.Def]) -> list[Body]:
         while body is None:
             checker = _Checker(tree, names, settled, spent)
             body, spent = checker.run(), checker.spent
+            spent += 0 if body else _STATEMENT_COST * len(tree.statements)
         bodies.append(body)
     return bodies
 

@@ -13,7 +13,7 @@ STATEMENTS = 1000
 PARAMETERS = 256
 RANK = INDICES = MAX_AXES
 TOKEN = 400
-EFFORT = 300_000  # operations evaluated at single points, for subscripts that are not monotone
+EFFORT = 200_000  # operations evaluated at single points, for subscripts that are not monotone
 ELEMENTS = MAX_ELEMENTS
 
 

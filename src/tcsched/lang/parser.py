@@ -16,6 +16,7 @@ from tcsched.lang.source import Fault
 from tcsched.lang.syntax import Apply, Chain, Declaration, Expression, Name, Number
 
 _RESERVED = ("DEF", "WHERE", "IN", "EXISTS", "MIN", "MAX", "ELEM")
+_STATES_PER_LEVEL = 30  # more than the parser stacks for one level of nesting
 
 # Of all that could come next, a message names the first entry here that is possible.
 _EXPECTED = (
@@ -166,16 +167,24 @@ def _unexpected(text: str, at: int, found: str, possible: set[str]) -> str:
     return f"expected {expected} but found {found!r}{hint}"
 
 
+def _possible(error: UnexpectedCharacters | UnexpectedToken, at: int) -> set[str]:
+    """The tokens that could have come. Finding them unwinds the parser's stack for each one."""
+    parser: Any = error.interactive_parser
+    levels = len(parser.parser_state.state_stack) // _STATES_PER_LEVEL
+    limits.enforce(levels, limits.NESTING, "levels of nesting", at)
+    return set(parser.accepts())
+
+
 def parse_text(text: str) -> tuple[syntax.Def, ...]:
     try:
         defs: Any = _parser().parse(text)
     except UnexpectedCharacters as error:
         at = error.pos_in_stream or 0
-        state: Any = error.interactive_parser
-        raise Fault(_unexpected(text, at, text[at], state.accepts()), at) from None
+        raise Fault(_unexpected(text, at, text[at], _possible(error, at)), at) from None
     except UnexpectedToken as error:
-        token, possible = error.token, error.accepts
+        token = error.token
         at = (token.start_pos if token else token.end_pos) or 0
+        possible = _possible(error, at)
         message = _unexpected(text, at, str(token)[: limits.TOKEN], possible)
         if token.type in _RESERVED and "NAME" in possible:
             message += ", which is a reserved word"

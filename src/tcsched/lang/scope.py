@@ -100,6 +100,7 @@ class Scope:
             return terms.cast(head, self.term(tree.args[0]), at)
         if head.isidentifier() and head not in BUILTINS:
             tensor = self.tensor(head, at, [*BUILTINS, *ELEMENT_TYPES])
+            require_rank(tensor, len(tree.args), at)
             return self._read(tensor, [self.term(arg) for arg in tree.args], at)
         if head in BUILTINS and len(tree.args) != BUILTINS[head]:
             takes = counted(BUILTINS[head], "argument")

@@ -83,6 +83,8 @@ def _clauses(tree: Assignment, scope: Scope) -> tuple[dict[str, tuple[Term, Term
 
 def _bound(name: str, tree: Expression, scope: Scope) -> Term:
     bound = scope.term(tree)
+    scope.built += bound.size
+    limits.enforce(scope.built, limits.TOTAL_SIZE, "operations in the source", bound.at)
     for term in bound.walk():
         if term.op in ("index", "read"):
             hint = scope.nearest_value(term.value) if term.op == "index" else ""
