@@ -158,12 +158,17 @@ class Builder:
             return not terms and not INT64.holds(offset)
         if index not in self._overflowing:
             numbers = offset, *terms.values(), *intervals.enclose(index, self.box, self._spans)
-            parts = [
-                x for atom in terms if isinstance(atom, Binary) for x in (atom.left, atom.right)
-            ]
+            parts = [x for atom in terms if isinstance(atom, Binary) for x in self._parts(atom)]
             held = INT64.holds(min(numbers)) and INT64.holds(max(numbers))
             self._overflowing[index] = not held or any(map(self._overflows, parts))
         return self._overflowing[index]
+
+    def _parts(self, atom: Binary) -> list[Expr]:
+        """If a divisor later turns out to be a negative constant, both operands are negated."""
+        parts = [atom.left, atom.right]
+        if atom.op in ("/", "%") and not self._is_nonnegative(atom.right):
+            parts += [arith.mul(part, -1) for part in parts]
+        return parts
 
 
 def _wrapped(make: Callable[..., Expr], dtype: DType, operands: Sequence[Expr]) -> Expr:
