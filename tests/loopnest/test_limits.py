@@ -109,6 +109,14 @@ def test_products_of_many_symbolic_extents():
     np.testing.assert_array_equal(run(nest, "cpu", x), x[(slice(1, None),) * 7])
 
 
+def test_hundreds_of_stored_temporaries():
+    lines = " ".join(f"T{n + 1}(i) = T{n}(i) + 1" for n in range(600))
+    nest = tc.define(f"def f(float(N) T0) -> T600 {{ {lines} }}").loop_nest((3,))
+    assert str(nest.prepare_for_codegen()).count("for (") == 600
+    assert [loop.name for loop in nest.get_loop_stmts_for("T7")] == ["T7.i"]
+    assert len(tc.infer_bounds(nest.root_stmt)) == 1200
+
+
 def test_masks():
     nest = doubling(1000)
     for number in range(limits.MAX_MASKS):

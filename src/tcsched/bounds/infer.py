@@ -38,7 +38,7 @@ from tcsched.bounds.system import System, convex_cases
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, structure
-from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
+from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
 from tcsched.expr.traverse import walk
 
 _SUBSCRIPT = f"{POINT}subscript"
@@ -90,7 +90,9 @@ def infer_bounds(stmt: Stmt) -> list[Access]:
     sizes = frozenset().union(*[extent.variables for extent in extents])
     tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=structure))]
     facts = System().given(all_hold(tests, {}, loose=True))
-    speller = Speller({named(SIZE, var): var for var in stmt.variables | sizes}, facts)
+    speller = Speller(
+        {named(SIZE, var): var for var in allocations(stmt)[1].variables | sizes}, facts
+    )
     groups: dict[tuple[Buffer, str], dict[_Reach, None]] = {}
     for buffer, kind, reach in _reaches(stmt, _Place({})):
         if _may_run(facts.given(reach.when)):
@@ -115,8 +117,8 @@ def _reaches(stmt: Stmt, place: _Place) -> Iterator[tuple[Buffer, str, _Reach]]:
         case Block(stmts):
             for inner in stmts:
                 yield from _reaches(inner, place)
-        case Allocate(_, body):
-            yield from _reaches(body, place)
+        case Allocate():
+            yield from _reaches(allocations(stmt)[1], place)
         case For(_, start, stop, body):
             yield from _loads([start, stop], place)
             yield from _reaches(body, _enter(stmt, place))

@@ -14,7 +14,7 @@ from itertools import groupby
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node
-from tcsched.expr.stmt import Allocate, For, Function, If, Stmt, Store, sequence
+from tcsched.expr.stmt import For, Function, If, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import region
@@ -80,9 +80,7 @@ class Lowering:
             guarded(sequence(part.stmt for part in run), guard)
             for guard, run in groupby(parts, lambda p: tuple(c for c in p.guard if c not in shared))
         ]
-        stmt = sequence(stmts)
-        for window in reversed(own):
-            stmt = Allocate(stored_buffer(window), stmt)
+        stmt = allocated(map(stored_buffer, own), sequence(stmts))
         wishes = tuple(dict.fromkeys(wish for part in parts for wish in part.wishes))
         return Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
 

@@ -16,7 +16,7 @@ from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.builder import Tensor, program_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Program
-from tcsched.expr.stmt import For, Function, Stmt, Store
+from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
 from tcsched.expr.tree import Tree
 from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
@@ -259,7 +259,7 @@ class LoopNest:
 
 
 def _loops_around(stmt: Any, store: Store) -> list[For] | None:
-    if stmt is store:
+    if (stmt := allocations(stmt)[1]) is store:
         return []
     for child in stmt.children():
         if isinstance(child, Stmt) and (inner := _loops_around(child, store)) is not None:

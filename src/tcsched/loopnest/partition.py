@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr
-from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Stmt, sequence
+from tcsched.expr.stmt import (
+    EMPTY,
+    Allocate,
+    Block,
+    For,
+    If,
+    Stmt,
+    allocated,
+    allocations,
+    sequence,
+)
 from tcsched.expr.traverse import map_children, substitute
 from tcsched.loopnest.region import coefficient
 
@@ -58,9 +68,10 @@ def specialized(stmt: Stmt, facts: Facts) -> Stmt:
     match stmt:
         case Block(stmts):
             return sequence([specialized(item, facts) for item in stmts])
-        case Allocate(buffer, body):
+        case Allocate():
+            buffers, body = allocations(stmt)
             body = specialized(body, facts)
-            return EMPTY if body == EMPTY else Allocate(buffer, body)
+            return EMPTY if body == EMPTY else allocated(buffers, body)
         case If(condition, then, otherwise):
             condition = facts.simplify(condition)
             if condition in (arith.TRUE, arith.FALSE):
