@@ -1,4 +1,4 @@
-"""Offsets past 2**31 and 2**32, in memory of which only a few pages exist; and small stacks."""
+"""Offsets past 2**32, in memory of which only a few pages exist; small stacks; long programs."""
 
 import mmap
 import subprocess
@@ -83,3 +83,10 @@ threading.Thread(target=call).start()
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert lines == [str([[21000.0] * 4, [6144.0] * 4])] * 2
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_hundreds_of_temporaries(target):
+    body = " ".join(f"T{k + 1}(i) = T{k}(i) + 1" for k in range(500))
+    op = tc.define(f"def f(float(N) T0) -> T500 {{ {body} }}")
+    assert op(np.zeros(2, "f4"), schedule=tc.Schedule(), target=target).tolist() == [500, 500]

@@ -30,7 +30,17 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Stmt, Store
+from tcsched.expr.stmt import (
+    Allocate,
+    Block,
+    For,
+    Function,
+    If,
+    Prefetch,
+    Stmt,
+    Store,
+    allocations,
+)
 from tcsched.expr.traverse import excess, walk
 
 if TYPE_CHECKING:
@@ -123,15 +133,16 @@ class _Scope:
         return run
 
     def _allocate(self, stmt: Allocate) -> Thunk:
-        buffer, storage = stmt.buffer, _Storage(np.empty(0), None)
-        extents = [self.value(extent) for extent in buffer.shape]
-        inner = _Scope(self.cells, {**self.storage, buffer: storage}, self.trace)
-        body = inner.statement(stmt.body)
+        buffers, inside = allocations(stmt)
+        own = {buffer: _Storage(np.empty(0), None) for buffer in buffers}
+        extents = {buffer: [self.value(extent) for extent in buffer.shape] for buffer in buffers}
+        body = _Scope(self.cells, {**self.storage, **own}, self.trace).statement(inside)
 
         def run() -> None:
-            shape = tuple([max(extent(), 0) for extent in extents])
-            storage.values = new_array(buffer.name, shape, buffer.dtype.numpy)
-            storage.written = np.zeros(shape, bool)
+            for buffer, storage in own.items():
+                shape = tuple([max(extent(), 0) for extent in extents[buffer]])
+                storage.values = new_array(buffer.name, shape, buffer.dtype.numpy)
+                storage.written = np.zeros(shape, bool)
             body()
 
         return run
@@ -294,6 +305,7 @@ class SimpleIREvaluator:
             self._accumulated, self._neutral = program.accumulated, program.neutral
 
     def __call__(self, /, *args: Any, outputs: Any = None, **kwargs: Any) -> Any:
+        """Runs it on these inputs, and gives the results."""
         inputs, sizes = self._signature.bind(args, kwargs)
         self._signature.check_fixed(inputs)
         if self._nest is not None:
@@ -342,6 +354,9 @@ def _free_variables(item: Node) -> frozenset[Var]:
     match item:
         case For(var, start, stop, body):
             return start.variables | stop.variables | (_free_variables(body) - {var})
+        case Allocate():
+            buffers, body = allocations(item)
+            return frozenset().union(*map(_free_variables, (*buffers, body)))
         case Buffer(shape=shape):
             return frozenset().union(*[extent.variables for extent in shape])
         case Expr():

@@ -79,9 +79,7 @@ def _threads(stage: Stage, draft: Draft) -> None:
     path, leaf = draft.place(stage.name)
     free = [x for x in path if x.kind == "serial" and x.var in leaf.write.variables]
     names = [loop.name for loop in free if draft.estimate(loop.extent) > 1][:3]
-    points = 1
-    for loop in path:
-        points *= draft.estimate(loop.extent)
+    points = draft.count(loop.extent for loop in path)
     preferred = names[0] if names and points >= 1 << 16 else None
     if name := draft.decisions.pick(f"{stage.name}.shared_loop", [None, *names], preferred):
         draft.do("parallel", name)

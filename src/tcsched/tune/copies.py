@@ -108,6 +108,6 @@ def finish_pack(draft: Draft, stage: str, *, threads: bool, group: int) -> None:
     for name in (*unrolled, *inside):
         draft.do("unroll", name)
     draft.do("vectorize", vector)
-    elements = draft.estimate(arith.product(loop.extent for loop in loops))
+    elements = draft.count(loop.extent for loop in loops)
     if threads and names and elements > 4 * FORK_CYCLES and draft.machine.threads > 1:
         draft.do("parallel", names[0])

@@ -121,5 +121,9 @@ class Draft:
         known = substitute(size, dict.fromkeys(size.variables, self._typical))
         return arith.constant(known) or 0
 
+    def count(self, extents: Iterable[Expr]) -> int:
+        """The estimate of their product, which would have 2^rank terms if multiplied out."""
+        return math.prod(map(self.estimate, extents))
+
     def bytes_of(self, buffer: Buffer) -> int:
-        return self.estimate(arith.product(buffer.shape)) * buffer.dtype.size
+        return self.count(buffer.shape) * buffer.dtype.size

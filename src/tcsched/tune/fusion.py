@@ -56,7 +56,7 @@ def reads_of(stage: Stage) -> tuple[Load, ...]:
 
 
 def points(draft: Draft, stage: Stage) -> int:
-    return math.prod(draft.estimate(axis.extent) for axis in stage.axes)
+    return draft.count(axis.extent for axis in stage.axes)
 
 
 def cycles_of(draft: Draft, stages: Sequence[Stage]) -> float:
@@ -70,7 +70,7 @@ def cycles_of(draft: Draft, stages: Sequence[Stage]) -> float:
 
 def reuses(draft: Draft, stage: Stage) -> bool:
     """Whether a statement is like a matrix product: long sums, with every operand used often."""
-    terms = math.prod(draft.estimate(axis.extent) for axis in stage.reduction_axes)
+    terms = draft.count(axis.extent for axis in stage.reduction_axes)
     left = [a for a in stage.axes if a not in stage.reduction_axes and draft.estimate(a.extent) > 1]
     reads = loads(stage.value)
     shared = all(any(axis.var not in load.variables for axis in left) for load in reads)

@@ -8,8 +8,10 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr.nodes import Binary, Buffer, Checked
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import walk
+from tcsched.expr.tree import leaves
 from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.loopnest.primitives.inline import formula_of
+from tcsched.loopnest.summary import reading
 from tcsched.tune.band import work_of
 from tcsched.tune.draft import Draft
 from tcsched.tune.fusion import points, reads_of
@@ -38,7 +40,8 @@ def inline(draft: Draft) -> None:
 
 
 def _readers(draft: Draft, buffer: Buffer) -> list[tuple[Stage, int]]:
-    others = (stage for stage in stages_of(draft.tree) if stage.target != buffer)
+    found = {leaf.stage.name: leaf.stage for _, leaf in leaves(reading(draft.tree.body, buffer))}
+    others = (stage for stage in found.values() if stage.target != buffer)
     counts = ((s, sum(x.buffer == buffer for x in reads_of(s))) for s in others)
     return [(reader, count) for reader, count in counts if count]
 

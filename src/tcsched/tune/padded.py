@@ -36,7 +36,7 @@ def padded_band(
         if padding is None:
             continue
         copy = _stand_in(draft, padding.buffer, buffer)
-        size, bare_size = (draft.estimate(arith.product(x.shape)) for x in (copy, buffer))
+        size, bare_size = (draft.count(x.shape) for x in (copy, buffer))
         cheap = all(_is_cheap(site.node, stage) for site in padding.sites)
         reuse = _HEAVY_REUSE * (4 if size <= _THIN * bare_size else 1) if cheap else _REUSE
         worth = points(draft, stage) >= reuse * size and bool(stage.reduction_axes)

@@ -92,7 +92,7 @@ def _fresh(draft: Draft, path: Path, buffer: Buffer) -> int:
     moves = any(path[-1].var in start.variables for start in origin)
     if not moves or buffer.name in draft.tree.streamed:
         return 0
-    return draft.estimate(arith.product(extents)) * buffer.dtype.size
+    return draft.count(extents) * buffer.dtype.size
 
 
 def _spread(draft: Draft, tensor: str, size: int, loop: Loop, ahead: int) -> None:

@@ -37,9 +37,9 @@ def share_scatters(draft: Draft) -> set[str]:
         longest = max(terms, key=lambda loop: draft.estimate(loop.extent))
         extent, count = draft.estimate(longest.extent), 1
         # Threads can as well share a plain subscript, unless that would cut the target's rows.
-        rows = arith.product(x.extent for x in path if x.var in leaf.write.indices[:-1])
+        rows = draft.count(x.extent for x in path if x.var in leaf.write.indices[:-1])
         exact = all(arith.constant(axis.extent) for axis in stage.axes)
-        if exact and draft.estimate(rows) < draft.machine.threads:
+        if exact and rows < draft.machine.threads:
             count = _copies(draft, stage, 8 if doubles else stage.target.dtype.size)
         if count > 1:
             count = min(draft.decisions.pick(f"{stage.name}.copies", (1, 2 * count), count), extent)
@@ -58,11 +58,12 @@ def _needs_doubles(draft: Draft, stage: Stage, terms: Sequence[Loop]) -> bool:
     A computed subscript may send every term to one element. To guard against that is free for a
     small target, and would make a sparse scatter into a large one several times slower.
     """
-    count = arith.constant(arith.product(loop.extent for loop in terms))
+    exact = all(arith.constant(loop.extent) is not None for loop in terms)
+    count = draft.count(loop.extent for loop in terms) if exact else None
     is_long = count is None or count > MAX_CHAIN
     if stage.reducer != "+" or stage.target.dtype is not FLOAT32 or not is_long:
         return False
-    size = max(draft.estimate(arith.product(stage.target.shape)), 1)
+    size = max(draft.count(stage.target.shape), 1)
     updates = points(draft, stage) / size
     if not any(map(loads, stage.indices)):
         return updates > MAX_CHAIN
@@ -75,7 +76,7 @@ def _needs_doubles(draft: Draft, stage: Stage, terms: Sequence[Loop]) -> bool:
 
 
 def _copies(draft: Draft, stage: Stage, element: int) -> int:
-    count = max(draft.estimate(arith.product(stage.target.shape)), 1)
+    count = max(draft.count(stage.target.shape), 1)
     # Threads that write one page fight over its lines, so each takes several copies in turn.
     each = 1 if count * element >= 16 * PAGE else 1 + ceil_div(PAGE, count * element)
     least = max(_UPDATES * each * count, _TASK)

@@ -21,14 +21,15 @@ _INTENSITY = 2.0
 
 def wants_streaming(draft: Draft, phase: Phase, traffic: Traffic) -> bool:
     target, machine = traffic.target, draft.machine
+    if target not in traffic.large or phase.stage.is_scatter:
+        return False
     names = {stage.name for stage in phase.stages}
     first = draft.place(phase.stage.name)[0][:1]
     for stage in stages_of(draft.tree):
-        starts = stage.name.endswith("#init") and draft.place(stage.name)[0][:1] == first
-        if stage.target == target and not starts and stage.name not in names:
+        if stage.target != target or stage.name in names:
+            continue
+        if not stage.name.endswith("#init") or draft.place(stage.name)[0][:1] != first:
             return False
-    if target not in traffic.large or phase.stage.is_scatter:
-        return False
     # A temporary is read again soon, and a result that is nearly all the traffic has L3 to itself.
     room = 1.5 if traffic.written > 2 / 3 else 0 if target in draft.tree.outputs else 0.5
     evicted = traffic.large[target] > room * machine.l3

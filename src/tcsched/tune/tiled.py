@@ -162,12 +162,11 @@ class TiledNest:
         band = self.band
         cut = [n for n in band.reducing if n in self.outer]
         subscripts = [dict(dim.steps) for op in band.operands for dim in op.dimensions]
-        for n in cut:
-            # The inner axes of a filter's window are short.
-            if n == cut[0] or not any(n in steps and len(steps) > 1 for steps in subscripts):
-                trips = ceil_div(LONGEST, self.tiling.block[n])
-                # Each level takes time to compile, so many axes get two each.
-                self.trips[self.outer[n]] = min(trips, MAX_SUMS**2) if len(cut) > 2 else trips
+        windows = [n for n in cut[1:] if any(n in axes and len(axes) > 1 for axes in subscripts)]
+        # Levels take time to compile. A filter's inner axes are short, and its channels not long.
+        for place, n in enumerate(n for n in cut if n not in windows):
+            trips = ceil_div(LONGEST, self.tiling.block[n])
+            self.trips[self.outer[n]] = min(trips, MAX_SUMS**2) if windows or place > 1 else trips
         return [self.outer[n] for n in cut]
 
     def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:

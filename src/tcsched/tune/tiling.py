@@ -126,12 +126,14 @@ def _register_tiles(model: Model, vector: int | None) -> Iterator[Tiling]:
         shapes += [{n: min(extents[n], 16 // band.element * k)} for n in rows for k in (1, 2, 4)]
     for shape in shapes:
         counts = [1] if across and shape else [4] if across else [1, 2, 3, 4, 6, 7, 8]
-        for count in sorted({min(count, most) for count in counts if band.reducing or count <= 2}):
+        counts = sorted({min(count, most) for count in counts if band.reducing or count <= 2})
+        for count in counts:
             if math.prod(shape.values()) * count >= registers and band.reducing:
                 break
             sized = shape | {vector: min(count * lanes, extents[vector])}
             tiling = _seed(model, vector, tuple([sized.get(n, 1) for n in range(len(extents))]))
-            if model.tiles.registers(tiling) <= registers or (count == 1 and not shape):
+            # The least tile is offered even if it spills, so that there always is one.
+            if model.tiles.registers(tiling) <= registers or (count == counts[0] and not shape):
                 yield tiling
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -20,7 +20,18 @@ from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, structure
-from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
+from tcsched.expr.stmt import (
+    EMPTY,
+    Allocate,
+    Block,
+    For,
+    Function,
+    If,
+    Prefetch,
+    Stmt,
+    Store,
+    allocations,
+)
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.flatten import flatten_indexes
 from tcsched.loopnest.region import coefficient
@@ -84,11 +95,13 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
 
 def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:
     """`stmt` and the statements inside it."""
-    if isinstance(stmt, Stmt):
-        yield stmt
-        if not isinstance(stmt, Store) and (into_tasks or getattr(stmt, "kind", "") != "parallel"):
-            for child in stmt.children():
-                yield from _statements(child, into_tasks=into_tasks)
+    pending = [stmt]
+    while pending:
+        if isinstance(item := pending.pop(), Stmt):
+            yield item
+            is_task = isinstance(item, For) and item.kind == "parallel"
+            if not isinstance(item, Store) and (into_tasks or not is_task):
+                pending += reversed(item.children())
 
 
 class _Function:
@@ -177,14 +190,8 @@ class _Function:
             case Together(body):
                 with self.stores.held(analysis.uses(body, None)):
                     self.statement(body)
-            case Allocate(buffer, body):
-                values.pointers[buffer] = self._scratch[buffer]
-                values.versions[buffer] += 1
-                with ExitStack() as stack:
-                    uses = analysis.uses(body, values.lanes).get(buffer)
-                    if cells := resident_cells(uses, local=True):
-                        stack.enter_context(self.stores.local(buffer, cells))
-                    self.statement(body)
+            case Allocate():
+                self._with_scratch(*allocations(stmt))
             case If(condition, then, otherwise):
                 self._branch(condition, then)
                 self._branch(arith.unary("!", condition), otherwise)
@@ -194,6 +201,17 @@ class _Function:
                 self._loop(stmt)
             case Prefetch(buffer, (index,)):
                 self._prefetch(buffer, index)
+
+    def _with_scratch(self, buffers: Sequence[Buffer], body: Stmt) -> None:
+        values = self.values
+        uses = self.module.analysis.uses(body, values.lanes)
+        with ExitStack() as stack:
+            for buffer in buffers:
+                values.pointers[buffer] = self._scratch[buffer]
+                values.versions[buffer] += 1
+                if cells := resident_cells(uses.get(buffer), local=True):
+                    stack.enter_context(self.stores.local(buffer, cells))
+            self.statement(body)
 
     def _block(self, stmts: tuple[Stmt, ...]) -> None:
         def sweeps(stmt: Stmt) -> bool:

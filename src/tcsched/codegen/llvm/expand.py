@@ -10,7 +10,19 @@ from tcsched.codegen.llvm.dots import joined_sums
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
-from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store, sequence
+from tcsched.expr.stmt import (
+    EMPTY,
+    Allocate,
+    Block,
+    For,
+    If,
+    Prefetch,
+    Stmt,
+    Store,
+    allocated,
+    allocations,
+    sequence,
+)
 from tcsched.expr.traverse import map_children, rewrite, substitute, walk
 from tcsched.expr.types import BOOL
 from tcsched.loopnest.partition import clip
@@ -90,8 +102,9 @@ class Expansion:
                 return sequence([self.run(item, values, facts) for item in stmts])
             case Store() | Prefetch():
                 return map_children(substitute(stmt, values), facts.simplify)
-            case Allocate(buffer, body):
-                return Allocate(buffer, self.run(body, values, facts))
+            case Allocate():
+                buffers, body = allocations(stmt)
+                return allocated(buffers, self.run(body, values, facts))
             case If(condition, then, otherwise):
                 return self._branch(index(condition), then, otherwise, values, facts)
             case For(var, start, stop, body, kind):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tcsched.codegen.llvm.expand import LANE, Lanes, Together, certain_loads
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
+from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
 from tcsched.expr.traverse import loads
 
 _MAX_CELLS, _MAX_SUMS = 40, 16
@@ -87,8 +87,9 @@ class Analysis:
                 return self.uses(body, stmt)
             case Together(body):
                 return self.uses(body, lanes)
-            case Allocate(buffer, body):
-                return {b: uses for b, uses in self.uses(body, lanes).items() if b != buffer}
+            case Allocate():
+                own, body = allocations(stmt)
+                return {b: uses for b, uses in self.uses(body, lanes).items() if b not in own}
             case If(_, then, otherwise):
                 return _uncertain(_joined([self.uses(then, lanes), self.uses(otherwise, lanes)]))
             case For(_, start, stop, body, kind):
