@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import gc
 import functools
+import gc
 import itertools
 import os
 import resource
