@@ -89,5 +89,5 @@ def test_no_library_is_called(target):
     nest = tc.define(source).loop_nest((19,), (19,), (19,))
     for scheduled in (nest, nest.copy().vectorize("X.i").vectorize("Y.i")):
         text = assembly(emit(scheduled.prepare_for_codegen(), target).text, target)
-        assert not re.search(r"^\s*(callq?|bl)\s", text, re.MULTILINE)
+        assert set(re.findall(r"^\s*(?:callq?|bl)\s+(\S+)", text, re.MULTILINE)) == {"body"}
         assert ("vcvtph2ps" in text) == (target is F16C)
