@@ -195,3 +195,9 @@ def test_a_tile_that_divides_loads_first(gpu_target, kind):
     pytest.importorskip("cuda.bindings.nvrtc")
     before = tc.build(nest, SM90).ptx.partition("div.rn")[0]
     assert before.count("ld.global") == 2 * 4 * 4 * x.itemsize // 16
+
+
+def test_more_temporaries_than_python_could_recurse_through():
+    chain = "".join(f" T{n + 1}(i) = T{n}(i) + 1" for n in range(400))
+    nest = tc.define(f"def f(float(N) T0) -> T400 {{{chain} }}").loop_nest((3,))
+    assert tc.build(nest, "cuda:sm_90", tc.Schedule()).source.count("float* __restrict__") == 401

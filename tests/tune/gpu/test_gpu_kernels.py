@@ -240,3 +240,10 @@ def test_a_result_whose_extent_shrinks_with_a_symbolic_window(gpu_target):
     x = numbers(128, 3).T
     y = tc.define(text, dynamic=["N"])(x, target=gpu_target)
     np.testing.assert_array_equal(y, 2 * (x[:2] + x[1:]))
+
+
+def test_a_sum_whose_symbolic_extent_has_a_small_bound(gpu_target):
+    text = "def f(float(A,B,C) X, float(1) W) -> Y { Y(i,j) +=! X(i,j,k) * W(k) }"
+    x, w = numbers(15, 3, 1), np.float32([3])
+    y = tc.define(text, dynamic=["A", "B", "C"])(x, w, target=gpu_target)
+    np.testing.assert_array_equal(y, x @ w)

@@ -30,8 +30,11 @@ def _distinct_storage(stmt: Stmt, names: Names) -> Stmt:
     stmt = map_statements(stmt, lambda inner: _distinct_storage(inner, names))
     if not isinstance(stmt, Allocate):
         return stmt
-    old = stmt.buffer
-    return replace_buffers(stmt, {old: Buffer(names(old.name), old.dtype, old.shape)})
+    return replace_buffers(stmt, {stmt.buffer: _renamed(stmt.buffer, names)})
+
+
+def _renamed(buffer: Buffer, names: Names) -> Buffer:
+    return Buffer(names(buffer.name), buffer.dtype, buffer.shape)
 
 
 def _has_blocks(stmt: Stmt) -> bool:
@@ -43,15 +46,17 @@ def _has_blocks(stmt: Stmt) -> bool:
 
 def cut(program: Stmt, names: Names) -> tuple[list[Grid | HostLoop], list[Buffer]]:
     """The kernels in order, and the temporaries in global memory."""
-    temporaries: list[Buffer] = []
-    stmt, guard = _distinct_storage(program, names), []
+    # There is a level for each temporary, too many to recurse through.
+    stmt, outermost, guard = program, [], []
     while isinstance(stmt, Allocate | If):
         if isinstance(stmt, Allocate):
-            temporaries.append(stmt.buffer)
+            outermost.append(stmt.buffer)
             stmt = stmt.body
         else:
             guard.append(stmt.condition)
             stmt = stmt.then
+    own = {old: _renamed(old, names) for old in outermost}
+    stmt, temporaries = replace_buffers(_distinct_storage(stmt, names), own), list(own.values())
     return _cut(stmt, temporaries, (), tuple(guard)), temporaries
 
 

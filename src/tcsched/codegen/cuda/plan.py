@@ -52,7 +52,7 @@ class Plan:
 
 
 def plan(body: Stmt, facts: Facts, setting: Setting) -> Plan:
-    names = setting.names
+    names, body = setting.names, _bounded(body, facts)
     allocated = _allocated(body)
     body = specialized(expand_products(body, {b.name for b in allocated}, names), facts)
     block = block_shape(body)
@@ -99,6 +99,17 @@ def plan(body: Stmt, facts: Facts, setting: Setting) -> Plan:
 
 def _allocated(stmt: Stmt) -> list[Buffer]:
     return [item.buffer for item in walk(stmt) if isinstance(item, Allocate)]
+
+
+def _bounded(stmt: Stmt, facts: Facts) -> Stmt:
+    """Gives an allocation of symbolic size, such as min(N, 4), the most that it can need."""
+    larger = {}
+    for buffer in _allocated(stmt):
+        if any(extent.variables for extent in buffer.shape):
+            most = [facts.upper(extent) for extent in buffer.shape]
+            if all(map(math.isfinite, most)):
+                larger[buffer] = Buffer(buffer.name, buffer.dtype, [max(int(n), 0) for n in most])
+    return replace_buffers(stmt, larger) if larger else stmt
 
 
 def _by_name(stmt: Stmt, facts: Facts) -> dict[str, list[Access]]:

@@ -100,7 +100,7 @@ def _spans(stage: Stage) -> list[tuple[object, object]]:
 
 
 def is_large_product(draft: Draft, stage: Stage) -> bool:
-    sizes = (draft.estimate(arith.product(load.buffer.shape)) for load in reads_of(stage))
+    sizes = (math.prod(map(draft.estimate, load.buffer.shape)) for load in reads_of(stage))
     least = max(_LARGE_PRODUCT, _REUSE * max(sizes, default=0))
     return fusion.reuses(draft, stage) and points(draft, stage) > least
 
@@ -122,7 +122,7 @@ def host_of(draft: Draft, kernel: Kernel, buffer: Buffer) -> Stage | None:
     inner = [a for a in user.axes if a.var not in rows and a.extent != arith.ONE]
     apart = [a for a in user.axes if a.var in rows and a.var not in read.variables]
     repeats = points(draft, user) / math.prod(max(draft.estimate(a.extent), 1) for a in apart)
-    repeats /= max(draft.estimate(arith.product(buffer.shape)), 1)
+    repeats /= max(math.prod(map(draft.estimate, buffer.shape)), 1)
     short = all(
         all(arith.constant(axis.extent) for axis in stage.reduction_axes)
         and _terms(draft, stage) <= _SHORT

@@ -183,6 +183,6 @@ def hold(draft: Draft, tensor: str, loop: str) -> None:
 
 
 def unsized(tree: Tree) -> set[str]:
-    """The tensors that are stored at a loop and have a symbolic size, which no kernel can hold."""
+    """The tensors that are stored at a loop and have a symbolic size, so may fit no kernel."""
     windows = (window for _, loop in all_loops(tree.body) for window in loop.windows)
     return {w.buffer.name for w in windows if any(extent.variables for extent in w.extent)}
