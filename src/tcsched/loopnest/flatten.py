@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
@@ -14,14 +15,16 @@ from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
 from tcsched.expr.traverse import N, rewrite
 from tcsched.loopnest.limits import MAX_TERMS
 
+Extent = TypeVar("Extent", bound=arith.Index)
 
-def terms_in_product(extents: Iterable[Expr]) -> int:
+
+def terms_in_product(extents: Iterable[arith.Index]) -> int:
     return math.prod(
         len(terms) + (offset != 0) or 1 for terms, offset in map(arith.terms_of, extents)
     )
 
 
-def factors_of(shape: Sequence[Expr]) -> Sequence[Expr]:
+def factors_of(shape: Sequence[Extent]) -> Sequence[Extent | Expr]:
     """A shape to multiply. Many sums, such as `N - 1`, go inside a `max` and so stay factors."""
     if terms_in_product(shape) <= MAX_TERMS:
         return shape

@@ -123,16 +123,8 @@ class LoopNest:
     tensorize = primitive(tensorize.tensorize)
 
     @property
-    def program(self) -> Program:
-        return self._program
-
-    @property
     def _tree(self) -> Tree:
         return self._trail[-1][1] if self._trail else self._start
-
-    @property
-    def tree(self) -> Tree:
-        return self._tree
 
     @property
     def schedule(self) -> Schedule:
