@@ -8,13 +8,12 @@ which the GIL guards, as islpy never releases it.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from functools import lru_cache, reduce
 from typing import Any, TypeVar
 
-from tcsched.bounds.effort import SEARCH_SECONDS, TooHard, seconds_left
+from tcsched.bounds.effort import SEARCH_SECONDS, TooHard, clock, seconds_left
 from tcsched.bounds.linear import Form, Formula, Model, Row, combine, quotient, row, variable
 
 Piece = tuple[Formula, Form]  # a value, and where it applies
@@ -47,7 +46,7 @@ def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
 
     cap = FIRST_CAP
     while True:
-        context, start = isl.Context(), time.thread_time()
+        context, start = isl.Context(), clock()
         context.set_on_error(isl.on_error.CONTINUE)
         polyhedra = [isl.BasicSet.read_from_str(context, matrix) for matrix in matrices]
         context.reset_operations()
@@ -57,9 +56,7 @@ def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
             isl.Val.zero(context)  # fails if the cap was reached and nothing said so
         except isl.Error as error:
             cap *= 3
-            if cap > LAST_CAP or 3 * (time.thread_time() - start) > min(
-                SEARCH_SECONDS, seconds_left()
-            ):
+            if cap > LAST_CAP or 3 * (clock() - start) > min(SEARCH_SECONDS, seconds_left()):
                 raise TooHard from error
         else:
             context.set_max_operations(0)  # reading the answer counts operations too
