@@ -112,7 +112,7 @@ class Dispatcher:
             # A tuple is data here, though it would be a shape for `_kernel`.
             inputs = tuple([list(x) if isinstance(x, tuple) else x for x in inputs])
             kernel: Any = self._kernel(inputs, outputs, how, target, device)
-            call, (layout, addresses) = kernel.bound(inputs), _inspector()(inputs)
+            call, (layout, addresses) = kernel._bound_to(inputs), _inspector()(inputs)
             result = call(inputs, addresses, outputs)
             if is_known:
                 into = None if outputs is None else _inspector()(as_tuple(outputs))[0]

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
 from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Hardware, Loaded, read_gpu
+from tcsched.runtime.lock import compiled_property
 
 cu: Any = import_module("cuda.bindings.driver")
 
@@ -94,7 +95,7 @@ class Bindings(Hardware):
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call("cuDeviceGetAttribute", attribute, self._device))
 
-    @cached_property
+    @compiled_property
     def _context(self) -> Any:
         """Retained on first use, since it takes hundreds of megabytes of the device."""
         return _call("cuDevicePrimaryCtxRetain", self._device)

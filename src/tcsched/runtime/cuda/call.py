@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +24,7 @@ from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
 from tcsched.runtime.cuda.plan import Plan, Variants
 from tcsched.runtime.kinds import mark_written, refuse_recorded
+from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 
 _PROFILE_SECONDS = 0.015
@@ -153,7 +154,7 @@ class DeviceCall:
             words.append(address)
         return tuple(results)
 
-    @cached_property
+    @compiled_property
     def _makers(self) -> list[tuple[Allocator, bytes, int]]:
         """For each output: its allocator, any starting value, and its number of elements."""
         makers = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from tcsched.runtime.cuda.plan import Variants
 from tcsched.runtime.cuda.staging import ConvertingCall, HostCall
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.kinds import refuse_recorded
+from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 
 
@@ -71,7 +72,7 @@ class CudaKernel(Kernel):
             raise ArgumentError("an injected kernel is not exported; build its cuda_code= itself")
         return super().export(path, name)
 
-    @cached_property
+    @compiled_property
     def _compiled(self) -> Compiled:
         return compile_cuda(self.source, self._gpu.architecture)
 
@@ -84,7 +85,7 @@ class CudaKernel(Kernel):
         call = None if named else self._bound.get((key, None))
         return (call or self._call_for(named, inputs, None))(inputs, addresses, outputs)
 
-    def bound(self, inputs: Sequence[Any]) -> Bound:
+    def _bound_to(self, inputs: Sequence[Any]) -> Bound:
         """The call for any inputs that `arrays.inspect` gives the same key as these."""
         return self._call_for({}, self._in_order(tuple(inputs), {})[0], None)
 

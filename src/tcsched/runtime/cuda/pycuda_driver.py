@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +15,7 @@ from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
 from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Hardware, Loaded, read_gpu
 from tcsched.runtime.cuda.nvrtc import INSTALL
+from tcsched.runtime.lock import compiled_property
 
 try:
     cu: Any = import_module("pycuda.driver")
@@ -58,7 +59,7 @@ class PyCuda(Hardware):
     def _attribute(self, name: str) -> int:
         return int(self._device.get_attribute(getattr(cu.device_attribute, name)))
 
-    @cached_property
+    @compiled_property
     def _context(self) -> Any:
         return self._device.retain_primary_context() if self._given is None else self._given
 
@@ -145,7 +146,7 @@ class PyCuda(Hardware):
     def is_capturing(self, stream: Stream) -> bool:
         return False  # the default stream cannot
 
-    @cached_property
+    @compiled_property
     def _pause(self) -> Launcher:
         return self.load(_PAUSE).launcher("pause_stream", 1, 0)
 
