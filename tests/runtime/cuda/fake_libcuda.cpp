@@ -12,7 +12,7 @@
 
 typedef long long word;
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
-enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906, LEGACY = 1, RELAXED = 2 };
+enum { NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906, LEGACY = 1, RELAXED = 2 };
 struct Module { word context; bool loaded, running; };
 struct Function { std::string name; Module* module; int most_shared; };
 struct Block { size_t size; word context; };
@@ -67,7 +67,8 @@ int cuDeviceGetName(char* name, int size, int device) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   std::map<int, int> known = {{75, 9 - device}, {76, 0},      {16, 132},  {97, 232448},
                               {81, 233472},     {39, 2048},   {38, 1000}, {1, 1024},
-                              {8, 49152},       {10, 32},     {12, 65536}};
+                              {8, 49152},       {10, 32},     {12, 65536},
+                              {115, !device}};  // device 1 has no memory pools
   *value = known[attribute];
   return 0;
 }
@@ -155,8 +156,14 @@ int cuMemFree_v2(word address) {
   note("free");
   return blocks.erase(address) ? 0 : INVALID_VALUE;
 }
-int cuMemAllocAsync(word* address, size_t size, word) { return cuMemAlloc_v2(address, size); }
-int cuMemFreeAsync(word address, word) { UNSAFE; return cuMemFree_v2(address); }
+int cuMemAllocAsync(word* address, size_t size, word) {
+  return current() % 100 ? NOT_SUPPORTED : cuMemAlloc_v2(address, size);
+}
+int cuMemFreeAsync(word address, word stream) {
+  UNSAFE;
+  if (stream <= LEGACY && capturing == 78) note("spoilt");
+  return current() % 100 ? NOT_SUPPORTED : cuMemFree_v2(address);
+}
 int cuPointerGetAttribute(int* value, int attribute, word address) {
   ENTER;
   *value = owner(address) % 100;

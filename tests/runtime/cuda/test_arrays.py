@@ -47,6 +47,30 @@ def test_an_empty_array_gives_dlpack_a_null_pointer(gpu_target):
     assert describe(DLPack(to_device(HOST[:0], gpu_target))).shape == (0, 5, 6)
 
 
+def test_an_empty_view_gives_the_interface_a_null_pointer():
+    empty = view(to_device(HOST, "cuda-sim"), HOST, HOST[1:1])
+    assert empty.address and empty.__cuda_array_interface__["data"] == (0, False)
+
+
+def test_dlpack_gives_copies_on_the_host_and_on_the_device(gpu_target):
+    array = to_device(HOST.T, gpu_target)
+    assert_array_equal(np.from_dlpack(array, device="cpu"), HOST.T, strict=True)
+    capsule = array.__dlpack__(copy=True)
+    address = dlpack.read(capsule)[0].data
+    assert address != array.address
+    assert_array_equal(replace(array, address=address).get(), HOST.T)
+    for refused in ({"dl_device": (1, 0), "copy": False}, {"dl_device": (2, 7)}):
+        with pytest.raises(BufferError):
+            array.__dlpack__(**refused)
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_an_old_interface_makes_an_old_capsule_read_only(read_only):
+    value = DLPack(to_device(HOST, "cuda-sim"))
+    value.__cuda_array_interface__ = {"version": 2, "data": (value.array.address, read_only)}
+    assert describe(value).writable is not read_only
+
+
 def test_wide_gaps_and_fields_of_records_are_packed(gpu_target):
     column = np.arange(1 << 16).reshape(4, -1)[:, 7]
     records = np.array([(1, 2.5), (3, 4.5)], "i1,f4")["f1"]

@@ -218,7 +218,8 @@ def test_host_loops_launch_in_order_and_skip_empty_grids(gpu_target, put, listed
     launch = Launch("digit", (t, one, one), (1, 1, 1), 0, ("Y",), (t,), False)
     module = Module(text, (Repeat(t, Const(0), n, (launch,)),), (), ())
     y = put(np.zeros(4, np.int64))
-    plan.Plan(module, driver_for(default_device(gpu_target)), ["Y"], {n: 5}).run([y.address], 0)
+    code = driver_for(default_device(gpu_target)).load(text)
+    plan.Plan(module, code, ["Y"], {n: 5}).run([y.address], 0)
     assert y.get().tolist() == [1234, 234, 34, 4]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.runtime import cache
 from tcsched.runtime.cuda import devices, nvrtc
 from tcsched.runtime.cuda.nvrtc import compile_cuda
 
@@ -33,7 +34,7 @@ def test_a_compiler_reports_on_each_kernel(compiler, monkeypatch):
         pytest.skip("needs nvcc")
     monkeypatch.setattr(nvrtc, "_compiler", compiler)
     compiled = compile_cuda(TEXT, 80)
-    assert compiled.cubin.startswith(b"\x7fELF")
+    assert compiled.image.startswith(b"\x7fELF")
     assert ".target sm_80" in compiled.ptx
     assert "div.rn.f32" in compiled.ptx  # neither approximate nor flushing subnormals
     types = compiled.parameters()
@@ -57,12 +58,37 @@ def test_the_second_compilation_comes_from_the_disk(monkeypatch):
     [
         ("\nint f() { return missing; }", 90, r'kernel.cu\(2\): error: identifier "missing"'),
         (TEXT, 35, "has dropped sm_35, and compiles for .*sm_90"),
-        (TEXT, 999, "does not know sm_999.*newer"),
     ],
 )
 def test_failures_say_why(text, architecture, message):
     with pytest.raises(tc.BackendError, match=message):
         compile_cuda(text, architecture)
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_the_ptx_of_an_earlier_one():
+    for architecture, earlier in (999, max(nvrtc._compiler().architectures)), (76, 75):
+        image = compile_cuda(TEXT, architecture).image
+        assert f".target sm_{earlier}\n".encode() in image
+        assert image.index(0) == len(image) - 1
+
+
+def test_nvrtcs_lack_of_memory_is_a_memory_error(monkeypatch):
+    api = nvrtc._compiler()._api
+    status = api.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY
+    monkeypatch.setattr(api, "nvrtcCompileProgram", lambda *_: (status,))
+    with pytest.raises(MemoryError):
+        compile_cuda("// never cached", 90)
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.99])
+def test_a_truncated_entry_is_compiled_again(kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
+    whole = compile_cuda(TEXT, 90)
+    (entry,) = cache.files()
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: int(size * kept)])
+    assert compile_cuda(TEXT, 90).image == whole.image
+    assert entry.stat().st_mode & 0o077 == 0
 
 
 def test_a_named_architecture_needs_no_gpu():

@@ -197,24 +197,26 @@ def test_graphs_keep_their_code_and_no_capture_is_spoilt(run):
     script = """
     from cuda.bindings import driver as cu
     cu.cuCtxPushCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
-    def load(name):
-        return driver.load(injected(name).source).launcher(name, 2, 0)
+    def load(name, stream=0):
+        return driver.load(injected(name).source, int(stream)).launcher(name, 2, 0)
     for flags in (0, 1):  # a blocking stream, and then one that leaves the default stream usable
         stream, dropped = cu.cuStreamCreate(flags)[1], to_device(x)
         cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
         print("capture", flags)
-        load("held")((1, 1, 1), (1, 1, 1), int(stream), [y.address, y.address])
+        load("held", stream)((1, 1, 1), (1, 1, 1), int(stream), [y.address, y.address])
         for name in "abc":
-            load(name)
-        if flags:
-            del dropped
+            load(name, stream)
+        del dropped
         print("end")
         cu.cuStreamEndCapture(stream)
+    print("after")
+    load("a")
+    print("end")
     """
     log = run(UNLOADING + script)
     assert section(log, "capture 0") == []
-    unloads = ["wait 1", "unload", "unload"]
-    assert section(log, "capture 1") == [*unloads, "unload", *unloads, "free"]
+    assert section(log, "capture 1") == ["free", "free"]
+    assert section(log, "after") == ["wait 1", *["unload"] * 6]
 
 
 def test_compiling_does_not_start_the_driver(run):

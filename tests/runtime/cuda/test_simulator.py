@@ -243,6 +243,15 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
         Simulator().load(PLAIN)
 
 
+def test_an_unusable_cache_is_passed_over_and_a_lack_of_scratch_is_named(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert build.program(PLAIN).kernels == {"k": ["n"]}
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(BackendError, match=r"cannot compile for the simulator.*missing"):
+        build.program(PLAIN)
+
+
 def test_memory_is_bounded_and_freed():
     simulator = Simulator()
     memory, host = simulator.allocate(16, 0), np.zeros(4, np.int32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -172,6 +173,9 @@ def _describe_by_protocol(value: Any) -> DeviceArray | None:
             raise ArgumentError(f"a device array cannot be read: {error}") from None
         interface = None
     if has_dlpack and not (isinstance(interface, dict) and "stream" in interface):
+        match interface:  # JAX says only here that its arrays must not be written
+            case {"data": (_, True)}:
+                return replace(_describe_dlpack(value), writable=False)
         return _describe_dlpack(value)
     try:
         return None if interface is None else _describe_interface(value, interface)

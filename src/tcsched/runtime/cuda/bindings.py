@@ -24,18 +24,22 @@ cu: Any = import_module("cuda.bindings.driver")
 _MAX_PARAMETERS = 4096  # a kernel has at most 32764 bytes of them
 # CU_STREAM_LEGACY. A setting of cuda-bindings can make 0 mean a stream of the calling thread.
 _DEFAULT = 1
-_RUINED = "a kernel has faulted, and CUDA is unusable until this process is started again"
+# cuda.h says of each of these errors that all later work fails too.
+_STICKY = (
+    *("ASSERT", "CONTAINED", "EXTERNAL_DEVICE", "HARDWARE_STACK_ERROR", "ILLEGAL_ADDRESS"),
+    *("ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED"),
+    *("LAUNCH_TIMEOUT", "MISALIGNED_ADDRESS", "MPS_CLIENT_TERMINATED", "TENSOR_MEMORY_LEAK"),
+)
+_RUINED = "work on the GPU has failed, and CUDA is unusable until this process is started again"
+_TOO_NEW = "update the NVIDIA driver, or install an NVRTC as old as it is"
 _ADVICE = {
     "NOT_INITIALIZED": FORKED,
     "NO_DEVICE": f"check CUDA_VISIBLE_DEVICES; {NO_GPU}",
     "STUB_LIBRARY": f"install the NVIDIA driver; {NO_GPU}",
-    "INVALID_IMAGE": "update the NVIDIA driver, or install an NVRTC as old as it is",
+    "INVALID_IMAGE": _TOO_NEW,
+    "UNSUPPORTED_PTX_VERSION": _TOO_NEW,
     "LAUNCH_OUT_OF_RESOURCES": "the block needs too many registers, so use fewer threads",
-    "ILLEGAL_ADDRESS": _RUINED,
-    "ILLEGAL_INSTRUCTION": _RUINED,
-    "MISALIGNED_ADDRESS": _RUINED,
-    "LAUNCH_FAILED": _RUINED,
-    "ASSERT": _RUINED,
+    **dict.fromkeys(_STICKY, _RUINED),
 }
 
 
@@ -88,6 +92,8 @@ class Bindings(Hardware):
         # Code that has been launched on a stream of the user's. A graph may have captured it, and
         # nothing can wait for that stream later: it may be destroyed, or be capturing.
         self._kept: set[Loaded] = set()
+        self._dropped: list[tuple[int, Stream]] = []  # memory that is yet to be freed
+        self._has_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         name = _call("cuDeviceGetName", 256, self._device).partition(b"\0")[0]
         self.gpu = read_gpu(self._attribute, name.decode(errors="replace"))
 
@@ -122,14 +128,19 @@ class Bindings(Hardware):
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(mode)
 
-    def load_cubin(self, cubin: bytes) -> Any:
-        return self._beside_captures("cuModuleLoadData", cubin)
-
-    def unload(self, modules: list[Any]) -> None:
-        count = len(modules)
+    def _would_spoil_a_graph(self, stream: Stream) -> bool:
+        """Whether the stream is capturing. The default one fails while any blocking one is."""
         with self._current():
-            if cu.cuStreamIsCapturing(_DEFAULT)[0]:
-                return  # a blocking stream is capturing, and waiting would spoil its graph
+            status, capture = cu.cuStreamIsCapturing(stream or _DEFAULT)
+        return bool(status or capture)
+
+    def load_image(self, image: bytes) -> Any:
+        return self._beside_captures("cuModuleLoadData", image)
+
+    def unload(self, modules: list[Any], stream: Stream) -> None:
+        count = len(modules)
+        if any(map(self._would_spoil_a_graph, {0, stream})):
+            return
         self._beside_captures("cuStreamSynchronize", _DEFAULT)
         for _ in range(count):
             self._beside_captures("cuModuleUnload", modules.pop(0))
@@ -166,7 +177,10 @@ class Bindings(Hardware):
 
     def allocate(self, size: int, stream: Stream) -> Allocation:
         with self._current():
-            status, pointer = cu.cuMemAllocAsync(size, stream or _DEFAULT)
+            if self._has_pools:
+                status, pointer = cu.cuMemAllocAsync(size, stream or _DEFAULT)
+            else:
+                status, pointer = cu.cuMemAlloc(size)
         if status:
             raise _failure(f"allocating {size} bytes", status)
         memory = Allocation(int(pointer))
@@ -174,8 +188,20 @@ class Bindings(Hardware):
         return memory
 
     def _free(self, address: int, stream: Stream) -> None:
-        with suppress(BackendError):  # the context is ruined, or belongs to a parent process
-            self._beside_captures("cuMemFreeAsync", address, stream or _DEFAULT)
+        """The collector may call this at any time. In a capture, a later call does the work."""
+        self._dropped.append((address, stream))
+        # The context may be ruined or a parent process's, and another thread may empty the list.
+        with suppress(BackendError, IndexError):
+            while self._dropped:
+                address, stream = self._dropped.pop()
+                if self._would_spoil_a_graph(stream):
+                    self._dropped.append((address, stream))
+                    return
+                if self._has_pools:
+                    self._beside_captures("cuMemFreeAsync", address, stream or _DEFAULT)
+                else:
+                    self._beside_captures("cuStreamSynchronize", stream or _DEFAULT)
+                    self._beside_captures("cuMemFree", address)
 
     def device_at(self, address: int) -> int | None:
         attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

@@ -184,7 +184,8 @@ class DeviceCall:
         signature, facts = self._signature, self._inputs + outputs
         names = [buffer.name for buffer in signature.inputs + signature.outputs]
         unaligned = frozenset(n for n, f in zip(names, facts, strict=True) if not f.is_aligned)
-        plan = self._variants.plan(self._driver, self._sizes, [f.strides for f in facts], unaligned)
+        strides = [f.strides for f in facts]
+        plan = self._variants.plan(self._driver, self._stream(), self._sizes, strides, unaligned)
         scalars = [i for i, f in enumerate(facts) if f.is_on_host and names[i] in plan.used]
         scratch = [self._allocator(name, (size,), _BYTE) for name, size in plan.temporaries]
         scratch += [self._word] if plan.checked else []

@@ -81,7 +81,7 @@ class DeviceArray:
             "shape": self.shape,
             "strides": None if self.is_row_major else self._byte_strides(),
             "typestr": self.dtype.str,
-            "data": (self.address, not self.writable),
+            "data": (0 if 0 in self.shape else self.address, not self.writable),
             "stream": self.stream or dlpack.LEGACY_STREAM,
         }
 
@@ -96,8 +96,12 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("this array can only be shared where it is; .get() copies it")
+        if dl_device == (dlpack.CPU, 0) and copy is not False:
+            return self.get().__dlpack__(max_version=max_version)
+        if dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("this array can be shared where it is, or copied to the host")
+        if copy:
+            return upload(self.get(), self.device).__dlpack__(stream=stream)
         consumer = 0 if stream is None or stream == dlpack.LEGACY_STREAM else stream
         if consumer not in (self.stream, -1):
             self.driver.order(self.stream, consumer)

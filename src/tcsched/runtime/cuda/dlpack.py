@@ -11,7 +11,7 @@ from tcsched.codegen.arguments import Array
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import ELEMENT_TYPES
 
-CUDA, CUDA_MANAGED = 2, 13
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 LEGACY_STREAM = 1  # how DLPack and __cuda_array_interface__ write the default stream
 
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}

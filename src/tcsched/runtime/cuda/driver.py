@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import BackendError
+from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
+from tcsched.loopnest.gpu.axes import MAX_EXTENTS, MAX_THREADS
 
 Dim3 = tuple[int, int, int]
 Stream = int  # a CUstream; 0 is the default stream
 
 # Queues one run of a kernel: (grid, block, stream, arguments). Each argument is an address or a
-# `long long`. The caller has checked the grid and the block against the limits below.
+# `long long`. The caller has passed the grid and the block to `check_launch`.
 Launcher = Callable[[Dim3, Dim3, Stream, Sequence[int]], None]
-
-# These are the same on every architecture since sm_30.
-MAX_GRID: Dim3 = (2**31 - 1, 65535, 65535)
-MAX_BLOCK: Dim3 = (1024, 1024, 64)
-MAX_THREADS = 1024
 
 
 class Memory(Protocol):
@@ -46,8 +45,8 @@ class Driver(Protocol):
     @property
     def gpu(self) -> Gpu: ...
 
-    def load(self, text: str) -> Code:
-        """Compiles CUDA C++. The error for bad text holds the compiler's log."""
+    def load(self, text: str, stream: Stream = 0) -> Code:
+        """Compiles CUDA C++ for a call on `stream`. An error holds the compiler's log."""
 
     def allocate(self, size: int, stream: Stream) -> Memory:
         """Memory with any contents, aligned to 16 bytes or more; or else MemoryError."""
@@ -80,13 +79,23 @@ class Driver(Protocol):
         """
 
 
+@contextmanager
+def needing_the_system(action: str) -> Iterator[None]:
+    """Gives a full disk, or a program that cannot start, the errors that `Driver` promises."""
+    try:
+        yield
+    except OSError as error:
+        kind = MemoryError if error.errno == errno.ENOMEM else BackendError
+        raise kind(f"cannot {action}: {error}") from None
+
+
 def check_launch(name: str, grid: Dim3, block: Dim3) -> None:
-    for what, counts, limits in (("blocks", grid, MAX_GRID), ("threads", block, MAX_BLOCK)):
-        for axis, count, limit in zip("xyz", counts, limits, strict=True):
-            if count > limit:
+    for what, counts, axes in (("blocks", grid, BLOCK_AXES), ("threads", block, THREAD_AXES)):
+        for axis, count in zip(axes, counts, strict=True):
+            if count > (limit := MAX_EXTENTS[axis]):
                 raise BackendError(
-                    f"kernel {name!r} would have {count} {what} along {axis}, but the limit is "
-                    f"{limit}; move some to another axis, or give each more work"
+                    f"kernel {name!r} would have {count} {what} along {axis[-1]}, but the limit "
+                    f"is {limit}; move some to another axis, or give each more work"
                 )
     if (threads := math.prod(block)) > MAX_THREADS:
         raise BackendError(

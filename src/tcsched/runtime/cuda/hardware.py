@@ -71,21 +71,21 @@ class Hardware(ABC):
         self._unused: list[Any] = []
         self._fill: Launcher | None = None
 
-    def load(self, text: str) -> Loaded:
+    def load(self, text: str, stream: Stream = 0) -> Loaded:
         name = key(text)
         with COMPILING:
             if (code := self._loaded.get(name)) is None:
                 if len(self._unused) >= MAX_UNUSED:
-                    self.unload(self._unused)
+                    self.unload(self._unused, stream)
                 compiled = compile_cuda(text, self.gpu.architecture)
-                module = self.load_cubin(compiled.cubin)
+                module = self.load_image(compiled.image)
                 code = self._loaded[name] = Loaded(self, module, compiled.parameters())
                 weakref.finalize(code, self._unused.append, module).atexit = False
             return code
 
     def fill(self, target: int, element: bytes, count: int, stream: Stream) -> None:
         if self._fill is None:
-            self._fill = self.load(_FILL).launcher("fill", 4, 0)
+            self._fill = self.load(_FILL, stream).launcher("fill", 4, 0)
         bits = int.from_bytes(element, "little", signed=True)
         grid = (min(-(-count // _FILL_THREADS), _FILL_BLOCKS), 1, 1)
         self._fill(grid, (_FILL_THREADS, 1, 1), stream, (target, bits, len(element), count))
@@ -104,11 +104,15 @@ class Hardware(ABC):
         """The number of the device whose memory is at the address."""
 
     @abstractmethod
-    def load_cubin(self, cubin: bytes) -> Any: ...
+    def load_image(self, image: bytes) -> Any:
+        """The module of a cubin, or of PTX that ends in a zero byte."""
 
     @abstractmethod
-    def unload(self, modules: list[Any]) -> None:
-        """Takes out of the list, which may grow meanwhile, those that it can safely unload."""
+    def unload(self, modules: list[Any], stream: Stream) -> None:
+        """Takes out of the list, which may grow meanwhile, those that it can safely unload.
+
+        `stream` is the caller's, which may be capturing a graph.
+        """
 
     @abstractmethod
     def launcher(

@@ -15,6 +15,7 @@ from typing import Any
 
 from tcsched.errors import BackendError
 from tcsched.runtime import cache as disk
+from tcsched.runtime.cuda.driver import needing_the_system
 
 INSTALL = "install the extra 'cuda', or run: pip install cuda-bindings 'nvidia-cuda-nvrtc<14'"
 
@@ -36,7 +37,9 @@ class Usage:
 
 @dataclass(frozen=True)
 class Compiled:
-    cubin: bytes
+    """`image` is what a driver loads: a cubin, or PTX that ends in a zero byte."""
+
+    image: bytes
     ptx: str
     report: tuple[Usage, ...]
 
@@ -47,17 +50,21 @@ class Compiled:
 
 
 def compile_cuda(text: str, architecture: int) -> Compiled:
-    """Compiles for sm_`architecture`, or finds the result in the kernel cache."""
-    compiler = _compiler()
-    if architecture not in compiler.architectures:
-        raise BackendError(_unsupported(compiler, architecture))
-    options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS]
-    key = disk.key(compiler.name, compiler.build, *options, text)
-    if (entry := disk.read(key)) is None:
-        entry = b"\0".join(compiler.compile(text, options))
-        disk.write(key, entry)
+    """Compiles for sm_`architecture`, or finds the result in the kernel cache.
+
+    A GPU that the compiler does not know gets the PTX of an earlier one, which its driver compiles.
+    """
+    with needing_the_system("compile for a GPU"):
+        compiler = _compiler()
+        nearest = _nearest(compiler, architecture)
+        options = [f"--gpu-architecture=sm_{nearest}", *_OPTIONS]
+        key = disk.key(compiler.name, compiler.build, *options, text)
+        if (entry := disk.read(key)) is None:
+            entry = b"\0".join(compiler.compile(text, options))
+            disk.write(key, entry)
     log, ptx, cubin = entry.split(b"\0", 2)
-    return Compiled(cubin, ptx.decode(), _report(log.decode(errors="replace")))
+    image = cubin if nearest == architecture else ptx + b"\0"
+    return Compiled(image, ptx.decode(), _report(log.decode(errors="replace")))
 
 
 def has_bindings() -> bool:
@@ -91,6 +98,7 @@ class Nvrtc:
         try:
             encoded = [option.encode() for option in options]
             (status,) = self._api.nvrtcCompileProgram(program, len(encoded), encoded)
+            self._check_memory(status)
             log = self._get(program, "ProgramLog").rstrip(b"\0")
             if status:
                 raise _failure(log or status.name.encode())
@@ -105,9 +113,14 @@ class Nvrtc:
 
     def _call(self, function: str, *arguments: Any) -> list[Any]:
         status, *results = getattr(self._api, function)(*arguments)
+        self._check_memory(status)
         if status:
             raise BackendError(f"{function} failed with {status.name}")
         return list(results)
+
+    def _check_memory(self, status: Any) -> None:
+        if status == self._api.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY:
+            raise MemoryError("NVRTC has too little memory")
 
 
 class Nvcc:
@@ -149,17 +162,15 @@ def _failure(log: bytes) -> BackendError:
     return BackendError("the CUDA code does not compile:\n" + log.decode(errors="replace").strip())
 
 
-def _unsupported(compiler: Nvrtc | Nvcc, architecture: int) -> str:
-    known = ", ".join(f"sm_{number}" for number in compiler.architectures)
+def _nearest(compiler: Nvrtc | Nvcc, architecture: int) -> int:
+    """The latest architecture that the compiler knows, of those up to this one."""
     if architecture < min(compiler.architectures):
-        return (
+        known = ", ".join(f"sm_{number}" for number in compiler.architectures)
+        raise BackendError(
             f"{compiler.name} has dropped sm_{architecture}, and compiles for {known}; "
             "use one of those GPUs, or the CPU"
         )
-    return (
-        f"{compiler.name} does not know sm_{architecture}, only {known}; "
-        "name one of those, or install a newer release"
-    )
+    return max(number for number in compiler.architectures if number <= architecture)
 
 
 def _report(log: str) -> tuple[Usage, ...]:

@@ -14,7 +14,7 @@ from tcsched.expr.traverse import replace_buffers
 from tcsched.expr.tree import Tree
 from tcsched.runtime.arrays import Shape
 from tcsched.runtime.cuda import debug
-from tcsched.runtime.cuda.driver import Dim3, Driver, Launcher, Stream, check_launch
+from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
 from tcsched.runtime.cuda.inject import Injection
 from tcsched.runtime.strides import restrided
 from tcsched.runtime.table import remember
@@ -55,6 +55,7 @@ class Variants:
     def plan(
         self,
         driver: Driver,
+        stream: Stream,
         sizes: Mapping[Var, int],
         strides: Sequence[Shape],
         unaligned: frozenset[str],
@@ -63,14 +64,16 @@ class Variants:
         buffers = self._tree.inputs + self._tree.outputs
         changed, values = restrided(buffers, strides, sizes)
         module = self.module(driver.gpu, changed, unaligned)
-        return Plan(module, driver, [buffer.name for buffer in buffers], values)
+        return Plan(
+            module, driver.load(module.text, stream), [buffer.name for buffer in buffers], values
+        )
 
 
 class Plan:
     """`run` takes the addresses of `arguments`, then of the temporaries, then of the fault word."""
 
     def __init__(
-        self, module: Module, driver: Driver, arguments: Sequence[str], values: Mapping[Var, int]
+        self, module: Module, code: Code, arguments: Sequence[str], values: Mapping[Var, int]
     ) -> None:
         launches = module.launches
         self.checked = module.checked if any(launch.checks for launch in launches) else ()
@@ -78,7 +81,6 @@ class Plan:
         self.temporaries = [(b.name, _bytes(b, values)) for b in module.temporaries]
         names = [*arguments, *[buffer.name for buffer in module.temporaries]]
         self._steps, self._values = module.steps, values
-        code = driver.load(module.text)
         self._kernels: dict[int, tuple[Launcher, list[int]]] = {}
         for launch in launches:
             slots = [names.index(name) for name in launch.buffers]

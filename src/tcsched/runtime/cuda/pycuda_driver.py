@@ -81,11 +81,11 @@ class PyCuda(Hardware):
         except cu.Error as error:
             raise BackendError(str(error)) from None
 
-    def load_cubin(self, cubin: bytes) -> Any:
+    def load_image(self, image: bytes) -> Any:
         with self._current():
-            return cu.module_from_buffer(cubin)
+            return cu.module_from_buffer(image)
 
-    def unload(self, modules: list[Any]) -> None:
+    def unload(self, modules: list[Any], stream: Stream) -> None:
         count = len(modules)
         self.wait(0)
         with self._current():

@@ -15,8 +15,9 @@ from functools import cache
 from pathlib import Path
 
 from tcsched.errors import BackendError
+from tcsched.loopnest.gpu.axes import MAX_THREADS
 from tcsched.runtime import cache as disk
-from tcsched.runtime.cuda.driver import MAX_THREADS
+from tcsched.runtime.cuda.driver import needing_the_system
 
 SOURCE_NAME = "kernel.cu"
 _HERE = Path(__file__).parent
@@ -106,10 +107,11 @@ def _translate(text: str) -> tuple[str, dict[str, list[str]]]:
 
 
 def _cached(text: str, build: Callable[[], bytes]) -> bytes:
-    key = disk.key("cuda-sim", _fingerprint(), _version(_compiler()), text)
-    if (content := disk.read(key)) is None:
-        content = build()
-        disk.write(key, content)
+    with needing_the_system("compile for the simulator"):
+        key = disk.key("cuda-sim", _fingerprint(), _version(_compiler()), text)
+        if (content := disk.read(key)) is None:
+            content = build()
+            disk.write(key, content)
     return content
 
 

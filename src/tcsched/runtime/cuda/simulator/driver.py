@@ -18,7 +18,7 @@ import numpy as np
 
 from tcsched.codegen.cuda.target import named_gpu
 from tcsched.errors import BackendError, suggestion
-from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, check_launch
+from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, check_launch, needing_the_system
 from tcsched.runtime.cuda.simulator import build
 
 PATIENCE = 20.0  # processor seconds. A block that takes up to twice this is stopped.
@@ -43,7 +43,7 @@ class Simulator:
         self._allocations = weakref.WeakValueDictionary[int, Allocation]()
         self._worker = b""
 
-    def load(self, text: str) -> Code:
+    def load(self, text: str, stream: Stream = 0) -> Code:
         self._worker = self._worker or build.worker()
         return Code(self, self._worker, build.program(text))
 
@@ -142,6 +142,7 @@ class Code:
                 values += -1, argument
 
         with (
+            needing_the_system(f"run kernel {name!r} on the simulator"),
             _file(self.worker) as worker,
             _file(self.program.library) as code,
             _file(bytes(len(arrays))) as memory,
