@@ -33,12 +33,29 @@ def test_the_code_of_a_page_runs_and_prints_what_is_shown(page, capsys, monkeypa
         assert shown is None or printed == shown, f"{page.name}, line {len(padding)}"
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", text_of(page), flags=re.S)
+
+
+def leads_somewhere(link, page):
+    """A heading's anchor is its text in lower case, without punctuation and with hyphens."""
+    name, _, anchor = link.partition("#")
+    file = page.parent / name if name else page
+    if not anchor or not file.exists():
+        return file.exists()
+    headings = re.findall(r"^#+ (.*)", prose_of(file), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_to_files(page):
-    links = re.findall(
-        r"\]\((?!http)([^)#\s]+)", re.sub(r"```.*?```", "", text_of(page), flags=re.S)
-    )
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!http)([^)\s]+)", prose_of(page))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_a_link_to_a_missing_file_or_heading_is_noticed():
+    links = ["#limits", "#limit", "docs/api.md#errors", "docs/api.md#limits", "docs/nothing.md#a"]
+    assert [link for link in links if leads_somewhere(link, PAGES[0])] == links[0:3:2]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)

@@ -7,7 +7,7 @@ from scipy import special
 
 from tests.fuzz.values import LIMITS, Value, all_exact, nearest, rounded, stepped, ulp, unless
 
-ULPS = 16  # above the errors in docs/numerics.md and in CUDA's manual
+ULPS = 16  # above the errors in docs/performance.md and in CUDA's manual
 
 
 def _sinpi(x):
