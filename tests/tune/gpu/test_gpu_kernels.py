@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from benchmarks.operators import OPERATORS
 from tcsched.codegen.cuda.emit import emit
 from tcsched.codegen.cuda.target import named_gpu
 from tcsched.runtime.cuda.devices import gpu_for
@@ -240,6 +241,34 @@ def test_a_result_whose_extent_shrinks_with_a_symbolic_window(gpu_target):
     x = numbers(128, 3).T
     y = tc.define(text, dynamic=["N"])(x, target=gpu_target)
     np.testing.assert_array_equal(y, 2 * (x[:2] + x[1:]))
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_a_convolution_whose_window_may_be_empty(lanes):
+    text = """def f(float(N,C,H,W) X, float(C,R,S) K) -> Y {
+        Y(n,y,x) +=! X(n, c, 2 * y + r, 2 * x + 2 * s) * K(c,r,s)
+    }"""
+    x, k = numbers(2, 4, 30, 9), numbers(4, 3, 2)
+    plain = tc.define(text, dynamic=[*"NWRS"]).loop_nest(x, k)
+    given = {"Y.kind": "direct", "Y.lanes": lanes, "Y.tile.y": 1}
+    kernel = tc.build(nest_for(plain, named_gpu("sm_90"), Decisions(given)), "cuda-sim")
+    for window in (k, k[:, :0]):
+        expected = tc.define(text)(x, window, target="reference")
+        np.testing.assert_array_equal(kernel(x, window), expected)
+
+
+def test_an_update_whose_symbolic_subscript_is_checked():
+    x, k, bias = numbers(2, 3, 11), numbers(4, 3, 3), numbers(4)
+    binding = tc.ops.conv.bind(x, k, bias, stride=2, padding=1, dilation=2, activation="relu")
+    y = tc.define(binding.source, dynamic=["W", "S"])(*binding.inputs, target="cuda-sim")
+    np.testing.assert_array_equal(y, binding.op(*binding.inputs, target="reference"))
+
+
+def test_rows_of_a_symbolic_length_are_not_written_out():
+    (attention,) = (x for x in OPERATORS if x.name == "attention")
+    inputs = attention.inputs("small")
+    y = tc.define(attention.source, dynamic=[*"HNDM"])(*inputs, target="cuda-sim")
+    np.testing.assert_allclose(y, attention.expected(inputs), atol=1e-5)
 
 
 def test_a_sum_whose_symbolic_extent_has_a_small_bound(gpu_target):

@@ -41,6 +41,8 @@ class Layout:
 
     def holds(self, part: Part) -> bool:
         """Whether a thread's share of a statement's rows is small enough for its registers."""
+        if not all(part.band.axes[n].exact for n in part.columns):
+            return False
         rows = math.prod(self.tile[r.dim] * r.scale + r.halo for r in part.rows.values())
         turns = ceil_div(part.size(part.columns), self.lanes * self.vector)
         return rows * turns * (self.vector if part.columns else 1) <= HELD

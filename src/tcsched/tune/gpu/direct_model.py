@@ -16,7 +16,7 @@ from tcsched.tune.gpu.direct_cost import HELD, Estimate, Layout
 from tcsched.tune.gpu.groups import Kernel
 from tcsched.tune.gpu.knobs import Knobs, Point
 from tcsched.tune.gpu.parts import Parts, is_coarse
-from tcsched.tune.gpu.steps import THREADS, VECTOR_BYTES
+from tcsched.tune.gpu.steps import THREADS, VECTOR_BYTES, needs_terms
 
 _TILE = 64  # points of a thread's tile
 _MAX_ACROSS = 64  # partial results that one thread combines
@@ -28,6 +28,8 @@ class DirectModel:
         self.band = self.parts.root.band
         self._tiles = [f"tile.{axis.label}" for axis in self.parts.rows]
         options = self._options(may_split and not kernel.kept)
+        if any(part.combines and needs_terms(draft, part.stage) for part in self.parts.all):
+            options["lanes"] = [1]
         coupled = ["parts", "lanes", "threads", *self._tiles]
         self.knobs = Knobs(options, self._cost, self._seeds(options), coupled)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load, Var
@@ -52,10 +51,8 @@ def kernels_of(draft: Draft, partials: Collection[str]) -> list[Kernel]:
     stages = stages_of(draft.tree)
     needed = fusion.needed_tensors(stages, draft.tree.outputs)
     movable = fusion.movable(stages, ())
-    left, found = [], []
-    for phase in fusion.phases_of(stages, needed):
-        runs = (list(run) for _, run in groupby(phase.stages, lambda stage: stage.target))
-        left += [Phase(first, tuple(rest)) for first, *rest in runs]
+    left = [run for phase in fusion.phases_of(stages, needed) for run in _runs(phase)]
+    found = []
     while left:
         root = left.pop()
         while left and root.stage.target in needed and _finishes(root, left[-1], stages):
@@ -76,6 +73,19 @@ def kernels_of(draft: Draft, partials: Collection[str]) -> list[Kernel]:
         found.append(kernel)
         left = [phase for phase in left if phase.stage.target not in kernel.members]
     return found
+
+
+def _runs(phase: Phase) -> list[Phase]:
+    """Cuts a phase before each statement that does not update the last one's elements in place."""
+    runs = [Phase(phase.stage)]
+    for stage in phase.epilogues:
+        last = runs[-1]
+        in_place = stage.reducer or Load(stage.target, stage.indices) in reads_of(stage)
+        if in_place and stage.target == last.stage.target:
+            runs[-1] = Phase(last.stage, (*last.epilogues, stage))
+        else:
+            runs.append(Phase(stage))
+    return runs
 
 
 def _finishes(phase: Phase, earlier: Phase, stages: Sequence[Stage]) -> bool:

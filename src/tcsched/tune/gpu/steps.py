@@ -12,7 +12,7 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
 from tcsched.expr.types import FLOAT32
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.edit import Refusal, facts_at, stages_of
 from tcsched.tune.draft import Draft
 
 WARP, THREADS, VECTOR_BYTES = 32, 256, 16
@@ -175,11 +175,26 @@ def finish(draft: Draft, stage: Stage, epilogues: Sequence[Stage], loop: str) ->
 
 
 def hold(draft: Draft, tensor: str, loop: str) -> None:
-    """Gives a tensor a local result at `loop`, unless the size of that would not be a constant."""
+    """Gives a tensor a local result at `loop`, if that has a constant size and can be started."""
+    writers = (s for s in stages_of(draft.tree) if s.target.name == tensor)
+    first = next((s for s in writers if draft.is_inside(s.name, loop)), None)
+    if first and needs_terms(draft, first):
+        return
     before, count = draft.tree, len(draft.history)
     draft.do("cache_write", tensor, loop)
     if unsized(draft.tree) - unsized(before):
         draft.tree, draft.history[count:] = before, []
+
+
+def needs_terms(draft: Draft, stage: Stage) -> bool:
+    """Whether a reduction has an extent that is simpler where it has terms: `H - max(R - 1, 0)`.
+
+    Its subscripts are then right only there, so no partial result can start outside its terms.
+    """
+    outside = facts_at(draft.tree, ())
+    inside = outside.assume(*(arith.less(0, axis.extent) for axis in stage.reduction_axes))
+    extents = (axis.extent for axis in stage.axes if axis.extent.variables)
+    return any(inside.simplify(extent) != outside.simplify(extent) for extent in extents)
 
 
 def unsized(tree: Tree) -> set[str]:
