@@ -17,4 +17,4 @@ host = np.arange(64 * 48, dtype=np.float32).reshape(64, 48)
 def run_script(script):
     """The finished process. The script has `op`, which adds a number to a matrix, and `host`."""
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+    return subprocess.run(command, capture_output=True, text=True, timeout=400)

@@ -23,8 +23,10 @@ TOO_LONG = 1 << 20  # so that the result takes 4 TiB
 MEMORY = """
 import gc
 from cuda.bindings import driver as cu
+from tcsched.runtime.cuda.devices import driver_for
 def used():
     gc.collect()
+    driver_for(0).wait(0)  # memory is freed in the order of the stream
     pool = cu.cuDeviceGetDefaultMemPool(0)[1]
     device = cu.cuMemPoolGetAttribute(pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
     with open("/proc/self/statm") as file:
@@ -87,7 +89,7 @@ def test_unloading_spares_graphs_captures_and_work_in_flight(torch, monkeypatch)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = first(x)
         del dropped
-        z = plus(0.25)(y)  # which unloads the last of the others
+        z = plus(0.25)(y)  # which must not unload the last of the others
     del first
     for n in range(4, 7):
         gc.collect()
