@@ -142,9 +142,7 @@ def declared_strides(name: str, layout: Layout, extents: Extents) -> Extents:
     shape, actual = layout
     strides: list[Index] = list(row_major(shape))
     if any(isinstance(extent, Expr) for extent in extents):
-        from tcsched.loopnest.flatten import factors_of
-
-        extents = tuple(factors_of(extents))
+        extents = tuple(arith.as_factors(extents))
         strides = [arith.product(extents[dim + 1 :]) for dim in range(len(shape))]
     varies, inner = False, None
     for dim in sorted(range(len(shape)), key=lambda dim: (abs(actual[dim]), shape[dim])):

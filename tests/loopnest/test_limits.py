@@ -111,6 +111,16 @@ def test_products_of_many_symbolic_extents():
     np.testing.assert_array_equal(run(nest, "cpu", x), x[(slice(1, None),) * 7])
 
 
+@pytest.mark.parametrize("rank", [9, 14])
+def test_the_strides_of_many_symbolic_extents_are_not_multiplied_out(rank):
+    sizes, indices = (",".join(f"{letter}{n}" for n in range(rank)) for letter in "Ni")
+    body = f"Y({indices}) = X({indices.replace(',', ' + 1,')})"
+    x = numbers(3, *[2] * (rank - 3), 3, 3)
+    op = tc.define(f"def f(float({sizes}) X) -> Y {{ {body} }}", dynamic=sizes.split(","))
+    assert len(str(tc.flatten_indexes(op.loop_nest(x).root_stmt))) < 30 * rank**2
+    np.testing.assert_array_equal(op(x), x[(slice(1, None),) * (rank - 1)])
+
+
 def test_hundreds_of_stored_temporaries():
     lines = " ".join(f"T{n + 1}(i) = T{n}(i) + 1" for n in range(600))
     nest = tc.define(f"def f(float(N) T0) -> T600 {{ {lines} }}").loop_nest((3,))

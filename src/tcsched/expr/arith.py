@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
@@ -31,6 +31,8 @@ from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, round_short
 
 Index = Expr | int
 Terms = dict[Expr, int]
+
+MAX_TERMS = 64  # of a product of symbolic extents, multiplied out
 
 ZERO, ONE = Const(0), Const(1)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
@@ -144,6 +146,17 @@ def mul(a: Index, b: Index) -> Expr:
 
 def product(indices: Iterable[Index]) -> Expr:
     return reduce(mul, indices, add(1))
+
+
+def terms_in_product(indices: Iterable[Index]) -> int:
+    return math.prod(len(terms) + (offset != 0) or 1 for terms, offset in map(terms_of, indices))
+
+
+def as_factors(shape: Sequence[Index]) -> Sequence[Index]:
+    """A shape to multiply. Many sums, such as `N - 1`, go inside a `max` and so stay factors."""
+    if terms_in_product(shape) <= MAX_TERMS:
+        return shape
+    return [maximum(x, 0) if isinstance(x, Affine) else x for x in shape]
 
 
 def _divide(a: Index, divisor: int) -> tuple[Expr, Expr, int]:

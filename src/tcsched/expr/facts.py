@@ -37,6 +37,7 @@ _CHAIN = 3  # relations combined in one argument
 _MAX_TRIES = 500  # for one bound
 _MAX_CONSEQUENCES = 600  # of one condition with minima and maxima in it
 _MAX_RIVALS = 32  # operands of a minimum or a maximum that are compared in pairs
+_MAX_TERMS = 16  # of a product whose factors become sums; LLVM takes minutes over hundreds
 _MAX_RELATIONS = 48  # past which the condition of a `?:`, `&&` or `||` adds no more
 
 
@@ -211,6 +212,11 @@ class Facts:
                 left = self.simplify(left)
                 reached = left if lazy == "&&" else arith.unary("!", left)
                 return arith.binary(lazy, left, self._given(reached).simplify(right))
+            case Binary("*") if expr.dtype is INDEX:
+                factors = arith.operands("*", expr)
+                simpler = [self.simplify(factor) for factor in factors]
+                is_short = arith.terms_in_product(simpler) <= _MAX_TERMS
+                return arith.product(simpler) if is_short else expr
         expr = map_children(expr, self.simplify)
         match expr:
             case Affine():

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TypeVar
 
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
@@ -13,33 +10,17 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
 from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
 from tcsched.expr.traverse import N, rewrite
-from tcsched.loopnest.limits import MAX_TERMS
-
-Extent = TypeVar("Extent", bound=arith.Index)
-
-
-def terms_in_product(extents: Iterable[arith.Index]) -> int:
-    return math.prod(
-        len(terms) + (offset != 0) or 1 for terms, offset in map(arith.terms_of, extents)
-    )
-
-
-def factors_of(shape: Sequence[Extent]) -> Sequence[Extent | Expr]:
-    """A shape to multiply. Many sums, such as `N - 1`, go inside a `max` and so stay factors."""
-    if terms_in_product(shape) <= MAX_TERMS:
-        return shape
-    return [x if terms_in_product([x]) == 1 else arith.maximum(x, 0) for x in shape]
 
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     if buffer.strides is not None:
         return buffer.strides
-    shape = factors_of(buffer.shape)
+    shape = arith.as_factors(buffer.shape)
     return tuple(arith.product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def flat(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.name, buffer.dtype, (arith.product(factors_of(buffer.shape)),))
+    return Buffer(buffer.name, buffer.dtype, (arith.product(arith.as_factors(buffer.shape)),))
 
 
 @lru_cache(maxsize=4096)

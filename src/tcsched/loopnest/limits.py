@@ -13,7 +13,6 @@ MAX_HINTS = 64  # on one loop
 MAX_ITERATIONS = 2**62  # which also keeps the coefficients of every index within 64 bits
 MAX_INDEX = 2000  # operations in the subscripts and the guard that the loops give one statement
 MAX_MASKS = 8  # on one index of a statement; each about triples the time of lowering
-MAX_TERMS = 64  # of a product of symbolic extents, multiplied out
 MAX_LOCAL = 2**40  # elements, so that the bytes of every thread's copy stay inside 64 bits
 
 # The statements and operations that one unrolled loop writes out, with the loops inside it. The

@@ -94,8 +94,9 @@ def _stand_in(draft: Draft, padded: Buffer, source: Buffer) -> Buffer:
     """Laid out in the order of the source's memory, which is what copying it has to walk."""
     steps = [abs(draft.estimate(stride)) for stride in strides_of(source)]
     order = sorted(range(len(steps)), key=lambda dim: (steps[dim], -dim))
+    shape = arith.as_factors(padded.shape)
     strides = [
-        arith.product(padded.shape[inner] for inner in order[: order.index(dim)])
+        arith.product(shape[inner] for inner in order[: order.index(dim)])
         for dim in range(len(steps))
     ]
     return Buffer(f"{source.name}#padded", padded.dtype, padded.shape, strides)

@@ -22,8 +22,6 @@ from tcsched.loopnest.edit import (
     unused,
     update_loops,
 )
-from tcsched.loopnest.flatten import terms_in_product
-from tcsched.loopnest.limits import MAX_TERMS
 from tcsched.loopnest.primitives.arguments import check_positive
 from tcsched.loopnest.summary import holding, summary
 
@@ -218,9 +216,9 @@ def fuse(tree: Tree, *loops: str) -> Tree:
                 f"one loop is {min(kinds)} and another {max(kinds)}.",
                 "fuse them first.",
             )
-        if terms_in_product(loop.extent for loop in parts) > MAX_TERMS:
+        if arith.terms_in_product(loop.extent for loop in parts) > arith.MAX_TERMS:
             raise Refusal(
-                f"the product of their extents has more than {MAX_TERMS} terms.",
+                f"the product of their extents has more than {arith.MAX_TERMS} terms.",
                 "fuse fewer loops.",
             )
         values: dict[Var, Expr] = {}
