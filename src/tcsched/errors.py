@@ -47,7 +47,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if len(name) > _LONGEST_COMPARED:
         return ""
     by_lower = {other.lower(): other for other in known if len(other) <= _LONGEST_COMPARED}
-    matches = get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
+    matches = get_close_matches(name.lower(), by_lower, n=1)
     nearest = by_lower[matches[0]] if matches else name
     return "" if nearest == name else f"; did you mean {nearest!r}?"
 

@@ -138,6 +138,7 @@ def test_equality_elsewhere_compares_structure():
         (3, "must be a function"),
         (int, "wrap it in a lambda"),
         (lambda i: math.exp(X[i]), "use tc.math"),
+        (lambda i: np.exp(X[i]), "use tc.math"),
         (lambda i: X[i] * 10**400, "does not fit in any type"),
         (lambda i: X[i] == np.zeros(()), "not ndarray"),
         (lambda i: 1.0 if X[i] == X[i] else 0.0, "no truth value"),

@@ -158,8 +158,13 @@ def _define(
         Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
         for label, extent in zip(labels, extents, strict=True)
     )
-    with symbolic_equality():
-        result = body(*(axis.var for axis in axes))
+    try:
+        with symbolic_equality():
+            result = body(*(axis.var for axis in axes))
+    except TypeError as error:
+        if "does not support ufuncs" not in str(error):
+            raise
+        raise SourceError(f"the body of {name!r} calls a NumPy function; use tc.math") from error
     if declared is None:
         value = sugar.as_expr(result, INT32)
     else:

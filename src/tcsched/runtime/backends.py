@@ -10,7 +10,7 @@ from tcsched.codegen.cuda.target import named_gpu
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.target import Target, pinned
 from tcsched.codegen.sizes import shape_of
-from tcsched.errors import ArgumentError, suggestion
+from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
 from tcsched.runtime.arrays import Arrays, Shape, whole_elements
@@ -140,5 +140,5 @@ def is_cuda(target: Any) -> bool:
     elif target.startswith("cpu:"):
         machine_for(target)
     elif target not in _TARGETS:
-        raise ArgumentError(f"{target!r} is not a target; {known}{suggestion(target, _TARGETS)}")
+        raise ArgumentError(f"{target!r} is not a target; {known}")
     return target.startswith("cuda")
