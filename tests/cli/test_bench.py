@@ -59,6 +59,16 @@ def test_a_name_is_no_emphasis_in_markdown(bench, tmp_path):
     assert r"| \_my_f\_ N=5 |" in bench(str(path), shape="N=5", markdown=True)[1]
 
 
+def test_the_json_keeps_the_fields_of_the_first_release(bench):
+    found = json.loads(bench("gemm", 2, shape="2,3,4", metric="us", as_json=True)[1])
+    head = {"format": "tcsched.bench", "version": 1, "metric": "us", "limits": None}
+    assert found.items() >= head.items() and "gemm" in found["title"]
+    row = {"case": "NT 2,3,4", "operations": 48, "bytes": 104, "dtype": "float32", "note": ""}
+    row |= {"seconds": {"tcsched": 1e-6, "NumPy": 2e-6}, "values": {"tcsched": 1, "NumPy": 2}}
+    row |= {"speedup": 2, "winner": "tcsched", "correct": True}
+    assert found["rows"][0].items() >= row.items()
+
+
 def test_json_beside_pytorch(bench):
     pytest.importorskip("torch")
     (row,) = json.loads(bench("conv", 0.5, shape=CONV, as_json=True)[1])["rows"]
