@@ -8,8 +8,7 @@ from functools import cache
 from importlib.resources import files
 
 from tcsched.expr.types import FLOAT64, DType
-
-_WARP = 32
+from tcsched.loopnest.gpu.axes import WARP
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,6 @@ def function(name: str, dtype: DType) -> str:
 
 def scratch_elements(width: int, threads: int) -> int:
     """How much shared memory `tc::reduce` needs for runs of `width` in a block of `threads`."""
-    if _WARP % width == 0:
+    if WARP % width == 0:
         return 0
-    return threads // _WARP if width % _WARP == 0 else threads
+    return threads // WARP if width % WARP == 0 else threads

@@ -30,9 +30,10 @@ from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 from tcsched.loopnest import region
+from tcsched.loopnest.gpu.axes import REGISTER_FILE
 
 _MAX_STATIC_SHARED = 48 << 10
-_REGISTER_FILE, _WORKING_REGISTERS = 1 << 16, 56
+_WORKING_REGISTERS = 56
 _LEAST_TILE = 8  # registers
 _ZEROED_BYTES = 1024
 _REDUCERS = {"+": "Sum", "*": "Product", "min": "Min", "max": "Max"}
@@ -126,7 +127,7 @@ class Writer:
         of blocks at all, it may spill a tile so that one more block fits.
         """
         threads, plan = self._threads, self._plan
-        spare = _REGISTER_FILE // (2 * threads) - plan.registers
+        spare = REGISTER_FILE // (2 * threads) - plan.registers
         if not plan.shared or plan.registers < _LEAST_TILE:
             return str(threads)
         is_close = _WORKING_REGISTERS <= spare <= _WORKING_REGISTERS + 8

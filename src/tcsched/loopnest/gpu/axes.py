@@ -12,7 +12,8 @@ from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.primitives.loops import set_kind
 
 # Every CUDA device has these limits.
-MAX_THREADS = 1024
+WARP, MAX_THREADS = 32, 1024
+REGISTER_FILE = 1 << 16  # of a multiprocessor
 MAX_EXTENTS = dict(zip(GPU_AXES, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
 
 

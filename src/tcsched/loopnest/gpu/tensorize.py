@@ -17,6 +17,7 @@ from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, INT32
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.primitives.loops import (
     fuse,
     fused_name,
@@ -26,7 +27,7 @@ from tcsched.loopnest.primitives.loops import (
     split_names,
 )
 
-WARP, ROWS, COLUMNS, DOT_TERMS = 32, 16, 8, 4
+ROWS, COLUMNS, DOT_TERMS = 16, 8, 4
 _TERM_BYTES = 32  # of one row of an operand, in a matrix instruction
 
 # A lane holds the results in rows GROUP and GROUP + 8, and columns 2 * PAIR and 2 * PAIR + 1.

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr.nodes import Buffer
+from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
 from tcsched.tune.band import Operand
 from tcsched.tune.draft import ceil_div
 from tcsched.tune.footprint import footprint
 from tcsched.tune.gpu import splitting, timing
 from tcsched.tune.gpu.parts import Part, Parts
-from tcsched.tune.gpu.steps import WARP, unrolled_depth
+from tcsched.tune.gpu.steps import unrolled_depth
 from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand
 
 HELD = 64  # elements of one tensor that a thread may keep in registers
@@ -98,7 +99,7 @@ class Estimate:
             self.waiting,
             self.instructions / self.trips,
         )
-        if demand.registers * 1.2 > min(timing.REGISTER_FILE / demand.threads, 200):
+        if demand.registers * 1.2 > min(REGISTER_FILE / demand.threads, 200):
             return math.inf
         if self.shared * layout.rows > 0.4 * self.gpu.shared_per_block:  # it may be padded
             return math.inf

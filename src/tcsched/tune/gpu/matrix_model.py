@@ -10,6 +10,7 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr.nodes import Load
 from tcsched.expr.stage import Stage
 from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.gpu.tensorize import COLUMNS, DOT_TERMS, ROWS, factors
 from tcsched.loopnest.padding import find_padding
 from tcsched.tune.band import Axis, Band, Dimension, Operand
@@ -19,7 +20,6 @@ from tcsched.tune.gpu import timing
 from tcsched.tune.gpu.knobs import Point
 from tcsched.tune.gpu.parts import is_coarse
 from tcsched.tune.gpu.staged_model import StagedModel, moved_by
-from tcsched.tune.gpu.steps import WARP
 
 _TERM_BYTES = 32  # of an operand's row, in one instruction
 _SLOTS = 7  # issue slots that an instruction keeps its tensor core busy for

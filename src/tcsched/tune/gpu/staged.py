@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.loopnest.flatten import strides_of
+from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune.band import Operand
 from tcsched.tune.draft import Draft
@@ -14,7 +15,7 @@ from tcsched.tune.fusion import Phase, reads_of
 from tcsched.tune.gpu import steps
 from tcsched.tune.gpu.knobs import Point
 from tcsched.tune.gpu.staged_model import StagedModel
-from tcsched.tune.gpu.steps import THREAD_X, THREAD_Y, VECTOR_BYTES, WARP
+from tcsched.tune.gpu.steps import THREAD_X, THREAD_Y, VECTOR_BYTES
 
 _UNROLLED = (256, 512, 1024, 2048)  # instructions in the body of the innermost loop
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tcsched.codegen.cuda.target import Gpu
-from tcsched.loopnest.gpu.axes import MAX_THREADS
+from tcsched.loopnest.gpu.axes import MAX_THREADS, REGISTER_FILE, WARP
 from tcsched.tune.band import Axis, Band, Dimension, Operand
 from tcsched.tune.draft import ceil_div
 from tcsched.tune.footprint import footprint
@@ -19,7 +19,7 @@ from tcsched.tune.fusion import Phase
 from tcsched.tune.gpu import splitting, timing
 from tcsched.tune.gpu.knobs import Knobs, Point
 from tcsched.tune.gpu.parts import is_coarse
-from tcsched.tune.gpu.steps import MAX_CHAIN, VECTOR_BYTES, WARP, dealt
+from tcsched.tune.gpu.steps import MAX_CHAIN, VECTOR_BYTES, dealt
 from tcsched.tune.gpu.timing import LATENCY, LINE, SECTOR, Demand
 
 _REUSE = 4  # points for each element that a statement touches, below which staging cannot pay
@@ -304,7 +304,7 @@ class StagedModel:
             chunks * wait + fetch * doubled,
             results=written,
         )
-        if demand.registers * 1.15 > min(timing.REGISTER_FILE / threads, timing.MAX_REGISTERS):
+        if demand.registers * 1.15 > min(REGISTER_FILE / threads, timing.MAX_REGISTERS):
             return math.inf
         blocks = parts * math.prod(ceil_div(extents[n], block[n]) for n in band.spatial)
         return timing.cycles(self.gpu, blocks, demand) + splitting.cycles(self.gpu, band, parts)

@@ -15,7 +15,7 @@ from tcsched.expr.types import FLOAT32
 from tcsched.loopnest.edit import Refusal, facts_at, stages_of
 from tcsched.tune.draft import Draft
 
-WARP, THREADS, VECTOR_BYTES = 32, 256, 16
+THREADS, VECTOR_BYTES = 256, 16
 BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
 
 # A float32 sum of like-signed terms stays within 1e-4 if it adds this many in a row. A longer one

@@ -11,15 +11,16 @@ from tcsched.expr.nodes import Binary, Call
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import FLOAT64, INDEX
+from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
 from tcsched.tune import band
 from tcsched.tune.band import Operand
 from tcsched.tune.draft import ceil_div
-from tcsched.tune.gpu.steps import VECTOR_BYTES, WARP
+from tcsched.tune.gpu.steps import VECTOR_BYTES
 
 LAUNCH = 3000  # cycles that one more kernel costs
 LATENCY = 600  # of a load that misses L1
 LINE, SECTOR = 128, 32
-MAX_REGISTERS, REGISTER_FILE = 255, 65536
+MAX_REGISTERS = 255
 
 _SCHEDULERS, _MAX_BLOCKS = 4, 32  # of a multiprocessor
 _BLOCK_START = 100  # cycles of a multiprocessor
