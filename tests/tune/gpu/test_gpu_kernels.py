@@ -276,3 +276,11 @@ def test_a_sum_whose_symbolic_extent_has_a_small_bound(gpu_target):
     x, w = numbers(15, 3, 1), np.float32([3])
     y = tc.define(text, dynamic=["A", "B", "C"])(x, w, target=gpu_target)
     np.testing.assert_array_equal(y, x @ w)
+
+
+@pytest.mark.parametrize("update", ["", "S = S + 2"])
+def test_a_kept_scalar_whose_reduction_has_no_terms(update, gpu_target):
+    text = f"def f(float(N) X) -> (Y, S) {{ S *=! X(k) where k in 2:2  {update}  Y(i) = S + X(i) }}"
+    x, scalar = numbers(5), 3 if update else 1
+    y, s = tc.define(text)(x, target=gpu_target)
+    assert (y.tolist(), s) == ((x + scalar).tolist(), scalar)

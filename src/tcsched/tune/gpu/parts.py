@@ -111,7 +111,7 @@ def _parts_of(draft: Draft, kernel: Kernel) -> list[Part]:
     for buffer in kernel.members:
         host, own = host_of(draft, kernel, buffer), kernel.own[buffer]
         for member in reversed(own):
-            if not _starts_another(draft, member):
+            if len(own) == 1 or not _starts_another(draft, member):
                 band, follows = band_of(draft, member), {}
                 for var, dim in kernel.row_axes(member).items():
                     reach = kernel.reach[buffer][dim]
