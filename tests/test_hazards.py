@@ -1,4 +1,4 @@
-"""Faults that users of other loop compilers have met. docs/contributing.md numbers them."""
+"""Mistakes that a loop compiler easily makes. docs/contributing.md numbers them."""
 
 import contextlib
 import mmap

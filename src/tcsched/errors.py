@@ -40,6 +40,10 @@ class BackendError(Error):
     """Code could not be generated, loaded or run on the chosen target."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The tail of a message about a misspelt name: "; did you mean 'x'?", or nothing."""
     from difflib import get_close_matches

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tcsched.dispatch import Dispatcher, How
-from tcsched.errors import ArgumentError, SourceError, suggestion
+from tcsched.errors import ArgumentError, SourceError, counted, suggestion
 from tcsched.lang import Definition, choose
 from tcsched.lang.source import prepare
 from tcsched.loopnest.schedule import Schedule
@@ -235,7 +235,7 @@ class Op:
                 raise ArgumentError(f"{name!r} is given twice, by position and by name")
         if len(inputs) + len(named) != len(names):
             raise ArgumentError(
-                f"{self.name!r} takes {len(names)} input{'s' * (len(names) != 1)}, "
+                f"{self.name!r} takes {counted(len(names), 'input')}, "
                 f"got {len(inputs) + len(named)}; it is {self.name}({', '.join(names)})"
             )
         return (*inputs, *[named[name] for name in names[len(inputs) :]])

@@ -89,7 +89,7 @@ def test_a_missing_library_is_explained(bench, monkeypatch, tmp_path):
     assert "none is known" in bench(str(path), shape="N=5")[1]
     monkeypatch.setattr(module, "find_spec", lambda name: None)
     status, text = bench("conv", shape=CONV)
-    assert status == 0 and "tcsched[torch]" in text and "speedup" not in text
+    assert status == 0 and "pip install torch" in text and "speedup" not in text
 
 
 def test_a_gpu(gpu_target, bench):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.tune.chains import MAX_ROW
 from tcsched.tune.default import nest_for
-from tcsched.tune.measure.chains import LONGEST, longest_chain
+from tcsched.tune.measure.chains import longest_chain
 from tcsched.tune.measure.inputs import attempts, bind
 from tcsched.tune.measure.truth import Truth
 from tests.tune.machines import MACHINES, RandomDecisions
@@ -81,5 +82,5 @@ def test_hazard_13_the_points_of_the_space_keep_their_sums_short(shape):
     assert longest_chain(nest._tree, {}) == shape[0]
     for seed in range(4):
         point = nest_for(nest, MACHINES["avx2"], RandomDecisions(seed))
-        assert longest_chain(point._tree, {}) <= LONGEST
+        assert longest_chain(point._tree, {}) <= MAX_ROW
         np.testing.assert_allclose(op(x, schedule=point.schedule), shape[0] / 10, rtol=1e-4)

@@ -215,16 +215,16 @@ def test_a_users_schedule_can_win(tmp_path, monkeypatch):
 def test_a_begun_schedule_is_completed_at_symbolic_sizes():
     h, w = tc.Var("H"), tc.Var("W")
     image = tc.Buffer("image", "float32", (h + 1, w))
-    square = tc.Compute("square", (h + 1, w), lambda y, x: image[y, x] * image[y, x])
-    out = tc.Compute("out", (h, w), lambda y, x: square[y, x] + square[y + 1, x])
-    nest = tc.LoopNest([out]).split("out.y", 8).compute_at("square", "out.y_outer")
+    level = tc.Compute("level", (h + 1, w), lambda y, x: abs(image[y, x]))
+    out = tc.Compute("out", (h, w), lambda y, x: tc.maximum(level[y + 1, x], level[y, x]))
+    nest = tc.LoopNest([out]).split("out.y", 6).compute_at("level", "out.y_outer")
     begun = nest.schedule
     best = tc.autotune(nest, arrays={"H": 300, "W": 400}, **QUICK)
     assert nest.schedule == begun and best.steps[:2] == begun.steps and "vectorize" in str(best)
     (x,) = random((38, 21))
     for start in (nest, tc.LoopNest([out])):
         found = tc.build(start, schedule=best)(image=x)
-        np.testing.assert_allclose(found, x[:-1] ** 2 + x[1:] ** 2, rtol=1e-6)
+        np.testing.assert_array_equal(found, np.maximum(abs(x[1:]), abs(x[:-1])))
 
 
 def test_shapes_stand_for_subscripts_but_bad_subscripts_are_refused():

@@ -22,7 +22,7 @@ from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import load
 from tcsched.cli.schedules import Chooser, wanted
 from tcsched.cli.suites import DEEPBENCH
-from tcsched.errors import ArgumentError, BackendError
+from tcsched.errors import ArgumentError, BackendError, counted
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.machine import host
 
@@ -110,8 +110,7 @@ def _cases(
 
 def _hardware(target: str) -> str:
     if target == "cpu":
-        threads = host().threads
-        return f"the CPU ({host().target.cpu}, {threads} thread{'s' * (threads > 1)})"
+        return f"the CPU ({host().target.cpu}, {counted(host().threads, 'thread')})"
     from tcsched.runtime.cuda.devices import gpu_for
 
     return "the GPU simulator" if target == "cuda-sim" else gpu_for(target).name or "the GPU"
@@ -143,7 +142,7 @@ def _why_not(vendor: Vendor | None, target: str) -> str:
     if vendor is None:
         return "No library to compare with: none is known to compute this."
     if vendor.library == "PyTorch" and find_spec("torch") is None:
-        return "No library to compare with: pip install 'tcsched[torch]'."
+        return "No library to compare with: pip install torch."
     if target == "cuda" and not import_module("torch").cuda.is_available():
         return "No library to compare with: this PyTorch cannot use the GPU."
     return ""

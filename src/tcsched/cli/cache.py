@@ -7,7 +7,7 @@ from argparse import Namespace
 from contextlib import suppress
 
 from tcsched.cli.parser import UsageError
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, counted
 from tcsched.runtime import cache as kernels
 from tcsched.runtime.writing import reported
 from tcsched.tune.database import Database
@@ -17,7 +17,7 @@ from tcsched.tune.store import opened
 def show(flags: Namespace) -> None:
     database = _existing(flags)
     count = len(database.entries())
-    print(f"{_counted(count, 'tuned schedule')} in {database.path}")
+    print(f"{counted(count, 'tuned schedule')} in {database.path}")
     if count:
         print(database)
     if flags.cache is True:
@@ -29,13 +29,13 @@ def merge(flags: Namespace) -> None:
     before = len(database.entries())
     database.merge(*flags.words)
     after = len(database.entries())
-    print(f"{_counted(after, 'tuned schedule')} in {database.path}, {after - before} of them new")
+    print(f"{counted(after, 'tuned schedule')} in {database.path}, {after - before} of them new")
 
 
 def export(flags: Namespace) -> None:
     database = _existing(flags)
     database.export(flags.file)
-    print(f"{_counted(len(database.entries()), 'tuned schedule')} in {flags.file}")
+    print(f"{counted(len(database.entries()), 'tuned schedule')} in {flags.file}")
 
 
 def clear(flags: Namespace) -> None:
@@ -43,7 +43,7 @@ def clear(flags: Namespace) -> None:
         database = _existing(flags)
         with opened(database.path, write=database.path.exists()) as store:
             count = store.clear()
-        print(f"deleted {_counted(count, 'tuned schedule')} from {database.path}")
+        print(f"deleted {counted(count, 'tuned schedule')} from {database.path}")
         return
     if flags.cache is not True:
         raise UsageError("--cache names a tuning database; add --tuning to delete its records")
@@ -51,7 +51,7 @@ def clear(flags: Namespace) -> None:
     for path in files:
         with reported("delete", path):
             path.unlink(missing_ok=True)
-    print(f"deleted {_counted(len(files), 'file')} of compiled kernels")
+    print(f"deleted {counted(len(files), 'file')} of compiled kernels")
     if (path := Database().path).exists():
         print(f"kept the tuning records in {path}; 'tcsched cache clear --tuning' deletes them")
 
@@ -61,7 +61,7 @@ def compiled_kernels() -> str:
     for path in kernels.files():
         with suppress(FileNotFoundError):  # another process has evicted it
             sizes.append(path.stat().st_size)
-    amount = f"{_counted(len(sizes), 'file')} of compiled kernels, {sum(sizes) / 2**20:.1f} MiB"
+    amount = f"{counted(len(sizes), 'file')} of compiled kernels, {sum(sizes) / 2**20:.1f} MiB"
     return f"{amount}, in {Database().path.parent}"
 
 
@@ -70,7 +70,3 @@ def _existing(flags: Namespace) -> Database:
     if flags.cache is not True and not os.path.exists(database.path):
         raise ArgumentError(f"there is no tuning database {str(database.path)!r}")
     return database
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -47,7 +47,7 @@ def check(path: str | os.PathLike[str]) -> None:
     if os.path.isdir(file):
         raise ArgumentError(f"cannot write {str(file)!r}: it is a folder")
     if find_spec("matplotlib") is None:
-        raise BackendError("a chart needs matplotlib: pip install 'tcsched[plot]'")
+        raise BackendError("a chart needs matplotlib: pip install matplotlib")
 
 
 def save(

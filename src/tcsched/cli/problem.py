@@ -15,7 +15,7 @@ import numpy as np
 
 from tcsched.codegen.signature import Array
 from tcsched.codegen.sizes import index_value, shape_of
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, counted
 from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
@@ -148,7 +148,7 @@ def by_name(
             given[name] = value
     if len(arrays) != len(names):
         raise ArgumentError(
-            f"{subject} takes {len(names)} input{'s' * (len(names) != 1)} ({', '.join(names)}), "
+            f"{subject} takes {counted(len(names), 'input')} ({', '.join(names)}), "
             f"got {len(arrays)}"
         )
     rest = [name for name in names if name not in given]

@@ -10,7 +10,7 @@ import numpy as np
 
 from tcsched.codegen.arguments import Array, as_array, checked_output, may_overlap, new_array
 from tcsched.codegen.sizes import MAX_SIZE, index_value, shape_of, solve
-from tcsched.errors import ArgumentError, suggestion
+from tcsched.errors import ArgumentError, counted, suggestion
 from tcsched.expr.nodes import Buffer, Var
 
 if TYPE_CHECKING:
@@ -43,11 +43,11 @@ class Signature:
         """The inputs as arrays, and the value of every size."""
         given = self.by_name(args, kwargs)
         if missing := [repr(buffer.name) for buffer in self.inputs if buffer.name not in given]:
-            raise ArgumentError(f"missing {_count(len(missing), 'input')}: {', '.join(missing)}")
+            raise ArgumentError(f"missing {counted(len(missing), 'input')}: {', '.join(missing)}")
         arrays = [as_array(given[b.name], b.name, b.dtype) for b in self.inputs]
         for buffer, array in zip(self.inputs, arrays, strict=True):
             if array.ndim != len(buffer.shape):
-                needed = _count(len(buffer.shape), "dimension")
+                needed = counted(len(buffer.shape), "dimension")
                 raise ArgumentError(f"{buffer.name!r} needs {needed}, got {array.ndim}")
         names = given.keys() - {buffer.name for buffer in self.inputs}
         named = {var: _size(var, given[var.name]) for var in self.sizes if var.name in names}
@@ -67,7 +67,7 @@ class Signature:
         """The inputs and sizes that a call gives."""
         names = [buffer.name for buffer in self.inputs]
         if len(args) > len(names):
-            expected = _count(len(names), "input") + (f" ({', '.join(names)})" if names else "")
+            expected = counted(len(names), "input") + (f" ({', '.join(names)})" if names else "")
             raise ArgumentError(f"expected {expected}, got {len(args)}")
         given = dict(zip(names, args, strict=False))
         known = names + [var.name for var in self.sizes]
@@ -95,7 +95,7 @@ class Signature:
         arrays = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
         if len(arrays) != len(self.outputs):
             names = ", ".join(buffer.name for buffer in self.outputs)
-            needed = _count(len(self.outputs), "array")
+            needed = counted(len(self.outputs), "array")
             raise ArgumentError(f"outputs= needs {needed} ({names}), got {len(arrays)}")
         for position, (buffer, given) in enumerate(zip(self.outputs, arrays, strict=True)):
             array = arrays[position] = checked_output(buffer, given, shape_of(buffer, sizes))
@@ -107,10 +107,6 @@ class Signature:
     def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
         """New row-major outputs, with any contents."""
         return [new_array(b.name, shape_of(b, sizes), b.dtype.numpy) for b in self.outputs]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _size(var: Var, value: Any) -> int:

@@ -119,7 +119,7 @@ def promote(a: DType, b: DType) -> DType | None:
 
 
 def arithmetic_type(dtype: DType) -> DType:
-    """As in C, bool and integers under 32 bits count as int32 in arithmetic."""
+    """C's integer promotion, and float32 for a 16-bit float."""
     return INT32 if dtype.bits < 32 and not dtype.is_float else dtype.widened
 
 

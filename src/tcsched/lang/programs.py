@@ -8,7 +8,7 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, counted
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
 from tcsched.expr.facts import Facts
@@ -19,7 +19,7 @@ from tcsched.lang import dynamic, limits
 from tcsched.lang.definition import Definition
 from tcsched.lang.model import Body, Statement, Tensor
 from tcsched.lang.ranges import Ranges, infer
-from tcsched.lang.source import Fault, counted
+from tcsched.lang.source import Fault
 from tcsched.lang.stages import StageWriter
 from tcsched.lang.syntax import Name
 from tcsched.lang.values import Sizes

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from tcsched.errors import suggestion
+from tcsched.errors import counted, suggestion
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import ELEMENT_TYPES, DType
 from tcsched.lang import limits, terms
 from tcsched.lang.model import Tensor
-from tcsched.lang.source import Fault, counted
+from tcsched.lang.source import Fault
 from tcsched.lang.syntax import Apply, Chain, Expression, Extent, Name, Number
 from tcsched.lang.terms import Term
 

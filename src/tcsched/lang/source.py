@@ -40,10 +40,6 @@ class Fault(Exception):
         return f"line {line}, column {column}: {self}\n    {shown}\n    {margin}^", line, column
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def prepare(source: object, constants: object) -> str:
     """The text to parse."""
     if not isinstance(source, str):

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from tcsched.expr import arith
 from tcsched.tune.draft import Draft, ceil_div
 
-MAX_CHAIN = 2048  # terms in a row; this keeps a sum of like signs within 1e-4
+MAX_ROW = 4096  # float32 additions in a row, for an error of about 1e-4 at worst
+MAX_CHAIN = MAX_ROW // 2  # terms in a row in a schedule for the CPU
 MAX_SUMS = MAX_CHAIN // 4  # sums of those in a row, at each further level
 LONGEST = 10**8  # terms that a symbolic axis has levels for
 _MAX_POINTS = 1 << 60  # of the constant extents in one nest, a little under what the verifier takes

@@ -11,7 +11,7 @@ from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Loop, Path, leaves
 from tcsched.loopnest.edit import find_loop
 from tcsched.loopnest.prefetch import can_prefetch, fresh_box, is_gather, runs_of, touching
-from tcsched.tune.band import Band, work_of
+from tcsched.tune.band import work_of
 from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.register_tile import Tiling
 from tcsched.tune.traffic import Traffic
@@ -21,7 +21,7 @@ _BURST = 256  # bytes that are asked for at once
 _INTENSITY = 4.0  # past which the wait for memory matters little
 
 
-def prefetch(draft: Draft, stage: str, band: Band, tiling: Tiling, loops: Sequence[str]) -> None:
+def prefetch(draft: Draft, stage: str, tiling: Tiling, loops: Sequence[str]) -> None:
     """`loops` are those over the terms of a reduction, then those over tiles, innermost first."""
     path, leaf = draft.place(stage)
     lanes = {loop.name for loop in path if loop.kind == "vector"}

@@ -118,7 +118,7 @@ class TiledNest:
             draft.do("parallel", name)
         for name in added + fused:
             copies.finish_tile(draft, name, tile)
-        prefetch(draft, self.stage.name, band, tiling, terms + tiles[::-1])
+        prefetch(draft, self.stage.name, tiling, terms + tiles[::-1])
         for operand in (band.operands[n] for n in self.columns if terms):
             if ahead := self._pick(f"column.{operand.label}", (0, 8, 32), _ROWS_AHEAD):
                 draft.do("prefetch", operand.buffer.name, terms[-1], ahead)

@@ -1,4 +1,4 @@
-"""Faults that users of other loop compilers have met, on the GPU targets."""
+"""Mistakes that a loop compiler easily makes, on the GPU targets."""
 
 import contextlib
 import mmap

@@ -171,7 +171,7 @@ def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
 
 
 def reorder(tree: Tree, *loops: str) -> Tree:
-    """Puts the named loops in that order, outermost first, in the places that they hold now.
+    """Permutes these loops among their own depths, so that the first is the outermost.
 
     Statements between them get their own copies of the loops that move past them.
     """

@@ -109,7 +109,7 @@ class DirectKernel:
         if finished and (part is self.parts.root or is_kept):
             steps.finish(draft, stage, epilogues, finished)
         if lane and part.combines:
-            self._combine(stage.name, lane[0])
+            self._combine(lane[0])
         self.lanes += lane
         steps.accumulate(draft, stage.name, sums)
 
@@ -153,7 +153,7 @@ class DirectKernel:
             vector = loops[-1]
         steps.unroll(self.draft, loops, vector)
 
-    def _combine(self, stage: str, lane: str) -> None:
+    def _combine(self, lane: str) -> None:
         """Has each lane fold its own terms. Side by side, they then combine them together."""
         draft, before = self.draft, set(self.draft.tree.order)
         draft.do("rfactor", lane)

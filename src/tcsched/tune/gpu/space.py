@@ -111,7 +111,7 @@ class _Space:
         wanted = best.knobs.best["parts"]
         offered = [n for n in options if n == 1 or wanted / 8 <= n <= wanted * 8]
         parts = self.draft.decisions.pick(f"{stage.name}.parts", offered, wanted)
-        return splitting.split(self.draft, stage, best.band, parts) if parts > 1 else None
+        return splitting.split(self.draft, best.band, parts) if parts > 1 else None
 
     def _models_of(self, kernel: Kernel) -> dict[str, Model]:
         """The kinds of kernel that can run these statements."""

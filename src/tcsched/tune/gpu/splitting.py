@@ -62,7 +62,7 @@ def cycles(gpu: Gpu, band: Band, parts: int) -> float:
     return LAUNCH + 2 * LATENCY + 30 * math.sqrt(parts) + moving
 
 
-def split(draft: Draft, stage: Stage, band: Band, parts: int) -> str:
+def split(draft: Draft, band: Band, parts: int) -> str:
     """Gives the name of the tensor of partial results."""
     axes = [band.axes[n] for n in band.reducing]
     kept = []

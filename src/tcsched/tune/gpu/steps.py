@@ -13,14 +13,14 @@ from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
 from tcsched.expr.types import FLOAT32
 from tcsched.loopnest.edit import Refusal, facts_at, stages_of
+from tcsched.tune.chains import MAX_ROW
 from tcsched.tune.draft import Draft
 
 THREADS, VECTOR_BYTES = 256, 16
 BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
 
-# A float32 sum of like-signed terms stays within 1e-4 if it adds this many in a row. A longer one
-# is cut into runs, and those are summed in groups.
-MAX_CHAIN, RUN, GROUP = 4096, 2048, 512
+# A longer float32 sum is cut into runs, and those are summed in groups.
+MAX_CHAIN, RUN, GROUP = MAX_ROW, 2048, 512
 
 
 def loops_of(draft: Draft, stage: str, inside: str | None = None) -> list[Loop]:

@@ -13,8 +13,8 @@ from tcsched.errors import ScheduleError
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32
+from tcsched.tune.chains import MAX_ROW
 
-LONGEST = 4096  # additions in a row, for an error of about 1e-4 at worst
 _TILE, _LANES = 64, 8  # a vector loop up to a tile's width is one step, and a longer one has lanes
 
 
@@ -39,7 +39,7 @@ def _chain(path: Path, leaf: Leaf, sizes: Mapping[Var, int]) -> int:
 
 
 def check_chains(tree: Tree, sizes: Mapping[Var, int]) -> None:
-    if (count := longest_chain(tree, sizes)) > LONGEST:
+    if (count := longest_chain(tree, sizes)) > MAX_ROW:
         raise ScheduleError(
-            f"it adds {count} floats in a row, and a tuned schedule may add at most {LONGEST}"
+            f"it adds {count} floats in a row, and a tuned schedule may add at most {MAX_ROW}"
         )

@@ -17,13 +17,13 @@ from tcsched.expr.stage import Axis, Program
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.nest import LoopNest
 from tcsched.runtime.machine import host
+from tcsched.tune.chains import MAX_CHAIN
 from tcsched.tune.measure.harness import Cpu
 
 # By the least precise float in the program. A reordered sum stays well within these.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-11}
 _CHUNK = 1 << 16
 _BYTES_A_SECOND = 3e8
-_SHORT_SUM = 2048  # terms, which a float holds to the tolerance when they are added in order
 
 
 class Truth:
@@ -86,7 +86,7 @@ def plain_results(
 
     sums = [x for x in program.stages if x.target.dtype.is_float and x.reducer in ("+", "*")]
     terms = max([count(x.axes if x.is_scatter else x.reduction_axes) for x in sums], default=0)
-    if terms > _SHORT_SUM or sum(count(stage.axes) for stage in program.stages) > most:
+    if terms > MAX_CHAIN or sum(count(stage.axes) for stage in program.stages) > most:
         return None
     harness, outputs = Cpu(), blank_outputs(program, sizes)
     rig = harness.rig(program, inputs, sizes)
