@@ -69,10 +69,10 @@ class Solver:
 
     def _resolve(self, name: str, start: Expr, stop: Expr) -> None:
         statement = self.statement
-        if not statement.scatter and not statement.first:
+        if not statement.scatter:
             # A plain left side has no check, and an empty statement is exempt from the call's.
             for dim, term in enumerate(statement.left):
-                if term.value == name:
+                if term.value == name and (statement.target, dim) in self.sizes.extents:
                     stop = arith.minimum(stop, self.sizes.extent(statement.target, dim))
         start, stop = self.ranges[name] = self.facts.simplify(start), self.facts.simplify(stop)
         self.facts = self.facts.assume(arith.at_least(stop, start))

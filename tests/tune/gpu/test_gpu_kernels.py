@@ -284,3 +284,14 @@ def test_a_kept_scalar_whose_reduction_has_no_terms(update, gpu_target):
     x, scalar = numbers(5), 3 if update else 1
     y, s = tc.define(text)(x, target=gpu_target)
     assert (y.tolist(), s) == ((x + scalar).tolist(), scalar)
+
+
+def test_a_constant_extent_that_a_symbolic_range_must_equal():
+    text = """def f(float(N,M,N) X, float(K,L,L) W) -> (float(A,B,3) Y) {
+        Y(n,i,j) +=! (t >= 0 && t < N ? X(n,c,t) : 0) * W(c,j,k)
+            where k in -1:M + 1, c in 0:K - 1, i in 0:L, t = i + (M + 1) * k
+    }"""
+    x, w = numbers(5, 1, 5), numbers(1, 3, 3)
+    plain = tc.define(text, dynamic=[*"NMKL"]).loop_nest(x, w)
+    kernel = tc.build(nest_for(plain, named_gpu("sm_90"), Decisions()), "reference")
+    np.testing.assert_array_equal(kernel(x, w), np.zeros((5, 3, 3)))
