@@ -1,12 +1,16 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from tcsched.errors import ArgumentError
-from tcsched.expr.nodes import Checked
+from tcsched.expr import arith
+from tcsched.expr.nodes import Checked, Var
 from tcsched.expr.traverse import walk
-from tests.lang.support import definition, program, ranges_of, shape_of
+from tcsched.lang import limits
+from tcsched.lang.intervals import Effort, extremes
+from tests.lang.support import assert_same, definition, program, ranges_of, run, shape_of
 
 
 def solved(body, result="Y", x=11):
@@ -80,7 +84,67 @@ def test_a_shape_that_is_too_hard_to_find_is_not_guessed():
 def test_sizes_beyond_int32_are_exact():
     made = solved("Y(i) = X(i / R) where i in 0:N * R", x=2**40)
     assert shape_of(made.outputs[0]) == (3 * 2**40,)
-    assert not any(isinstance(item, Checked) for item in walk(made))
+    assert not is_checked(made)
+
+
+def is_checked(made):
+    return any(isinstance(item, Checked) for item in walk(made))
+
+
+@pytest.mark.parametrize("side", [512, 100_000])
+def test_a_remainder_that_is_spelt_out_is_proved_at_any_size(side):
+    taps = [f"X(p / V + {a}, p - p / V * V + {b})" for a in range(5) for b in range(5)]
+    source = f"def f(int(H,W) X, int V) -> Y {{ Y(p) = {'+'.join(taps)} where p in 0:V * V }}"
+    assert not is_checked(program(source, (side + 4, side + 4), (), values={"V": side}))
+    with pytest.raises(ArgumentError, match=f"'X' is read at {side + 3} but dimension 1"):
+        program(source, (side + 4, side + 3), (), values={"V": side})
+    assert shape_of(solved(f"Y(i - i / {side} * {side}) +=! X(i)", x=10**6).outputs[0]) == (side,)
+
+
+@pytest.mark.parametrize("clause", ["", "where i in 0:N"])
+def test_a_butterfly_of_twelve_stages(clause):
+    lines, x = [], np.random.default_rng(0).integers(-9, 9, 4096)
+    expected = x
+    for k in range(12):
+        at = f"i - i / {2**k} * {2**k} + i / {2 * 2**k} * {2 * 2**k}"
+        sign = f"(1 - i / {2**k} % 2 * 2)"
+        lines.append(f"T{k + 1}(i) = T{k}({at}) + {sign} * T{k}({at} + {2**k}) {clause}")
+        a, b = expected.reshape(-1, 2, 2**k).swapaxes(0, 1)
+        expected = np.stack([a + b, a - b], 1).ravel()
+    source = f"def f(int64(N) T0) -> T12 {{ {' '.join(lines)} }}"
+    assert not is_checked(program(source, x.shape))
+    assert_same(run(source, x), expected, "i8")
+
+
+def test_taps_that_differ_in_their_offsets_share_one_proof():
+    taps = " + ".join(f"X(i - i / 2000 + {k})" for k in range(50))
+    assert not is_checked(solved(f"Y(i) = {taps} where i in 0:8000", x=7999 - 3 + 50))
+
+
+def test_past_the_effort_a_where_range_is_the_way_out_and_the_kernel_checks(monkeypatch):
+    monkeypatch.setattr(limits, "EFFORT", 10)
+    source = "def f(int(N) X) -> Y {{ Y(i) = X(i - i / 7) {} }}".format
+    x, i = np.arange(19), np.arange(22)
+    with pytest.raises(ArgumentError, match="the limit is 10; give each index a where range"):
+        run(source(""), x)
+    assert_same(run(source("where i in 0:22"), x), x[i - i // 7], "i4")
+    with pytest.raises(IndexError):
+        run(source("where i in 0:23"), x)
+
+
+def test_bounds_with_remainders_agree_with_brute_force():
+    rng, (i, k) = random.Random(2), map(Var, "ik")
+    for _ in range(300):
+        a, b, c, d, e, f = (rng.randint(-3, 3) for _ in range(6))
+        n, start, count = rng.randint(2, 9), rng.randint(-9, 9), rng.randint(1, 30)
+        x = arith.combination([(i, a), (k, b)], c)
+        index = arith.combination([(x, d), (arith.div(x, n), e - d * n), (i, f % 2)])
+        points = itertools.product(range(start, start + count), range(3))
+        values = [d * ((y := a * p + b * q + c) % n) + y // n * e + f % 2 * p for p, q in points]
+        box = {i: (start, start + count - 1), k: (0, 2)}
+        assert extremes(index, box, Effort()) == (min(values), max(values), True)
+        least, greatest, _ = extremes(index, box, Effort(), budget=0)
+        assert least <= min(values) and max(values) <= greatest
 
 
 def random_subscript(rng, depth):
@@ -125,7 +189,7 @@ def test_the_bounds_check_agrees_with_brute_force():
             }}"""
         )
         made = parsed.instantiate([(extent,), ()], values={"s": shift})
-        assert not any(isinstance(item, Checked) for item in walk(made)), text
+        assert not is_checked(made), text
         for size, s, at in ((extent - 1, shift, extent - 1), (extent, shift - 1, -1)):
             with pytest.raises(ArgumentError, match=f"'X' is read at {at} but"):
                 parsed.instantiate([(size,), ()], values={"s": s})

@@ -33,14 +33,25 @@ class Extremes(NamedTuple):
 
 
 class Effort:
-    """The work that one program has spent on trying points. `at` is the statement in hand."""
+    """The work that one program has spent on trying points. `at` is the statement in hand.
+
+    Proofs of bounds have a budget of their own, since the kernel can check what they leave open.
+    A range or a shape must not depend on what is left of a budget, so there the limit is a fault.
+    """
 
     def __init__(self) -> None:
-        self.steps = self.at = 0
+        self.steps = self.proof_steps = self.at = 0
+        self.found: dict[tuple[Expr, tuple[Interval, ...]], Interval] = {}
 
     def spend(self, steps: int) -> None:
         self.steps += steps
-        limits.enforce(self.steps, limits.EFFORT, "steps of range inference", self.at)
+        fix = "give each index a where range, and a scatter's target a declared shape"
+        limits.enforce(self.steps, limits.EFFORT, "steps of range inference", self.at, fix)
+
+    def affords_proof(self, steps: int) -> bool:
+        if fits := self.proof_steps + steps <= limits.EFFORT:
+            self.proof_steps += steps
+        return fits
 
 
 def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
@@ -193,13 +204,37 @@ def _reaches(index: Expr, box: Box, ends: Interval) -> bool:
     return all(enclose(index, x) == (end, end) for x, end in zip(corners, ends, strict=True))
 
 
-def extremes(index: Expr, box: Box, effort: Effort, budget: int = _MAX_STEPS) -> Extremes:
+def _with_remainders(index: Expr) -> Expr:
+    """The same index with `x % c` for each `x - x / c * c`, which `enclose` bounds far better."""
+    terms, offset = arith.terms_of(index)
+    remainders = []
+    for quotient in list(terms):
+        match quotient:
+            case Binary("/", inner, Const(divisor)):
+                parts, shift = arith.terms_of(inner)
+                times, *others = {terms.get(atom, 0) // coef for atom, coef in parts.items()}
+                left = terms[quotient] + times * divisor
+                if not others and abs(left) < abs(terms[quotient]):
+                    terms |= {atom: terms[atom] - times * coef for atom, coef in parts.items()}
+                    terms[quotient], offset = left, offset - times * shift
+                    remainders.append((arith.mod(inner, divisor), times))
+    return arith.combination([*terms.items(), *remainders], offset)
+
+
+def extremes(
+    index: Expr, box: Box, effort: Effort, budget: int = _MAX_STEPS, *, for_proof: bool = False
+) -> Extremes:
     """The least and the greatest value, or wider bounds if finding those takes too long."""
     wide = enclose(index, box)
     if _is_linear(index) or wide[0] == wide[1] or _reaches(index, box, wide):
         return Extremes(*wide, True)
+    if (folded := _with_remainders(index)) != index:
+        least, greatest = enclose(folded, box)
+        wide = max(least, wide[0]), min(greatest, wide[1])
+        if _reaches(folded, box, wide):
+            return Extremes(*wide, True)
     (uses, steps), choices = _uses(index), {}
-    atoms, _ = arith.terms_of(index)
+    atoms, offset = arith.terms_of(index)
     tangled = {var for atom in atoms if not is_affine(atom) for var in atom.variables}
     for var in (var for var, count in uses.items() if count > 1 or var in tangled):
         low, high = box[var]
@@ -208,12 +243,20 @@ def extremes(index: Expr, box: Box, effort: Effort, budget: int = _MAX_STEPS) ->
     points = math.prod(sum(r.stop - r.start for r in ends) for ends in choices.values())
     if points * uses.total() > budget:
         return Extremes(*wide, False)
-    effort.spend(points * steps)
-    found = [
-        enclose(index, {**box, **{var: (x, x) for var, x in zip(choices, point, strict=True)}})
-        for point in itertools.product(*(itertools.chain(*ends) for ends in choices.values()))
-    ]
-    return Extremes(min(low for low, _ in found), max(high for _, high in found), not tangled)
+    bare = arith.from_terms(atoms)  # the taps of a stencil differ only in their offsets
+    key = bare, tuple(box[var] for var in uses)
+    if key not in effort.found:
+        if not for_proof:
+            effort.spend(points * steps)
+        elif not effort.affords_proof(points * steps):
+            return Extremes(*wide, False)
+        found = [
+            enclose(bare, {**box, **{var: (x, x) for var, x in zip(choices, point, strict=True)}})
+            for point in itertools.product(*(itertools.chain(*ends) for ends in choices.values()))
+        ]
+        effort.found[key] = min(low for low, _ in found), max(high for _, high in found)
+    least, greatest = effort.found[key]
+    return Extremes(least + offset, greatest + offset, not tangled)
 
 
 def solve(index: Expr, var: Var, box: Box, extent: int, effort: Effort) -> Interval | None:

@@ -17,6 +17,6 @@ EFFORT = 200_000  # operations evaluated at single points, for subscripts that a
 ELEMENTS = MAX_ELEMENTS
 
 
-def enforce(count: int, limit: int, what: str, at: int) -> None:
+def enforce(count: int, limit: int, what: str, at: int, fix: str = "") -> None:
     if count > limit:
-        raise Fault(f"too many {what}: the limit is {limit}", at)
+        raise Fault(f"too many {what}: the limit is {limit}{fix and '; '}{fix}", at)

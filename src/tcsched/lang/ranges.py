@@ -171,7 +171,7 @@ class _Solver:
             if is_open or self.builder.value(condition, BOOL) != Const(needed, BOOL):
                 return  # decided only when the kernel runs, or ruled out
         index, extent = self.builder.value(subscript.term, INDEX), self._extent(subscript)
-        least, greatest, attained = intervals.extremes(index, self.box, self.effort)
+        least, greatest, attained = intervals.extremes(index, self.box, self.effort, for_proof=True)
         if attained and (least < 0 or greatest >= extent):
             verb = "written" if subscript.written else "read"
             raise Fault(

@@ -85,8 +85,8 @@ class Builder:
         assert self.box is not None
         index, extent = self.value(term, INDEX), tensor.shape[dim]
         if intervals.is_affine(index):
-            least, greatest, _ = intervals.extremes(index, self.box, self.sizes.effort)
-            if least >= 0 and greatest < (arith.constant(extent) or 0):
+            ends = intervals.extremes(index, self.box, self.sizes.effort, for_proof=True)
+            if ends.least >= 0 and ends.greatest < (arith.constant(extent) or 0):
                 return index
         return arith.checked(index, extent, tensor.name)
 
