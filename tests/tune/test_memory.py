@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.codegen.sizes import shape_of
+from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves, loops
+from tcsched.tune.copies import finish_pack
 from tcsched.tune.default import nest_for
-from tcsched.tune.draft import Decisions
+from tcsched.tune.draft import Decisions, Draft
 from tests.support import numbers
 from tests.tune.machines import MACHINES, NEON
 
@@ -141,3 +144,42 @@ def test_a_producer_that_is_first_needed_in_a_later_row(middle):
     nest = nest_for(op.loop_nest(x), MACHINES["tiny"], Decisions())
     assert "store_at" in str(nest.schedule)
     np.testing.assert_array_equal(tc.build(nest)(x), op(x, schedule=tc.Schedule()))
+
+
+@pytest.mark.parametrize(
+    ("source", "dynamic", "shapes"),
+    [
+        (
+            """def f(float(N,D) X, int(N) G) -> (float(10,D,D) Y) {
+                Y(G(n),d,e) +=! X(n,d) * X(n,e) }""",
+            "N",
+            [(50, 16), (50,)],
+        ),
+        (
+            """def f(float(C,H,W) X) -> Y {
+                P(c,h,w) = exp(X(c,h,w))  Z(c) +=! P(c,h,w)  Y(c,h,w) = P(c,h,w) / Z(c) }""",
+            "HW",
+            [(16, 8, 8)],
+        ),
+    ],
+    ids=["scatter", "softmax"],
+)
+def test_the_temporaries_of_small_dynamic_sizes_are_small(source, dynamic, shapes):
+    op = tc.define(source, dynamic=[*dynamic])
+    nest = nest_for(op.loop_nest(*shapes), MACHINES["avx2"], Decisions())
+    sizes = {tc.Var("N"): 50, tc.Var("H"): 8, tc.Var("W"): 8}
+    stored = [x.buffer for x in walk(nest.root_stmt) if isinstance(x, Allocate)]
+    assert 0 < max(math.prod(shape_of(buffer, sizes)) for buffer in stored) < 100_000
+    inputs = [numbers(*shapes[0]) / 4, np.arange(50, dtype=np.int32) % 10][: len(shapes)]
+    expected = op(*inputs, target="reference")
+    np.testing.assert_allclose(tc.build(nest)(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_packed_copy_unrolls_no_symbolic_loop():
+    text = """def f(float(M,K,2) X, float(J) W) -> Y {
+        T(m,k,j) = X(m,k,j) * W(j)  Y(m,j) +=! T(m,k,j) }"""
+    nest = tc.define(text, dynamic="J").loop_nest((6, 40, 2), (2,)).cache_read("T")
+    draft = Draft(nest._tree, SMALL, Decisions())
+    finish_pack(draft, "T_cache", threads=False, group=1)
+    x, w = numbers(6, 40, 2), numbers(2)
+    np.testing.assert_array_equal(tc.build(nest._adopt(draft.history))(x, w), x.sum(1) * w)

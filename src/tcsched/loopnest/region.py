@@ -5,8 +5,10 @@ This is a quick estimate from above. The verifier proves each window that comes 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 
 from tcsched.expr import arith
@@ -19,6 +21,8 @@ from tcsched.loopnest.edit import facts_at, leaves_where
 from tcsched.loopnest.summary import reading, writing
 
 _OVERHANG = 32
+_LONG = 1024  # elements along a symbolic extent, past which a span may dwarf the tensor
+_SMALL = 1 << 18  # elements of a window that keeps a constant size, which a GPU needs
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,19 @@ def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:
     """The window that holds what `sites` touch in one iteration of the loops of `path`."""
     buffer = sites[0].access.buffer
     spans = [_span(tree, path, sites, dim) for dim in range(len(buffer.shape))]
-    return Window(buffer, tuple(start for start, _ in spans), tuple(count for _, count in spans))
+    starts, counts = tuple(start for start, _ in spans), tuple(count for _, count in spans)
+    if any(count.variables for count in counts) or math.prod(map(int, counts)) > _SMALL:
+        counts = tuple(map(partial(_clamped, facts_at(tree, path)), starts, counts, buffer.shape))
+    return Window(buffer, starts, counts)
+
+
+def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
+    """A long split of a symbolic loop is mostly masked off, and must not be stored whole."""
+    if extent.variables and facts.upper(count) > _LONG and facts.lower(start) >= 0:
+        return (
+            count if facts.proves(arith.at_least(extent, count)) else arith.minimum(count, extent)
+        )
+    return count
 
 
 def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr, Expr]:
@@ -192,6 +208,8 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
                 break
             if facts.upper(arith.sub(high, low)) >= step:
                 break
+            if step > 2 * _LONG and site.access.buffer.shape[dim].variables:
+                break  # a whole step would be stored, however short the tensor is
             levels.append((depth, dim, step))
         entries += levels
     entries.sort()

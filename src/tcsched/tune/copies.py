@@ -91,7 +91,7 @@ def finish_pack(draft: Draft, stage: str, *, threads: bool, group: int) -> None:
     sizes = {loop.name: draft.estimate(loop.extent) for loop in loops}
     *names, vector = (loop.name for loop in loops)
     inside, woven = [], 1
-    if sizes[vector] in (2, group) and names:
+    if arith.constant(loops[-1].extent) in (2, group) and names:
         inside, woven, vector = [vector], sizes[vector], names.pop()
     names.sort(key=lambda name: -(source[name] or math.inf))
     element = leaf.reads[0].dtype.widened.size
