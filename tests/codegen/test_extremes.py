@@ -84,3 +84,10 @@ def test_avx512_has_the_flagging_instruction_too():
     nest = default_nest(product("float", "min").loop_nest((96, 256), (256, 96)), MACHINES["avx512"])
     text = assembly(emit(nest.prepare_for_codegen(), AVX512).text, AVX512)
     assert "vminps" in text and "stmxcsr" in text and "{sae}" not in text
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_a_test_for_nan_on_integers(dtype):
+    text = f"def f({dtype}(N,K) X) -> Y {{ Y(k) max=! X(n,k) == X(n,k) ? X(n,k) : X(0,k) }}"
+    x = np.random.default_rng(0).integers(0, 200, (65, 32)).astype(dtype)
+    np.testing.assert_array_equal(tc.define(text)(x), x.max(0))

@@ -19,6 +19,6 @@ def unless_nan(term: Expr, careful: Callable[[Expr], Expr]) -> Expr:
 def hoped_for(value: Expr) -> Expr:
     """The term of a value that `unless_nan` made; any other value as it is."""
     match value:
-        case Select(Compare("==", a, b), term, _) if a == b == term:
+        case Select(Compare("==", a, b), term, _) if a == b == term and term.dtype.is_float:
             return term
     return value
