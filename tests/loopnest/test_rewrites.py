@@ -68,6 +68,13 @@ def test_partial_results_keep_a_mask_that_their_terms_made_needless(size):
     assert_gives(nest, [numbers(size)], numbers(size)[:3] * (size // 3))
 
 
+def test_partial_results_of_a_sum_that_has_no_terms_at_any_size():
+    text = "def f(float(N) X, float(2) W) -> Y { Y(i) +=! X(i) * W(k) where i in 1:N, k in 0:2-N }"
+    nest = tc.define(text, dynamic="N").loop_nest((1,), (2,))
+    nest.split("Y.i", 8).cache_write("Y", "Y.i_outer")
+    assert_gives(nest, [numbers(2), numbers(2)], np.zeros(2, np.float32))
+
+
 def test_a_symbolic_range_may_fill_a_declared_shape():
     op = tc.define("def f(float(K,N) X) -> (float(8) Y) { Y(i) +=! X(k,i) }", dynamic="N")
     x = numbers(5, 8)

@@ -264,14 +264,16 @@ def _restated(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
         return leaf
     kept = (loop for loop in path if loop.var not in dropped)
     inside, outside = edit.facts_at(tree, path), edit.facts_at(tree, kept)
+    # A mask that leaves the `dropped` loops no iteration was folded to false, and is lost too.
+    guard = tuple(g for g in leaf.guard if g != arith.FALSE)
     lost = [
         condition
         for index, axis in zip(leaf.point, leaf.stage.axes, strict=True)
         if dropped.isdisjoint(index.variables)
         for condition in region.inside(index, axis.start, axis.extent)
-        if inside.proves(condition) and not outside.proves(condition)
+        if (guard != leaf.guard or inside.proves(condition)) and not outside.proves(condition)
     ]
-    return replace(leaf, guard=tuple(dict.fromkeys((*leaf.guard, *lost))))
+    return replace(leaf, guard=tuple(dict.fromkeys((*guard, *lost))))
 
 
 def _serial(items: Items, reducing: set[Var]) -> Items:
