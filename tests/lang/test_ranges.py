@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tcsched.errors import ArgumentError
+from tcsched.errors import ArgumentError, Error
 from tcsched.expr import arith
 from tcsched.expr.nodes import Checked, Var
 from tcsched.expr.traverse import walk
@@ -79,6 +79,15 @@ def test_shapes(result, body, shape):
 def test_a_shape_that_is_too_hard_to_find_is_not_guessed():
     with pytest.raises(ArgumentError, match="cannot infer the size of 'Y'; declare it"):
         solved("Y(i - i / 50000) +=! X(i)", x=200_000)
+
+
+@pytest.mark.parametrize("left", ["i * (i + 1) / 2", "X(i)", "i - i / 50000"])
+def test_a_scatter_into_a_size_that_nothing_binds_names_it(left):
+    source = f"def f(int(N) X) -> (int(2,P) Y) {{ Y(1, {left}) +=! X(i) }}"
+    with pytest.raises(Error, match="no input gives 'P' a value; add the parameter 'int P'"):
+        program(source, (200_000,))
+    mended = program(source.replace("X)", "X, int P)"), (200_000,), (), values={"P": 2**30})
+    assert shape_of(mended.outputs[0]) == (2, 2**30)
 
 
 def test_sizes_beyond_int32_are_exact():

@@ -112,7 +112,7 @@ class _Checker:
             self._require_new_tensor(name, len(dims))
             if dtype is not None:
                 declared = tuple(self._result_dim(dim) for dim in dims)
-                self.typed_results[name.text] = Tensor(name.text, name.at, dtype, declared)
+                self.typed_results[name.text] = Tensor(name.text, name.at, dtype, declared, dims)
 
     def _result_dim(self, dim: Name | Number) -> Name | Number | None:
         if isinstance(dim, Number) or dim.text in self.scope.sizes:
@@ -136,7 +136,7 @@ class _Checker:
         declared = known.declared if known else (None,) * len(tree.left)
         read_earlier = name in scope.untyped_reads
         scope.built = 0
-        statement, roots = check_statement(tree, scope, declared)
+        statement, roots = check_statement(tree, scope, declared, known.dims if known else ())
         self._account(statement, roots)
         if known is None:
             dtype = self.settled.get(name) or _natural_type(statement)

@@ -13,12 +13,16 @@ REDUCERS = ("+", "*", "min", "max")
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """`declared` has an entry for each dimension: its size in the signature, if that binds it."""
+    """`declared` has an entry for each dimension: its size in the signature, if that binds it.
+
+    `dims` is a result's shape as the signature has it, with the names that nothing binds.
+    """
 
     name: str
     at: int
     dtype: DType
     declared: tuple[Name | Number | None, ...]
+    dims: tuple[Name | Number, ...] = ()
 
     @property
     def rank(self) -> int:

@@ -139,7 +139,7 @@ class _Solver:
     def _set_shape(self, target: Tensor) -> None:
         statement, known = self.statement, self.sizes.extents
         computed = [
-            int(known[target.name, dim]) if statement.scatter and size else self._reach(dim)
+            int(known[target.name, dim]) if statement.scatter and size else self._reach(target, dim)
             for dim, size in enumerate(target.declared)
         ]
         declared = [int(known.get((target.name, d), extent)) for d, extent in enumerate(computed)]
@@ -150,7 +150,7 @@ class _Solver:
         limits.enforce(count, limits.ELEMENTS, f"elements in {target.name!r}", statement.at)
         self.sizes.set_shape(target.name, computed)
 
-    def _reach(self, dim: int) -> int:
+    def _reach(self, target: Tensor, dim: int) -> int:
         """One more than the greatest value of a left subscript."""
         term = self.statement.left[dim]
         if term.op == "index":
@@ -160,7 +160,7 @@ class _Solver:
         index = self.builder.value(term, INDEX)
         _, greatest, attained = intervals.extremes(index, self.box, self.effort)
         if not attained:
-            raise Fault(subscripts.cannot_size(self.statement.target), term.at)
+            raise Fault(subscripts.cannot_size(target.name, target.dims, dim), term.at)
         return max(greatest + 1, 0)
 
     def _check_bounds(self, subscript: Subscript) -> None:

@@ -13,9 +13,12 @@ from tcsched.lang.terms import Term
 
 
 def check_statement(
-    tree: Assignment, scope: Scope, declared: Sequence[Name | Number | None]
+    tree: Assignment,
+    scope: Scope,
+    declared: Sequence[Name | Number | None],
+    dims: Sequence[Name | Number],
 ) -> tuple[Statement, list[Term]]:
-    """The statement and its outermost terms. `declared` is the target's shape in the signature."""
+    """The statement and its outermost terms. `declared` and `dims` are as in a `Tensor`."""
     target, first = tree.target.text, tree.target.text not in scope.tensors
     operator = tree.operator.text.rstrip("=!") or "="
     bounds, exists = _clauses(tree, scope)
@@ -52,7 +55,7 @@ def check_statement(
     _check_indices(statement, tree, scope)
     _check_in_place(statement)
     if first:
-        _check_new_shape(statement, declared)
+        _check_new_shape(statement, declared, dims)
     if missing := subscripts.unresolvable(statement):
         hint = _misspelling(missing[0], statement, scope)
         raise Fault(subscripts.cannot_infer(missing) + hint, indices[missing[0]])
@@ -152,9 +155,11 @@ def _check_in_place(statement: Statement) -> None:
                 raise Fault(f"{statement.target!r} {message}", term.at)
 
 
-def _check_new_shape(statement: Statement, declared: Sequence[Name | Number | None]) -> None:
+def _check_new_shape(
+    statement: Statement, declared: Sequence[Name | Number | None], dims: Sequence[Name | Number]
+) -> None:
     for dim, term in enumerate(statement.left):
         if declared[dim] is None and (
             term.reads or subscripts.describe(statement.target, dim, term).tangled
         ):
-            raise Fault(subscripts.cannot_size(statement.target), term.at)
+            raise Fault(subscripts.cannot_size(statement.target, dims, dim), term.at)

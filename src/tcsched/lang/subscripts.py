@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from tcsched.lang.model import Statement, Subscript
 from tcsched.lang.source import Fault
+from tcsched.lang.syntax import Name, Number
 from tcsched.lang.terms import Term
 
 T = TypeVar("T")
@@ -126,8 +127,15 @@ def unresolvable(statement: Statement) -> list[str]:
     return [name for name in statement.indices if name not in resolved]
 
 
-def cannot_size(target: str) -> str:
-    return f"cannot infer the size of {target!r}; declare it in the result list"
+def cannot_size(target: str, dims: Sequence[Name | Number], dim: int) -> str:
+    """`dims` is the target's shape in the signature, if it has one."""
+    problem = f"cannot infer the size of {target!r}"
+    if dims and isinstance(free := dims[dim], Name):
+        return (
+            f"{problem}, since no input gives {free.text!r} a value; add the parameter "
+            f"'int {free.text}', or declare a number or an input's size in its place"
+        )
+    return f"{problem}; declare it in the result list, with its type and shape"
 
 
 def cannot_infer(names: Iterable[str]) -> str:
