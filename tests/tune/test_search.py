@@ -17,7 +17,7 @@ import pytest
 import tcsched as tc
 from tcsched.tune.measure.jobs import Result, Timing
 from tcsched.tune.measure.local import LocalBench
-from tcsched.tune.measure.process import Lost, Worker
+from tcsched.tune.measure.process import Late, Lost, Worker
 from tests.tune.planted import Planted
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random, store, stored_trials
 
@@ -370,6 +370,35 @@ def test_a_default_schedule_with_wrong_results_is_reported(tmp_path, monkeypatch
     monkeypatch.setattr("tcsched.tune.run.Run._measure", lambda *_: None)
     with pytest.warns(RuntimeWarning, match="default schedule gave a wrong result for 'C', going"):
         tc.autotune(product(8, 8, 8), threads=1, **QUICK)
+
+
+def test_a_bad_read_that_only_the_unscheduled_loops_make_does_not_stop_tuning():
+    op = tc.define("""def f(float(N,D) X, int(M) I) -> Y {
+        T(m,d) = X(I(m),d)
+        Y(m,d) = I(m) >= 0 ? T(m,d) : 0
+    }""")
+    (x,), ids = random((20, 8)), np.arange(-1, 19, dtype=np.int32)
+    with pytest.raises(IndexError):
+        op(x, ids, target="reference")
+    best = op.autotune(x, ids, threads=1, **QUICK)
+    np.testing.assert_array_equal(op(x, ids, schedule=best), x[ids] * (ids >= 0)[:, None])
+
+
+@pytest.mark.parametrize("failure", [Late(), Lost("no room", "MemoryError")], ids=repr)
+def test_a_worker_that_is_lost_in_the_audit_is_replaced(failure, monkeypatch):
+    ask, answered = Worker.ask, []
+
+    def failing(worker, action, *arguments, deadline):
+        if action == "audit":
+            worker.stop()
+            raise failure
+        answer = ask(worker, action, *arguments, deadline=deadline)
+        answered.append(action)
+        return answer
+
+    monkeypatch.setattr(Worker, "ask", failing)
+    tc.autotune(product(8, 8, 8), threads=1, **QUICK)
+    assert "time" in answered
 
 
 def test_hazard_13_a_users_long_sum_cannot_win(tmp_path, monkeypatch, caplog):

@@ -105,7 +105,7 @@ class LocalBench:
                 result = self._default = self._default or self._begin(compiler, deadline)
                 seconds = timer.ask(action, deadline=deadline)
                 if self._doubt is None:
-                    self._doubt = timer.ask("audit", deadline - time.monotonic(), deadline=deadline)
+                    self._doubt = self._audit(timer, deadline)
         except Late:
             return None
         except Lost as lost:
@@ -119,6 +119,13 @@ class LocalBench:
         timing = Timing(1.0, seconds, checked=True)
         timed: Result = replace(result, code=None, timing=timing, doubt=self._doubt or "")
         return timed
+
+    def _audit(self, timer: Worker, deadline: float) -> str:
+        """It only advises, so a failure costs a new worker and at most half of the time left."""
+        with suppress(Late, Lost):
+            limit = self._by(_share(0.5, deadline), 0.0)
+            return str(timer.ask("audit", deadline - time.monotonic(), deadline=limit))
+        return ""
 
     def _begin(self, compiler: Worker, deadline: float) -> Result:
         for worker in (compiler, *self._timers.workers, *self._compilers.workers):

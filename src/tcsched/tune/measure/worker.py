@@ -117,10 +117,13 @@ class Timer:
         if not isinstance(self._rig, CpuRig):
             return ""  # a GPU's builtins round otherwise, which can flip a comparison
         most = _AUDIT_RATE * min(seconds, _AUDIT_SECONDS)
-        with using(CORES, alone=False):
-            plain = plain_results(
-                self._task.nest._program, self._rig.inputs, self._task.sizes, most
-            )
+        try:
+            with using(CORES, alone=False):
+                plain = plain_results(
+                    self._task.nest._program, self._rig.inputs, self._task.sizes, most
+                )
+        except (IndexError, MemoryError):
+            return ""  # those loops compute and keep temporaries that the default skips
         if plain is None or not (fault := self._truth.fault(plain)):
             return ""
         return (
