@@ -39,8 +39,10 @@ def test_the_cpu_unrolls_less_than_a_gpu():
     with pytest.raises(tc.ScheduleError, match="1025 statements; the CPU's limit is 1024"):
         tc.build(nest)
     x = numbers(2, 1025)
+    np.testing.assert_array_equal(tc.build(nest, "reference")(x), 2 * x)
+    np.testing.assert_array_equal(tc.SimpleIREvaluator(nest)(x), 2 * x)
     np.testing.assert_array_equal(run(nest.bind("Y.i0", "blockIdx.x"), "reference", x), 2 * x)
-    doubling(1024).unroll("Y.i0").prepare_for_codegen()
+    doubling(1024).unroll("Y.i0")._prepare_for_cpu()
 
 
 def test_a_vector_loop_may_be_as_long_as_any_factor():

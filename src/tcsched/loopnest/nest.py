@@ -246,8 +246,12 @@ class LoopNest:
     def prepare_for_codegen(self) -> Function:
         """The statements that are compiled: guards have become bounds, and ragged tiles have loops
         of their own. The nest itself does not change."""
-        _check_for_cpu(self._tree)
         return lower(self._tree)
+
+    def _prepare_for_cpu(self) -> Function:
+        """The CPU unrolls less than a GPU, whereas the evaluator takes what any target does."""
+        _check_for_cpu(self._tree)
+        return self.prepare_for_codegen()
 
 
 def _loops_around(stmt: Any, store: Store) -> list[For] | None:

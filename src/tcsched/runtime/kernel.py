@@ -72,9 +72,8 @@ class Kernel:
                 "pass target='cuda', 'cuda-sim' or 'reference', or use parallel() instead of bind()"
             )
         with COMPILING:
-            self._backend = backend_for(
-                target, nest.prepare_for_codegen(), nest._program.accumulated
-            )
+            prepare = nest.prepare_for_codegen if target == "reference" else nest._prepare_for_cpu
+            self._backend = backend_for(target, prepare(), nest._program.accumulated)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._nest, self._target)

@@ -118,7 +118,7 @@ class StoredKernel(Kernel):
         signature = Signature(inputs, outputs, sizes, fixed, guard if sizes else None)
         self._start(Results(signature, data["neutral"], data["unreset"]), "cpu")
         stored = Object(code, *data["object"])
-        self._backend = Cpu(inputs + outputs, lambda: nest().prepare_for_codegen(), stored=stored)
+        self._backend = Cpu(inputs + outputs, lambda: nest()._prepare_for_cpu(), stored=stored)
 
     @property
     def _nest(self) -> LoopNest:

@@ -39,7 +39,7 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
         if isinstance(hardware, Gpu):
             suffix, code = ".cu", source_file(interface, nest._tree, hardware).encode()
         else:
-            suffix, code = ".o", object_file(interface, nest.prepare_for_codegen(), hardware)
+            suffix, code = ".o", object_file(interface, nest._prepare_for_cpu(), hardware)
         header = header_file(interface, hardware).encode()
     paths = Path(f"{stem}.h"), Path(f"{stem}{suffix}")
     write_whole(dict(zip(paths, (header, code), strict=True)))

@@ -90,7 +90,7 @@ class Cpu:
         from tcsched.codegen.llvm.emit import emit
 
         assert isinstance(hardware, Machine)
-        module = emit(nest.prepare_for_codegen(), hardware.target)
+        module = emit(nest._prepare_for_cpu(), hardware.target)
         jit.object_code(module.text, hardware.target)
         return module
 
