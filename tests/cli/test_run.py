@@ -113,6 +113,18 @@ def test_a_failure_changes_no_file(command, line, message):
     assert contents() == before
 
 
+@pytest.mark.parametrize("name", ["lr=0.1.npy", "B=0.1.npy", "lr=b.npy", "lr=0.1"])
+def test_a_file_with_an_equals_sign_in_its_name(command, name):
+    assert "./" not in command.error("run mm.tc a.npy", name)
+    Path(name).write_bytes(Path("b.npy").read_bytes())
+    assert f"NAME=VALUE, so for the file of that name write './{name}'" in command.error(
+        "run mm.tc a.npy", name
+    )
+    assert "write './lr=1.npy'" in command.error(f"run mm.tc a.npy ./{name} -o lr=1.npy")
+    command.output(f"run mm.tc a.npy ./{name} -o ./lr=1.npy")
+    assert is_close("lr=1.npy", A @ B)
+
+
 def test_a_disk_that_fills_up_changes_no_file(command, monkeypatch):
     np.save("z", X)
     before, synced = contents(), []

@@ -6,8 +6,8 @@ import itertools
 import os
 import signal
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +25,8 @@ from tcsched.runtime.writing import reported, writing
 
 def run(flags: Namespace) -> None:
     chooser, inputs = Chooser.of(flags), [*map(_named, flags.words)]
-    problem = problem_of(flags, arrays=[(name, _value(text)) for name, text in inputs])
+    with _explaining([word for word in flags.words if os.path.exists(word)]):
+        problem = problem_of(flags, arrays=[(name, _value(text)) for name, text in inputs])
     paths = _paths([buffer.name for buffer in problem.program.outputs], flags.output)
     if not flags.force:
         sources = [flags.operator, flags.kernel or "", *[text for _, text in inputs]]
@@ -63,6 +64,21 @@ def _named(word: str) -> tuple[str | None, str]:
     return (name, value) if equals and name.isidentifier() else (None, word)
 
 
+@contextmanager
+def _explaining(files: Sequence[str]) -> Iterator[None]:
+    """Adds the way out to an error, if one of these files was taken as NAME=VALUE."""
+    try:
+        yield
+    except ArgumentError as error:
+        if word := next((word for word in files if _named(word)[0]), None):
+            raise ArgumentError(f"{error}; {_as_file(word)}") from None
+        raise
+
+
+def _as_file(word: str) -> str:
+    return f"{word!r} is taken as NAME=VALUE, so for the file of that name write {f'./{word}'!r}"
+
+
 def _value(text: str) -> Any:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -88,7 +104,8 @@ def _paths(names: list[str], words: list[str]) -> list[str]:
     by_name = {name: path for name, path in given if name is not None}
     for name in by_name.keys() - set(names):
         known = ", ".join(names)
-        raise ArgumentError(f"there is no output {name!r}, only {known}{suggestion(name, names)}")
+        hint = suggestion(name, names) or f"; {_as_file(f'{name}={by_name[name]}')}"
+        raise ArgumentError(f"there is no output {name!r}, only {known}{hint}")
     unnamed = [path for name, path in given if name is None]
     if len(given) != len(names) or len(by_name) + len(unnamed) != len(names):
         raise ArgumentError(f"give -o once for each output, or not at all: {', '.join(names)}")
