@@ -227,3 +227,14 @@ def test_merge_reads_the_file_that_cache_would(tmp_path):
     database = tc.Database(tmp_path / "db")
     database.merge(tmp_path / "train")
     assert [entry.schedule for entry in database.entries()] == [best]
+
+
+def test_an_export_is_read_under_any_name(tmp_path):
+    best = store(tmp_path / "a", product(40, 50, 60), {"C.block.m": 8})
+    tc.Database(tmp_path / "a").export(path := tmp_path / "ALL.JSON")
+    with pytest.raises(tc.ArgumentError, match="is JSON, not a tuning database"):
+        tc.Database(path)
+    for number, name in enumerate(["ALL.JSON", "all.json.1", "all"]):
+        path = path.rename(tmp_path / name)
+        (database := tc.Database(tmp_path / f"b{number}")).merge(path)
+        assert [entry.schedule for entry in database.entries()] == [best]

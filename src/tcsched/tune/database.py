@@ -11,7 +11,7 @@ from typing import Any
 
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.writing import write_whole
+from tcsched.runtime.writing import reported, write_whole
 from tcsched.tune.identity import Problem
 from tcsched.tune.location import NO_HOME, database_path, file_name
 from tcsched.tune.records import Best, Row, Trial, problem_from, problem_row
@@ -88,7 +88,7 @@ class Database:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes everything to a new JSON file, which `merge` reads."""
         name = file_name(path, "export takes a path")
-        if not name.endswith(".json"):
+        if not name.lower().endswith(".json"):
             raise ArgumentError(f"export writes JSON, so {name!r} must end in .json")
         if os.path.lexists(name):
             raise ArgumentError(f"cannot export to {name!r}: it exists")
@@ -113,17 +113,23 @@ def _contents(path: Path) -> _Contents:
 
 def _read(source: Any) -> _Contents:
     if isinstance(source, Database):
-        path = source.path
+        path, is_export = source.path, False
     else:
         given = Path(file_name(source, "merge takes a Database or a path"))
         # A name means what it does in cache=, unless it is an export or only it exists.
-        is_export = given.suffix == ".json" and os.path.isfile(given)
+        is_json = given.suffix.lower() == ".json"
+        is_export = is_json and os.path.isfile(given)
         path = given if is_export else Database(source).path
-        if not os.path.isfile(path) and (os.path.isfile(given) or given.suffix == ".json"):
-            path = given
+        if not os.path.isfile(path) and (os.path.isfile(given) or is_json):
+            path, is_export = given, is_json or _starts_as_json(given)
     if not os.path.isfile(path):
         raise ArgumentError(f"there is no tuning database {str(path)!r}")
-    return _imported(path) if path.suffix == ".json" else _contents(path)
+    return _imported(path) if is_export else _contents(path)
+
+
+def _starts_as_json(path: Path) -> bool:
+    with reported("read", path), path.open("rb") as file:
+        return file.read(1) == b"{"
 
 
 def _imported(path: Path) -> _Contents:

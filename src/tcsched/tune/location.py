@@ -23,7 +23,7 @@ def database_path(cache: Any) -> Path | None:
     if name.endswith(os.sep):
         raise ArgumentError(f"cache= names a file, and {name!r} is a folder")
     path = Path(name if name.endswith((_SUFFIX, ".sqlite")) else name + _SUFFIX)
-    if name.endswith(".json") and os.path.isfile(name) and not os.path.exists(path):
+    if name.lower().endswith(".json") and os.path.isfile(name) and not os.path.exists(path):
         raise ArgumentError(
             f"{name!r} is JSON, not a tuning database; if it is an export, merge it into one, "
             f"with tc.Database().merge({name!r}) or 'tcsched cache merge'"
