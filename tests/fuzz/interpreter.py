@@ -101,7 +101,8 @@ def _check_form(statement, spans, reduced):
 
 def _shape(scope, statement, spans, declared):
     subscripts = statement.left.args
-    if not statement.is_scatter:
+    # A bare size, as in `T(N)`, makes a scatter too.
+    if not statement.is_scatter and all(index.name in spans for index in subscripts):
         shape = tuple(spans[index.name][1] for index in subscripts)
         if any(x not in (None, y) for x, y in zip(declared, shape, strict=False)):
             raise Refused("a result that is not filled")

@@ -12,8 +12,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tcsched as tc
-from tests.fuzz import programs
+from tests.fuzz import interpreter, programs
+from tests.fuzz.expressions import Scope
 from tests.fuzz.generator import draw
+from tests.fuzz.tree import Name, Number, Read, Statement
 from tests.fuzz.workers import outcomes
 
 
@@ -25,6 +27,12 @@ def test_random_programs_agree_with_the_interpreter():
     assert all(x in runs for x in ("reference", "cpu default", "cpu sampled", "cpu steps", "sim"))
     exact, tight, loose, unchecked = (counts["elements compared", x] for x in programs.LEVELS)
     assert exact + tight > 3 * (loose + unchecked)
+
+
+def test_a_bare_size_on_the_left_is_a_scatter():
+    scope = Scope({}, {"p0": 2}, {"p0": "int32"})
+    tensor, _ = interpreter.run(scope, Statement(Read("T", (Name("p0"),)), "+=!", Number(5)))
+    assert tensor.value.data.tolist() == [0, 0, 5]
 
 
 @pytest.mark.gpu
