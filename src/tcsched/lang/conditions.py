@@ -42,8 +42,9 @@ class _Recorder(Solver):
             self._found.append(arith.at_least(stop, arith.add(start, least)))
         else:
             self._found += [arith.nonnegative(start), arith.at_least(stop, start)]
-            for dim in () if statement.first else dims:
-                self._found.append(arith.at_least(self.sizes.extent(statement.target, dim), stop))
+            for dim in dims:  # the solver cuts the range to these extents, which hides an excess
+                if (extent := self.sizes.extents.get((statement.target, dim))) is not None:
+                    self._found.append(arith.at_least(extent, stop))
         super()._resolve(name, start, stop)
 
     def _round(self, constraints: Iterable[Subscript]) -> dict[str, list[Ends]]:
