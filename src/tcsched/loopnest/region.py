@@ -62,10 +62,9 @@ def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:
 
 def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
     """A long split of a symbolic loop is mostly masked off, and must not be stored whole."""
-    if extent.variables and facts.upper(count) > _LONG and facts.lower(start) >= 0:
-        return (
-            count if facts.proves(arith.at_least(extent, count)) else arith.minimum(count, extent)
-        )
+    is_long = extent.variables and facts.upper(count) > _LONG
+    if is_long and facts.lower(start) >= 0 and not facts.proves(arith.at_least(extent, count)):
+        return arith.minimum(count, extent)
     return count
 
 
