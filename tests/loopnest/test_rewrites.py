@@ -75,6 +75,12 @@ def test_partial_results_of_a_sum_that_has_no_terms_at_any_size():
     assert_gives(nest, [numbers(2), numbers(2)], np.zeros(2, np.float32))
 
 
+def test_separate_partial_results_of_a_range_that_does_not_start_at_zero():
+    op, x = tc.define("def f(float(K,8) X) -> Y { Y(i) +=! X(k,i) where i in 2:8 }"), numbers(9, 8)
+    nest = op.loop_nest(x).split("Y.k", 4).rfactor("Y.k_outer", separate=True)
+    assert_gives(nest, [x], x.sum(0) * (np.arange(8) >= 2))
+
+
 def test_a_symbolic_range_may_fill_a_declared_shape():
     op = tc.define("def f(float(K,N) X) -> (float(8) Y) { Y(i) +=! X(k,i) }", dynamic="N")
     x = numbers(5, 8)

@@ -23,7 +23,7 @@ def unscheduled(program: Program) -> Tree:
         leaf = replace(leaf, guard=tuple(map(leaf.bind, stage.condition)))
         if before is not None and _starts(before, stage):
             rank = len(stage.indices)
-            inner = (Leaf(before, stage.indices), *_nest(stage.axes[rank:], (leaf,)))
+            inner = (Leaf(before, point[:rank]), *_nest(stage.axes[rank:], (leaf,)))
             body[-1:] = _nest(stage.axes[:rank], inner)
         else:
             body += _nest(stage.axes, (leaf,))
