@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.fuzz import dtypes, functions, values
 from tests.fuzz.dtypes import FLOATS, INTEGERS, NUMPY, Refused, Type, Unclear
-from tests.fuzz.tree import ARITHMETIC, COMPARISONS, Apply, Extent, Name, Number, Read
+from tests.fuzz.tree import ARITHMETIC, COMPARISONS, Apply, Extent, Name, Number, Read, walk
 from tests.fuzz.values import Value
 
 
@@ -55,19 +55,27 @@ class Scope:
                 return Type(dtypes.as_read(self.tensors[name].dtype))
         op, types = node.op, [self.type(arg) for arg in node.args]
         is_free = all(x.is_free for x in types)
+        # A cast ends exact arithmetic, but a float made from its integer is still free.
+        in_float = [
+            x.is_free or (x.dtype not in FLOATS and not any(isinstance(y, Read) for y in walk(arg)))
+            for x, arg in zip(types, node.args, strict=True)
+        ]
         if op in NUMPY:
             return Type(dtypes.as_read(op))
         if op in ("!", "&&", "||"):
             return Type("bool", is_free)
         if op == "?:":
             dtype = dtypes.common(types[1:])
-            return Type(dtype, is_free or (dtype in FLOATS and all(x.is_free for x in types[1:])))
+            return Type(dtype, all(in_float[1:]) if dtype in FLOATS else is_free)
         if op in functions.ARITY:
-            return Type("double" if any(x.dtype == "double" for x in types) else "float", is_free)
+            is_double = any(x.dtype == "double" for x in types)
+            return Type("double" if is_double else "float", all(in_float))
         if op in (*ARITHMETIC, "neg"):
             types = [x._replace(dtype=dtypes.in_arithmetic(x.dtype)) for x in types]
         dtype = dtypes.common(types)
-        return Type("bool" if op in COMPARISONS else dtype, is_free)
+        if op in COMPARISONS:
+            return Type("bool", is_free)
+        return Type(dtype, all(in_float) if dtype in FLOATS else is_free)
 
     def integers(self, node):
         """The values of a subscript or a bound."""
