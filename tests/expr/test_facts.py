@@ -1,6 +1,7 @@
 """Index arithmetic and its simplifier, against Python's integers at every point of a small box."""
 
 import itertools
+import math
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -117,3 +118,23 @@ def test_many_facts_take_bounded_work(monkeypatch):
     facts = Facts([*lines, minima > 5]).within(X, 0, 9).within(Y, 0, 9)
     assert facts.upper(X + Y) == 16
     assert next(calls) < 5000
+
+
+def test_a_term_that_nothing_bounds_ends_the_search(monkeypatch):
+    calls, real = itertools.count(), Facts._lower
+    monkeypatch.setattr(Facts, "_lower", lambda *args: next(calls) * 0 + real(*args))
+    facts = Facts([X + (n + 1) * Y >= n for n in range(20)])
+    assert facts.lower(X + Y + N) == -math.inf
+    assert next(calls) == 1
+
+
+def test_an_unbounded_term_still_cancels_inside_a_minimum():
+    facts = Facts([X >= 0])
+    assert facts.lower(N - arith.minimum(N - 2, X)) == 2
+    assert facts.assume(arith.minimum(N, N + X) <= Y).lower(Y - N) == 0
+
+
+def test_a_remembered_bound_is_not_inherited():
+    facts = Facts([X >= 0])
+    assert (facts.lower(X + 1), facts.upper(X + 1)) == (1, math.inf)
+    assert facts.assume(X >= 3).lower(X + 1) == 4

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import count
+from itertools import count, product
 from typing import Any
 
 from tcsched.expr import arith
@@ -25,6 +25,7 @@ from tcsched.expr.nodes import (
     Select,
     Unary,
     Var,
+    memo,
 )
 from tcsched.expr.traverse import N, map_children
 from tcsched.expr.types import INDEX
@@ -50,10 +51,27 @@ def _between(var: Var, start: Index, stop: Index) -> tuple[Expr, Expr]:
     return arith.at_least(var, start), arith.less(var, stop)
 
 
+@memo
+def _in_extreme(atom: Expr) -> frozenset[tuple[Expr, bool]]:
+    """A minimum or a maximum and the atoms of its cases, each with both signs."""
+    if type(atom) is not Binary or atom.op not in ("min", "max"):
+        return frozenset()
+    inner = [x for side in (atom.left, atom.right) for x in arith.terms_of(side)[0]]
+    return frozenset(product([atom, *inner], (False, True))).union(*map(_in_extreme, inner))
+
+
 class Facts:
     """An immutable set of conditions that hold."""
 
-    __slots__ = ("_atoms", "_ranges", "_relations", "_simplified", "_truths")
+    __slots__ = (
+        "_atoms",
+        "_bounds",
+        "_cancellable",
+        "_ranges",
+        "_relations",
+        "_simplified",
+        "_truths",
+    )
 
     def __init__(self, conditions: Iterable[Expr] = ()) -> None:
         self._ranges: dict[Expr, tuple[Bound, Bound]] = {}
@@ -61,6 +79,8 @@ class Facts:
         self._truths: set[Expr] = set()
         self._atoms: dict[Expr, tuple[Bound, Bound]] = {}
         self._simplified: dict[Expr, Expr] = {}
+        self._bounds: dict[tuple[Index, int], Bound] = {}
+        self._cancellable: set[tuple[Expr, bool]] | None = None
         for condition in conditions:
             self._learn(condition, count())
 
@@ -101,11 +121,22 @@ class Facts:
                 )
 
     def lower(self, index: Index) -> Bound:
-        return self._lower(*arith.terms_of(index), _CHAIN, count())
+        if (found := self._bounds.get((index, 1))) is None:
+            found = self._bounds[index, 1] = self._bound(index, 1)
+        return found
 
     def upper(self, index: Index) -> Bound:
+        if (found := self._bounds.get((index, -1))) is None:
+            found = self._bounds[index, -1] = -self._bound(index, -1)
+        return found
+
+    def _bound(self, index: Index, sign: int) -> Bound:
+        """A lower bound of `sign * index`."""
         terms, offset = arith.terms_of(index)
-        return -self._lower({atom: -coef for atom, coef in terms.items()}, -offset, _CHAIN, count())
+        if not terms:
+            return sign * offset
+        terms = terms if sign > 0 else {atom: -coef for atom, coef in terms.items()}
+        return self._lower(terms, sign * offset, _CHAIN, count())
 
     def _lower(self, terms: Terms, offset: int, chain: int, tries: Iterator[int]) -> Bound:
         best = offset
@@ -113,6 +144,8 @@ class Facts:
             if coef:
                 best += coef * self._range(atom)[coef < 0]
         if next(tries) > _MAX_TRIES or chain == 0:
+            return best
+        if best == -math.inf and self._is_hopeless(terms):
             return best
         for atom, coef in terms.items():
             if coef and len(terms) > 1 and type(atom) is Binary and atom.op in ("min", "max"):
@@ -137,6 +170,21 @@ class Facts:
                 best = max(best, -_floor_div(-rest_bound, scale))
         return best
 
+    def _is_hopeless(self, terms: Terms) -> bool:
+        """Whether a term has no lower bound, and no step of `_lower` could cancel it."""
+        if self._cancellable is None:
+            known = [pair for relation, _ in self._relations for pair in relation.items()]
+            signed = {(atom, coef < 0) for atom, coef in known}
+            self._cancellable = signed.union(*[_in_extreme(atom) for atom, _ in known])
+        for atom, coef in terms.items():
+            term = atom, coef < 0
+            stays = (
+                coef and self._range(atom)[coef < 0] in _UNKNOWN and term not in self._cancellable
+            )
+            if stays and not any(term in _in_extreme(other) for other in terms):
+                return True
+        return False
+
     def _range(self, atom: Expr) -> tuple[Bound, Bound]:
         if type(atom) is Var:
             return self._ranges.get(atom, _UNKNOWN)
@@ -146,15 +194,14 @@ class Facts:
             self._atoms[atom] = max(least, told[0]), min(greatest, told[1])
         return self._atoms[atom]
 
+    def _span(self, index: Expr) -> tuple[Bound, Bound]:
+        """Not remembered, as it may rest on a range that is still being derived."""
+        return self._bound(index, 1), -self._bound(index, -1)
+
     def _derived_range(self, atom: Expr) -> tuple[Bound, Bound]:
         match atom:
             case Binary(op, left, right):
-                a, b, c, d = (
-                    self.lower(left),
-                    self.upper(left),
-                    self.lower(right),
-                    self.upper(right),
-                )
+                (a, b), (c, d) = self._span(left), self._span(right)
                 if op in ("min", "max"):
                     return (min(a, c), min(b, d)) if op == "min" else (max(a, c), max(b, d))
                 if op == "*":
@@ -167,12 +214,10 @@ class Facts:
                 if op == "%" and c >= 0:
                     return 0, max(d - 1, 0)
             case Select(_, then, otherwise):
-                return (
-                    min(self.lower(then), self.lower(otherwise)),
-                    max(self.upper(then), self.upper(otherwise)),
-                )
+                (a, b), (c, d) = self._span(then), self._span(otherwise)
+                return min(a, c), max(b, d)
             case Checked(_, extent):
-                return 0, max(self.upper(extent) - 1, 0)
+                return 0, max(-self._bound(extent, -1) - 1, 0)
             case Cast(_, value) if value.dtype.bits < 64:
                 return value.dtype.limits
         return _UNKNOWN
