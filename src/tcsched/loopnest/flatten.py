@@ -12,6 +12,7 @@ from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
 from tcsched.expr.traverse import N, rewrite
 
 
+@lru_cache(maxsize=1024)
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     if buffer.strides is not None:
         return buffer.strides
@@ -19,6 +20,7 @@ def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(arith.product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@lru_cache(maxsize=1024)
 def flat(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.dtype, (arith.product(arith.as_factors(buffer.shape)),))
 

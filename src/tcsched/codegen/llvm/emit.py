@@ -15,6 +15,7 @@ from tcsched.codegen.llvm.hopes import Hopes, is_hopeful
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
 from tcsched.codegen.llvm.registers import Analysis, resident_cells
 from tcsched.codegen.llvm.stores import Stores
+from tcsched.codegen.llvm.strides import with_named_strides
 from tcsched.codegen.llvm.target import Target
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
@@ -63,8 +64,9 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     nodes = list(walk(function))
     bound = {item.var for item in nodes if isinstance(item, For)}
     sizes = sorted({item for item in nodes if isinstance(item, Var)} - bound, key=lambda v: v.name)
+    function, strides = with_named_strides(function)
     flat = flatten_indexes(function)
-    expansion = Expansion(target.vector_bytes, has_tests=bool(index_tests(flat)))
+    expansion = Expansion(target.vector_bytes, sizes, has_tests=bool(index_tests(flat)))
     body = expansion.run(flat.body, {}, Facts())
     strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
     analysis = Analysis(set(flat.inputs))
@@ -77,6 +79,7 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     values = kernel.values
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
+    values.variables |= {var: values.value(stride) for stride, var in strides.items()}
     for buffer in streamed:
         phase = streaming.phase_value(writer, buffer, values.pointers.get(buffer))
         values.variables[streaming.phase(buffer)] = phase
@@ -111,6 +114,7 @@ class _Function:
         self.module, self.writer, self.in_task = module, writer, in_task
         self.values = Values(writer, module.target, module.checked, status)
         self.values.in_bytes, self.values.strided = module.in_bytes, module.strided
+        self.values.sizes = frozenset(module.sizes)
         self.stores = Stores(self.values, module.streamed)
         self.hopes = Hopes(self.stores, module.analysis, wanted=module.has_hopes)
         self._scratch: dict[Buffer, Value] = {}

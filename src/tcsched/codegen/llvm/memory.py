@@ -51,6 +51,15 @@ class Memory:
         args = pointer, mask, self.writer.const(0, type)
         return self._read(type, self.writer.call_text(name, type, *args), *args)
 
+    def masked_strided(self, pointer: Value, stride: int, mask: Value) -> Value:
+        """Lane n from `n * stride`, by masked loads of the span. The stride is positive."""
+        width, parts = mask.type.lanes, []
+        for start in range(0, stride * width, width):
+            order = [width if n % stride else n // stride for n in range(start, start + width)]
+            wanted = self.writer.shuffle(mask, mask.like(0), order)
+            parts.append(self.masked_load(self.at(pointer, start), wanted))
+        return self.writer.shuffle(self._joined(parts), None, range(0, stride * width, stride))
+
     @property
     def has_masks(self) -> bool:
         """Whether a masked load is one instruction."""

@@ -1,0 +1,43 @@
+"""Names the strides that are long polynomials, so that each is computed once in a call.
+
+An offset is a sum of products, so it would repeat such a stride for each term of its subscript.
+"""
+
+from __future__ import annotations
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
+from tcsched.expr.stmt import Function, Store
+from tcsched.expr.traverse import replace_buffers, walk
+from tcsched.loopnest.flatten import strides_of
+
+
+def with_named_strides(function: Function) -> tuple[Function, dict[Expr, Var]]:
+    """`function` with variables for such strides, and the variable of each."""
+    nodes = list(walk(function))
+    wanted = {x: None for x in nodes if isinstance(x, Buffer) and any(map(_is_long, strides_of(x)))}
+    for item in nodes:
+        if isinstance(item, Load | Store) and item.buffer in wanted and _is_fused(item):
+            del wanted[item.buffer]
+    names: dict[Expr, Var] = {}
+
+    def named(stride: Expr) -> Expr:
+        return names.setdefault(stride, Var(f"#stride{len(names)}")) if _is_long(stride) else stride
+
+    changed = {
+        b: Buffer(b.name, b.dtype, b.shape, tuple(map(named, strides_of(b)))) for b in wanted
+    }
+    return replace_buffers(function, changed) if changed else function, names
+
+
+def _is_long(stride: Expr) -> bool:
+    """A linear stride stays, since reads can then be proved to lie inside their buffer."""
+    if not isinstance(stride, Affine) or arith.terms_in_product([stride]) == 1:
+        return False
+    return any(isinstance(atom, Binary) and atom.op == "*" for atom in stride.atoms)
+
+
+def _is_fused(access: Load | Store) -> bool:
+    """The `/` and `%` of a fused loop cancel only against strides that are written out."""
+    parts = (part for index in access.indices for part in walk(index))
+    return any(isinstance(x, Binary) and x.op == "%" and x.right.variables for x in parts)
