@@ -39,9 +39,9 @@ def run(scope: Scope, statement, result=None, given=None, most=math.inf):
     inner, active, working = scope.at(ranges.grid(spans)), all(extents), dtypes.as_read(dtype)
     if reducer.startswith("arg"):
         working = scope.type(statement.value).dtype
-    elif not reducer and dtype in dtypes.SHORT_FLOATS:
-        if scope.type(statement.value).dtype in dtypes.INTEGERS:
-            working = dtype  # an integer rounds once, not by way of a float
+    is_whole = scope.type(statement.value).dtype in dtypes.INTEGERS
+    if is_whole and not reducer and dtype in dtypes.SHORT_FLOATS:
+        working = dtype  # an integer rounds once, not by way of a float
     places = flat(inner.places(shape, left.args, active))
     value = inner.converted(statement.value, working, active)
     terms, count = Value(flat(value.data), flat(value.slack)), math.prod(shape)
