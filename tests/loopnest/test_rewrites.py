@@ -81,6 +81,15 @@ def test_separate_partial_results_of_a_range_that_does_not_start_at_zero():
     assert_gives(nest, [x], x.sum(0) * (np.arange(8) >= 2))
 
 
+@pytest.mark.parametrize("dynamic", [(), ("M", "N")])
+@pytest.mark.parametrize("block", [2048, 2**31])
+def test_a_long_block_of_a_layout_stores_no_more_than_the_tensor(dynamic, block):
+    op = tc.define("def f(float(M,N) X) -> Y { Y(n) +=! X(m,n) }", dynamic=dynamic)
+    for x in numbers(3, 5), numbers(2, 2100):
+        nest = op.loop_nest(x).cache_read("X", layout=[(0, block), (1, block), 0, 1])
+        assert_gives(nest, [x], x.sum(0))
+
+
 def test_a_symbolic_range_may_fill_a_declared_shape():
     op = tc.define("def f(float(K,N) X) -> (float(8) Y) { Y(i) +=! X(k,i) }", dynamic="N")
     x = numbers(5, 8)

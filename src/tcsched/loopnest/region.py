@@ -21,7 +21,7 @@ from tcsched.loopnest.edit import facts_at, leaves_where
 from tcsched.loopnest.summary import reading, writing
 
 _OVERHANG = 32
-_LONG = 1024  # elements along a symbolic extent, past which a span may dwarf the tensor
+_LONG = 1024  # elements along one dimension, past which a span or a block may dwarf the tensor
 _SMALL = 1 << 18  # elements of a window that keeps a constant size, which a GPU needs
 
 
@@ -207,8 +207,6 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
                 break
             if facts.upper(arith.sub(high, low)) >= step:
                 break
-            if step > 2 * _LONG and site.access.buffer.shape[dim].variables:
-                break  # a whole step would be stored, however short the tensor is
             levels.append((depth, dim, step))
         entries += levels
     entries.sort()
@@ -217,11 +215,11 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
 
 
 def stored_extents(window: Window) -> list[Expr]:
-    """The extent of each entry of a window's layout."""
+    """The extent of each entry of a window's layout. A long block stops where the window does."""
     spans, extents = list(window.extent), []
     for dim, step in layout_of(window):
         extents.append(arith.ceil_div(spans[dim], step))
-        spans[dim] = arith.add(step)
+        spans[dim] = arith.minimum(step, spans[dim]) if step > _LONG else arith.add(step)
     return extents
 
 
