@@ -197,9 +197,10 @@ def check_source(seed, seconds=SECONDS):
             return "nest"
         str(nest).encode()
         expected, names = _results(nest, inputs), op._definition.size_names
-        if names and rng.random() < 0.4:
+    if names and rng.random() < 0.4:
+        with _watched(text, seconds):
             _check_dynamic(op, rng.sample(names, rng.randint(1, len(names))), inputs, expected)
-        return "evaluated"
+    return "evaluated"
 
 
 def _check_dynamic(op, names, inputs, expected):
