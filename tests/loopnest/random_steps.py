@@ -215,7 +215,12 @@ def _check_statements(nest, calls, expected, tally):
 
 
 def _check_machine_code(nest, calls, expected, tally):
-    kernel = tc.build(nest)
+    try:
+        kernel = tc.build(nest)
+    except tc.ScheduleError as error:
+        assert "the CPU's limit" in str(error)
+        tally.late.append(str(error))
+        return
     for call, wanted in allowed(nest, calls, expected, tally):
         assert_same(compiled(kernel, call), wanted, "machine code")
 
