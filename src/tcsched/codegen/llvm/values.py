@@ -38,7 +38,7 @@ from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.loopnest.region import coefficient
 
-NOTHING = "@nothing"  # what a load reads in a branch or a lane that is not taken
+NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
 _MAX_SPANNED = 4  # the longest stride at which loading the whole span beats a gather
 
 # By buffer, the variable part of the index, the count of lanes, and the condition of the read.
@@ -376,19 +376,15 @@ class Values:
             if (value := memory.scattered(pointer, pattern[1], self.width)) is not None:
                 return value
         active = self.active() or self.writer.const(1, Type("i1", self.width))
-        if stride == 1:
-            return memory.masked_load(self.address(buffer, index - LANE), active)
         # Dynamic sizes give every tile a ragged version, and where LLVM uses no gather
         # instruction, a mask costs it a branch for each lane.
         is_ragged = not self.lanes.count.variables.isdisjoint(self.sizes)
         if is_ragged and stride is not None and 1 < stride <= _MAX_SPANNED and memory.has_masks:
             first = self.address(buffer, index - LANE * stride)
             return memory.masked_strided(first, stride, active)
-        pointers = self.address(buffer, index)
-        if is_ragged and not self.target.has("avx512f"):
-            nothing = self.writer.splat(Value(self.writer, PTR, NOTHING), self.width)
-            pointers, active = active.select(pointers, nothing), active.like(1)
-        return memory.masked_load(pointers, active)
+        return memory.masked_load(
+            self.address(buffer, index - LANE if stride == 1 else index), active
+        )
 
     def _guarded(self, expr: Select) -> Value | None:
         count = arith.constant(self.lanes.count) if self.lanes else 1
