@@ -175,3 +175,12 @@ def test_schedules_checks_and_pickles():
     tc.testing.check(op, (7, 3), (3, 4), schedule=nest.schedule)
     a, b = numbers(9, 3), numbers(3, 4)
     assert_array_equal(op(a, b, schedule=nest.schedule), a @ b)
+
+
+def test_the_taps_of_a_strided_window_give_one_formula():
+    source = "def f(float(N) X) -> Y { Y(i) = X(2 * i) + X(2 * i + 1) + X(2 * i + 2) }"
+    op = tc.define(source, dynamic=("N",))
+    assert "min" not in str(op.loop_nest((9,)))
+    for n in range(3, 9):
+        x = np.arange(n, dtype=np.float32)
+        np.testing.assert_array_equal(op(x), x[:-2:2] + x[1:-1:2] + x[2::2])

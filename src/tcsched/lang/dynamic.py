@@ -51,7 +51,7 @@ class Solver:
             statement, self._round, self._guarded_round, lambda left: f"the range of {left[0]!r}"
         ):
             start = arith.maximum(0, *(least for least, _ in options))
-            self._resolve(name, start, arith.minimum(*(arith.add(x, 1) for _, x in options)))
+            self._resolve(name, start, _least(arith.add(x, 1) for _, x in options))
         if statement.first:
             shape = [
                 self._reach(dim) if size is None else sizes.extent(target.name, dim)
@@ -160,3 +160,19 @@ class Solver:
 
 def _plain(index: Expr) -> Expr | int:
     return index.value if isinstance(index, Const) else index
+
+
+def _least(stops: Iterable[Expr]) -> Expr:
+    """Of `(N + a) / d` for several a, one is enough. More would double at each strided layer."""
+    offsets: dict[tuple[Expr, int], int] = {}
+    for stop in stops:
+        divisor = 1
+        match stop:
+            case Binary("/", x, Const(d)):
+                stop, divisor = x, d
+            case Affine((Binary("/", x, Const(d)),), (1,), whole):
+                stop, divisor = arith.add(x, whole * d), d
+        terms, offset = arith.terms_of(stop)
+        key = arith.from_terms(terms), divisor
+        offsets[key] = min(offset, offsets.get(key, offset))
+    return arith.minimum(*(arith.div(arith.add(x, a), d) for (x, d), a in offsets.items()))
