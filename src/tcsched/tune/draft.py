@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest.edit import leaves_where
@@ -22,6 +23,11 @@ from tcsched.runtime.machine import Machine
 T = TypeVar("T", bound=Hashable)
 
 _TYPICAL_ELEMENTS, _TYPICAL_POINTS = 4e6, 2e8  # of a tensor and of a statement with symbolic sizes
+
+
+def as_consumer(stage: Stage) -> str:
+    """Its name for `cache_read`, to which a tensor's name may mean the first statement alone."""
+    return stage.name if "#" in stage.name else stage.target.name
 
 
 def ceil_div(a: int, b: int) -> int:

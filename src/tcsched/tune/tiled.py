@@ -15,7 +15,7 @@ from tcsched.tune import copies
 from tcsched.tune.band import Operand
 from tcsched.tune.chains import LONGEST, MAX_CHAIN, MAX_SUMS, short_chains
 from tcsched.tune.cost import Model
-from tcsched.tune.draft import Draft, T, ceil_div
+from tcsched.tune.draft import Draft, T, as_consumer, ceil_div
 from tcsched.tune.prefetching import prefetch
 from tcsched.tune.register_tile import Tiling
 
@@ -207,9 +207,7 @@ class TiledNest:
             *setting.around[: setting.pack_depth(self._leaf, operand)],
             *outside[: _pack_depth(self._leaf, operand, outside, parallel)],
         ]
-        options: dict[str, object] = {
-            "consumer": self.stage.name if "#" in self.stage.name else self.stage.target.name
-        }
+        options: dict[str, object] = {"consumer": as_consumer(self.stage)}
         if self.tiling.vector in operand.strides or not (group > 1 or operand.unpadded):
             options["layout"] = "packed"
         elif buffer.strides is not None:  # it only needs widening or padding, in its own order

@@ -295,3 +295,12 @@ def test_a_constant_extent_that_a_symbolic_range_must_equal():
     plain = tc.define(text, dynamic=[*"NMKL"]).loop_nest(x, w)
     kernel = tc.build(nest_for(plain, named_gpu("sm_90"), Decisions()), "reference")
     np.testing.assert_array_equal(kernel(x, w), np.zeros((5, 3, 3)))
+
+
+def test_a_later_statement_turns_one_of_its_two_reads(gpu_target):
+    text = """def f(float(M,N) X) -> (Y, Z) {
+        Y(n,m) = X(m,n)  Z(n) +=! Y(n,m)  Y(n,m) = X(m,n) - X(m,m) }"""
+    x = numbers(40, 70)
+    (y, z), _ = run(text, [x], gpu_target, {"Y#2.turn": True})
+    np.testing.assert_array_equal(y, x.T - x.diagonal())
+    np.testing.assert_array_equal(z, x.sum(0))

@@ -10,7 +10,7 @@ from tcsched.loopnest.flatten import strides_of
 from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune.band import Operand
-from tcsched.tune.draft import Draft
+from tcsched.tune.draft import Draft, as_consumer
 from tcsched.tune.fusion import Phase, reads_of
 from tcsched.tune.gpu import steps
 from tcsched.tune.gpu.knobs import Point
@@ -32,7 +32,7 @@ def which_read(uncopied: list[Load], operand: Operand, phase: Phase) -> dict[str
         return {}
     number = [read for read in uncopied if read.buffer == operand.buffer].index(operand.read)
     uncopied.remove(operand.read)
-    return {"consumer": phase.stage.target.name, "read": number}
+    return {"consumer": as_consumer(phase.stage), "read": number}
 
 
 @dataclass
