@@ -50,6 +50,12 @@ def test_a_vector_loop_may_be_as_long_as_any_factor():
     assert "from 1 to" in refusal(TWICE.nest(), f'split("Y.i", {limits.MAX_FACTOR + 1})')
 
 
+def test_the_size_of_a_copy():
+    step = 'cache_read("X", layout=[(0, 2**21), (1, 2**20), 0, 1])'
+    assert f"elements; the limit is {limits.MAX_LOCAL}" in refusal(doubling(2**21, 2**20), step)
+    doubling(2**20, 2**20).cache_read("X", layout=[(0, 2**21), (1, 2**20), 0, 1])
+
+
 @pytest.mark.parametrize(
     ("step", "words"),
     [
@@ -57,7 +63,6 @@ def test_a_vector_loop_may_be_as_long_as_any_factor():
         ('unroll("m" * 10**6)', "a name of more than"),
         ('reorder(*["C.m"] * 10**5)', "more than 256 arguments"),
         ('cache_read("A", layout=[0] * 10**5)', "entries in a list"),
-        ('cache_read("A", layout=[(0, 2**21), (1, 2**20), 0, 1])', "elements; the limit is"),
     ],
 )
 def test_huge_arguments(step, words):
