@@ -134,7 +134,7 @@ REFUSALS = {
     "masks": repeating(masked, 1000),
     "names": repeating(rejoined, 1000),
     "local buffer": given(
-        partial(nest_of, 5, 7),
+        partial(nest_of, 2**21, 2**20),
         lambda nest: nest.cache_read("X", layout=[(0, 2**21), (1, 2**20), 0, 1]),
     ),
     "tails": repeating(tailed, *[3] * 12),
