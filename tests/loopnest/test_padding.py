@@ -110,7 +110,7 @@ def test_a_term_that_is_left_out_leaks_no_nan(steps, weight):
         f'cache_read("X", padded=True){steps}'
     )
     x, k = np.arange(1, 12, dtype="f4"), np.float32([weight, 1, 1])
-    expected = [x[0] + x[1], *(x[:-1] * weight + x[1:] + np.append(x[2:], 0))]
+    expected = [x[0] + x[1], *(x[:-1] * weight + x[1:] + np.pad(x[2:], (0, 1)))]
     for target in ("reference", "cpu"):
         np.testing.assert_array_equal(run(nest, target, x, k), expected)
 
