@@ -359,10 +359,10 @@ def widen(value: Expr) -> Expr:
     return cast(value.dtype.widened, value)
 
 
-def checked(index: Expr, extent: Expr, tensor: str) -> Expr:
+def checked(index: Expr, extent: Expr, tensor: str, overflow: str = "") -> Expr:
     if isinstance(index, Const) and isinstance(extent, Const) and 0 <= index.value < extent.value:
         return index
-    return Checked(index, extent, tensor)
+    return Checked(index, extent, tensor, overflow)
 
 
 def unchecked(index: Expr) -> Expr:

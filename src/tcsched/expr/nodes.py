@@ -351,11 +351,16 @@ class Call(Expr):
 
 @node
 class Checked(Expr):
-    """`index`, or an IndexError that names `tensor` unless 0 <= index < extent."""
+    """`index`, or an IndexError that names `tensor` unless 0 <= index < extent.
+
+    With `overflow` it guards a value that is stored in `tensor`, and raises an OverflowError with
+    that message instead.
+    """
 
     index: Expr
     extent: Expr
     tensor: str
+    overflow: str = ""
 
     @property
     def dtype(self) -> DType:
