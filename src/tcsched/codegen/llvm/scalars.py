@@ -10,6 +10,7 @@ from tcsched.expr.nodes import Const
 from tcsched.expr.types import BOOL, INT32, DType
 
 _UNSIGNED = {"<": "ult", "<=": "ule", ">": "ugt", ">=": "uge", "==": "==", "!=": "!="}
+_LEAST_BYTES = 16  # of a vector register, on any processor
 
 
 def scalar_of(dtype: DType) -> str:
@@ -129,4 +130,22 @@ def halved(op: str, vector: Value, lanes: int, dtype: DType, target: Target) -> 
 
 
 def fold_lanes(op: str, vector: Value, dtype: DType, target: Target) -> Value:
+    """All the lanes, folded into one scalar.
+
+    Where LLVM 22 sees the halves of integer products or differences being added up, it may use a
+    dot or absolute-difference instruction, and keep only one lane of its result. So the last
+    steps start from a value that it cannot see through.
+    """
+    if dtype.is_integer:
+        vector = _opaque(halved(op, vector, _LEAST_BYTES // dtype.size, dtype, target), target)
     return vector.writer.extract(halved(op, vector, 1, dtype, target), 0)
+
+
+def _opaque(vector: Value, target: Target) -> Value:
+    """A vector of at most 16 bytes, passed through empty assembly."""
+    writer, lanes = vector.writer, vector.type.lanes
+    whole = range(_LEAST_BYTES * 8 // vector.type.bits)
+    padded = writer.shuffle(vector, None, [lane % lanes for lane in whole])
+    register = "x" if target.is_x86 else "w"
+    hidden = writer.pure(padded.type, f'call {padded.type} asm "", "={register},0"({padded})', padded)
+    return writer.shuffle(hidden, None, range(lanes))
