@@ -12,6 +12,7 @@ import numpy as np
 
 from tcsched.building import build, chosen, scheduled
 from tcsched.codegen.evaluator import evaluate
+from tcsched.codegen.faults import BAD_DATA
 from tcsched.codegen.signature import Array, Signature, shape_of
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Buffer, Expr, Var
@@ -121,7 +122,7 @@ class _Case:
             try:
                 self.expected = self._truth(self.inputs)
                 return
-            except IndexError:
+            except BAD_DATA:
                 if not limits:
                     raise
         names = ", ".join(repr(buffer.name) for buffer in limits)
@@ -157,7 +158,7 @@ class _Case:
             ]
             try:
                 moved = self._truth(shaken)
-            except IndexError:  # a subscript that is computed from a float
+            except BAD_DATA:  # a subscript that is computed from a float
                 continue
             for bound, new, old in zip(most, moved, self.expected, strict=True):
                 distance = np.abs(new.astype(float) - old.astype(float))
@@ -175,7 +176,7 @@ class _Case:
         sizes = {var.name: value for var, value in self.sizes.items()}
         try:
             kernel(*[x.array for x in inputs], outputs=[x.array for x in outputs], **sizes)
-        except (BackendError, IndexError) as error:
+        except (BackendError, *BAD_DATA) as error:
             yield str(error)
         for buffer, guarded in zip(program.inputs, inputs, strict=True):
             if guarded.changes().size:

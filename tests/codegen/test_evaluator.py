@@ -122,7 +122,7 @@ def test_a_gather_out_of_range_is_an_index_error():
     gather = SimpleIREvaluator(For(i, 0, N, Store(Y, i, X[Checked(as_index(ids[i]), N, "X")])))
     assert gather(X=floats(5, 6), ids=[1, 0]).tolist() == [6, 5]
     for bad in (-1, 2):
-        with pytest.raises(IndexError, match=f"subscript {bad} of 'X' .* extent 2"):
+        with pytest.raises(IndexError, match=f"'X' .* extent 2: it is {bad}"):
             gather(X=floats(5, 6), ids=[0, bad])
 
 

@@ -4,6 +4,7 @@ import threading
 import numpy as np
 import pytest
 
+from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm.abi import Module
 from tcsched.runtime.entry import NativeCode, spans_of
 
@@ -21,7 +22,9 @@ define i32 @kernel(ptr %arguments) {
 
 
 def echo(status):
-    return NativeCode(Module(ECHO, ("n", "status"), ("A", "B"))).bind({"status": status, "n": -7})
+    return NativeCode(Module(ECHO, ("n", "status"), (Fault("A"), Fault("B", "too large")))).bind(
+        {"status": status, "n": -7}
+    )
 
 
 def test_a_kernel_gets_addresses_then_variables():
@@ -34,7 +37,7 @@ def test_a_kernel_gets_addresses_then_variables():
 
 @pytest.mark.parametrize(
     ("status", "error", "message"),
-    [(1, MemoryError, "memory"), (2, IndexError, "'A'"), (3, IndexError, "'B'")],
+    [(1, MemoryError, "memory"), (2, IndexError, "'A'"), (3, OverflowError, "^too large$")],
 )
 def test_statuses_become_exceptions(status, error, message):
     with pytest.raises(error, match=message):

@@ -22,6 +22,7 @@ from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import load
 from tcsched.cli.schedules import Chooser, wanted
 from tcsched.cli.suites import DEEPBENCH
+from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, BackendError, counted
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.machine import host
@@ -120,7 +121,7 @@ def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Row:
     inputs = problem.inputs()
     try:
         fault = problem.fault(inputs, kernel(*inputs))
-    except IndexError as error:  # a subscript comes from a scalar in --shape
+    except BAD_DATA as error:  # a subscript comes from a scalar in --shape
         raise ArgumentError(str(error)) from None
     vendor = problem.vendor(target != "cpu")
     if not (note := _why_not(vendor, target)):

@@ -14,6 +14,7 @@ import numpy as np
 from tcsched.cli.files import read_text
 from tcsched.cli.problem import Problem, by_name, filled
 from tcsched.codegen.arguments import Array, as_array
+from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.nodes import Buffer, Call
 from tcsched.expr.traverse import walk
@@ -138,7 +139,7 @@ class _File(Problem):
                     high = int(min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1))
                     array = inputs[self.program.inputs.index(buffer)]
                     array[...] = rng.integers(low, high, array.shape)
-                with suppress(IndexError):
+                with suppress(*BAD_DATA):
                     self._plainly(self.op, inputs)
                     return tuple(inputs)
         names = ", ".join(repr(buffer.name) for buffer in limits)

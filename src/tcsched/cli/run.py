@@ -17,6 +17,7 @@ from numpy.lib.format import read_array, write_array
 from tcsched.cli.files import is_same, refuse_to_replace
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.codegen.arguments import Array
+from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.runtime.call import as_tuple
 from tcsched.runtime.kernel import Kernel
@@ -51,7 +52,7 @@ def _results(kernel: Kernel, inputs: Sequence[Any]) -> list[Array]:
         signal.signal(number, signal.SIG_DFL)
     try:
         return [np.asarray(result) for result in as_tuple(kernel(*inputs))]
-    except IndexError as error:
+    except BAD_DATA as error:
         raise ArgumentError(str(error)) from None
     finally:
         for number, handler in before.items():

@@ -11,6 +11,7 @@ import numpy as np
 
 from tcsched.codegen import reference
 from tcsched.codegen.arguments import Array, new_array, unaliased
+from tcsched.codegen.faults import Fault
 from tcsched.codegen.signature import Signature
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.arith import COMPARISONS
@@ -245,8 +246,9 @@ class _Scope:
                 return lambda: left() or right()
             case Select(), [condition, then, otherwise]:
                 return lambda: then() if condition() else otherwise()
-            case Checked(tensor=tensor), [index, extent]:
-                return lambda: _checked(index(), extent(), tensor)
+            case Checked(tensor=tensor, overflow=overflow), [index, extent]:
+                fault = Fault(tensor, overflow)
+                return lambda: _checked(index(), extent(), fault)
             case Binary(op), _:
                 return _applied(reference.binary(op, expr.dtype), operands)
             case Compare(op), _:
@@ -269,9 +271,9 @@ def _applied(operation: reference.Operation, operands: list[Thunk]) -> Thunk:
     return lambda: operation(*[operand() for operand in operands])
 
 
-def _checked(index: int, extent: int, tensor: str) -> int:
+def _checked(index: int, extent: int, fault: Fault) -> int:
     if not 0 <= index < extent:
-        raise IndexError(f"subscript {index} of {tensor!r} is out of range for extent {extent}")
+        raise fault.error(index, extent)
     return index
 
 

@@ -1,26 +1,30 @@
-; The builtin `enter(words, inputs, outputs, spans) -> status`, through which Python calls kernels.
+; The builtin `enter(words, inputs, outputs, spans)`, through which Python calls kernels.
 ; `words` is a bytes object of 64-bit integers: the kernel's address, then its variables. The next
 ; two are tuples whose items are NumPy arrays or addresses. `spans` is empty, or has two integers for
 ; each of those: where its bytes start and stop, from its address. If an address is null, or the span
-; of an output meets another, nothing runs and the status is -1.
+; of an output meets another, nothing runs and the result is False. It is True if the kernel succeeds,
+; and otherwise the status, value and extent of its report.
 ; entry.py fills in the names that start with a dollar.
 
 @name = private constant [6 x i8] c"enter\00"
+@three.numbers = private constant [4 x i8] c"iLL\00"
 ; A PyMethodDef. 128 is METH_FASTCALL.
 @tcsched_method = global { ptr, ptr, i32, ptr } { ptr @name, ptr @enter, i32 128, ptr null }
 
 @PyLong_Type = external global i8
 
+declare ptr @Py_BuildValue(ptr, ...)
+declare ptr @PyBool_FromLong(i64)
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare ptr @PyLong_AsVoidPtr(ptr)
-declare ptr @PyLong_FromLong(i64)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare i64 @PyTuple_Size(ptr)
 
 define internal ptr @enter(ptr %self, ptr %objects, i64 %four) {
+  %report = alloca $report
   %inputs.at = getelementptr ptr, ptr %objects, i64 1
   %outputs.at = getelementptr ptr, ptr %objects, i64 2
   %spans.at = getelementptr ptr, ptr %objects, i64 3
@@ -50,17 +54,28 @@ define internal ptr @enter(ptr %self, ptr %objects, i64 %four) {
   br i1 %may.run, label %run, label %decline
 
 decline:
-  %declined = call ptr @PyLong_FromLong(i64 -1)
+  %declined = call ptr @PyBool_FromLong(i64 0)
   ret ptr %declined
 
 run:
   %kernel = load ptr, ptr %words, align 1
+  store $report zeroinitializer, ptr %report
   %thread = call ptr @PyEval_SaveThread()
-  %status = call i32 %kernel(ptr %arguments)
+  %status = call i32 %kernel(ptr %arguments, ptr %report)
   call void @PyEval_RestoreThread(ptr %thread)
-  %wide = sext i32 %status to i64
-  %result = call ptr @PyLong_FromLong(i64 %wide)
-  ret ptr %result
+  %succeeded = icmp eq i32 %status, 0
+  br i1 %succeeded, label %succeed, label %fail
+
+succeed:
+  %done = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %done
+
+fail:
+  %reported = load $report, ptr %report
+  %value = extractvalue $report %reported, 1
+  %extent = extractvalue $report %reported, 2
+  %failure = call ptr (ptr, ...) @Py_BuildValue(ptr @three.numbers, i32 %status, i64 %value, i64 %extent)
+  ret ptr %failure
 }
 
 define internal i1 @addresses(ptr %arrays, i64 %count, ptr %into) {

@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple, Protocol
 
+from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi
 from tcsched.runtime import jit, pool
 from tcsched.runtime.arrays import DATA_OFFSET, Arrays
@@ -17,8 +18,7 @@ from tcsched.runtime.lock import COMPILING
 from tcsched.runtime.machine import host
 
 Arguments = tuple[Any, ...]
-_Enter = Callable[[bytes, Arguments, Arguments, bytes], int]
-_DECLINED = -1
+_Enter = Callable[[bytes, Arguments, Arguments, bytes], bool | tuple[int, int, int]]
 
 
 class Run(Protocol):
@@ -41,7 +41,8 @@ def spans_of(arrays: Arrays) -> bytes:
 def source() -> str:
     text = Path(__file__).with_name("entry.ll").read_text()
     # An object's type is the last word of its header.
-    return Template(text).substitute(data_offset=DATA_OFFSET, type_offset=DATA_OFFSET - 8)
+    offsets = {"data_offset": DATA_OFFSET, "type_offset": DATA_OFFSET - 8}
+    return Template(text).substitute(offsets, report=abi.REPORT)
 
 
 @cache
@@ -59,7 +60,7 @@ class Object(NamedTuple):
 
     code: bytes
     variables: Sequence[str]
-    checked: Sequence[str]
+    checked: Sequence[Sequence[str]]  # the fields of each `Fault`
     uses_pool: bool
 
     @staticmethod
@@ -89,16 +90,14 @@ class NativeCode:
         enter = self._enter
 
         def run(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
-            if not (status := enter(words, inputs, outputs, spans)):
-                return True
-            if status == _DECLINED:
-                return False
-            raise self._failure(status)
+            outcome = enter(words, inputs, outputs, spans)
+            if outcome is True or outcome is False:
+                return outcome
+            raise self._failure(*outcome)
 
         return run
 
-    def _failure(self, status: int) -> Exception:
+    def _failure(self, status: int, value: int, extent: int) -> Exception:
         if status == abi.OUT_OF_MEMORY:
             return MemoryError("there is not enough memory for the kernel's temporaries")
-        tensor = self.object.checked[status - abi.BAD_SUBSCRIPT]
-        return IndexError(f"a subscript of {tensor!r} is out of range")
+        return Fault(*self.object.checked[status - abi.FAILED_CHECK]).error(value, extent)

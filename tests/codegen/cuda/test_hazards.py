@@ -239,9 +239,9 @@ def test_no_prefetch_names_an_address_outside_its_tensor():
     op = define("(float(V) T, int32(N) I) -> Y { Y(i) = T(I(i)) }")
     table, indices = floats([10, 20, 30]), np.int32([2, 99, -5, 1])
     (step,) = (module := emit(op.loop_nest(table, indices).prefetch("T", "Y.i")._tree, SM90)).steps
-    reading = module.text.replace("tc::prefetch(", "failed += *(volatile const float*)(")
+    reading = module.text.replace("tc::prefetch(", "failed.value += *(volatile const float*)(")
     assert reading != module.text and step.buffers == ("T", "I", "Y")
-    arrays = table, indices, ones(4), np.int32([0])
+    arrays = table, indices, ones(4), np.int64([0, 0])
     assert launch("cuda-sim", reading, *arrays, block=1, name=step.name)[2][3] == 20
 
 

@@ -12,6 +12,7 @@ import tcsched as tc
 from tcsched.runtime.cuda import simulator
 from tests.runtime.export import programs as c
 from tests.runtime.export.programs import numbers
+from tests.runtime.test_faults import TABLE, narrowing, picking
 
 pytestmark = c.needs_gcc
 
@@ -33,6 +34,7 @@ def kernels():
         dynamic=["M", "K", "N"],
     ).loop_nest((4, 9), (3,), 1.0, 2)
     pick.bind("T.m", "blockIdx.x").bind("Y.n", "blockIdx.y")
+    yield "narrow", tc.build(narrowing(), TARGET)
     yield "run", tc.build(pick.bind("Y.k", "blockIdx.x"), TARGET)
 
     op = tc.define("def f(float(B, M, N) X) -> (Y) { Y(m, n) +=! X(b, m, n) }", dynamic=["B"])
@@ -94,6 +96,12 @@ def test_a_bad_subscript_is_reported_unless_a_graph_is_capturing(exported):
     assert pick(exported, Stream(-1, -1), [0, 4])[0] == c.BAD_SUBSCRIPT
     capturing = Stream(-1, -1, is_capturing=1)
     assert (pick(exported, capturing, [0, 4])[0], capturing.waits) == (c.OK, 0)
+
+
+def test_an_overflow_has_its_own_status(exported):
+    y, stream = np.zeros(40, np.int32), ctypes.pointer(Stream(-1, -1))
+    statuses = [exported.narrow(TABLE, picking(n), y, stream) for n in (1, 2, 3)]
+    assert statuses == [c.OK, c.OVERFLOW, c.BAD_SUBSCRIPT]
 
 
 def test_a_failure_of_cuda_stops_the_call_and_frees_its_memory(exported):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tcsched.codegen.faults import Fault
 from tcsched.expr.nodes import Buffer, Expr, Var
 
 ALIGNMENT = 16  # bytes, of every array that the emitter was not told is unaligned
+REPORT = struct.Struct("i4xq")  # the number of the check that failed first, and its value
+
+Check = tuple[Fault, Expr]  # with the extent that it compares with
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,7 @@ class Launch:
     """One run of the `extern "C"` kernel `name`. It is skipped if the grid is empty.
 
     Its parameters are, in order: the address of element (0, ..., 0) of each of `buffers`; a
-    `long long` for each of `scalars`; and, if `checks`, the address of the call's fault word.
+    `long long` for each of `scalars`; and, if `checks`, the address of the call's `REPORT`.
     """
 
     name: str
@@ -44,14 +49,14 @@ Step = Launch | Repeat
 class Module:
     """`steps` run in order on one stream. `temporaries` are row-major and start with any contents.
 
-    The fault word is an `int` that starts at 0. A subscript outside the tensor `checked[n]` sets it
-    to n + 1. An atomic update of a narrow element rewrites the aligned 4 bytes around it.
+    The report starts as zeros. `checked[n]` has the number n + 1, negated if it is for an overflow.
+    An atomic update of a narrow element rewrites the aligned 4 bytes around it.
     """
 
     text: str
     steps: tuple[Step, ...]
     temporaries: tuple[Buffer, ...]
-    checked: tuple[str, ...]
+    checked: tuple[Check, ...]
 
     @property
     def launches(self) -> list[Launch]:

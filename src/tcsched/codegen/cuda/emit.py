@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tcsched.codegen.cuda import library
-from tcsched.codegen.cuda.abi import Module, Repeat, Step
+from tcsched.codegen.cuda.abi import Check, Module, Repeat, Step
 from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
 from tcsched.codegen.cuda.lower import lower
 from tcsched.codegen.cuda.nodes import Names, Setting
@@ -35,7 +35,7 @@ def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> Modul
     setting = Setting(homes, rings, unaligned, names)
     remote = [*tree.inputs, *tree.outputs, *temporaries]
     texts: list[str] = []
-    checked: list[str] = []
+    checked: list[Check] = []
 
     def steps(items: Sequence[Grid | HostLoop], facts: Facts) -> Iterator[Step]:
         for item in items:

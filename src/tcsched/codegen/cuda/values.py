@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tcsched.codegen.cuda import library
+from tcsched.codegen.cuda.abi import Check
 from tcsched.codegen.cuda.checks import check_in, may_be_empty, may_stray
 from tcsched.codegen.cuda.nodes import label_of
+from tcsched.codegen.faults import Fault
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import (
@@ -47,7 +49,7 @@ TYPES = {
     "float32": "float",
     "float64": "double",
 }
-FAULT = "failed"  # a thread's own copy of the fault word
+FAULT = "failed"  # a thread's own copy of the report
 _INT_MAX = 2**31 - 1
 _FUNCTIONS = {
     "+": "add",
@@ -86,12 +88,12 @@ def type_name(dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class Values:
-    """`facts` holds wherever the text is evaluated. `checked` grows by each tensor checked."""
+    """`facts` holds wherever the text is evaluated. `checked` grows by each kind of check."""
 
     facts: Facts
     variables: Mapping[Var, Text]
     arrays: Mapping[str, str]
-    checked: list[str]
+    checked: list[Check]
     pointers: Collection[str]  # the arrays that are not declared with a size
     unrolled: frozenset[Var] = frozenset()
 
@@ -135,14 +137,17 @@ class Values:
         empty = [dim for dim in dims if may_be_empty(*dim, self.facts)]
         if not empty or (check := check_in(empty[0][0])) is None:
             return None
-        # The report is a call, since two assignments in one expression would be unsequenced.
+        # These are calls, since two assignments in one expression would be unsequenced. The last
+        # is sure to fail, and those before it find the subscript that is to blame.
+        calls = [f"(void)({self(index)})" for index, _ in empty]
+        calls.append(f"(void)checked<int>(0, 0, {self._fault(check)}, {FAULT})")
         condition = self(arith.any_of(arith.less(extent, 1) for _, extent in empty))
-        return condition, f"checked<int>(0, 0, {self._fault(check)}, {FAULT})"
+        return condition, ", ".join(calls)
 
     def _fault(self, check: Checked) -> int:
-        if check.tensor not in self.checked:
-            self.checked.append(check.tensor)
-        return self.checked.index(check.tensor) + 1
+        if (kind := (Fault(check.tensor, check.overflow), check.extent)) not in self.checked:
+            self.checked.append(kind)
+        return (self.checked.index(kind) + 1) * (-1 if check.overflow else 1)
 
     def spell(self, expr: Expr) -> Text:
         match expr:

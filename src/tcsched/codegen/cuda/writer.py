@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from tcsched.codegen.cuda import banks, library
-from tcsched.codegen.cuda.abi import ALIGNMENT, Launch
+from tcsched.codegen.cuda.abi import ALIGNMENT, Check, Launch
 from tcsched.codegen.cuda.nodes import (
     BARRIER,
     THREAD_OF,
@@ -39,11 +39,22 @@ _ZEROED_BYTES = 1024
 _REDUCERS = {"+": "Sum", "*": "Product", "min": "Min", "max": "Max"}
 
 CHECKED = """\
+struct Failure {
+  int check;
+  long long value;
+};
+
+// A thread keeps its first failure, as the 0 that it goes on with may cause others.
 template <class Index>
-__device__ __forceinline__ Index checked(long long index, long long size, int tensor, int& failed) {
+__device__ __forceinline__ Index checked(long long index, long long size, int check, Failure& f) {
   const bool inside = (unsigned long long)index < (unsigned long long)size;
-  failed = inside ? failed : tensor;
+  f.value = f.check ? f.value : index;
+  f.check = f.check || inside ? f.check : check;
   return inside ? (Index)index : 0;
+}
+
+__device__ __forceinline__ void report(Failure* fault, const Failure& f) {
+  if (f.check && !atomicCAS(&fault->check, 0, f.check)) fault->value = f.value;
 }
 
 """
@@ -59,7 +70,7 @@ class Writer:
         blocks: Sequence[For],
         facts: Facts,
         remote: Sequence[Buffer],
-        checked: list[str],
+        checked: list[Check],
         gpu: Gpu,
     ) -> None:
         self._plan, self._threads, self._count = plan, math.prod(plan.block), 0
@@ -79,9 +90,9 @@ class Writer:
         parameters = list(self._pointers(buffers))
         variables = {var: Text(self._name(short_name(var)), wide=True) for var in scalars}
         parameters += [f"long long {text.code}" for text in variables.values()]
-        parameters += ["int* fault"] * checks
+        parameters += ["Failure* fault"] * checks
         shared, dynamic = self._shared([item for item in nodes if isinstance(item, Combine)], gpu)
-        lines = [*shared, *[f"int {FAULT} = 0;"] * checks]
+        lines = [*shared, *[f"Failure {FAULT} = {{}};"] * checks]
         labels = [short_name(loop.var) for loop in blocks]
         indices = [(x.var, self._name(y), x.kind) for x, y in zip(blocks, labels, strict=True)]
         indices += [(var, f"t{axis[-1]}", axis) for axis, var in THREAD_OF.items()]
@@ -93,7 +104,7 @@ class Writer:
         facts = thread_facts(facts, plan.block)
         values = Values(facts, variables, self._arrays, checked, pointers)
         lines += self._lines(plan.body, values, scoped=True)
-        lines += [f"if ({FAULT}) atomicMax(fault, {FAULT});"] * checks
+        lines += [f"report(fault, {FAULT});"] * checks
 
         head = f'extern "C" __global__ void __launch_bounds__({self._bounds(dynamic, gpu)}) {name}('
         head += ",".join(f"\n    {parameter}" for parameter in parameters)

@@ -1,7 +1,9 @@
 """How the runtime calls a kernel, and what a kernel may call.
 
-A kernel is `i32 @kernel(ptr %arguments)`. The arguments are 64-bit words: the address of element
-(0, ..., 0) of each input and each output, then the value of each of `Module.variables`.
+A kernel is `i32 @kernel(ptr %arguments, ptr %report)`. The arguments are 64-bit words: the address
+of element (0, ..., 0) of each input and each output, then the value of each of `Module.variables`.
+The threads of a call share the report, a `REPORT`. It has the status so far, and then the value and
+the extent of the check that failed first.
 
 Besides the C library, a kernel calls only the thread pool:
 
@@ -18,11 +20,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-ENTRY = "kernel"
-PARALLEL, CLAIM = "tcsched_parallel", "tcsched_claim"
+from tcsched.codegen.faults import Fault
 
-# What a kernel returns. BAD_SUBSCRIPT + n names `Module.checked[n]`.
-OK, OUT_OF_MEMORY, BAD_SUBSCRIPT = 0, 1, 2
+ENTRY, PARAMETERS = "kernel", "ptr %arguments, ptr %report"
+PARALLEL, CLAIM = "tcsched_parallel", "tcsched_claim"
+REPORT = "{ i32, i64, i64 }"
+
+# What a kernel returns. FAILED_CHECK + n stands for `Module.checked[n]`.
+OK, OUT_OF_MEMORY, FAILED_CHECK = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -31,4 +36,4 @@ class Module:
 
     text: str
     variables: tuple[str, ...]
-    checked: tuple[str, ...]
+    checked: tuple[Fault, ...]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
 from tcsched.codegen.llvm.borders import index_tests
 from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_parts
@@ -55,7 +56,7 @@ class _Module:
     has_hopes: bool
     streamed: list[Buffer]
     declarations: dict[str, str] = field(default_factory=dict)
-    checked: list[str] = field(default_factory=list)
+    checked: list[Fault] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
 
 
@@ -75,7 +76,7 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     module = _Module(target, analysis, sizes, in_bytes, strided, has_hopes, streamed)
 
     writer = Writer(module.declarations)
-    kernel = _Function(module, writer, writer.slot(I32), in_task=False)
+    kernel = _Function(module, writer, Value(writer, PTR, "%report"), in_task=False)
     values = kernel.values
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
@@ -89,7 +90,7 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     text = [
         f"{NOTHING} = private constant i64 0",
         float_mode.entry(module.declarations, target),
-        writer.finish(f"internal i32 @{float_mode.BODY}(ptr %arguments) {_ATTRIBUTES}"),
+        writer.finish(f"internal i32 @{float_mode.BODY}({abi.PARAMETERS}) {_ATTRIBUTES}"),
         *module.tasks,
         *module.declarations.values(),
     ]

@@ -7,7 +7,7 @@ rounds another way or traps would otherwise change just the share of the work th
 from __future__ import annotations
 
 from tcsched.codegen.llvm import abi
-from tcsched.codegen.llvm.ir import I32, I64, PTR, VOID, Value, Writer
+from tcsched.codegen.llvm.ir import I32, I64, VOID, Value, Writer
 from tcsched.codegen.llvm.target import Target
 
 BODY = "body"
@@ -36,7 +36,7 @@ def write_control(state: Value, target: Target) -> None:
 def entry(declarations: dict[str, str], target: Target) -> str:
     """A function of its own, since LLVM may move arithmetic across a change of mode in one."""
     writer = Writer(declarations)
-    call = f"call i32 @{BODY}({Value(writer, PTR, '%arguments')})"
+    call = f"call i32 @{BODY}({abi.PARAMETERS})"
     state = read_control(writer, target)
     default = state & _MXCSR_FLAGS | _MXCSR_DEFAULT if target.is_x86 else state.like(0)
     with writer.when(state.compare("!=", default)):
@@ -46,4 +46,4 @@ def entry(declarations: dict[str, str], target: Target) -> str:
         writer.line(f"ret {status}")
         writer.label(writer.fresh("never"))
     writer.line(f"ret {writer.effect(I32, call)}")
-    return writer.finish(f"i32 @{abi.ENTRY}(ptr %arguments) nounwind")
+    return writer.finish(f"i32 @{abi.ENTRY}({abi.PARAMETERS}) nounwind")

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, dots, pipes, scalars, short_floats
 from tcsched.codegen.llvm.expand import LANE, Lanes, lane_pattern
 from tcsched.codegen.llvm.guarded import ROW, guarded_read, is_inside, load_guarded, table
 from tcsched.codegen.llvm.invalid_flag import flagging
-from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value, Writer
+from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
 from tcsched.codegen.llvm.registers import Cell, cell_of
@@ -40,6 +41,20 @@ from tcsched.loopnest.region import coefficient
 
 NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
 _MAX_SPANNED = 4  # the longest stride at which loading the whole span beats a gather
+_FAIL = f"""\
+define internal void @fail(ptr %report, i32 %status, i64 %value, i64 %extent) cold nounwind {{
+  %outcome = cmpxchg ptr %report, i32 {abi.OK}, i32 %status monotonic monotonic
+  %is.first = extractvalue {{ i32, i1 }} %outcome, 1
+  br i1 %is.first, label %describe, label %exit
+describe:
+  %value.at = getelementptr {abi.REPORT}, ptr %report, i64 0, i32 1
+  %extent.at = getelementptr {abi.REPORT}, ptr %report, i64 0, i32 2
+  store i64 %value, ptr %value.at
+  store i64 %extent, ptr %extent.at
+  br label %exit
+exit:
+  ret void
+}}"""
 
 # By buffer, the variable part of the index, the count of lanes, and the condition of the read.
 Neighbours = dict[tuple[Buffer, Expr, Expr, Expr], set[int]]
@@ -48,7 +63,7 @@ Neighbours = dict[tuple[Buffer, Expr, Expr, Expr], set[int]]
 class Values:
     """The state of one function while it is emitted, and the expressions in it."""
 
-    def __init__(self, writer: Writer, target: Target, checked: list[str], status: Value) -> None:
+    def __init__(self, writer: Writer, target: Target, checked: list[Fault], status: Value) -> None:
         self.writer, self.target, self.checked, self.status = writer, target, checked, status
         writer.pinned_bytes = target.register_bytes if target.is_x86 else 0
         self.variables: dict[Var, Value] = {}
@@ -83,13 +98,25 @@ class Values:
     def width(self) -> int:
         return self.lanes.width if self.lanes else 0
 
-    def fail_if(self, condition: Value, status: int) -> None:
-        if not self.writer.is_first(("fails", condition.ref), condition):
+    def fail_if(self, condition: Value, status: int, *details: Value) -> None:
+        """Leaves the function. The first thread that fails reports `details` of a lane that did."""
+        writer, failed = self.writer, self.any(condition)
+        if not writer.is_first(("fails", failed.ref), failed):
             return
-        with self.writer.when(condition):
-            self.writer.line(f"store atomic i32 {status}, {self.status} monotonic, align 4")
-            self.writer.line("br label %exit")
-            self.writer.label(self.writer.fresh("never"))
+        with writer.when(failed):
+            numbers = [self._of_a_lane(condition, detail) for detail in details]
+            numbers = numbers or [writer.const(0, I64)] * 2
+            writer.declarations.setdefault("fail", _FAIL)
+            arguments = ", ".join(map(str, [self.status, writer.const(status, I32), *numbers]))
+            writer.line(f"call void @fail({arguments})")
+            writer.line("br label %exit")
+            writer.label(writer.fresh("never"))
+
+    def _of_a_lane(self, mask: Value, value: Value) -> Value:
+        if not value.type.lanes:
+            return value
+        chosen = mask.select(value, -(1 << 63))
+        return self.writer.call(f"llvm.vector.reduce.smax.{value.type.suffix}", I64, chosen)
 
     def any(self, mask: Value) -> Value:
         if not mask.type.lanes:
@@ -166,8 +193,8 @@ class Values:
                 return self._kept(expr, builtin("exp", [a - b], self.target))
             case Call(name, args):
                 return self._kept(expr, builtin(name, self.operands(*args), self.target))
-            case Checked(index, extent, tensor):
-                return self._checked(index, extent, tensor)
+            case Checked(index, extent, tensor, overflow):
+                return self._checked(index, extent, Fault(tensor, overflow))
         raise TypeError(f"unknown expression {type(expr).__name__}")
 
     def _kept(self, expr: Expr, value: Value) -> Value:
@@ -285,14 +312,14 @@ class Values:
             return flagging(op, a, b, self.target)
         return scalars.operate(op, a, b, term.dtype, self.target)
 
-    def _checked(self, index: Expr, extent: Expr, tensor: str) -> Value:
+    def _checked(self, index: Expr, extent: Expr, fault: Fault) -> Value:
         value, limit = self.operands(index, extent)
         bad = value.compare("uge", limit)
         if (active := self.active() if bad.type.lanes else self._reached()) is not None:
             bad = active.select(bad, 0)
-        if tensor not in self.checked:
-            self.checked.append(tensor)
-        self.fail_if(self.any(bad), abi.BAD_SUBSCRIPT + self.checked.index(tensor))
+        if fault not in self.checked:
+            self.checked.append(fault)
+        self.fail_if(bad, abi.FAILED_CHECK + self.checked.index(fault), value, limit)
         return value
 
     def _reached(self) -> Value | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tcsched.codegen.arguments import may_overlap
-from tcsched.codegen.cuda.abi import ALIGNMENT
+from tcsched.codegen.cuda.abi import ALIGNMENT, REPORT
 from tcsched.codegen.signature import shape_of
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Var
@@ -48,7 +48,7 @@ class _Layout:
 
     plan: Plan
     scalars: list[int]  # the positions of the inputs that a kernel reads and that are on the host
-    scratch: list[Allocator]  # for the temporaries, and the fault word
+    scratch: list[Allocator]  # for the temporaries, and the report
     spans: list[tuple[int, int]]
     has_guests: bool  # whether any array is another library's, and so may have another stream
 
@@ -71,7 +71,7 @@ class DeviceCall:
         self._output_names = [buffer.name for buffer in signature.outputs]
         self._shapes = [shape_of(buffer, sizes) for buffer in signature.outputs]
         self._warns = bool(results.unreset) and variants.injection is None
-        self._word = place.allocator((8,), _BYTE)
+        self._word = place.allocator((REPORT.size,), _BYTE)  # or for a scalar
         self._layouts: dict[Hashable, _Layout] = {}  # by the key of `outputs=`, or None
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any:
@@ -135,13 +135,13 @@ class DeviceCall:
         if not plan.checked:
             plan.run(words, stream)
             return held
-        self._driver.fill(words[-1], bytes(4), 1, stream)
+        self._driver.fill(words[-1], bytes(4), REPORT.size // 4, stream)
         plan.run(words, stream)
         if not self._driver.is_capturing(stream):
-            fault = np.zeros(1, np.int32)
-            self._driver.download(fault.ctypes.data, words[-1], 4, stream)
-            if fault[0]:
-                raise IndexError(f"a subscript of {plan.checked[fault[0] - 1]!r} is out of range")
+            report = np.zeros(REPORT.size, _BYTE)
+            self._driver.download(report.ctypes.data, words[-1], REPORT.size, stream)
+            if error := plan.failure(report.tobytes()):
+                raise error
         return held
 
     def _allocate(self, words: list[int], stream: Stream) -> Values:

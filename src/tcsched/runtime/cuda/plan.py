@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from tcsched.codegen.cuda.abi import Module, Repeat, Step
+from tcsched.codegen.cuda.abi import REPORT, Module, Repeat, Step
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.signature import index_value
 from tcsched.expr.nodes import Buffer, Var
@@ -23,7 +23,7 @@ from tcsched.runtime.table import remember
 _MAX_LISTED = 1 << 14
 
 # A launcher, its grid and block, where its addresses are among the call's, its scalars, and
-# whether it takes the fault word.
+# whether it takes the report.
 _Ready = tuple[Launcher, Dim3, Dim3, list[int], list[int], bool]
 
 
@@ -70,7 +70,7 @@ class Variants:
 
 
 class Plan:
-    """`run` takes the addresses of `arguments`, then of the temporaries, then of the fault word."""
+    """`run` takes the addresses of `arguments`, then of the temporaries, then of the report."""
 
     def __init__(
         self, module: Module, code: Code, arguments: Sequence[str], values: Mapping[Var, int]
@@ -97,6 +97,13 @@ class Plan:
             if checks:
                 words.append(addresses[-1])
             launch(grid, block, stream, words)
+
+    def failure(self, report: bytes) -> Exception | None:
+        number, value = REPORT.unpack(report)
+        if not number:
+            return None
+        fault, extent = self.checked[abs(number) - 1]
+        return fault.error(value, index_value(extent, self._values))
 
     def _ready(self, steps: Sequence[Step], values: Mapping[Var, int]) -> Iterator[_Ready]:
         for step in steps:

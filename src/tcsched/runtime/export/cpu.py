@@ -66,7 +66,8 @@ def _entry(interface: Interface, module: abi.Module, target: Target) -> str:
     """Checks the arguments, and packs them into the words that the kernel takes."""
     program, declarations = interface.program, dict[str, str]()
     writer = Writer(declarations)
-    values = Values(writer, target, [], writer.slot(I32, 4))
+    values = Values(writer, target, [], writer.slot(abi.REPORT))
+    writer.line(f"store i32 {Status.OK.value}, {values.status}")
     parameters: list[Value] = []
 
     def parameter(kind: Type) -> Value:
@@ -100,8 +101,11 @@ def _entry(interface: Interface, module: abi.Module, target: Target) -> str:
     for number, word in enumerate(words):
         place = writer.effect(PTR, f"getelementptr i64, {block}, i64 {number}")
         writer.line(f"store {word}, {place}")
-    outcome = writer.effect(I32, writer.call_text(abi.ENTRY, I32, block))
+    outcome = writer.effect(I32, writer.call_text(abi.ENTRY, I32, block, writer.slot(abi.REPORT)))
     values.fail_if(outcome.compare("==", abi.OUT_OF_MEMORY), Status.NO_MEMORY.value)
+    for number, fault in enumerate(module.checked, abi.FAILED_CHECK):
+        if fault.overflow:
+            values.fail_if(outcome.compare("==", number), Status.OVERFLOW.value)
     values.fail_if(outcome.compare("!=", abi.OK), Status.BAD_SUBSCRIPT.value)
     writer.line(f"ret i32 {Status.OK.value}")
     writer.label("exit")

@@ -88,7 +88,7 @@ def _body(interface: Interface, module: Module) -> Iterator[str]:
     for number, (name, making) in enumerate(made.items()):
         places[name] = f"memory{number}"
         yield f"void* {places[name]} = queue.{making};"
-    yield f"void* fault = {'queue.holding(0)' if has_checks else 'nullptr'};"
+    yield f"void* fault = {'queue.holding(Report{})' if has_checks else 'nullptr'};"
     yield from _steps(module.steps, places, names)
     yield "return queue.finish(fault);"
 

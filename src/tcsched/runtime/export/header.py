@@ -21,6 +21,7 @@ _MEANINGS = {
     Status.NO_MEMORY: "a temporary could not be allocated; the outputs are undefined",
     Status.WRONG_PROCESSOR: "this processor lacks an instruction; nothing ran",
     Status.CUDA_ERROR: "a CUDA call failed, and cudaGetLastError() says why",
+    Status.OVERFLOW: "a result does not fit in its type; the outputs are undefined",
 }
 
 
@@ -37,9 +38,8 @@ def header_file(interface: Interface, hardware: Target | Gpu) -> str:
         "#include <stdbool.h>",
         "#include <stdint.h>",
         "",
-        "#ifndef TCSCHED_OK",
-        *[f"#define TCSCHED_{x.name:15} {x.value} /* {_MEANINGS[x]} */" for x in Status],
-        "#endif",
+        *_statuses([x for x in Status if x < Status.OVERFLOW]),
+        *_statuses([Status.OVERFLOW]),  # apart, as this header may follow one that lacks it
         "",
         "#ifdef __cplusplus",
         'extern "C" {',
@@ -58,6 +58,11 @@ def header_file(interface: Interface, hardware: Target | Gpu) -> str:
         "#endif",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _statuses(group: list[Status]) -> list[str]:
+    lines = [f"#define TCSCHED_{x.name:15} {x.value} /* {_MEANINGS[x]} */" for x in group]
+    return [f"#ifndef TCSCHED_{group[0].name}", *lines, "#endif"]
 
 
 def c_type(dtype: DType) -> str:

@@ -25,10 +25,7 @@ SAMPLES = (1, 3, 64, 257, 100_003)
 
 
 class Status(IntEnum):
-    """Programs are compiled with these numbers, so they never change.
-
-    A later one needs an #ifndef of its own in the header, which may follow an older header.
-    """
+    """Programs are compiled with these numbers, so they never change."""
 
     OK = 0
     BAD_SIZE = 1
@@ -37,6 +34,7 @@ class Status(IntEnum):
     NO_MEMORY = 4
     WRONG_PROCESSOR = 5
     CUDA_ERROR = 6
+    OVERFLOW = 7
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,12 @@ __global__ void put(T* place, T value) {
   *place = value;
 }
 
+// What the kernels say of the first check that fails. A negative number is an overflow.
+struct Report {
+  int check, unused;
+  long long value;
+};
+
 // One call's work on a stream. After a failure it queues nothing more.
 template <int BLOCKS>
 class Queue {
@@ -51,24 +57,24 @@ class Queue {
     if (is_sound()) error_ = cudaLaunchKernel(kernel, grid, block, arguments, shared, stream_);
   }
 
-  // Waits for the kernels and reads their fault word, unless a graph is capturing them.
-  bool has_failed(const void* fault) {
+  // Waits for the kernels and reads their report's check, unless a graph is capturing them.
+  int failed_check(const void* fault) {
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     int word = 0;
     if (is_sound()) error_ = cudaStreamIsCapturing(stream_, &capture);
-    if (!is_sound() || capture != cudaStreamCaptureStatusNone) return false;
+    if (!is_sound() || capture != cudaStreamCaptureStatusNone) return 0;
     error_ = cudaMemcpyAsync(&word, fault, sizeof word, cudaMemcpyDeviceToHost, stream_);
     if (is_sound()) error_ = cudaStreamSynchronize(stream_);
-    return word != 0;
+    return word;
   }
 
   int finish(const void* fault) {
-    const bool failed = fault && has_failed(fault);
+    const int check = fault ? failed_check(fault) : 0;
     while (count_) {
       const cudaError_t error = cudaFreeAsync(blocks_[--count_], stream_);
       if (is_sound()) error_ = error;
     }
-    if (is_sound()) return failed ? TCSCHED_BAD_SUBSCRIPT : TCSCHED_OK;
+    if (is_sound()) return !check ? TCSCHED_OK : check < 0 ? TCSCHED_OVERFLOW : TCSCHED_BAD_SUBSCRIPT;
     return error_ == cudaErrorMemoryAllocation ? TCSCHED_NO_MEMORY : TCSCHED_CUDA_ERROR;
   }
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import Machine
@@ -122,7 +123,7 @@ class Timer:
                 plain = plain_results(
                     self._task.nest._program, self._rig.inputs, self._task.sizes, most
                 )
-        except (IndexError, MemoryError):
+        except (*BAD_DATA, MemoryError):
             return ""  # those loops compute and keep temporaries that the default skips
         if plain is None or not (fault := self._truth.fault(plain)):
             return ""
@@ -208,9 +209,9 @@ def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Trut
         try:
             results = [np.array(result) for result in rig.results(kernel, starts)]
             return rig, kernel, Truth(program, results)
-        except IndexError as error:
+        except BAD_DATA as error:
             fault = error
-    raise ArgumentError(f"{fault}; to tune this program, pass arrays with valid subscripts")
+    raise ArgumentError(f"{fault}; to tune this program, pass arrays that it accepts")
 
 
 def main() -> None:
