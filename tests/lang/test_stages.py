@@ -50,8 +50,9 @@ def test_slabs_fill_what_lies_below_the_start():
     ]
 
 
-def test_an_empty_statement_keeps_only_its_initializer():
-    assert names(program("def f(float(M,N) X) -> Y { Y(i) +=! X(i, k) }", (3, 0))) == ["Y#init"]
+def test_an_empty_statement_keeps_its_stage():
+    empty = program("def f(float(M,N) X) -> Y { Y(i) +=! X(i, k) }", (3, 0))
+    assert names(empty) == ["Y#init", "Y"]
 
 
 def test_strides_reach_the_buffers():

@@ -108,8 +108,7 @@ class StageWriter:
     def _add(self, stage: Stage, *, reset: bool = False) -> None:
         if reset:
             self.stages.append(initializer(stage))
-        if all(axis.start != axis.stop for axis in stage.axes):
-            self.stages.append(stage)
+        self.stages.append(stage)  # even if it is empty, since a schedule names its loops
 
     def _pad(self, stage: str, target: Buffer, covered: Ranges, value: Const) -> None:
         """Fills what lies outside the covered box with disjoint slabs."""
@@ -118,7 +117,7 @@ class StageWriter:
         for name, (start, stop) in covered.items():
             for outside in ((0, start), (stop, slab[name][1])):
                 ranges = slab | {name: outside}
-                if all(arith.less(a, b) != arith.FALSE for a, b in ranges.values()):
+                if arith.less(*outside) != arith.FALSE:
                     builder = Builder(self.sizes, f"{stage}#pad{count}")
                     indices = [builder.var(index) for index in ranges]
                     self.stages.append(self._stage(builder, target, ranges, indices, value))

@@ -287,7 +287,8 @@ class Expansion:
 def _parted(body: Stmt) -> tuple[list[Stmt], Stmt]:
     """The hints at the start of a loop's body that read nothing, and the rest of it."""
     stmts = list(body.stmts) if isinstance(body, Block) else [body]
-    count = next((n for n, stmt in enumerate(stmts) if next(accesses(stmt), None)), len(stmts))
+    reading = (n for n, stmt in enumerate(stmts) if next(accesses(stmt), None) is not None)
+    count = next(reading, len(stmts))
     return stmts[:count], sequence(stmts[count:])
 
 

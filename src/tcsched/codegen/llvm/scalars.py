@@ -147,5 +147,7 @@ def _opaque(vector: Value, target: Target) -> Value:
     whole = range(_LEAST_BYTES * 8 // vector.type.bits)
     padded = writer.shuffle(vector, None, [lane % lanes for lane in whole])
     register = "x" if target.is_x86 else "w"
-    hidden = writer.pure(padded.type, f'call {padded.type} asm "", "={register},0"({padded})', padded)
+    hidden = writer.pure(
+        padded.type, f'call {padded.type} asm "", "={register},0"({padded})', padded
+    )
     return writer.shuffle(hidden, None, range(lanes))

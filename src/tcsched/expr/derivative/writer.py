@@ -86,8 +86,7 @@ class Writer:
         )
         if reducer is not None and count == 1:
             self.stages.append(initializer(stage))
-        if all(axis.extent != arith.ZERO for axis in axes):
-            self.stages.append(stage)
+        self.stages.append(stage)
 
     def fill(self, target: Buffer, value: float) -> None:
         axes = whole(target)

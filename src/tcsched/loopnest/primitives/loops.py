@@ -56,7 +56,9 @@ def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:
             windows=_moved(old, index),
         )
         made = [Loop(outer, count, (piece,), "serial" if old.kind == "vector" else old.kind)]
-        if not masked and (rest := arith.mod(old.extent, factor)) != arith.ZERO:
+        rest = arith.mod(old.extent, factor)
+        # An empty loop keeps its tail, so that a schedule that names one serves an empty batch.
+        if not masked and (rest != arith.ZERO or old.extent == arith.ZERO):
             index = arith.add(arith.mul(count, factor), tail)
             body, windows = rebind(old.body, {old.var: index}), _moved(old, index)
             made.append(replace(piece, var=tail, extent=rest, body=body, windows=windows))
@@ -224,7 +226,9 @@ def fuse(tree: Tree, *loops: str) -> Tree:
         values: dict[Var, Expr] = {}
         rest: Expr = var
         for loop in reversed(parts[1:]):
-            values[loop.var], rest = arith.mod(rest, loop.extent), arith.div(rest, loop.extent)
+            # Nothing runs if an extent is 0, but later steps must still see what the loop moves.
+            extent = 2 if loop.extent == arith.ZERO else loop.extent
+            values[loop.var], rest = arith.mod(rest, extent), arith.div(rest, extent)
         values[parts[0].var] = rest
         made = Loop(
             var,
