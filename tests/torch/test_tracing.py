@@ -87,12 +87,6 @@ def test_outputs_under_vmap():
     torch.testing.assert_close(found(batch), batch**3)
 
 
-def test_batched_gradients_are_refused_by_name():
-    x = X.clone().requires_grad_()
-    with pytest.raises(tc.ArgumentError, match="is_grads_batched"):
-        torch.autograd.grad(cube(x), x, torch.eye(3, dtype=x.dtype), is_grads_batched=True)
-
-
 def test_a_list_of_doubles_is_not_rounded_in_a_graph():
     function = compiled(lambda x: OP(x, [0.1] * 3, target="reference"), fullgraph=True)
     assert torch.equal(function(X), X * X * 0.1)

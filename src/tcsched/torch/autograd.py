@@ -7,6 +7,7 @@ import copy
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.runtime.call import as_tuple
 from tcsched.torch.gradients import Settings, converted, run_derived, run_hand_written, zeros
+from tcsched.torch.seeds import pulled_back
 
 NO_FORWARD_MODE = "an Op has no forward-mode derivative; use torch.autograd.grad"
 
@@ -115,15 +117,7 @@ def _snapshot(value: Any) -> Any:
 
 def _gradients(ctx: Any, seeds: Values) -> tuple[Any, ...]:
     saved = ctx.constants | dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
-    try:
-        return None, *ctx.formula(saved, seeds)
-    except ArgumentError:
-        given = [seed for seed in seeds if seed is not None]
-        if not any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
-            raise
-    raise ArgumentError(
-        "an Op does not support is_grads_batched=True or vectorize=True; use torch.func.jacrev"
-    )
+    return None, *pulled_back(partial(ctx.formula, saved), seeds)
 
 
 def untraced(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:

@@ -1,7 +1,11 @@
 """Calls as custom operators, for torch.compile and torch.export.
 
-Two operators serve every `Op`. A string in the graph describes the call in full, so PyTorch's
+The same operators serve every `Op`. A string in the graph describes the call in full, so PyTorch's
 caches tell calls apart by their meaning, and a saved graph runs in another process.
+
+A CUDA graph replays launches and runs no Python, so it would miss a new value on the host and a
+failed check. `forward` and `backward` are therefore tagged to stay outside it. A call that only
+queues work on a GPU uses their twins `queue_forward` and `queue_backward`, which have no such tag.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import ast
 import json
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -19,17 +23,23 @@ from torch import Tensor
 
 from tcsched.backward import floats, passes_of
 from tcsched.errors import ArgumentError
+from tcsched.expr.nodes import Checked, memo
+from tcsched.expr.stage import Program
+from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import Origin, Schedule, Step
 from tcsched.op import Op, define
 from tcsched.presets import Options
 from tcsched.runtime.call import as_tuple
 from tcsched.torch import autograd
 from tcsched.torch.gradients import Settings, converted, run_hand_written, torch_type, zeros
-from tcsched.torch.shapes import result_layouts
+from tcsched.torch.seeds import Gradients, dense, pulled_back
+from tcsched.torch.shapes import general_program, result_layouts
 from tcsched.training import is_traced, reordered
 
 _VERSION = 1  # of the key, which saved graphs hold
 _TENSOR, _NUMBER = "tensor", "number"
+
+Operator = Callable[..., list[Tensor]]
 
 
 def call(op: Op, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tensor]:
@@ -56,8 +66,10 @@ def call(op: Op, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tens
         positions = list(range(len(inputs) + len(op._definition.results)))
         reorder = reordered(reorder, positions, len(inputs), op._backward.arity)
     keywords = [(k, _frozen(reorder if k == "reorder_function" else v)) for k, v in choices.items()]
-    key = repr((_VERSION, op._key, tuple(kinds), tuple(keywords)))
-    results: list[Tensor] = _forward(key, tensors)
+    # A list, since Inductor's cache ignores tags, and may hold untagged code for the tuple.
+    key = repr([_VERSION, op._key, tuple(kinds), tuple(keywords)])
+    run = torch.ops.tcsched.gpu_forward if all(x.is_cuda for x in tensors) else _forward
+    results: list[Tensor] = run(key, tensors)
     return results
 
 
@@ -139,8 +151,7 @@ class _Call:
 _call = lru_cache(maxsize=1024)(_Call)
 
 
-@torch.library.custom_op("tcsched::forward", mutates_args=())
-def _forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
+def _run_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
     if is_forward_mode():  # a tangent cannot be seen from here, and PyTorch would drop it
         raise ArgumentError(autograd.NO_FORWARD_MODE)
     found = _call(key)
@@ -149,8 +160,7 @@ def _forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
         return list(as_tuple(found.op(*inputs, **found.choices)))
 
 
-@_forward.register_fake
-def _(key: str, tensors: list[Tensor]) -> list[Tensor]:
+def _fake_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
     found = _call(key)
     layouts = result_layouts(found.op, found.spread([tuple(x.shape) for x in tensors]))
     beside = _placed(tensors)
@@ -176,16 +186,16 @@ def _derived(
     return list(autograd.call_derived(derived, values, sizes, found.settings))
 
 
-@torch.library.custom_op("tcsched::backward", mutates_args=())
-def _backward(
+def _run_backward(
     key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]
 ) -> list[Tensor]:
     with torch.no_grad():
-        return _derived(key, wanted, known, extents)
+        return _derived(key, wanted, [x if x is None else dense(x) for x in known], extents)
 
 
-@_backward.register_fake
-def _(key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]) -> list[Tensor]:
+def _fake_backward(
+    key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]
+) -> list[Tensor]:
     found, beside = _call(key), _placed(known)
     shapes, parameters = found.shapes(extents), found.op._definition.parameters
     return [beside.new_empty(shapes[n], dtype=torch_type(parameters[n].dtype)) for n in wanted]
@@ -212,19 +222,22 @@ def _setup(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> 
     ctx.save_for_backward(*[offered[position] for position in ctx.positions])
 
 
-def _gradients(ctx: Any, seeds: list[Tensor]) -> tuple[None, list[Tensor | None]]:
+def _gradients(derived: Operator, ctx: Any, seeds: Gradients) -> tuple[None, list[Tensor | None]]:
+    return None, list(pulled_back(partial(_formula, derived, ctx), seeds))
+
+
+def _formula(run: Operator, ctx: Any, seeds: Gradients) -> Gradients:
     found = _call(ctx.key)
     op, count = found.op, len(found.kinds)
     saved = dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
     if op._backward is None:
         known = [*[saved.get(position) for position in range(count + len(seeds))], *seeds]
-        run: Callable[..., list[Tensor]] = _backward
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in known):
             if is_traced(torch, known):
                 raise ArgumentError("create_graph=True through an Op cannot be traced")
             run = _derived  # which autograd records, as it does not the custom operator
         results = dict(zip(ctx.wanted, run(ctx.key, ctx.wanted, known, ctx.extents), strict=True))
-        return None, [results.get(position) for position in found.positions]
+        return [results.get(position) for position in found.positions]
     backward, shapes = found.passes.hand_written, found.shapes(ctx.extents)
     offered = [*[saved.get(position, found.kinds[position]) for position in range(count)], *seeds]
     every = run_hand_written(
@@ -234,7 +247,41 @@ def _gradients(ctx: Any, seeds: list[Tensor]) -> tuple[None, list[Tensor | None]
         {position: shapes[position] for position in ctx.wanted},
         lambda values: call(backward, values, found.settings.keywords()),
     )
-    return None, [every[position] for position in found.positions]
+    return [every[position] for position in found.positions]
 
 
-_forward.register_autograd(_gradients, setup_context=_setup)
+def _register(prefix: str, tags: list[torch.Tag]) -> Operator:
+    """Defines a forward operator and its backward one, and returns the first."""
+    define = partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    forward = define(f"tcsched::{prefix}forward")(_run_forward)
+    backward = define(f"tcsched::{prefix}backward")(_run_backward)
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
+    forward.register_autograd(partial(_gradients, backward), setup_context=_setup)
+    return forward
+
+
+_forward = _register("", [torch.Tag.cudagraph_unsafe])
+_queue_forward = _register("queue_", [])
+
+
+def _gpu_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
+    """Chooses between the twins. Dynamo could not, since that takes the compiler."""
+    found = _call(key)
+    program = general_program(found.op, found.spread([tuple(x.shape) for x in tensors]))
+    only_queues = all(x.is_cuda for x in tensors) and not _has_checks(program)
+    return (_queue_forward if only_queues else _forward)(key, tensors)
+
+
+@memo
+def _has_checks(program: Program) -> bool:
+    return any(isinstance(item, Checked) for item in walk(program))
+
+
+# PyTorch expands such an operator as it traces, before Inductor looks at tags.
+torch.library.define(
+    "tcsched::gpu_forward",
+    "(str key, Tensor[] tensors) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+torch.library.impl("tcsched::gpu_forward", "CompositeImplicitAutograd", _gpu_forward)

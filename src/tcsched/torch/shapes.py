@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tcsched.expr.nodes import Affine, Binary, Const, Expr, Var
+from tcsched.expr.stage import Program
 from tcsched.expr.types import DType
 from tcsched.op import Op
 
@@ -22,15 +23,23 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def result_layouts(op: Op, described: Sequence[Any]) -> list[tuple[list[Any], DType]]:
-    """The shape and type of each result. `described` has each input's shape, or a size's value."""
+def general_program(op: Op, described: Sequence[Any]) -> Program:
+    """The program with a variable for each size that can have one, checked at example sizes.
+
+    `described` has each input's shape, or a size's value.
+    """
     definition = op._definition
     pairs = list(zip(definition.parameters, described, strict=True))
     values = {parameter.name: value for parameter, value in pairs if parameter.is_size}
+    examples = [() if p.is_size else tuple(map(_example, shape)) for p, shape in pairs]
+    return definition.instantiate(examples, values=values, dynamic=definition.size_names)
+
+
+def result_layouts(op: Op, described: Sequence[Any]) -> list[tuple[list[Any], DType]]:
+    """The shape and type of each result."""
+    general = general_program(op, described)
+    pairs = zip(op._definition.parameters, described, strict=True)
     shapes = [() if parameter.is_size else shape for parameter, shape in pairs]
-    examples = [tuple(map(_example, shape)) for shape in shapes]
-    # This checks the example, and tells which name each extent has.
-    general = definition.instantiate(examples, values=values, dynamic=definition.size_names)
     extents: dict[Expr, list[Any]] = {}
     for buffer, shape in zip(general.inputs, shapes, strict=True):
         for size, extent in zip(buffer.shape, shape, strict=True):
