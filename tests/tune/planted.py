@@ -21,14 +21,14 @@ class Planted(Cpu):
     folder: Path
     faults: tuple[str, ...] = ()
     slow_default: bool = False
-    patience, default_fault = 0.5, None
+    patience = 0.5
 
     def compile(self, nest, hardware, *, strict):
         (self.folder / f"pid {os.getpid()}").touch()
         with self.logged("compile"):
             code = super().compile(nest, hardware, strict=strict)
         if not strict:
-            return code, self.default_fault or self._earlier_fault(nest)
+            return code, self._earlier_fault(nest)
         for fault in self.faults:
             try:
                 with open(self.folder / f"planted {fault}", "x") as file:
@@ -73,6 +73,18 @@ class Planted(Cpu):
     def rig(self, program, inputs, sizes):
         (self.folder / f"pid {os.getpid()}").touch()
         return PlantedRig(self, program, inputs, sizes)
+
+
+@dataclass(frozen=True)
+class Miscompiling(Planted):
+    """Schedules that print as one of `wrong` are fast and wrong, or with `invert` all others."""
+
+    wrong: tuple[str, ...] = ()
+    invert: bool = False
+
+    def compile(self, nest, hardware, *, strict):
+        is_wrong = (str(nest.schedule) in self.wrong) != self.invert
+        return Cpu().compile(nest, hardware, strict=strict), "write half" if is_wrong else None
 
 
 def _lives(pid):

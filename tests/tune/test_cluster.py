@@ -30,7 +30,8 @@ class Dask:
 
     def start(self, command, *arguments, **variables):
         file = ["--scheduler-file", self.folder / "scheduler.json"]
-        variables |= {"PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": str(self.folder)}
+        paths = str(Path(__file__).parents[2]), str(Path(tc.__file__).parents[1])
+        variables |= {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": str(self.folder)}
         process = subprocess.Popen(
             [sys.executable, "-m", "dask", command, *LOOPBACK, *file, *arguments],
             env=os.environ | variables,

@@ -26,7 +26,7 @@ def sql(path, statement):
 
 def test_a_plain_call_in_another_process_uses_the_default_database(tmp_path, monkeypatch):
     monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
-    best = store(True, product(40, 50, 60), {"C.block.m": 8, "C.cut": 32})
+    best = store(True, product(40, 50, 60), {"C.unroll": 4, "C.cut": 32})
     code = (
         f"import tcsched as tc; print(tc.define({MATMUL!r}).compile((40, 50), (50, 60)).schedule)"
     )
@@ -73,7 +73,7 @@ def test_a_family_is_a_program_at_any_size():
 
 def test_an_entry_serves_only_its_own_hardware(tmp_path):
     nest, cache = product(40, 50, 60), tmp_path / "db"
-    best = store(cache, nest, {"C.block.m": 8})
+    best = store(cache, nest, {"C.unroll": 4})
     assert best_nest(nest, host(), cache).schedule == best
     assert best_nest(nest, replace(host(), threads=host().threads + 1), cache) is None
     assert best_nest(nest, host(), tmp_path / "missing") is None
@@ -82,9 +82,9 @@ def test_an_entry_serves_only_its_own_hardware(tmp_path):
 
 def test_merging_keeps_the_faster_schedule_and_all_trials(tmp_path):
     ours, theirs, small, large = tmp_path / "a", tmp_path / "b", (40, 50, 60), (80, 50, 60)
-    store(ours, product(*small), {"C.block.m": 8}, 0.8)
+    store(ours, product(*small), {"C.unroll": 4}, 0.8)
     faster = store(theirs, product(*small), {"C.cut": 32}, 0.5)
-    kept = store(ours, product(*large), {"C.block.m": 8}, 0.25)
+    kept = store(ours, product(*large), {"C.unroll": 4}, 0.25)
     store(theirs, product(*large), {"C.cut": 32}, 0.9)
     database = tc.Database(ours)
     database.merge(theirs, tc.Database(theirs), ours)
@@ -96,7 +96,7 @@ def test_merging_keeps_the_faster_schedule_and_all_trials(tmp_path):
 
 
 def test_an_export_merges_back_and_overwrites_nothing(tmp_path):
-    store(tmp_path / "a", product(40, 50, 60), {"C.block.m": 8})
+    store(tmp_path / "a", product(40, 50, 60), {"C.unroll": 4})
     first, second = tc.Database(tmp_path / "a"), tc.Database(tmp_path / "b")
     first.export(path := tmp_path / "all.json")
     second.merge(path)
@@ -109,7 +109,7 @@ def test_an_export_merges_back_and_overwrites_nothing(tmp_path):
 
 
 def test_an_export_is_not_taken_for_a_database(tmp_path):
-    store(tmp_path / "a", nest := product(40, 50, 60), {"C.block.m": 8})
+    store(tmp_path / "a", nest := product(40, 50, 60), {"C.unroll": 4})
     tc.Database(tmp_path / "a").export(path := tmp_path / "all.json")
     for use in (tc.Database, lambda path: tc.build(nest, cache=path)):
         with pytest.raises(tc.ArgumentError, match=r"is JSON, not a tuning database.*merge"):
@@ -119,7 +119,7 @@ def test_an_export_is_not_taken_for_a_database(tmp_path):
 
 
 def test_a_copy_of_the_default_database_opens_by_its_name(tmp_path):
-    stored = store(tmp_path / "a", product(40, 50, 60), {"C.block.m": 8})
+    stored = store(tmp_path / "a", product(40, 50, 60), {"C.unroll": 4})
     path = (tmp_path / "a.cuda").rename(tmp_path / "tuning.sqlite")
     assert [entry.schedule for entry in tc.Database(path).entries()] == [stored]
 
@@ -196,7 +196,7 @@ def test_a_stored_schedule_that_is_refused_is_a_miss(tmp_path):
 def test_a_row_that_cannot_be_read_hides_no_other_and_is_kept(change, tmp_path):
     path, nest, (a, b) = tmp_path / "db.cuda", product(40, 50, 60), random((40, 50), (50, 60))
     store(path, nest, {})
-    other = store(path, product(44, 52, 64), {"C.block.m": 8})
+    other = store(path, product(44, 52, 64), {"C.unroll": 4})
     sql(path, f"UPDATE problems SET {change} WHERE id = 1")
     before, rescued = path.read_bytes(), tc.Database(tmp_path / "new")
     assert best_nest(product(44, 52, 64), host(), path).schedule == other
@@ -206,7 +206,7 @@ def test_a_row_that_cannot_be_read_hides_no_other_and_is_kept(change, tmp_path):
         rescued.merge(path)
     assert [entry.schedule for entry in rescued.entries()] == [other]
     with pytest.raises(tc.ArgumentError, match="left as it is"):
-        store(path, nest, {"C.block.m": 8}, 0.1)
+        store(path, nest, {"C.unroll": 4}, 0.1)
     assert path.read_bytes() == before
 
 
@@ -230,7 +230,7 @@ def test_merge_reads_the_file_that_cache_would(tmp_path):
 
 
 def test_an_export_is_read_under_any_name(tmp_path):
-    best = store(tmp_path / "a", product(40, 50, 60), {"C.block.m": 8})
+    best = store(tmp_path / "a", product(40, 50, 60), {"C.unroll": 4})
     tc.Database(tmp_path / "a").export(path := tmp_path / "ALL.JSON")
     with pytest.raises(tc.ArgumentError, match="is JSON, not a tuning database"):
         tc.Database(path)

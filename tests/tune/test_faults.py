@@ -40,7 +40,7 @@ def trials(numbers):
 
 def filled(path, size=40):
     """A database of many pages."""
-    store(path, nest := product(size, 50, 60), {"C.block.m": 8})
+    store(path, nest := product(size, 50, 60), {"C.unroll": 4})
     with opened(path, write=True) as file:
         file.add(problem(nest), trials(range(100)))
     return tc.Database(path)
@@ -179,7 +179,7 @@ def test_a_fork_carries_no_connection_of_another_thread(tmp_path):
 
 
 def test_a_read_only_database_serves_calls(tmp_path, monkeypatch):
-    stored = store(tmp_path / "db", nest := product(40, 50, 60), {"C.block.m": 8})
+    stored = store(tmp_path / "db", nest := product(40, 50, 60), {"C.unroll": 4})
 
     def read_only(path, connect=sqlite3.connect, **options):
         """As SQLite opens a file that it may not write. Modes do not stop root."""

@@ -253,7 +253,7 @@ def test_a_budget_too_short_to_measure_gives_what_is_known(tmp_path):
     nest, cache = product(40, 50, 60), tmp_path / "db"
     assert tc.autotune(nest, budget=1e-6, cache=cache, progress=False) == tc.build(nest).schedule
     assert tc.Database(cache).entries() == []
-    known = store(cache, nest, {"C.block.m": 8})
+    known = store(cache, nest, {"C.unroll": 4})
     assert tc.autotune(nest, budget=1e-6, cache=cache, progress=False) == known
 
 
@@ -355,7 +355,7 @@ def test_ctrl_c_in_the_forward_pass_ends_the_backward_one(monkeypatch, capsys):
 @pytest.mark.parametrize(("ratio", "is_kept"), [(0.99, True), (1.1, False)])
 def test_a_stored_schedule_goes_only_if_it_loses_the_race(ratio, is_kept, tmp_path, monkeypatch):
     nest, cache = product(40, 50, 60), tmp_path / "db"
-    stored, default = store(cache, nest, {"C.block.m": 8}), tc.build(nest, cache=False).schedule
+    stored, default = store(cache, nest, {"C.unroll": 4}), tc.build(nest, cache=False).schedule
     timed = Result("default", default, timing=Timing(1.0, 1.0, checked=True))
     monkeypatch.setattr(LocalBench, "baseline", lambda *_: timed)
     monkeypatch.setattr(LocalBench, "measure", lambda *_: [])
@@ -363,13 +363,6 @@ def test_a_stored_schedule_goes_only_if_it_loses_the_race(ratio, is_kept, tmp_pa
     best = tc.autotune(nest, **QUICK | {"cache": cache})
     assert [x.schedule for x in tc.Database(cache).entries()] == [best]
     assert best == (stored if is_kept else default)
-
-
-def test_a_default_schedule_with_wrong_results_is_reported(tmp_path, monkeypatch):
-    object.__setattr__(plant(monkeypatch, tmp_path), "default_fault", "write half")
-    monkeypatch.setattr("tcsched.tune.run.Run._measure", lambda *_: None)
-    with pytest.warns(RuntimeWarning, match="default schedule gave a wrong result for 'C', going"):
-        tc.autotune(product(8, 8, 8), threads=1, **QUICK)
 
 
 def test_a_bad_read_that_only_the_unscheduled_loops_make_does_not_stop_tuning():
@@ -416,7 +409,7 @@ def test_hazard_13_a_users_long_sum_cannot_win(tmp_path, monkeypatch, caplog):
 def test_a_compiler_lost_in_the_race_does_not_cost_the_stored_schedule(tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, slow_default=True)
     nest, cache, ask, lost = product(40, 50, 60), tmp_path / "db", Worker.ask, []
-    stored = store(cache, nest, {"C.block.m": 8})
+    stored = store(cache, nest, {"C.unroll": 4})
 
     def lose_once(worker, action, *arguments, deadline):
         if action == "compile" and arguments[0] == stored and not lost:

@@ -44,6 +44,8 @@ def tuned(nest, wanted, ratio=0.5, hardware=None):
     """What a run would have stored, had the point `wanted` won with that ratio."""
     key, steering = problem(nest, hardware), Steering(wanted)
     steps = Space()(nest, hardware or host(), steering).schedule
+    # What the default is depends on the host, and a test must not take it for a tuned schedule.
+    assert not wanted or steps != Space()(nest, hardware or host(), Steering({})).schedule
     schedule = steps._from(Origin(key.program, key.family, tuple(steering.changed.items())))
     trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial

@@ -6,7 +6,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from tcsched.codegen.signature import index_value
@@ -20,7 +20,7 @@ from tcsched.tune.measure.jobs import Bench, ClusterLost, Task
 from tcsched.tune.measure.local import LocalBench
 from tcsched.tune.points import Space
 from tcsched.tune.progress import Progress
-from tcsched.tune.run import Run
+from tcsched.tune.run import Restart, Run
 from tcsched.tune.settings import Settings
 from tcsched.tune.steering import Choices, Steering
 from tcsched.tune.stored import fitted
@@ -61,15 +61,18 @@ def launch(
         }
         run = Run(problem, settings, strategy_for(settings, work), progress, start)
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)
-        task = Task(nest, space, harness, sizes, kept)
-        bench: Bench
-        if settings.cluster is None:
-            bench = LocalBench(task, settings.threads)
-        else:
-            bench = ClusterBench(cluster, task, settings.threads)
+
+        def new_bench() -> Bench:
+            task = Task(nest, space, harness, sizes, kept, run.default)
+            if settings.cluster is None:
+                return LocalBench(task, settings.threads)
+            return ClusterBench(cluster, task, settings.threads)
+
         try:
-            with closing(bench):
-                run.search(bench, seeds)
+            while True:
+                with suppress(Restart), closing(new_bench()) as bench:
+                    run.search(bench, seeds)
+                    break
         except KeyboardInterrupt:
             interrupted = True
             progress.say("interrupted")

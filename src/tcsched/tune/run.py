@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from tcsched.errors import ArgumentError, warn_user
+from tcsched.errors import ArgumentError, BackendError, warn_user
 from tcsched.loopnest.schedule import Origin, Schedule
 from tcsched.tune.identity import Problem
 from tcsched.tune.location import database_path
-from tcsched.tune.measure.jobs import Bench, Result, Timing
+from tcsched.tune.measure.jobs import Bench, Result, Timing, Verdict
 from tcsched.tune.predict import predictions
 from tcsched.tune.progress import Progress
 from tcsched.tune.records import Best, Trial
@@ -28,6 +28,11 @@ _CLEAR_GAIN = 0.985  # a smaller gain over the default may be noise
 _UNRACED_GAIN = 0.95  # the same, for the best of many short timings
 _UNLUCKY = 1.05  # a candidate this close to the default may yet be faster
 _RECALLED, _PREDICTED = 3, 4  # the best stored trials, and guesses from other sizes, that seed it
+_OVERTIME = 30.0  # seconds that settling which schedule is right may take, whatever the budget
+
+
+class Restart(Exception):
+    """The run has learnt something of the default schedule, and goes on with a new bench."""
 
 
 def owes_to_load(schedule: Schedule, default: Schedule, timing: Timing) -> bool:
@@ -53,10 +58,19 @@ class Run:
         self._raced: dict[Schedule, Timing] = {}
         self._recalled: list[Choices] = []
         self._guesses: list[Choices] = []
-        self.stored: Best | None = None
+        self._wrong: set[Schedule] = set()
+        self._failed: set[str] = set()  # the defaults that failed in earlier runs
+        self.default = Verdict.UNKNOWN  # what the next bench is told
+        self._audit = Verdict.UNKNOWN  # what this bench says of its baseline
+        self._fault = ""  # the default's
+        self._stored: Best | None = None
         self._has_warned = self._is_checked = False
         if settings.cache is not None:
             self._open(settings.cache)
+
+    @property
+    def stored(self) -> Best | None:
+        return self._stored if self._stored and self._stored.schedule not in self._wrong else None
 
     def _open(self, path: Path) -> None:
         """A fault in a database that the user named is an error, before any time is spent."""
@@ -73,12 +87,14 @@ class Run:
     def _recall(self, path: Path) -> None:
         problem = self._problem
         with opened(path) as store:
-            trials, self.stored = store.trials(problem), store.best(problem)
+            trials, self._stored = store.trials(problem), store.best(problem)
             if not problem.variant:
                 guesses = predictions(store, problem.family, problem.hardware, problem.extents)
                 self._guesses = guesses[:_PREDICTED]
         self._strategy.recall(trials)
         self._recalled = [t.changed for t in trials[:_RECALLED] if t.ratio < 1]
+        self._failed = {t.steps for t in trials if not t.changed and t.ratio == math.inf}
+        self.default = Verdict.DISPUTED if self._failed else Verdict.UNKNOWN
         if trials:
             self._progress.say(f"resuming after {len(trials)} trials")
 
@@ -88,13 +104,12 @@ class Run:
         # The model's library takes a second to import, and a core is idle until there is a default.
         loading = threading.Thread(target=strategy.prepare, args=[size], daemon=True)
         loading.start()
-        if (default := bench.baseline(self._deadline)) is None:
+        if (default := self._baseline(bench)) is None:
             return
         if loading.is_alive():  # and so it took a core from that timing
             loading.join()
             default = bench.baseline(self._deadline) or default
-        if default.doubt:
-            warn_user(default.doubt, RuntimeWarning)
+            self._heed(default)
         self._observe(default)
         assert default.timing is not None
         racing = min(_RACE_SHARE * settings.budget, _MOST_RACE) if self._deadline < math.inf else 0
@@ -121,10 +136,55 @@ class Run:
             self._progress.end_generation()
         self._race(bench, 1.5 * racing)
 
+    def _baseline(self, bench: Bench) -> Result | None:
+        """The default schedule, or a right one in its place."""
+        is_urgent = self._wrong or (self._failed and time.monotonic() < self._deadline)
+        if (default := bench.baseline(self._overtime() if is_urgent else self._deadline)) is None:
+            return None
+        self._heed(default)
+        self._audit = default.audit
+        if default.audit is Verdict.UNKNOWN and default.steps in self._failed and self.stored:
+            return None  # an earlier run found it wrong, and this one cannot tell
+        if self._fault:
+            warn_user(
+                f"the default schedule {self._fault}, which is a fault in tcsched. From here on a "
+                "right schedule takes its place",
+                RuntimeWarning,
+            )
+        elif default.audit is Verdict.UNSTABLE:
+            warn_user(
+                "this program magnifies rounding errors, so only schedules that round as the "
+                "default does can win",
+                RuntimeWarning,
+            )
+        return default
+
+    def _overtime(self) -> float:
+        return max(self._deadline, time.monotonic() + _OVERTIME)
+
+    def _heed(self, result: Result) -> None:
+        """Bars a schedule with wrong results, and starts again if the default is in doubt."""
+        if not (result.timing and result.timing.is_wrong):
+            return
+        assert result.schedule is not None
+        if result.audit is Verdict.WRONG:
+            # All that was judged by it is void.
+            self._wrong, self._results = {result.schedule}, {}
+            self.default, self._fault = Verdict.WRONG, result.timing.fault
+            self._strategy.observe(result)
+            self._unsaved.append(result.trial())
+            raise Restart
+        self._wrong.add(result.schedule)
+        if self._audit is Verdict.UNKNOWN and self.default is Verdict.UNKNOWN:
+            self._progress.say("two schedules disagree, so the unscheduled loops must decide")
+            self.default = Verdict.DISPUTED
+            raise Restart
+
     def _measure(self, bench: Bench, batch: list[Choices], known: set[str], stop: float) -> bool:
         """Says whether there was time for any of them."""
         best, result = min(result.ratio for result in self._results.values()), None
         for result in bench.measure(batch, known, best, stop):
+            self._heed(result)
             self._observe(result)
         self._save()
         return result is not None
@@ -162,13 +222,18 @@ class Run:
         entrants = [self.stored.schedule] if self.stored else []
         entrants += map(self._schedule, fast[:count])
         if entrants := [each for each in dict.fromkeys(entrants) if each != default.schedule]:
-            timings = bench.race(entrants, seconds, self._deadline)
+            # The stored schedule may share the default's fault, so there must be time to check it.
+            deadline = self._overtime() if self._fault else self._deadline
+            timings = bench.race(entrants, seconds, deadline)
+            for schedule, timing in zip(entrants, timings, strict=False):
+                self._heed(Result(schedule=schedule, timing=timing))
             self._raced = dict(zip(entrants, timings, strict=False))
 
     def _schedule(self, result: Result) -> Schedule:
         assert result.schedule is not None
         problem = self._problem
-        if is_from_seed(result.changed) or problem.has_first_steps:
+        is_unscheduled = self._fault and not result.changed
+        if is_from_seed(result.changed) or problem.has_first_steps or is_unscheduled:
             return result.schedule
         return result.schedule._from(
             Origin(problem.program, problem.family, (*result.changed.items(),))
@@ -176,8 +241,16 @@ class Run:
 
     def conclude(self) -> Schedule | None:
         """Stores the best schedule that has been checked, and gives it. None if there is none."""
+        if not self._results and self._fault:
+            self._save()
+            raise BackendError(
+                f"the default schedule {self._fault}, which is a fault in tcsched, and "
+                "tuning found no right one; target='reference' runs the program without it"
+            )
         if not self._results:
             return self.stored.schedule if self.stored else None
+        if self._fault and self.stored and not self._raced and not self._failed:
+            self._wrong.add(self.stored.schedule)  # only the wrong default has vouched for it
         default, *rest = self._results.values()
         assert default.timing is not None
         timings: Iterable[tuple[Schedule, Timing]] = self._raced.items() or [
@@ -189,7 +262,7 @@ class Run:
         field += [
             Best(schedule, timing.seconds, timing.ratio)
             for schedule, timing in timings
-            if timing.checked and timing.ratio < needed
+            if timing.checked and timing.ratio < needed and schedule not in self._wrong
             if not owes_to_load(schedule, field[0].schedule, timing)
         ]
         if self.stored and not self._raced:
@@ -202,7 +275,7 @@ class Run:
         # The race's longer timings replace the first ones, which flatter the lucky.
         raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
         self._unsaved += [Trial(r.steps, r.changed, r.taken, timing.ratio) for r, timing in raced]
-        is_stored = self._record(best, [*self._raced, field[0].schedule])
+        is_stored = self._record(best, [*self._raced, *self._wrong, field[0].schedule])
         self._progress.conclude(best, is_stored=is_stored)
         return best.schedule
 

@@ -16,6 +16,8 @@ from tcsched.expr.traverse import walk
 from tcsched.runtime.arrays import row_major, stand_in
 
 _PERIOD = 1_000_003  # of a large array's values: a prime, so that no stride is in step with it
+# By a float's bytes, the bits that rounding may cost. A double keeps more than a float ever has.
+_LAST_BITS = {2: 1, 4: 6, 8: 22}
 
 
 def bind(program: Program, arrays: Any) -> tuple[dict[Var, int], dict[str, Array]]:
@@ -91,6 +93,31 @@ def attempts(
             yield list(arrays.values())
 
 
+def shaken(
+    program: Program, sizes: Mapping[Var, int], inputs: Sequence[Array], rng: np.random.Generator
+) -> list[Array]:
+    """Copies with the same strides, in which the last bits of the floats are changed at random."""
+    steering, found = subscript_limits(program, sizes), []
+    for buffer, array in zip(program.inputs, inputs, strict=True):
+        if buffer.dtype.is_float and buffer not in steering:
+            copy = _strided(array.shape, [x // array.itemsize for x in array.strides], buffer)[1]
+            bits = np.dtype(f"u{array.itemsize}")
+            flips = rng.integers(0, 1 << _LAST_BITS[array.itemsize], array.shape, bits)
+            copy.view(bits)[...] = array.view(bits) ^ flips
+            array = copy
+        found.append(array)
+    return found
+
+
+def _strided(shape: Sequence[int], strides: Sequence[int], buffer: Buffer) -> tuple[Array, Array]:
+    """A block of memory, and an array in it whose strides are so many elements."""
+    dtype = buffer.dtype
+    reach = [max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True)]
+    block = np.empty(sum(map(abs, reach)) + 1, dtype.numpy)
+    offset = -sum(min(distance, 0) for distance in reach) * dtype.size
+    return block, np.ndarray(shape, dtype.numpy, block, offset, [s * dtype.size for s in strides])
+
+
 def _made(
     buffer: Buffer,
     sizes: Mapping[Var, int],
@@ -101,10 +128,9 @@ def _made(
     """An array with the buffer's own strides."""
     shape, dtype = shape_of(buffer, sizes), buffer.dtype
     strides = [index_value(x, sizes) for x in buffer.strides or ()] or row_major(shape)
-    reach = [max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True)]
+    block, array = _strided(shape, strides, buffer)
     least, greatest = dtype.limits
     low, high = int(max(least, -100) if signed else 1), int(min(greatest, 100))
-    block = np.empty(sum(map(abs, reach)) + 1, dtype.numpy)
     values = rng.integers(low, high + 1, min(len(block), _PERIOD), np.int8).astype(dtype.numpy)
     if dtype.is_float:
         # With so few bits, sums of products are exact, and no order of them flips a comparison.
@@ -112,8 +138,6 @@ def _made(
         values /= 64
     for start in range(0, len(block), _PERIOD):
         block[start : start + _PERIOD] = values[: len(block) - start]
-    offset = -sum(min(distance, 0) for distance in reach) * dtype.size
-    array: Array = np.ndarray(shape, dtype.numpy, block, offset, [s * dtype.size for s in strides])
     if buffer.name in kept:
         array[...] = kept[buffer.name]
     return array

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tcsched.codegen.signature import Array
@@ -27,15 +28,30 @@ class ClusterLost(BackendError):
     """The scheduler, or the last worker, has gone."""
 
 
+class Verdict(Enum):
+    """What a comparison of a schedule's results has shown."""
+
+    UNKNOWN = auto()
+    RIGHT = auto()
+    DISPUTED = auto()  # they are not another schedule's, and either may be wrong
+    UNSTABLE = auto()  # they differ, but so much does the program magnify rounding errors
+    WRONG = auto()
+
+
 @dataclass(frozen=True)
 class Task:
-    """A tuning problem, as a worker needs it. `kept` has the inputs whose values matter."""
+    """A tuning problem, as a worker needs it. `kept` has the inputs whose values matter.
+
+    `default` is what the run knows of the default schedule. A disputed one is audited however large
+    the program is, and for a wrong one a right one stands in.
+    """
 
     nest: LoopNest
     space: Callable[[LoopNest, Hardware, Steering], LoopNest]
     harness: Harness
     sizes: Mapping[Var, int]
     kept: Mapping[str, Array]
+    default: Verdict = Verdict.UNKNOWN
 
     @property
     def tensor_bytes(self) -> int:
@@ -56,6 +72,7 @@ class Timing:
     checked: bool = False
     fault: str = ""
     cores: float = math.inf
+    is_wrong: bool = False  # whether the fault is in its results
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ class Result:
     code: Any = None  # what the harness compiled; it stays on the bench
     compiled: bool = False
     timing: Timing | None = None
-    doubt: str = ""  # why the default schedule's own results may be wrong
+    audit: Verdict = Verdict.UNKNOWN  # of a baseline, by the unscheduled loops
 
     @property
     def ratio(self) -> float:

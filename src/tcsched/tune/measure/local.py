@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from queue import LifoQueue
 from typing import Any
 
@@ -20,15 +20,17 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import host
 from tcsched.tune.identity import digest
 from tcsched.tune.measure.harness import CORES
-from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing
+from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.process import Late, Lost, Worker
 from tcsched.tune.measure.worker import Compiler, Timer
-from tcsched.tune.steering import Choices
+from tcsched.tune.steering import Choices, is_from_seed
 
 _MAX_COMPILERS, _KEPT = 32, 16
 _SLOW_COMPILE, _LEAST_COMPILE_SECONDS = 8, 4.0  # times the default's, and whatever that is
 _BACKSTOP = 120.0  # seconds past a job's own limit, for a process that was stopped by a signal
 _LARGE = 1 << 30  # bytes, of which a device may not hold several copies
+_AUDIT_SECONDS = 60.0  # the most of a budget that counts towards the size of an audit
+_STAND_INS = 12
 _GRACE = 0.25  # seconds for a timing to finish, which is less than a new worker costs
 
 
@@ -62,7 +64,8 @@ class LocalBench:
         self._shares_cores = CORES in stations
         self.width = max(min(compilers or _MAX_COMPILERS, host().threads), 1)
         self._default: Result | None = None
-        self._doubt: str | None = None
+        self._verdict: Verdict | None = None
+        self._known, self._fault = task.default, ""
         self._compile_limit, self._run_limit = math.inf, math.inf
         self._compile_pace, self._run_pace = 0.0, 0.0  # the default schedule's seconds
         self._best = 1.0
@@ -102,10 +105,19 @@ class LocalBench:
         try:
             with self._compilers.one() as compiler, self._timers.one() as timer:
                 action = "restart" if self._default else "baseline"
-                result = self._default = self._default or self._begin(compiler, deadline)
+                self._default = self._default or self._begin(compiler, deadline)
+                if self._verdict is None and self._known is Verdict.WRONG:
+                    self._default = self._stand_in(self._default, compiler, timer, deadline)
+                    self._verdict = self._default.audit
+                    timer.stop()  # it holds the wrong results
                 seconds = timer.ask(action, deadline=deadline)
-                if self._doubt is None:
-                    self._doubt = self._audit(timer, deadline)
+                self._run_pace, self._run_limit = seconds, 100 * seconds
+                timing = Timing(1.0, seconds, checked=True)
+                if self._verdict is None:
+                    self._verdict, self._fault = self._audit(timer, deadline)
+                if self._verdict is Verdict.WRONG:
+                    timing = Timing(fault=self._fault, is_wrong=True)
+                return replace(self._default, code=None, timing=timing, audit=self._verdict)
         except Late:
             return None
         except Lost as lost:
@@ -115,17 +127,37 @@ class LocalBench:
                 return self._baseline(deadline, attempts - 1)
             cause = f"{lost.kind}: {lost}".strip(": ")
             raise BackendError(f"the default schedule could not be timed: {cause}") from None
-        self._run_pace, self._run_limit = seconds, 100 * seconds
-        timing = Timing(1.0, seconds, checked=True)
-        timed: Result = replace(result, code=None, timing=timing, doubt=self._doubt or "")
-        return timed
 
-    def _audit(self, timer: Worker, deadline: float) -> str:
-        """It only advises, so a failure costs a new worker and at most half of the time left."""
+    def _audit(self, timer: Worker, deadline: float) -> tuple[Verdict, str]:
+        """A failure costs a new worker, and at most half of the time left."""
+        left = min(deadline - time.monotonic(), _AUDIT_SECONDS)
+        seconds = math.inf if self._known is Verdict.DISPUTED else left
         with suppress(Late, Lost):
             limit = self._by(_share(0.5, deadline), 0.0)
-            return str(timer.ask("audit", deadline - time.monotonic(), deadline=limit))
-        return ""
+            answer: tuple[Verdict, str] = timer.ask("audit", seconds, deadline=limit)
+            return answer
+        return Verdict.UNKNOWN, ""
+
+    def _stand_in(self, wrong: Result, compiler: Worker, timer: Worker, deadline: float) -> Result:
+        """The first near the default that gives right results, or else the loops as they are.
+
+        The order is fixed, so that all workers and all runs take their ratios to one schedule.
+        """
+        changes = [[{name: x} for x in known[1:]] for name, known in wrong.options.items()]
+        near = [x for row in zip_longest(*changes) for x in row if x and not is_from_seed(x)]
+        seen, cutoff = {wrong.steps}, _share(0.5, deadline)
+        for candidate in (*near[:_STAND_INS], Schedule()):
+            limit = deadline if isinstance(candidate, Schedule) else cutoff
+            with suppress(Late, Lost):
+                job = candidate, seen, self._compile_limit
+                result: Result = compiler.ask("compile", *job, deadline=limit)[0]
+                seen.add(result.steps)
+                if result.compiled:
+                    verdict = timer.ask("audit", math.inf, result.code, deadline=limit)[0]
+                    if verdict in (Verdict.RIGHT, Verdict.UNSTABLE):
+                        options = result.options or wrong.options
+                        return replace(result, audit=verdict, options=options)
+        raise Late
 
     def _begin(self, compiler: Worker, deadline: float) -> Result:
         for worker in (compiler, *self._timers.workers, *self._compilers.workers):

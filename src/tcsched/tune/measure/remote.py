@@ -11,7 +11,7 @@ from typing import Any
 from tcsched.errors import BackendError
 from tcsched.tune.identity import Hardware
 from tcsched.tune.measure.harness import Harness
-from tcsched.tune.measure.jobs import Result, Task
+from tcsched.tune.measure.jobs import Result, Task, Verdict
 from tcsched.tune.measure.local import LocalBench
 
 _IDLE_SECONDS = 600.0  # after which the run's client is taken to be gone
@@ -62,6 +62,8 @@ def perform(
         session.default = session.default or session.bench.baseline(deadline)
         if action == "baseline" or session.default is None:
             return session.default
+        if session.default.audit is Verdict.WRONG:  # another worker had no time to see it
+            return [session.default] if action == "measure" else []
         return list(getattr(session.bench, action)(*arguments, deadline))
     finally:
         session.expire_in(_IDLE_SECONDS if key in _sessions else None)

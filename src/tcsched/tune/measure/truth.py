@@ -1,7 +1,4 @@
-"""Checks a candidate's results, at full size, against those of the default schedule.
-
-Those in turn are checked against the unscheduled loops, where that is quick.
-"""
+"""Checks a candidate's results, at full size, against those of the default schedule."""
 
 from __future__ import annotations
 
@@ -11,14 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import index_value, shape_of
+from tcsched.codegen.sizes import shape_of
 from tcsched.expr.nodes import Expr, Load, Var
-from tcsched.expr.stage import Axis, Program
+from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.nest import LoopNest
-from tcsched.runtime.machine import host
-from tcsched.tune.chains import MAX_CHAIN
-from tcsched.tune.measure.harness import Cpu
 
 # By the least precise float in the program. A reordered sum stays well within these.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-11}
@@ -28,12 +21,12 @@ _BYTES_A_SECOND = 3e8
 
 class Truth:
     def __init__(self, program: Program, outputs: Sequence[Array]) -> None:
-        self._program, self._outputs = program, outputs
+        self._program, self.outputs = program, outputs
         # Reading a 16-bit input rounds nothing.
         values = [x for x in walk(program) if isinstance(x, Expr) and not isinstance(x, Load)]
         computed = {value.dtype.label for value in values}
         computed |= {stage.target.dtype.label for stage in program.stages}
-        self._tolerance = max([_TOLERANCES.get(label, 0.0) for label in computed], default=0.0)
+        self.tolerance = max([_TOLERANCES.get(label, 0.0) for label in computed], default=0.0)
         self.seconds = sum(array.nbytes for array in outputs) / _BYTES_A_SECOND  # for one check
         summaries = [_summary(array) for array in outputs]
         self.finite = sum(count for count, _ in summaries)
@@ -43,7 +36,7 @@ class Truth:
     def poison(self) -> list[Array]:
         """Outputs in which every element is wrong, so that one that is not written shows."""
         arrays, neutral = [], self._program.neutral
-        for buffer, right in zip(self._program.outputs, self._outputs, strict=True):
+        for buffer, right in zip(self._program.outputs, self.outputs, strict=True):
             if buffer.name in neutral:
                 arrays.append(np.full_like(right, neutral[buffer.name]))
             elif buffer.dtype.is_float:
@@ -55,18 +48,30 @@ class Truth:
 
     def fault(self, outputs: Sequence[Array]) -> str:
         for buffer, scale, right, got in zip(
-            self._program.outputs, self._scales, self._outputs, outputs, strict=True
+            self._program.outputs, self._scales, self.outputs, outputs, strict=True
         ):
             for a, b in zip(_chunks(got), _chunks(right), strict=True):
                 if np.array_equal(a, b):
                     continue
                 # Terms can cancel, so the error is also allowed in proportion to a typical element.
-                rtol, atol = self._tolerance, self._tolerance * scale
+                rtol, atol = self.tolerance, self.tolerance * scale
                 if not buffer.dtype.is_float or not np.allclose(
                     a.astype(float), b.astype(float), rtol, atol, equal_nan=True
                 ):
                     return f"gave a wrong result for {buffer.name!r}"
         return ""
+
+    def errors(self, outputs: Sequence[Array]) -> Array:
+        """For each output the greatest error, in the measure of `tolerance`, and at most 1."""
+        found = np.zeros(len(outputs))
+        for n, (right, got) in enumerate(zip(self.outputs, outputs, strict=True)):
+            for a, b in zip(_chunks(got), _chunks(right), strict=True):
+                differs = (a != b) & ((a == a) | (b == b))
+                a, b = a[differs].astype(float), b[differs].astype(float)
+                error = np.fmin(np.abs(a - b) / (np.abs(b) + self._scales[n]), 1)
+                # Large integers can differ and yet be one float.
+                found[n] = np.maximum(error, np.finfo(float).tiny).max(initial=found[n])
+        return found
 
 
 def blank_outputs(program: Program, sizes: Mapping[Var, int]) -> list[Array]:
@@ -74,23 +79,6 @@ def blank_outputs(program: Program, sizes: Mapping[Var, int]) -> list[Array]:
     return [
         np.full(shape_of(b, sizes), neutral.get(b.name, 0), b.dtype.numpy) for b in program.outputs
     ]
-
-
-def plain_results(
-    program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int], most: float
-) -> list[Array] | None:
-    """What the unscheduled loops give. None for over `most` points, or a long sum of floats."""
-
-    def count(axes: Sequence[Axis]) -> int:
-        return math.prod(max(index_value(axis.extent, sizes), 0) for axis in axes)
-
-    sums = [x for x in program.stages if x.target.dtype.is_float and x.reducer in ("+", "*")]
-    terms = max([count(x.axes if x.is_scatter else x.reduction_axes) for x in sums], default=0)
-    if terms > MAX_CHAIN or sum(count(stage.axes) for stage in program.stages) > most:
-        return None
-    harness, outputs = Cpu(), blank_outputs(program, sizes)
-    rig = harness.rig(program, inputs, sizes)
-    return rig.results(rig.load(harness.compile(LoopNest(program), host(), strict=False)), outputs)
 
 
 def _chunks(array: Array) -> Iterator[Array]:

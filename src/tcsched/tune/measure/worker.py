@@ -21,17 +21,19 @@ from typing import Any
 import numpy as np
 
 from tcsched.codegen.faults import BAD_DATA
+from tcsched.codegen.signature import Array
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import Machine
 from tcsched.tune.identity import Hardware, digest, steps_key
+from tcsched.tune.measure.audit import Audit
 from tcsched.tune.measure.chains import check_chains
 from tcsched.tune.measure.guards import be_expendable, follow, leave, time_limit, using
-from tcsched.tune.measure.harness import CORES, CpuRig, Rig
+from tcsched.tune.measure.harness import CORES, Rig
 from tcsched.tune.measure.inputs import attempts
-from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing
+from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.race import rounds, winners
-from tcsched.tune.measure.truth import Truth, blank_outputs, plain_results
+from tcsched.tune.measure.truth import Truth, blank_outputs
 from tcsched.tune.steering import Steering, is_from_seed
 from tcsched.tune.stored import remainder
 
@@ -43,7 +45,8 @@ _STEADY = 1.015  # rounds that agree this well need no more
 _DRIFT = 1.1  # the most that the machine slows down between two samples
 _LONG = 0.5  # seconds, past which a cold cache no longer matters
 _HUNG = 20  # times the default's time
-_AUDIT_RATE, _AUDIT_SECONDS = 2e6, 60.0  # points for each second of the budget, up to so many
+_AUDIT_RATE = 1e7  # points for each second of the budget
+_WITNESSES = 6  # the first candidates, whose results are checked even if they are slow
 
 
 def _limit_memory(task: Task, hardware: Hardware) -> None:
@@ -94,11 +97,12 @@ class Timer:
         self._task, self._station, self._patience = task, station, task.harness.patience
         _limit_memory(task, hardware)
         with using(station, alone=station != CORES):
-            self._rig, self._default, self._truth = _prepared(task, default, signed=True)
-            if not self._truth.is_finite:  # as from a logarithm, and NaN checks nothing
+            found = _prepared(task, default, signed=True)
+            if not found[2].is_finite:  # as from a logarithm, and NaN checks nothing
                 other = _prepared(task, default, signed=False)
-                if other[2].finite > self._truth.finite:
-                    self._rig, self._default, self._truth = other
+                found = other if other[2].finite > found[2].finite else found
+        self._rig, self._default, self._truth, self._audit = found
+        self._timed = 0
         self._recent: deque[float] = deque(maxlen=7)
         self.restart()
 
@@ -113,24 +117,20 @@ class Timer:
     def baseline(self) -> float:
         return statistics.median_low(self._recent)
 
-    def audit(self, seconds: float) -> str:
-        """Checks the default against the loops as written, if that takes little of `seconds`."""
-        if not isinstance(self._rig, CpuRig):
-            return ""  # a GPU's builtins round otherwise, which can flip a comparison
-        most = _AUDIT_RATE * min(seconds, _AUDIT_SECONDS)
+    def audit(self, seconds: float, code: Any = None) -> tuple[Verdict, str]:
+        """Judges the default, or `code`, by the loops as written, if they fit in `seconds`."""
+        if self._audit.points > _AUDIT_RATE * seconds:
+            return Verdict.UNKNOWN, ""
+        results = self._truth.outputs
+        if code is not None:
+            kernel = self._load(code)
+            with using(self._station, alone=self._station != CORES):
+                results = self._results(kernel)
         try:
             with using(CORES, alone=False):
-                plain = plain_results(
-                    self._task.nest._program, self._rig.inputs, self._task.sizes, most
-                )
+                return self._audit.verdict(results)
         except (*BAD_DATA, MemoryError):
-            return ""  # those loops compute and keep temporaries that the default skips
-        if plain is None or not (fault := self._truth.fault(plain)):
-            return ""
-        return (
-            f"the default schedule {fault}, going by the unscheduled loops. Either the program "
-            "magnifies rounding errors, or tcsched has a bug. Candidates must match the default"
-        )
+            return Verdict.UNKNOWN, ""  # those loops compute and keep what the default skips
 
     def time(self, code: Any, best: float, deadline: float) -> Timing:
         kernel = self._load(code)
@@ -149,12 +149,17 @@ class Timer:
                 pace = min(self._pace(_WINDOW), _DRIFT * self.baseline())
                 ratios.append(self._sample(kernel, _WINDOW) / pace)
                 ratio = statistics.median(ratios)
-            if ratio < best and (fault := self._fault(kernel)):
-                return Timing(fault=fault)
+            self._timed += 1
+            if (ratio < best or self._timed <= _WITNESSES) and (failure := self._failure(kernel)):
+                return failure
         return Timing(ratio, ratio * self.baseline(), checked=ratio < best)
 
     def race(self, codes: Sequence[Any], seconds: float, deadline: float) -> list[Timing]:
-        """The fastest that clearly beats the default, and gives right results, is `checked`."""
+        """The fastest that clearly beats the default, and gives right results, is `checked`.
+
+        The first is the stored schedule, which may be kept without a win, so it is never wrong
+        unnoticed.
+        """
         kernels = [*map(self._load, codes)]
         checking = self._truth.seconds + self.baseline()
 
@@ -174,10 +179,11 @@ class Timer:
             pace, cores = self.baseline(), busy / elapsed
             timings = [Timing(x.ratio, x.ratio * pace, cores=cores) for x in records]
             for n in winners(records):
-                fault = self._fault(kernels[n])
-                timings[n] = Timing(fault=fault) if fault else replace(timings[n], checked=True)
-                if not fault:
+                timings[n] = self._failure(kernels[n]) or replace(timings[n], checked=True)
+                if timings[n].checked:
                     break
+            if timings[0].ratio < 1 and not timings[0].checked:
+                timings[0] = self._failure(kernels[0]) or timings[0]
         return timings
 
     def _load(self, code: Any) -> Any:
@@ -192,15 +198,18 @@ class Timer:
         with time_limit(limit or self._patience + _HUNG * self.baseline()):
             return max(self._rig.sample(kernel, window), 1e-9)
 
-    def _fault(self, kernel: Any) -> str:
+    def _results(self, kernel: Any) -> list[Array]:
         starts = self._truth.poison()
         with time_limit(self._patience + _HUNG * self.baseline() + _HUNG * self._truth.seconds):
-            results = self._rig.results(kernel, starts)
-        return self._truth.fault(results)
+            return self._rig.results(kernel, starts)
+
+    def _failure(self, kernel: Any) -> Timing | None:
+        fault = self._truth.fault(self._results(kernel))
+        return Timing(fault=fault, is_wrong=True) if fault else None
 
 
-def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth]:
-    """The arrays, the default schedule's kernel, and its results."""
+def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth, Audit]:
+    """The arrays, the default schedule's kernel, its results, and their judge."""
     program = task.nest._program
     starts = blank_outputs(program, task.sizes)
     for inputs in attempts(program, task.sizes, task.kept, signed=signed):
@@ -208,7 +217,7 @@ def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Trut
         kernel = rig.load(default)
         try:
             results = [np.array(result) for result in rig.results(kernel, starts)]
-            return rig, kernel, Truth(program, results)
+            return rig, kernel, Truth(program, results), Audit(program, inputs, task.sizes)
         except BAD_DATA as error:
             fault = error
     raise ArgumentError(f"{fault}; to tune this program, pass arrays that it accepts")

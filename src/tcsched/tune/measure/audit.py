@@ -1,0 +1,110 @@
+"""Judges the default schedule, or a stand-in for it, by the unscheduled loops on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tcsched.codegen.signature import Array
+from tcsched.codegen.sizes import index_value
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Cast, Expr, Node, Var
+from tcsched.expr.stage import Axis, Program, Stage
+from tcsched.expr.traverse import rewrite, substitute
+from tcsched.expr.types import FLOAT32, FLOAT64
+from tcsched.loopnest.nest import LoopNest
+from tcsched.runtime.machine import host
+from tcsched.tune.chains import MAX_CHAIN
+from tcsched.tune.measure.harness import Cpu
+from tcsched.tune.measure.inputs import shaken
+from tcsched.tune.measure.jobs import Verdict
+from tcsched.tune.measure.truth import Truth, blank_outputs
+
+_SHAKES = 2
+_MARGIN = 8  # over the differences that rounding is seen to make
+
+
+class Audit:
+    """Nothing runs until a verdict needs it, and nothing runs twice."""
+
+    def __init__(self, program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int]) -> None:
+        self._program, self._inputs, self._sizes = program, inputs, sizes
+        self.points = sum(self._count(stage.axes) for stage in program.stages)
+        sums = [x for x in program.stages if x.target.dtype is FLOAT32 and x.reducer in ("+", "*")]
+        terms = [self._count(x.axes if x.is_scatter else x.reduction_axes) for x in sums]
+        # The loops as written lose the accuracy of a long sum, unless they add in doubles.
+        wide = _in_doubles(program)
+        is_long = max(terms, default=0) > MAX_CHAIN
+        self._first, self._second = (wide, program) if is_long else (program, wide)
+        self._is_second_accurate = not is_long
+
+    def verdict(self, results: Sequence[Array]) -> tuple[Verdict, str]:
+        """With the fault, if the results are not those of the loops."""
+        if not (fault := self._truth.fault(results)):
+            return Verdict.RIGHT, ""
+        if not Truth(self._program, self._other).fault(results):  # as when only floats overflow
+            return Verdict.RIGHT, ""
+        is_rounding = all(self._truth.errors(results) <= _MARGIN * self._noise)
+        return Verdict.UNSTABLE if is_rounding else Verdict.WRONG, fault
+
+    @cached_property
+    def _truth(self) -> Truth:
+        return Truth(self._program, self._run(self._first, self._inputs))
+
+    @cached_property
+    def _other(self) -> list[Array]:
+        return self._run(self._second, self._inputs)
+
+    @cached_property
+    def _noise(self) -> Array:
+        """How far rounding can move each output: as far as precision, order or last bits do."""
+        rng, moved = np.random.default_rng(0), [self._other] * self._is_second_accurate
+        moved.append(self._run(_backwards(self._first), self._inputs))
+        for _ in range(_SHAKES):
+            inputs = shaken(self._program, self._sizes, self._inputs, rng)
+            moved.append(self._run(self._first, inputs))
+        errors: Array = np.max([*map(self._truth.errors, moved)], axis=0)
+        is_float = [buffer.dtype.is_float for buffer in self._program.outputs]
+        return np.maximum(errors, np.multiply(is_float, self._truth.tolerance))
+
+    def _count(self, axes: Sequence[Axis]) -> int:
+        return math.prod(max(index_value(axis.extent, self._sizes), 0) for axis in axes)
+
+    def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        harness = Cpu()
+        rig = harness.rig(program, inputs, self._sizes)
+        kernel = rig.load(harness.compile(LoopNest(program), host(), strict=False))
+        found = rig.results(kernel, blank_outputs(program, self._sizes))
+        pairs = zip(found, self._program.outputs, strict=True)
+        return [array.astype(buffer.dtype.numpy, copy=False) for array, buffer in pairs]
+
+
+def _backwards(program: Program) -> Program:
+    """The program with the terms of each reduction in the opposite order."""
+
+    def turned(stage: Stage) -> Stage:
+        ends = {
+            x.var: arith.sub(arith.add(x.start, x.stop, -1), x.var) for x in stage.reduction_axes
+        }
+        condition = tuple(substitute(test, ends) for test in stage.condition)
+        return replace(stage, value=substitute(stage.value, ends), condition=condition)
+
+    return replace(program, stages=tuple(map(turned, program.stages)))
+
+
+def _in_doubles(program: Program) -> Program:
+    """The program with a double for each float but its inputs. It still rounds to 16 bits."""
+
+    def rule(item: Node) -> Node:
+        if isinstance(item, Buffer) and item.dtype is FLOAT32 and item not in program.inputs:
+            return replace(item, dtype=FLOAT64)
+        if isinstance(item, Expr) and item.dtype is FLOAT32:
+            is_narrowed = isinstance(item, Cast) and item.value.dtype is FLOAT64
+            return item.children()[0] if is_narrowed else arith.cast(FLOAT64, item)
+        return item
+
+    return rewrite(program, rule)
