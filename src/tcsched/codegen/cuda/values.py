@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tcsched.codegen.cuda import library
@@ -13,6 +13,7 @@ from tcsched.codegen.cuda.abi import Check
 from tcsched.codegen.cuda.checks import check_in, may_be_empty, may_stray
 from tcsched.codegen.cuda.nodes import label_of
 from tcsched.codegen.faults import Fault
+from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import (
@@ -96,6 +97,7 @@ class Values:
     checked: list[Check]
     pointers: Collection[str]  # the arrays that are not declared with a size
     unrolled: frozenset[Var] = frozenset()
+    shared: Mapping[Expr, Text] = field(default_factory=dict)  # the parts that have a variable
 
     def within(self, loop: For, text: Text) -> Values:
         return replace(
@@ -112,7 +114,19 @@ class Values:
         return float(max(abs(self.facts.lower(index)), abs(self.facts.upper(index))))
 
     def __call__(self, expr: Expr) -> str:
-        return self.spell(expr).code
+        return self._scope(expr).code
+
+    def _scope(self, expr: Expr) -> Text:
+        """A lambda holds the variables, so that they are computed only where `expr` is."""
+        if not (parts := shared_parts(expr, self.shared)):
+            return self.spell(expr)
+        names, code = dict(self.shared), ""
+        inner = replace(self, shared=names)
+        for part in parts:
+            name = f"part{len(names)}"
+            code += f"const {type_name(part.dtype)} {name} = {inner.spell(part).code}; "
+            names[part] = Text(name)
+        return Text(f"([&] {{ {code}return {inner.spell(expr).code}; }}())")
 
     def element(self, element: Load) -> str:
         """An element as a variable. It exists if `absent` gives None or a false condition."""
@@ -150,6 +164,8 @@ class Values:
         return (self.checked.index(kind) + 1) * (-1 if check.overflow else 1)
 
     def spell(self, expr: Expr) -> Text:
+        if self.shared and expr in self.shared:
+            return self.shared[expr]
         match expr:
             case Const(value, dtype):
                 return _literal(value, dtype)
@@ -167,20 +183,21 @@ class Values:
             case Unary(op, value) if op == "!" or (op == "-" and value.dtype.is_float):
                 return Text(op + self.spell(value).within(ATOM), UNARY)
             case Unary(op, value):
-                return Text(f"tc::{'neg' if op == '-' else op}({self(value)})")
+                return Text(f"tc::{'neg' if op == '-' else op}({self.spell(value).code})")
             case Select(condition, then, otherwise):
-                test, a, b = map(self.spell, (condition, then, otherwise))
+                test, a, b = self.spell(condition), self._scope(then), self._scope(otherwise)
                 code = f"{test.within(1)} ? {a.within(1)} : {b.code}"
                 return Text(code, CONDITIONAL, a.wide or b.wide)
             case Cast(dtype, value) if dtype is INDEX:
-                text = self.spell(value)
+                text = self._scope(value)
                 if value.dtype.bits < 32:
                     return Text(f"(int){text.within(UNARY)}", UNARY)
                 return text if value.dtype is INT32 else text.widened()
             case Cast(dtype, value):
-                return Text(f"tc::cast<{type_name(dtype)}>({self(value)})")
+                return Text(f"tc::cast<{type_name(dtype)}>({self.spell(value).code})")
             case Call(name, args):
-                return Text(f"{library.function(name, expr.dtype)}({', '.join(map(self, args))})")
+                arguments = ", ".join([self.spell(arg).code for arg in args])
+                return Text(f"{library.function(name, expr.dtype)}({arguments})")
             case Checked(index, extent):
                 wide = not self.fits(extent)
                 arguments = f"{self(index)}, {self(extent)}, {self._fault(expr)}, {FAULT}"
@@ -193,7 +210,8 @@ class Values:
         raise TypeError(f"cannot emit {type(expr).__name__}")
 
     def _binary(self, op: str, left: Expr, right: Expr) -> Text:
-        a, b, dtype = self.spell(left), self.spell(right), right.dtype
+        is_lazy = op in ("&&", "||")
+        a, b, dtype = self.spell(left), (self._scope if is_lazy else self.spell)(right), right.dtype
         wide = a.wide or b.wide
         if dtype is INDEX:
             is_positive = op in "/%" and self.facts.lower(left) >= 0 < self.facts.lower(right)

@@ -17,6 +17,7 @@ from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
 from tcsched.codegen.llvm.registers import Cell, cell_of
 from tcsched.codegen.llvm.target import Target
+from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import (
@@ -78,6 +79,7 @@ class Values:
         # The lanes (or the one scalar) for which the conditions around the expression hold.
         self.mask: Value | None = None
         self.maybe_none = False
+        self._enclosing: tuple[Value, ...] = ()  # the masks of the arms around this one
         self.branched = False  # the mask is a statement's, so `facts` hold only in its lanes
         self.flagged = False  # a fold may drop a NaN, if it raises the processor's flag
         # Buffers that the innermost loop leaves alone, and where their loads can be hoisted to.
@@ -147,8 +149,9 @@ class Values:
         return self._alike(*map(self.value, exprs))
 
     def value(self, expr: Expr) -> Value:
-        if known := self._results.get((expr, None)) or self._results.get((expr, self.mask)):
-            return known
+        for mask in (None, *self._enclosing, self.mask):
+            if known := self._results.get((expr, mask)):
+                return known
         match expr:
             case Load():
                 return self.load(expr)
@@ -181,6 +184,8 @@ class Values:
             case Select(condition, then, otherwise):
                 if (guarded := self._guarded(expr)) is not None:
                     return guarded
+                for part in shared_parts(expr):  # or each arm would compute it under its own mask
+                    self.value(part)
                 chosen = self.value(condition)
                 arms = self._where(chosen, then), self._where(~chosen, otherwise)
                 chosen, a, b = self._alike(chosen, *arms)
@@ -204,7 +209,8 @@ class Values:
         return value
 
     def _where(self, condition: Value, expr: Expr) -> Value:
-        with self.state(mask=self.narrowed(condition), maybe_none=True):
+        enclosing = (*self._enclosing, self.mask) if self.mask else self._enclosing
+        with self.state(mask=self.narrowed(condition), maybe_none=True, _enclosing=enclosing):
             return self.value(expr)
 
     def _iota(self, scalar: str, step: int = 1) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 
 from tcsched.bounds.accesses import ALWAYS, guarded_loads
@@ -27,10 +27,10 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     program = edit.stages_of(tree)
     sources = {load.buffer for load in loads(stage.value)}
 
+    value_at = cache(partial(_value_at, stage))
+
     def expanded(item: Node) -> Node:
-        if isinstance(item, Load) and item.buffer == stage.target:
-            return _value_at(stage, item)
-        return item
+        return value_at(item) if isinstance(item, Load) and item.buffer == stage.target else item
 
     def inlined(_: Path, leaf: Leaf) -> Leaf | None:
         old = leaf.stage
@@ -40,7 +40,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             return leaf
         if tree.order.index(old.name) < tree.order.index(last):
             raise Refusal(f"{old.name!r} reads {producer!r} before its last statement.")
-        new = rewrite(old, expanded)
+        new = _shared(rewrite(old, expanded))
         # Stages are what the verifier trusts, so their meaning is guarded here.
         between = program[tree.order.index(stage.name) : tree.order.index(old.name)]
         changed = [s.target for s in between if s.target in sources]
@@ -59,6 +59,12 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, inlined))
     return edit.with_body(tree, body)
+
+
+def _shared(stage: Stage) -> Stage:
+    """Equal parts become one object, so that a pass visits each once however often it is used."""
+    known: dict[Node, Node] = {}
+    return rewrite(stage, lambda item: known.setdefault(item, item))
 
 
 def _formula(tree: Tree, producer: str) -> tuple[Stage, str]:
