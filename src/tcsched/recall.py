@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime import cache as disk
 from tcsched.runtime import jit
 from tcsched.runtime.arrays import Shape
+from tcsched.runtime.backends import Cpu
+from tcsched.runtime.entry import Object
 from tcsched.runtime.fingerprint import AT_IMPORT, file_state, fingerprint
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.machine import host
@@ -63,6 +66,15 @@ def _read(key: str) -> tuple[Any, bytes]:
 def _write(key: str, data: Any, code: bytes = b"") -> None:
     if fingerprint() == AT_IMPORT:  # or this process may run a mixture of old and new code
         disk.write(key, json.dumps(data).encode() + b"\0" + code)
+
+
+def _recalled(key: str, make: Callable[[], Object]) -> Object:
+    data, code = _read(key)
+    if data:
+        return Object(code, *data)
+    made = make()
+    _write(key, made[1:], made.code)
+    return made
 
 
 def definitions_of(text: str) -> dict[str, Definition]:
@@ -113,12 +125,21 @@ class Recall:
         data, code = _read(key)
         if data and data["stamp"] == stamp(path, data["family"]):
             program = partial(case.program, definition)
-            return StoredKernel(data, code, program, partial(self._is_accepted, case))
+            kernel: Kernel = StoredKernel(data, code, program, partial(self._is_accepted, case))
+        else:
+            kernel = self._new_kernel(key, case, choice, cache, path)
+        backend = kernel._backend
+        assert isinstance(backend, Cpu)
+        backend.recall = partial(_recalled, _key("precheck", key, backend.object.uses_pool))
+        return kernel
 
+    def _new_kernel(
+        self, key: str, case: Case, choice: Choice, cache: Any, path: Path | None
+    ) -> Kernel:
         from tcsched.loopnest.nest import LoopNest
         from tcsched.tune.identity import family_key
 
-        nest, warnings = LoopNest(case.program(definition)), warnings_given()
+        nest, warnings = LoopNest(case.program(self._definition)), warnings_given()
         family = family_key(nest._program, host())
         before = stamp(path, family)  # first, so that a change from here on makes it stale
         kernel = build_for(nest, "cpu", choice, cache)

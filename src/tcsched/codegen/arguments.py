@@ -1,4 +1,4 @@
-"""Single arguments as NumPy arrays: converting inputs, checking outputs, and finding overlap."""
+"""Single arguments as NumPy arrays: converting inputs and checking outputs."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tcsched.codegen.foreign import host_view, is_instance
+from tcsched.codegen.overlap import addresses_meet, may_overlap
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import DType
 
 Array = NDArray[Any]
-
-_OVERLAP_WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
 
 
 def new_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -52,17 +51,10 @@ def _overlaps_itself(array: Array) -> bool:
     """Two elements first differ along some axis; by translation, one of them is at 0 there."""
     view = array
     while view.ndim and view.size:
-        if may_overlap(view[:1], view[1:]):
+        if addresses_meet(view[:1], view[1:]):
             return True
         view = view[0, ...]
     return False
-
-
-def may_overlap(a: Array, b: Array) -> bool:
-    try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_WORK))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
 
 
 def unaliased(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:

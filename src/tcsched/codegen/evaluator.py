@@ -60,9 +60,11 @@ def evaluate(
     *,
     accumulated: Collection[Buffer] = (),
     trace: Trace | None = None,
+    restore: bool = False,
 ) -> None:
     """Runs `function`, writing into `outputs`. Those in `accumulated` count as already written.
 
+    With `restore`, an exception leaves the outputs as they were.
     `trace("load" or "store", buffer, index)` sees each access; a fold is a load and then a store.
     """
     storage = {
@@ -71,10 +73,22 @@ def evaluate(
     }
     for buffer, array in zip(function.outputs, outputs, strict=True):
         written = None if buffer in accumulated else np.zeros(array.shape, bool)
-        storage[buffer] = _Storage(array, written)
+        storage[buffer] = own = _Storage(array, written)
+        if restore:  # only a few elements of an accumulated output may change
+            own.before = {} if written is None else {...: array.copy()}
     scope = _Scope({var: [value] for var, value in sizes.items()}, storage, trace)
-    with np.errstate(all="ignore"):
-        scope.statement(function.body)()
+    try:
+        with np.errstate(all="ignore"):
+            scope.statement(function.body)()
+        _check_written(function, storage)
+    except BaseException:
+        for own in storage.values():
+            for place, value in (own.before or {}).items():
+                own.values[place] = value
+        raise
+
+
+def _check_written(function: Function, storage: Mapping[Buffer, _Storage]) -> None:
     for buffer in function.outputs:
         if (mask := storage[buffer].written) is not None and not mask.all():
             first = tuple(map(int, np.unravel_index(mask.argmin(), mask.shape)))
@@ -86,6 +100,7 @@ class _Storage:
     values: Array
     written: Array | None  # None: all of it
     is_input: bool = False
+    before: dict[Any, Any] | None = None  # what to put back where, if the run fails
 
 
 def _element(buffer: Buffer, point: Point) -> str:
@@ -158,6 +173,8 @@ class _Scope:
 
         def run() -> None:
             result, point = value(), locate()
+            if storage.before is not None and storage.written is None:
+                storage.before.setdefault(point, storage.values[point])
             storage.values[point] = fold(read(point), result) if fold else result
             if storage.written is not None:
                 storage.written[point] = True
@@ -318,7 +335,8 @@ class SimpleIREvaluator:
                 array.fill(self._neutral.get(buffer.name, 0))
         else:
             results = self._signature.check_outputs(outputs, sizes)
-        evaluate(self._function, inputs, results, sizes, accumulated=self._accumulated)
+        starts, restore = self._accumulated, outputs is not None
+        evaluate(self._function, inputs, results, sizes, accumulated=starts, restore=restore)
         return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # What a kernel raises for data that it refuses.
 BAD_DATA = (IndexError, OverflowError)
+# With one of these, a call has changed none of the caller's arrays.
+REFUSALS = (*BAD_DATA, MemoryError)
 
 
 class Fault(NamedTuple):

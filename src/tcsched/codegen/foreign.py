@@ -83,7 +83,7 @@ class _Exported:
 
     def __init__(self, tensor: Any) -> None:
         size = tensor.element_size()
-        self._tensor = tensor
+        self.base = tensor
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(tensor.shape),

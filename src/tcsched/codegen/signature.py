@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tcsched.codegen.arguments import Array, as_array, checked_output, may_overlap, new_array
+from tcsched.codegen.arguments import Array, as_array, checked_output, new_array
+from tcsched.codegen.overlap import may_overlap
 from tcsched.codegen.sizes import MAX_SIZE, index_value, shape_of, solve
 from tcsched.errors import ArgumentError, counted, suggestion
 from tcsched.expr.nodes import Buffer, Var

@@ -48,6 +48,14 @@ def row_major(shape: Shape) -> Shape:
     return tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
+def span_of(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """Where an array's bytes start and stop, from the address of its first element."""
+    if 0 in shape:
+        return 0, 0
+    reach = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
+    return sum(min(x, 0) for x in reach), sum(max(x, 0) for x in reach) + itemsize
+
+
 def element_strides(array: Array) -> Shape:
     return tuple([stride // array.itemsize for stride in array.strides])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tcsched.codegen.cuda.target import named_gpu
@@ -13,15 +14,18 @@ from tcsched.codegen.sizes import shape_of
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
+from tcsched.expr.types import INT32
 from tcsched.runtime.arrays import Arrays, Shape, whole_elements
 from tcsched.runtime.entry import NativeCode, Object, Run
 from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.machine import host
 from tcsched.runtime.processors import check_runs_here, machine_for
+from tcsched.runtime.safeguard import Precheck, prechecked, restoring
 from tcsched.runtime.strides import restrided
 from tcsched.runtime.table import remember
 
 if TYPE_CHECKING:
+    from tcsched.expr.stage import Program
     from tcsched.expr.stmt import Function
 
 
@@ -31,6 +35,9 @@ class Backend(Protocol):
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
         """A function for arguments of these sizes and strides in bytes, inputs first."""
+
+    def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
+        """The same for the caller's outputs, which must not change if the call is refused."""
 
 
 class Reference:
@@ -43,12 +50,20 @@ class Reference:
         return str(self._function.body)
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
+        return self._bound(sizes, restore=False)
+
+    def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
+        return self._bound(sizes, restore=True)
+
+    def _bound(self, sizes: Mapping[Var, int], *, restore: bool) -> Run:
         from tcsched.codegen.evaluator import evaluate
+
+        function, starts = self._function, self._accumulated
 
         def run(inputs: Arrays, outputs: Arrays, spans: bytes = b"") -> bool:
             if spans:  # it cannot compare them
                 return False
-            evaluate(self._function, inputs, outputs, sizes, accumulated=self._accumulated)
+            evaluate(function, inputs, outputs, sizes, accumulated=starts, restore=restore)
             return True
 
         return run
@@ -59,16 +74,22 @@ class Cpu:
 
     Code for a `named` processor is loaded only when it is called, as it may not run here. With
     `stored` code, `lower` runs only for a variant or for the source.
+
+    `recall` gives the code of the precheck: what its argument makes, or what that made before.
     """
 
     def __init__(
         self,
-        buffers: tuple[Buffer, ...],
+        inputs: tuple[Buffer, ...],
+        outputs: tuple[Buffer, ...],
         lower: Callable[[], Function],
+        precheck: Precheck | None = None,
         named: Target | None = None,
         stored: Object | None = None,
     ) -> None:
-        self._buffers, self._lower, self._named = buffers, lower, named
+        self._inputs, self._outputs, self._lower, self._named = inputs, outputs, lower, named
+        self.precheck = precheck
+        self.recall: Callable[[Callable[[], Object]], Object] = lambda make: make()
         code = stored or self._module
         self._declared = None if named else NativeCode(code)
         self._variants: dict[Hashable, NativeCode] = {}
@@ -93,7 +114,36 @@ class Cpu:
         return self._declared
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
-        declared, buffers = self._loaded(), self._buffers
+        code, values = self._variant(sizes, strides)
+        return code.bind(values)
+
+    def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
+        code, values = self._variant(sizes, strides)
+        run, count = code.bind(values), len(self._inputs)
+        if not code.object.checked:
+            return run  # it takes all its memory before it writes
+        written = zip(self._outputs, strides[count:], strict=True)
+        restored = restoring(run, [(shape_of(b, sizes), x, b.dtype.size) for b, x in written])
+        if self.precheck is None or not self.precheck.beats_a_copy(self._outputs, sizes):
+            return restored
+        check = self._checker.bind(sizes, [*strides[:count], ()])
+        return prechecked(run, check, None if self.precheck.is_final else restored)
+
+    @compiled_property
+    def _checker(self) -> Cpu:
+        precheck, inputs, machine = self.precheck, self._inputs, host()
+        assert precheck is not None
+        if not self.object.uses_pool:
+            machine = replace(machine, threads=1)
+        lower = cache(lambda: precheck.nest(machine)._prepare_for_cpu())
+        code = self.recall(lambda: Object.of(self._emit(lower())))
+        return Cpu(inputs, (Buffer("#unused", INT32, ()),), lower, stored=code)
+
+    def _variant(
+        self, sizes: Mapping[Var, int], strides: Sequence[Shape]
+    ) -> tuple[NativeCode, dict[str, int]]:
+        """The code for these strides, and the values of its variables."""
+        declared, buffers = self._loaded(), self._inputs + self._outputs
         steps, in_bytes = [], set()
         for buffer, actual in zip(buffers, strides, strict=True):
             if whole_elements(shape_of(buffer, sizes), actual, buffer.dtype.size):
@@ -104,14 +154,14 @@ class Cpu:
         changed, variables = restrided(buffers, steps, sizes, in_bytes)
         values = {var.name: value for var, value in variables.items()}
         if not changed:
-            return declared.bind(values)
+            return declared, values
         unit = frozenset(in_bytes)
         code = remember(
             self._variants,
             (*changed.values(), unit),
             lambda: NativeCode(self._emit(replace_buffers(self._lower(), changed), unit)),
         )
-        return code.bind(values)
+        return code, values
 
     def _emit(self, function: Function, in_bytes: frozenset[str] = frozenset()) -> abi.Module:
         from tcsched.codegen.llvm.emit import emit
@@ -120,11 +170,11 @@ class Cpu:
         return replace(module, text=pinned(module.text, self._named)) if self._named else module
 
 
-def backend_for(target: str, function: Function, accumulated: tuple[Buffer, ...]) -> Backend:
+def backend_for(target: str, function: Function, program: Program) -> Backend:
     if target == "reference":
-        return Reference(function, accumulated)
+        return Reference(function, program.accumulated)
     named = None if target == "cpu" else machine_for(target).target
-    return Cpu(function.inputs + function.outputs, lambda: function, named)
+    return Cpu(function.inputs, function.outputs, lambda: function, Precheck.of(program), named)
 
 
 _TARGETS = ("cpu", "reference", "cuda", "cuda-sim")

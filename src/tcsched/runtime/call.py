@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tcsched.codegen.arguments import Array, may_overlap
+from tcsched.codegen.arguments import Array
+from tcsched.codegen.overlap import is_mapped_twice, may_overlap
 from tcsched.codegen.signature import Signature
 from tcsched.codegen.sizes import shape_of
 from tcsched.errors import warn_user
@@ -16,7 +17,7 @@ from tcsched.expr.nodes import Var
 from tcsched.runtime.arrays import Arrays, allocator, as_input, row_major
 from tcsched.runtime.backends import Backend, Cpu
 from tcsched.runtime.entry import Run, spans_of
-from tcsched.runtime.kinds import mark_written, refuse_recorded, wrapper_for
+from tcsched.runtime.kinds import Writing, refuse_recorded, wrapper_for
 from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 
@@ -87,6 +88,7 @@ class Call:
         self._is_simple = len(self._allocators) == 1 and not results.unreset
         self._strides = [array.strides for array in inputs]
         self._runs_into: dict[Hashable, tuple[Run, bytes]] = {}
+        self._bound_into: dict[Hashable, Run] = {}  # by the strides of all arrays
 
     @compiled_property
     def run(self) -> Run:
@@ -117,7 +119,9 @@ class Call:
             self.results.warn(outputs_given=True)
         known = self._runs_into.get(key)
         for output in outputs if known else ():
-            if not output.flags.writeable:
+            if not output.flags.writeable or (
+                output.base is not None and is_mapped_twice(output, inputs + outputs)
+            ):
                 known = None
         if not (known and known[0](inputs, outputs, known[1])):
             new = self.check_and_run(inputs, outputs)
@@ -131,12 +135,14 @@ class Call:
         refuse_recorded(outputs, [buffer.name for buffer in self.signature.outputs], "output")
         read, written = _separated(inputs, views)
         strides = [array.strides for array in read + written]
-        run = self._backend.bind(self.sizes, strides)
-        mark_written(outputs)  # first, since a kernel that fails may have written something
-        run(read, written)
-        for view, copy in zip(views, written, strict=True):
-            if copy is not view:
-                view[...] = copy
+        run = remember(
+            self._bound_into, tuple(strides), lambda: self._backend.bind_into(self.sizes, strides)
+        )
+        with Writing(outputs):
+            run(read, written)
+            for view, copy in zip(views, written, strict=True):
+                if copy is not view:
+                    view[...] = copy
         is_reusable = strides == [array.strides for array in inputs + views]
         return (run, spans_of(inputs + views)) if is_reusable else None
 

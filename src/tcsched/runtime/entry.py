@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi
 from tcsched.runtime import jit, pool
-from tcsched.runtime.arrays import DATA_OFFSET, Arrays
+from tcsched.runtime.arrays import DATA_OFFSET, Arrays, span_of
 from tcsched.runtime.lock import COMPILING
 from tcsched.runtime.machine import host
 
@@ -27,14 +27,8 @@ class Run(Protocol):
 
 
 def spans_of(arrays: Arrays) -> bytes:
-    """Where the bytes of each array start and stop, from the address of its first element."""
-    ends: list[int] = []
-    for array in arrays:
-        reach = [
-            (extent - 1) * step for extent, step in zip(array.shape, array.strides, strict=True)
-        ]
-        start, stop = sum(min(x, 0) for x in reach), sum(max(x, 0) for x in reach) + array.itemsize
-        ends += (start, stop) if array.size else (0, 0)
+    """The `span_of` each array, as a `Run` takes them."""
+    ends = [end for array in arrays for end in span_of(array.shape, array.strides, array.itemsize)]
     return struct.pack(f"{len(ends)}q", *ends)
 
 

@@ -73,7 +73,7 @@ class Kernel:
             )
         with COMPILING:
             prepare = nest.prepare_for_codegen if target == "reference" else nest._prepare_for_cpu
-            self._backend = backend_for(target, prepare(), nest._program.accumulated)
+            self._backend = backend_for(target, prepare(), nest._program)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._nest, self._target)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tcsched.codegen.arguments import Array
+from tcsched.codegen.faults import REFUSALS
 from tcsched.codegen.foreign import is_tensor
 from tcsched.errors import ArgumentError
 
@@ -76,7 +77,15 @@ def is_tracing(core: Any) -> bool:
     return bool(core._is_tracing())
 
 
-def mark_written(outputs: Iterable[Any]) -> None:
-    """Lets autograd notice that a tensor which it saved has been overwritten."""
-    for output in filter(is_tensor, outputs):
-        sys.modules["torch"].autograd.graph.increment_version(output)
+class Writing:
+    """Tells autograd that tensors which it may have saved have changed, unless by a refusal."""
+
+    def __init__(self, outputs: Iterable[Any]) -> None:
+        self._outputs = outputs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        for output in () if isinstance(error, REFUSALS) else filter(is_tensor, self._outputs):
+            sys.modules["torch"].autograd.graph.increment_version(output)

@@ -14,6 +14,7 @@ from tcsched.runtime.call import Results
 from tcsched.runtime.entry import Object
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.lock import COMPILING
+from tcsched.runtime.safeguard import Precheck
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
@@ -58,6 +59,19 @@ def _buffers_from(data: Sequence[Any]) -> tuple[Buffer, ...]:
     )
 
 
+def _precheck_data(precheck: Precheck) -> list[Any]:
+    return [[[*map(index_data, stage)] for stage in precheck.extents], precheck.is_final]
+
+
+def _precheck_from(data: Sequence[Any], program: Callable[[], Program]) -> Precheck:
+    def made() -> Program:
+        precheck = Precheck.of(program())
+        assert precheck is not None
+        return precheck.program()
+
+    return Precheck(made, [[*map(index_from, stage)] for stage in data[0]], data[1])
+
+
 def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
     """What `StoredKernel` takes, for a kernel of this computer."""
     signature, nest, backend = kernel._signature, kernel._nest, kernel._backend
@@ -72,6 +86,7 @@ def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
         "schedule": kernel.schedule.to_json(),
         "is_proved": not nest._unproved_sizes(),
         "object": backend.object[1:],
+        "precheck": backend.precheck and _precheck_data(backend.precheck),
     }
     return data, backend.object.code
 
@@ -118,7 +133,10 @@ class StoredKernel(Kernel):
         signature = Signature(inputs, outputs, sizes, fixed, guard if sizes else None)
         self._start(Results(signature, data["neutral"], data["unreset"]), "cpu")
         stored = Object(code, *data["object"])
-        self._backend = Cpu(inputs + outputs, lambda: nest()._prepare_for_cpu(), stored=stored)
+        precheck = data["precheck"] and _precheck_from(data["precheck"], built)
+        self._backend = Cpu(
+            inputs, outputs, lambda: nest()._prepare_for_cpu(), precheck, stored=stored
+        )
 
     @property
     def _nest(self) -> LoopNest:

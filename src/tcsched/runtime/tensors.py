@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from tcsched.codegen.faults import REFUSALS
+from tcsched.codegen.overlap import is_allocated, is_mapped_twice
 from tcsched.codegen.sizes import shape_of
 from tcsched.expr.nodes import Buffer
 from tcsched.runtime.arrays import LAYOUT_OF, Shape, as_input, row_major
@@ -107,25 +109,34 @@ class TensorCall(Converting):
         if self._call.results.unreset:
             self._call.results.warn(outputs_given=True)
         known = self._runs_into.get(key)
-        if not (known and known[0](self._addresses(inputs), _about_to_write(outputs), known[1])):
+        if not (known and self._repeat(*known, inputs, outputs)):
             new = self._call.check_and_run(self._arrays(inputs), outputs)
             if new and all(map(_is_plain, outputs)):
                 remember(self._runs_into, key, lambda: new)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def _repeat(
+        self, run: Run, spans: bytes, inputs: tuple[Any, ...], outputs: tuple[Any, ...]
+    ) -> bool:
+        """False if the outputs need a closer look. It is `Writing` and `run`, but quicker."""
+        try:
+            for output in outputs:
+                if output.requires_grad and torch.is_grad_enabled():
+                    return False
+                is_ordinary = is_allocated(output.untyped_storage())
+                if not is_ordinary and is_mapped_twice(output, inputs + outputs):
+                    return False
+            addresses = tuple(map(_address, outputs))
+        except RuntimeError:
+            return False
+        try:
+            return run(self._addresses(inputs), addresses, spans)
+        except REFUSALS:
+            outputs = ()
+            raise
+        finally:
+            _increment_version(outputs)
+
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and _layout(value) is not None
-
-
-def _about_to_write(outputs: tuple[torch.Tensor, ...]) -> tuple[int, ...]:
-    """Tells autograd, and gives the addresses; null ones if an output needs a closer look."""
-    for output in outputs:
-        if output.requires_grad and torch.is_grad_enabled():
-            return (0,) * len(outputs)
-    try:
-        addresses = tuple(map(_address, outputs))
-    except RuntimeError:
-        return (0,) * len(outputs)
-    _increment_version(outputs)
-    return addresses

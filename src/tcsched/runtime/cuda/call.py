@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from tcsched.codegen.arguments import may_overlap
 from tcsched.codegen.cuda.abi import ALIGNMENT, REPORT
+from tcsched.codegen.faults import REFUSALS
+from tcsched.codegen.overlap import addresses_meet
 from tcsched.codegen.signature import shape_of
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Var
@@ -23,7 +25,7 @@ from tcsched.runtime.cuda.devices import device_name
 from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
 from tcsched.runtime.cuda.plan import Plan, Variants
-from tcsched.runtime.kinds import mark_written, refuse_recorded
+from tcsched.runtime.kinds import Writing, refuse_recorded
 from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.table import remember
 
@@ -32,6 +34,10 @@ _MAX_BYTES = 1 << 62
 _BYTE = np.dtype(np.uint8)
 
 Values = tuple[Any, ...]
+
+
+class Expendable(tuple[Any, ...]):
+    """`outputs=` that are dropped if the call fails, and so need no safeguard."""
 
 
 class Bound(Protocol):
@@ -51,6 +57,8 @@ class _Layout:
     scratch: list[Allocator]  # for the temporaries, and the report
     spans: list[tuple[int, int]]
     has_guests: bool  # whether any array is another library's, and so may have another stream
+    restored: Sequence[int] = ()  # the positions of the outputs that a failure must not change
+    precheck: _Layout | None = None  # whose first scratch is its output
 
 
 class DeviceCall:
@@ -86,14 +94,17 @@ class DeviceCall:
         else:
             results = given = as_tuple(outputs)
             key, written = inspect(given)
-            layout = self._layouts.get(key) or remember(
-                self._layouts, key, partial(self._layout_into, given)
+            restore = type(outputs) is not Expendable
+            layout = self._layouts.get((key, restore)) or remember(
+                self._layouts, (key, restore), partial(self._layout_into, given, restore=restore)
             )
             refuse_recorded(given, self._output_names, "output")
-            mark_written(given)
             words += written
         if layout.has_guests:
-            with in_step(self._driver, stream, _on_device(inputs + given)):
+            with in_step(self._driver, stream, _on_device(inputs + given)), Writing(given):
+                self._run(layout, inputs, given, words, stream)
+        elif given:
+            with Writing(given):
                 self._run(layout, inputs, given, words, stream)
         else:
             self._run(layout, inputs, given, words, stream)
@@ -121,6 +132,10 @@ class DeviceCall:
         held: list[Any] = []
         if given and _may_alias(layout.spans, words, len(inputs)):
             self._separate(inputs, given, words, stream, held)
+        plan = layout.plan
+        can_report = bool(plan.checked) and not self._driver.is_capturing(stream)
+        if can_report and layout.precheck and self._passes(layout.precheck, inputs, words, stream):
+            can_report = False  # there will be nothing to wait for
         for position in layout.scalars:
             buffer = self._signature.inputs[position]
             value = as_input(inputs[position], buffer.name, buffer.dtype).tobytes()
@@ -131,18 +146,48 @@ class DeviceCall:
             memory, address = allocate()
             held.append(memory)
             words.append(address)
-        plan = layout.plan
-        if not plan.checked:
+        if plan.checked:
+            self._driver.fill(words[-1], bytes(4), REPORT.size // 4, stream)
+        if not can_report:
             plan.run(words, stream)
             return held
-        self._driver.fill(words[-1], bytes(4), REPORT.size // 4, stream)
-        plan.run(words, stream)
-        if not self._driver.is_capturing(stream):
+        saved = self._save(layout, words, stream, held)
+        try:
+            plan.run(words, stream)
             report = np.zeros(REPORT.size, _BYTE)
             self._driver.download(report.ctypes.data, words[-1], REPORT.size, stream)
-            if error := plan.failure(report.tobytes()):
-                raise error
+            plan.raise_for(report.tobytes())
+        except BaseException:
+            with suppress(BackendError):  # the device may be past saving
+                for copy in saved:
+                    self._driver.copy(*copy, stream)
+            held.clear()  # or the traceback would keep the memory
+            raise
         return held
+
+    def _passes(self, precheck: _Layout, inputs: Values, words: list[int], stream: Stream) -> bool:
+        """Raises if the kernel is sure to fail."""
+        assert self._variants.precheck is not None
+        try:
+            self._run(precheck, inputs, (), words[: len(inputs)], stream)
+        except REFUSALS:
+            if self._variants.precheck.is_final:
+                raise
+            return False
+        return True
+
+    def _save(
+        self, layout: _Layout, words: list[int], stream: Stream, held: list[Any]
+    ) -> list[tuple[int, int, int]]:
+        """Copies the caller's outputs. Returns the address of each, of its copy, and the size."""
+        saved = []
+        for position in layout.restored:
+            start, stop = layout.spans[position]
+            memory, address = self._place.allocator((stop - start,), _BYTE)()
+            held.append(memory)
+            self._driver.copy(address, words[position] + start, stop - start, stream)
+            saved.append((words[position] + start, address, stop - start))
+        return saved
 
     def _allocate(self, words: list[int], stream: Stream) -> Values:
         results = []
@@ -171,21 +216,29 @@ class DeviceCall:
 
     def _fresh(self) -> _Layout:
         outputs = [_Facts(row_major(shape)) for shape in self._shapes]
-        return remember(self._layouts, None, partial(self._layout, outputs))
+        return remember(self._layouts, None, partial(self._layout, self._variants, outputs))
 
-    def _layout_into(self, given: Values) -> _Layout:
+    def _layout_into(self, given: Values, *, restore: bool) -> _Layout:
         arrays = self._checked_outputs(given)
         for name, array in zip(self._output_names, arrays, strict=True):
             if self._variants.injection and not array.is_row_major:
                 raise ArgumentError(f"output {name!r} of an injected kernel must be row-major")
-        return self._layout([_facts(array, self._place) for array in arrays])
+        layout = self._layout(self._variants, [_facts(array, self._place) for array in arrays])
+        if not (restore and layout.plan.checked):
+            return layout
+        spans = list(enumerate(layout.spans))[len(self._inputs) :]
+        layout = replace(layout, restored=[n for n, (start, stop) in spans if start < stop])
+        precheck = self._variants.precheck
+        if precheck is None or not precheck.beats_a_copy(self._signature.outputs, self._sizes):
+            return layout
+        first = self._layout(self._variants.checker(self._driver.gpu), [_Facts(())])
+        return replace(layout, precheck=replace(first, scratch=[self._word, *first.scratch]))
 
-    def _layout(self, outputs: list[_Facts]) -> _Layout:
-        signature, facts = self._signature, self._inputs + outputs
-        names = [buffer.name for buffer in signature.inputs + signature.outputs]
+    def _layout(self, variants: Variants, outputs: list[_Facts]) -> _Layout:
+        facts, names = self._inputs + outputs, variants.arguments
         unaligned = frozenset(n for n, f in zip(names, facts, strict=True) if not f.is_aligned)
         strides = [f.strides for f in facts]
-        plan = self._variants.plan(self._driver, self._stream(), self._sizes, strides, unaligned)
+        plan = variants.plan(self._driver, self._stream(), self._sizes, strides, unaligned)
         scalars = [i for i, f in enumerate(facts) if f.is_on_host and names[i] in plan.used]
         scratch = [self._allocator(name, (size,), _BYTE) for name, size in plan.temporaries]
         scratch += [self._word] if plan.checked else []
@@ -212,7 +265,7 @@ class DeviceCall:
         """Has the kernel read a copy of each input that overlaps an output."""
         outputs = self._checked_outputs(given)
         for position, array in enumerate(map(describe, inputs)):
-            if array and any(may_overlap(array.outline(), out.outline()) for out in outputs):
+            if array and any(addresses_meet(array.outline(), out.outline()) for out in outputs):
                 start, stop = array.span
                 # With the same strides and the same alignment, the same code runs.
                 offset = (array.address + start) % ALIGNMENT

@@ -27,6 +27,7 @@ from tcsched.runtime.cuda.staging import ConvertingCall, HostCall
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.kinds import refuse_recorded
 from tcsched.runtime.lock import compiled_property
+from tcsched.runtime.safeguard import Precheck
 from tcsched.runtime.table import remember
 
 
@@ -45,7 +46,8 @@ class CudaKernel(Kernel):
 
     def _compile(self) -> None:
         self._gpu = gpu_for(self._target)
-        self._variants = Variants(self._nest._tree, self._injection)
+        precheck = None if self._injection else Precheck.of(self._program)
+        self._variants = Variants(self._nest._tree, self._injection, precheck)
         self._module = self._variants.module(self._gpu, {}, frozenset())
         self._bound: dict[Hashable, Bound] = {}
 

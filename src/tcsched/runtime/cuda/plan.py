@@ -16,6 +16,7 @@ from tcsched.runtime.arrays import Shape
 from tcsched.runtime.cuda import debug
 from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
 from tcsched.runtime.cuda.inject import Injection
+from tcsched.runtime.safeguard import Precheck
 from tcsched.runtime.strides import restrided
 from tcsched.runtime.table import remember
 
@@ -30,9 +31,19 @@ _Ready = tuple[Launcher, Dim3, Dim3, list[int], list[int], bool]
 class Variants:
     """The code of a tree: for the declared layouts, and for each other pattern of them."""
 
-    def __init__(self, tree: Tree, injection: Injection | None) -> None:
-        self._tree, self.injection = tree, injection
+    def __init__(
+        self, tree: Tree, injection: Injection | None = None, precheck: Precheck | None = None
+    ) -> None:
+        self._tree, self.injection, self.precheck = tree, injection, precheck
+        self.arguments = [buffer.name for buffer in tree.inputs + tree.outputs]
         self._modules: dict[Hashable, Module] = {}
+        self._checkers: dict[Hashable, Variants] = {}
+
+    def checker(self, gpu: Gpu) -> Variants:
+        """The code of the precheck."""
+        precheck = self.precheck
+        assert precheck is not None
+        return remember(self._checkers, gpu, lambda: Variants(precheck.nest(gpu)._tree))
 
     def module(
         self, gpu: Gpu, changed: Mapping[Buffer, Buffer], unaligned: frozenset[str]
@@ -64,9 +75,7 @@ class Variants:
         buffers = self._tree.inputs + self._tree.outputs
         changed, values = restrided(buffers, strides, sizes)
         module = self.module(driver.gpu, changed, unaligned)
-        return Plan(
-            module, driver.load(module.text, stream), [buffer.name for buffer in buffers], values
-        )
+        return Plan(module, driver.load(module.text, stream), self.arguments, values)
 
 
 class Plan:
@@ -98,12 +107,11 @@ class Plan:
                 words.append(addresses[-1])
             launch(grid, block, stream, words)
 
-    def failure(self, report: bytes) -> Exception | None:
+    def raise_for(self, report: bytes) -> None:
         number, value = REPORT.unpack(report)
-        if not number:
-            return None
-        fault, extent = self.checked[abs(number) - 1]
-        return fault.error(value, index_value(extent, self._values))
+        if number:
+            fault, extent = self.checked[abs(number) - 1]
+            raise fault.error(value, index_value(extent, self._values))
 
     def _ready(self, steps: Sequence[Step], values: Mapping[Var, int]) -> Iterator[_Ready]:
         for step in steps:

@@ -12,11 +12,11 @@ from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.runtime.call import Results, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
-from tcsched.runtime.cuda.call import Bound, Values
+from tcsched.runtime.cuda.call import Bound, Expendable, Values
 from tcsched.runtime.cuda.device_array import DeviceArray, empty, upload
 from tcsched.runtime.cuda.devices import default_device, driver_for
 from tcsched.runtime.cuda.places import Place, place_of
-from tcsched.runtime.kinds import mark_written, refuse_recorded, wrapper_for
+from tcsched.runtime.kinds import Writing, refuse_recorded, wrapper_for
 
 # Finds the call for some inputs that runs at a place.
 Resolve = Callable[[Values, Place], Bound]
@@ -71,10 +71,11 @@ class HostCall:
             else empty(view.shape, view.dtype, device)
             for name, view in zip(names, views, strict=True)
         ]
-        call(staged, inspect(staged)[1], copies)
-        for view, copy in zip(views, copies, strict=True):
-            view[...] = copy.get()
-        mark_written(given)
+        call(staged, inspect(staged)[1], Expendable(copies))
+        results = [copy.get() for copy in copies]  # all of them, as memory may run out
+        with Writing(given):
+            for view, result in zip(views, results, strict=True):
+                view[...] = result
 
 
 class ConvertingCall:

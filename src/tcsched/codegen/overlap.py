@@ -1,0 +1,106 @@
+"""Whether arrays share memory: at the same addresses, or through two maps of one file."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from tcsched.codegen.foreign import is_tensor
+from tcsched.codegen.regions import Region, regions
+
+Regions = tuple[Region, ...]
+
+_WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
+
+# By the id of the array or storage that keeps them mapped: a weak reference to it, and the address
+# of a storage, which can move. An address would not do as the key, as the next map may reuse it.
+_known: dict[int, tuple[object, int, Regions]] = {}
+
+
+def may_overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    if addresses_meet(a, b):
+        return True
+    shifts = set(_shifts(ours, _files_under(a))) if (ours := _files_under(b)) else ()
+    return any(addresses_meet(a, _moved(b, shift)) for shift in shifts)
+
+
+def addresses_meet(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def is_mapped_twice(output: Any, others: Sequence[Any]) -> bool:
+    """A quick test of arrays or tensors. If it is false, their addresses tell all."""
+    if not (ours := _files_under(output)):
+        return False
+    return any(any(_shifts(ours, _files_under(other))) for other in others)
+
+
+def _shifts(ours: Regions, theirs: Regions) -> Iterator[int]:
+    """The distances from a byte of a file in our regions to the same byte in theirs."""
+    for a in ours:
+        for b in theirs:
+            if a.file == b.file and (a.is_shared or b.is_shared):
+                shift = b.origin - a.origin
+                if a.start + shift < b.stop and b.start < a.stop + shift:
+                    yield shift
+
+
+def _moved(array: NDArray[Any], shift: int) -> NDArray[Any]:
+    """An outline of the array at other addresses. Never read it."""
+    interface = array.__array_interface__
+    interface |= {"data": (interface["data"][0] + shift, True), "typestr": f"V{array.itemsize}"}
+    del interface["descr"]
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _files_under(value: Any) -> Regions:
+    """The regions of the whole block that `value` is a view of.
+
+    Asking the system is slow, so it is done once for a block, and not for an allocator's memory.
+    """
+    block = None
+    while value is not None:
+        if isinstance(value, ndarray):
+            if value.base is None and value.flags.owndata:
+                return ()
+            block, value = value, value.base
+        elif is_tensor(value):
+            return _files_of_storage(value.untyped_storage())
+        elif isinstance(value, bytes | bytearray):
+            return ()
+        else:
+            value = getattr(value, "obj" if isinstance(value, memoryview) else "base", None)
+    if block is None:
+        return ()
+    known = _known.get(id(block))
+    return known[2] if known else _look_up(block, 0, *byte_bounds(block))
+
+
+def is_allocated(storage: Any) -> bool:
+    """Whether a tensor's storage is ordinary memory from PyTorch's allocator."""
+    return storage.resizable() and not storage.is_shared()
+
+
+def _files_of_storage(storage: Any) -> Regions:
+    if is_allocated(storage):
+        return ()
+    known, address = _known.get(id(storage)), storage.data_ptr()
+    if known and known[1] == address:
+        return known[2]
+    return _look_up(storage, address, address, address + storage.nbytes())
+
+
+def _look_up(block: Any, address: int, start: int, stop: int) -> Regions:
+    key, forget, found = id(block), _known.pop, regions(start, stop) if start < stop else ()
+    _known[key] = weakref.ref(block, lambda _: forget(key, None)), address, found
+    return found
