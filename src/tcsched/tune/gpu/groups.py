@@ -94,12 +94,13 @@ def _finishes(phase: Phase, earlier: Phase, stages: Sequence[Stage]) -> bool:
     if first.reducer or before.is_scatter or before.name.endswith("#init"):
         return False
     made, making = ({stage.target for stage in x.stages} for x in (earlier, phase))
+    names = {stage.name for stage in phase.stages}
     reads = [(s, load) for s in phase.stages for load in reads_of(s) if load.buffer in made]
     return (
         _spans(first) == _spans(before)
         and any(stage is first for stage, _ in reads)
         and all(load.indices == stage.indices for stage, load in reads)
-        and all(stage in phase.stages for stage in stages if stage.target in making)
+        and all(stage.name in names for stage in stages if stage.target in making)
         and not any(load.buffer in making for s in earlier.stages for load in reads_of(s))
     )
 
