@@ -183,7 +183,7 @@ def test_a_read_only_database_serves_calls(tmp_path, monkeypatch):
 
     def read_only(path, connect=sqlite3.connect, **options):
         """As SQLite opens a file that it may not write. Modes do not stop root."""
-        return connect(f"{path.as_uri()}?mode=ro", uri=True, **options)
+        return connect(f"{path}?mode=ro", **options)
 
     monkeypatch.setattr(sqlite3, "connect", read_only)
     assert best_nest(nest, host(), tmp_path / "db").schedule == stored

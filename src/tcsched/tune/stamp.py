@@ -24,9 +24,11 @@ def stamp(path: Path | None, family: str) -> str | None:
         return None
     import sqlite3
 
+    from tcsched.tune.locks import address
+
     try:
         # Under the lock, fork() cannot carry the connection into a child.
-        with COMPILING, closing(sqlite3.connect(path.absolute(), timeout=_PATIENCE)) as connection:
+        with COMPILING, closing(sqlite3.connect(address(path), _PATIENCE, uri=True)) as connection:
             rows = [*connection.execute(_HEADER), *connection.execute(_ROWS, (family,))]
     except (sqlite3.Error, ValueError):  # a garbled schema's message may not be UTF-8
         return None

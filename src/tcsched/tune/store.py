@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from tcsched.errors import ArgumentError, warn_user
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.lock import COMPILING
 from tcsched.tune.identity import AFTER_STEPS, Problem
+from tcsched.tune.locks import address, can_lock, warn_of_no_locks
 from tcsched.tune.records import Best, Row, Trial, problem_from, problem_row
 
 VERSION = 1
@@ -172,8 +174,13 @@ def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
     if write:
         path.parent.mkdir(parents=True, exist_ok=True)
     patience = _HURRIED_PATIENCE if hurried else _WRITER_PATIENCE if write else _READER_PATIENCE
-    # Closing a connection rolls back what it has not committed.
-    with closing(_connect(path.absolute() if exists or write else ":memory:", patience)) as file:
+    with ExitStack() as stack:
+        uri = address(path) if exists or write else ":memory:"
+        if write and not can_lock(path.absolute()):
+            warn_of_no_locks(path.parent)
+            uri = stack.enter_context(_draft(path)).as_uri() + "?nolock=1"
+        # Closing a connection rolls back what it has not committed.
+        file = stack.enter_context(closing(_connect(uri, patience)))
         file.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         if _is_laid_out(file, path):
             if write and not hurried:
@@ -187,8 +194,30 @@ def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
         file.execute("COMMIT")
 
 
-def _connect(path: Path | str, patience: float) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=patience, isolation_level=None)
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A private copy that then takes the file's place whole, which needs no lock."""
+
+    def state() -> tuple[int, int] | None:
+        return ((found := path.stat()).st_ino, found.st_mtime_ns) if path.exists() else None
+
+    path = path.resolve()
+    draft, before = path.with_name(f".{os.urandom(8).hex()}.part"), state()
+    if os.path.exists(f"{path}-journal"):
+        raise OSError("it has an unfinished write, which only a machine with file locks can undo")
+    try:
+        if before:
+            shutil.copy(path, draft)
+        yield draft
+        if state() != before:
+            raise OSError("another process has just written it, and its folder has no file locks")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _connect(uri: str, patience: float) -> sqlite3.Connection:
+    connection = sqlite3.connect(uri, timeout=patience, isolation_level=None, uri=True)
     connection.row_factory = sqlite3.Row
     connection.text_factory = lambda text: text.decode(errors="replace")
     return connection

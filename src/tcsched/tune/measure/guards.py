@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tcsched.tune.identity import digest
+from tcsched.tune.locks import can_lock
 
 _WATCH_SECONDS = 0.25
 
@@ -43,11 +44,17 @@ def be_expendable(memory: int | None) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (memory, hard))
 
 
+def lock_file(folder: Path, station: str) -> Path:
+    return folder / f"tcsched-{os.geteuid()}-{digest(station)[:8]}.lock"
+
+
 @contextmanager
 def using(station: str, *, alone: bool) -> Iterator[None]:
     """Holds the cores or a GPU against all of this user's tuners on the machine."""
     shared = Path(tempfile.gettempdir()).parent  # a worker's temporary folder is its run's own
-    path = shared / f"tcsched-{os.geteuid()}-{digest(station)[:8]}.lock"
+    if not can_lock(path := lock_file(shared, station)):
+        yield
+        return
     handle = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile, zip_longest
+from pathlib import Path
 from queue import LifoQueue
 from typing import Any
 
@@ -19,6 +20,8 @@ from tcsched.errors import ArgumentError, BackendError
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import host
 from tcsched.tune.identity import digest
+from tcsched.tune.locks import can_lock, warn_of_no_locks
+from tcsched.tune.measure.guards import lock_file
 from tcsched.tune.measure.harness import CORES
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.process import Late, Lost, Worker
@@ -75,6 +78,9 @@ class LocalBench:
             self._folder = tempfile.TemporaryDirectory(None, "tcsched-", ignore_cleanup_errors=True)
         except OSError as error:
             raise BackendError(f"tuning needs a temporary folder; set TMPDIR: {error}") from None
+        shared = Path(self._folder.name).parent
+        if not (has_locks := can_lock(lock_file(shared, CORES))):
+            warn_of_no_locks(shared)
         environment = {
             **{name: value for name, value in os.environ.items() if name not in unset},
             "TCSCHED_NUM_THREADS": str(host().threads),
@@ -92,7 +98,7 @@ class LocalBench:
         self._compilers = _Crew(
             [Worker(compiler, environment, folder, modules) for _ in range(self.width)]
         )
-        copies = task.harness.timers if task.tensor_bytes < _LARGE else 1
+        copies = task.harness.timers if task.tensor_bytes < _LARGE and has_locks else 1
         places, modules = list(stations.items()) * copies, task.harness.modules(to_compile=False)
         self._timers = _Crew(
             [Worker(partial(timer, x), environment | own, folder, modules) for x, own in places]
