@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -71,6 +74,18 @@ def has_bindings() -> bool:
     return find_spec("cuda") is not None and find_spec("cuda.bindings") is not None
 
 
+def _prefer_cuda_12() -> None:
+    """With bindings for CUDA 12, loads that NVRTC, which they then find loaded.
+
+    Left alone they would take the newest, and a driver for CUDA 12 cannot run the code of 13.
+    """
+    with suppress(metadata.PackageNotFoundError):
+        if metadata.version("cuda-bindings").startswith("12."):
+            for file in metadata.files("nvidia-cuda-nvrtc-cu12") or ():
+                if file.name == "libnvrtc.so.12":
+                    ctypes.CDLL(str(file.locate()))
+
+
 class Nvrtc:
     """`build` is what else, besides `name`, can change the code that a compiler gives."""
 
@@ -80,6 +95,7 @@ class Nvrtc:
 
         self._api: Any = nvrtc
         try:
+            _prefer_cuda_12()
             self._version = tuple(self._call("nvrtcVersion"))
         except (RuntimeError, OSError) as error:
             raise BackendError(f"the NVRTC library cannot be loaded; {INSTALL}") from error
