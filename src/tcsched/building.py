@@ -53,7 +53,7 @@ def build_for(
             return Kernel(nest, target)
         from tcsched.runtime.cuda.kernel import CudaKernel
 
-        return CudaKernel(nest, target)
+        return CudaKernel(nest, target, device=device)
 
 
 def chosen(schedule: Any, options: Any, side: int = 0) -> Choice:

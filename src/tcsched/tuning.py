@@ -70,6 +70,10 @@ def tune_passes(
     target, device = dispatcher.placed(inputs, outputs, how)
     samples, found = _samples(dispatcher, inputs), []
     whole = checked(settings)
+    if target == "cuda" and device is not None and not whole.gpus and whole.cluster is None:
+        from tcsched.runtime.cuda.devices import devices_like, gpu_for
+
+        settings = {**settings, "gpus": devices_like(gpu_for(target, device))}
     deadline = began + whole.budget
     for side, nest in enumerate(nests):
         own = dict(settings)

@@ -67,8 +67,14 @@ int cuDeviceGetName(char* name, int size, int device) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   std::map<int, int> known = {{75, 9 - device}, {76, 0},      {16, 132},  {97, 232448},
                               {81, 233472},     {39, 2048},   {38, 1000}, {1, 1024},
-                              {8, 49152},       {10, 32},     {12, 65536},
+                              {8, 49152},       {10, 32},     {12, 65536}, {106, 32},
                               {115, !device}};  // device 1 has no memory pools
+  // As in FAKE_GPU_1="76=3 97=49152", which gives device 1 other values for these attributes.
+  const char* changes = getenv(device ? "FAKE_GPU_1" : "FAKE_GPU_0");
+  for (int key, other, used; changes && sscanf(changes, "%d=%d%n", &key, &other, &used) == 2;) {
+    known[key] = other;
+    changes += used;
+  }
   *value = known[attribute];
   return 0;
 }

@@ -78,7 +78,7 @@ def test_a_driver_runs_times_and_fails(run, library):
     script = """
     from tcsched.codegen.cuda.target import Gpu
     assert devices.device_count() == 2
-    assert devices.gpu_for("cuda", 1) == Gpu(80, 132, 232448, 233472, 2048, 1000, "Fake 1")
+    assert devices.gpu_for("cuda", 1) == Gpu(80, 132, 232448, 233472, 2048, 32, 1000, "Fake 1")
     with pytest.raises(tc.BackendError, match="no GPU 2"):
         devices.gpu_for("cuda", 2)
     kernel = injected()
@@ -258,3 +258,21 @@ def test_gpuarrays_run_in_pycudas_own_context(run):
     """
     launch = "launch twice 2,3,1 4,1,1 shared=0 stream=0 context=201"
     assert section(run(script, "pycuda"), "call")[-2:] == ["allocate", launch]
+
+
+def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, monkeypatch):
+    """The current device is an sm_75, and the other a later one than any that has a name here."""
+    monkeypatch.setenv("FAKE_GPU_0", "75=7 76=5 97=65536 81=65536 39=1024 106=16")
+    monkeypatch.setenv("FAKE_GPU_1", "75=13 106=20")
+    script = """
+    from tcsched.tune import search
+    from tcsched.tune.gpu.timing import resident_blocks
+    assert [resident_blocks(devices.gpu_for("cuda", n), 32, 8, 0) for n in (0, 1)] == [16, 20]
+    op = tc.define("def mm(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
+    a = upload(np.zeros((1024, 1024), np.float16), 1)
+    with pytest.raises(tc.ScheduleError, match="sm_75 allows 65536"):
+        tc.build(op.loop_nest(a, a), "cuda", op.compile(a, a).schedule)
+    search.tune = lambda nest, gpus, **_: (print("timed on", gpus), False)
+    op.autotune(a, a)
+    """
+    assert "timed on [1]" in run(script)

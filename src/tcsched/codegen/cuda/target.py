@@ -19,20 +19,27 @@ class Gpu:
     shared_per_block: int  # the most that a kernel can ask for
     shared_per_multiprocessor: int
     threads_per_multiprocessor: int
+    blocks_per_multiprocessor: int
     l2: int
     name: str = ""
 
 
-# A typical device of each architecture, for code that is compiled with none at hand.
+# A typical device of each architecture, for code that is compiled with none at hand. Only the
+# number of multiprocessors and the size of L2 vary among the devices of one architecture.
 _TYPICAL = (
-    Gpu(75, 40, 64 * _KIB, 64 * _KIB, 1024, 4 * _KIB**2),
-    Gpu(80, 108, 163 * _KIB, 164 * _KIB, 2048, 40 * _KIB**2),
-    Gpu(86, 82, 99 * _KIB, 100 * _KIB, 1536, 6 * _KIB**2),
-    Gpu(87, 16, 163 * _KIB, 164 * _KIB, 1536, 4 * _KIB**2),
-    Gpu(89, 128, 99 * _KIB, 100 * _KIB, 1536, 72 * _KIB**2),
-    Gpu(90, 132, 227 * _KIB, 228 * _KIB, 2048, 50 * _KIB**2),
-    Gpu(100, 148, 227 * _KIB, 228 * _KIB, 2048, 126 * _KIB**2),
-    Gpu(120, 170, 99 * _KIB, 100 * _KIB, 1536, 96 * _KIB**2),
+    Gpu(75, 40, 64 * _KIB, 64 * _KIB, 1024, 16, 4 * _KIB**2),
+    Gpu(80, 108, 163 * _KIB, 164 * _KIB, 2048, 32, 40 * _KIB**2),
+    Gpu(86, 82, 99 * _KIB, 100 * _KIB, 1536, 16, 6 * _KIB**2),
+    Gpu(87, 16, 163 * _KIB, 164 * _KIB, 1536, 16, 4 * _KIB**2),
+    Gpu(88, 12, 99 * _KIB, 100 * _KIB, 1536, 16, 1 * _KIB**2),
+    Gpu(89, 128, 99 * _KIB, 100 * _KIB, 1536, 24, 72 * _KIB**2),
+    Gpu(90, 132, 227 * _KIB, 228 * _KIB, 2048, 32, 50 * _KIB**2),
+    Gpu(100, 148, 227 * _KIB, 228 * _KIB, 2048, 32, 126 * _KIB**2),
+    Gpu(101, 20, 227 * _KIB, 228 * _KIB, 1536, 24, 32 * _KIB**2),  # CUDA 12's name for sm_110
+    Gpu(103, 148, 227 * _KIB, 228 * _KIB, 2048, 32, 126 * _KIB**2),
+    Gpu(110, 20, 227 * _KIB, 228 * _KIB, 1536, 24, 32 * _KIB**2),
+    Gpu(120, 170, 99 * _KIB, 100 * _KIB, 1536, 24, 96 * _KIB**2),
+    Gpu(121, 48, 99 * _KIB, 100 * _KIB, 1536, 24, 24 * _KIB**2),
 )
 
 
@@ -41,5 +48,5 @@ def named_gpu(name: str) -> Gpu:
     if not (match := re.fullmatch(r"sm_([1-9][0-9]{1,2})", name)):
         raise ArgumentError(f"{name!r} is not a GPU architecture; they are named like 'sm_90'")
     number = int(match[1])
-    unlisted = Gpu(number, 80, 48 * _KIB, 64 * _KIB, 1024, 4 * _KIB**2)
+    unlisted = Gpu(number, 80, 48 * _KIB, 64 * _KIB, 1024, 16, 4 * _KIB**2)
     return next((gpu for gpu in _TYPICAL if gpu.architecture == number), unlisted)

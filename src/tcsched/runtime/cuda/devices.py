@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -43,6 +43,11 @@ def gpu_for(target: str, device: int | None = None) -> Gpu:
 def device_count() -> int:
     """How many GPUs are visible. Having none is a BackendError."""
     return int(_library().device_count())
+
+
+def devices_like(gpu: Gpu, among: Sequence[int] = ()) -> list[int]:
+    """The devices of that model, of `among` or else of all."""
+    return [number for number in among or range(device_count()) if driver_for(number).gpu == gpu]
 
 
 def default_device(target: str) -> int:

@@ -48,6 +48,7 @@ def read_gpu(attribute: Callable[[str], int], name: str) -> Gpu:
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
         attribute("L2_CACHE_SIZE"),
         name,
     )

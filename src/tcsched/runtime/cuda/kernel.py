@@ -39,13 +39,17 @@ class CudaKernel(Kernel):
     """
 
     def __init__(
-        self, nest: LoopNest, target: str = "cuda", injection: Injection | None = None
+        self,
+        nest: LoopNest,
+        target: str = "cuda",
+        injection: Injection | None = None,
+        device: int | None = None,
     ) -> None:
-        self._injection = injection
+        self._injection, self._device = injection, device
         super().__init__(nest, target)
 
     def _compile(self) -> None:
-        self._gpu = gpu_for(self._target)
+        self._gpu = gpu_for(self._target, self._device)
         precheck = None if self._injection else Precheck.of(self._program)
         self._variants = Variants(self._nest._tree, self._injection, precheck)
         self._module = self._variants.module(self._gpu, {}, frozenset())

@@ -22,7 +22,7 @@ LATENCY = 600  # of a load that misses L1
 LINE, SECTOR = 128, 32
 MAX_REGISTERS = 255
 
-_SCHEDULERS, _MAX_BLOCKS = 4, 32  # of a multiprocessor
+_SCHEDULERS = 4  # of a multiprocessor
 _BLOCK_START = 100  # cycles of a multiprocessor
 _L2_ALONE, _L2_SHARE = 48, 22  # bytes a cycle for one multiprocessor, and for each if all ask
 
@@ -51,7 +51,7 @@ def resident_blocks(gpu: Gpu, threads: int, registers: float, shared: float) -> 
         return 0
     in_scheduler = REGISTER_FILE // _SCHEDULERS // (WARP * 8 * math.ceil(registers / 8))
     return min(
-        _MAX_BLOCKS,
+        gpu.blocks_per_multiprocessor,
         gpu.threads_per_multiprocessor // WARP // warps,
         _SCHEDULERS * in_scheduler // warps,
         int(gpu.shared_per_multiprocessor // (shared + 1024)),

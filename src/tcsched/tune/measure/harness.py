@@ -150,23 +150,25 @@ class Cuda:
         return gpu_for(self.target, self.gpus[0] if self.gpus else None)
 
     def stations(self) -> dict[str, dict[str, str]]:
-        from tcsched.runtime.cuda.devices import device_count, gpu_for
+        from tcsched.runtime.cuda.devices import devices_like
 
         if self.target != "cuda":
             return {CORES: {}}
-        gpu, numbers = self.hardware(), self.gpus or range(device_count())
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        alike = [number for number in numbers if gpu_for("cuda", number) == gpu]
+        alike = devices_like(self.hardware(), self.gpus)
         names = [visible.split(",")[n].strip() if visible else str(n) for n in alike]
         return {f"gpu{name}": {"CUDA_VISIBLE_DEVICES": name} for name in names}
 
     def compile(self, nest: LoopNest, hardware: Hardware, *, strict: bool) -> Any:
+        from tcsched.codegen.cuda.emit import emit
         from tcsched.runtime.cuda.devices import SIMULATOR, driver_for
         from tcsched.runtime.cuda.kernel import CudaKernel
+        from tcsched.runtime.cuda.nvrtc import compile_cuda
 
         assert isinstance(hardware, Gpu)
         if self.target == "cuda":
-            report = CudaKernel(nest, f"cuda:sm_{hardware.architecture}").report
+            # This process does not start the driver, so it is told of the device.
+            report = compile_cuda(emit(nest._tree, hardware).text, hardware.architecture).report
             spilled = max([usage.spill_stores for usage in report], default=0)
             if strict and spilled > _SPILL_BYTES:
                 raise ScheduleError(f"it spills {spilled} bytes of registers")
