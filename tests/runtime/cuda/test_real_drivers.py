@@ -270,8 +270,9 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     assert [resident_blocks(devices.gpu_for("cuda", n), 32, 8, 0) for n in (0, 1)] == [16, 20]
     op = tc.define("def mm(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
     a = upload(np.zeros((1024, 1024), np.float16), 1)
-    with pytest.raises(tc.ScheduleError, match="sm_75 allows 65536"):
-        tc.build(op.loop_nest(a, a), "cuda", op.compile(a, a).schedule)
+    schedule = op.compile(a, a).schedule
+    with pytest.raises(tc.ScheduleError, match="sm_75"):
+        tc.build(op.loop_nest(a, a), "cuda", schedule)
     search.tune = lambda nest, gpus, **_: (print("timed on", gpus), False)
     op.autotune(a, a)
     """

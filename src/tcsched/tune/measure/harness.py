@@ -144,7 +144,7 @@ class Cuda:
         own = "tcsched.tune.gpu.space" if to_compile else "numpy.random"
         return ["tcsched.runtime.cuda.kernel", "tcsched.codegen.cuda.emit", own]
 
-    def hardware(self) -> Hardware:
+    def hardware(self) -> Gpu:
         from tcsched.runtime.cuda.devices import gpu_for
 
         return gpu_for(self.target, self.gpus[0] if self.gpus else None)
