@@ -102,6 +102,11 @@ SCRIPTS = [
         [(2, 8), (8,)],
         """bind("C.m", "threadIdx.x").split("C.k", 4).tensorize("C.k_inner")""",
     ),
+    (
+        "(float(N) X) -> (float(3) S) { S(i % 3) +=! X(i) }",
+        [(8,)],
+        """widen("S", exact=True).split("S.i", 4)""",
+    ),
 ]
 
 

@@ -15,6 +15,7 @@ from tcsched.codegen.evaluator import evaluate
 from tcsched.expr import arith
 from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
+from tcsched.loopnest.busy import rounds
 from tcsched.loopnest.schedule import PRIMITIVES, Step
 from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
@@ -79,6 +80,8 @@ def _arguments(rng, tree, name):
         "padded": [True],
         "read": [0, 0, 1],
         "separate": [True],
+        "statement": [leaf.stage.name] * rounds(leaf.stage),
+        "exact": [True],
         "keep": [True],
         "axis": GPU_AXES,
         "precision": ["tf32"],

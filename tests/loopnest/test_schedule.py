@@ -17,6 +17,7 @@ from tests.support import assert_gives, numbers, replay
 VERSION_1 = Path(__file__).with_name("schedule_v1.json")
 VERSION_1_GPU = VERSION_1.with_name("schedule_v1_gpu.json")
 VERSION_1_OPTIONS = VERSION_1.with_name("schedule_v1_options.json")
+VERSION_1_WIDEN = VERSION_1.with_name("schedule_v1_widen.json")  # by the release after 0.1
 
 
 def pipeline_reference(a, b):
@@ -113,7 +114,7 @@ def test_a_pickle_holds_only_the_json():
 
 def test_the_saved_schedules_use_every_primitive_and_option():
     used = set()
-    for file in (VERSION_1, VERSION_1_GPU, VERSION_1_OPTIONS):
+    for file in (VERSION_1, VERSION_1_GPU, VERSION_1_OPTIONS, VERSION_1_WIDEN):
         for saved in tc.Schedule.from_json(file.read_bytes()):
             signature = inspect.signature(getattr(tc.LoopNest, saved.name))
             given = signature.bind(None, *saved.args, **dict(saved.options)).arguments
@@ -127,7 +128,17 @@ def test_the_saved_schedules_use_every_primitive_and_option():
     }
 
 
-@pytest.mark.parametrize(("file", "example"), [(VERSION_1, PIPELINE), (VERSION_1_OPTIONS, MIXED)])
+THIRDS = Example(
+    "(float(N) X) -> (float(3) S) { S(i % 3) +=! X(i) }",
+    [numbers(6300)],
+    lambda x: x.reshape(-1, 3).sum(0),
+)
+
+
+@pytest.mark.parametrize(
+    ("file", "example"),
+    [(VERSION_1, PIPELINE), (VERSION_1_OPTIONS, MIXED), (VERSION_1_WIDEN, THIRDS)],
+)
 def test_version_1_is_still_read_and_written(file, example):
     schedule = tc.Schedule.from_json(file.read_bytes())
     assert json.loads(schedule.to_json()) == json.loads(file.read_bytes())

@@ -122,6 +122,8 @@ class Tree(Node):
     A temporary without a window has storage for its whole shape, for the whole call.
     `assumptions` are conditions on `sizes` that every call meets.
     `streamed` names the tensors whose last statement writes past the caches.
+    `widened` names the statements whose long float sums use doubles, each with how many terms one
+    counted term stands for.
     """
 
     inputs: tuple[Buffer, ...]
@@ -132,6 +134,7 @@ class Tree(Node):
     body: tuple[Item, ...]
     windows: tuple[Window, ...] = ()
     streamed: tuple[str, ...] = ()
+    widened: tuple[tuple[str, int], ...] = ()
 
 
 def descend(items: Iterable[Item], path: Path = ()) -> Iterator[tuple[Path, Item]]:

@@ -17,10 +17,12 @@ from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node
 from tcsched.expr.stmt import For, Function, If, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.types import FLOAT64
 from tcsched.loopnest import region
 from tcsched.loopnest.edit import facts_at, owner_depth, stages_of
 from tcsched.loopnest.partition import clip, partition, specialized
-from tcsched.loopnest.prefetch import prefetches
+from tcsched.loopnest.prefetch import is_gather, prefetches
+from tcsched.loopnest.wide import Copy, Counts, WideSum, in_strips, versions, wide_sums
 
 # Past this many versions of one statement, a tile's ragged edge is left to masks.
 _MAX_VERSIONS = 8
@@ -45,9 +47,13 @@ class Lowering:
     tree: Tree
     for_running: bool
     stores: dict[str, Store] = field(default_factory=dict)
+    # The widened sums that no loop has started yet, and the version of each that one has.
+    sums: Sequence[WideSum] = ()
+    started: Mapping[WideSum, Copy | Counts] = field(default_factory=dict)
 
     def statement(self) -> Stmt:
         tree = self.tree
+        self.sums = wide_sums(tree) if self.for_running else ()
         used = dict.fromkeys(
             access.buffer
             for path, leaf in leaves(tree.body)
@@ -67,12 +73,7 @@ class Lowering:
         self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Window, ...]
     ) -> Lowered:
         windows = {**outer, **{window.buffer: window for window in own}}
-        parts = [
-            self._leaf(item, path, windows)
-            if isinstance(item, Leaf)
-            else self._loop(item, path, windows)
-            for item in items
-        ]
+        parts = [self._item(item, path, windows) for item in items]
         shared = (
             tuple(c for c in parts[0].guard if all(c in p.guard for p in parts)) if parts else ()
         )
@@ -84,14 +85,22 @@ class Lowering:
         wishes = tuple(dict.fromkeys(wish for part in parts for wish in part.wishes))
         return Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
 
+    def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+        if isinstance(item, Leaf):
+            return self._leaf(item, path, windows)
+        return self._loop(item, path, windows)
+
     def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
         facts = facts_at(self.tree, path)
         guard = unproved(facts, leaf.guard)
         facts = facts.assume(*guard) if guard else facts
-        target = localized(leaf.write, windows, facts)
-        assert isinstance(target, Load)
-        value = localized(leaf.bind(leaf.stage.value), windows, facts)
+        write, value = leaf.write, leaf.bind(leaf.stage.value)
         streamed = self._is_streamed(leaf, path)
+        for wide, version in self.started.items():
+            if isinstance(version, Copy) and (wide.leaf, wide.path) == (leaf, path):
+                write, value, streamed = version.element(write), arith.cast(FLOAT64, value), False
+        target, value = localized(write, windows, facts), localized(value, windows, facts)
+        assert isinstance(target, Load)
         store = Store(target.buffer, target.indices, value, leaf.stage.reducer, streamed)
         self.stores.setdefault(leaf.stage.name, store)
         return Lowered(store, guard)
@@ -103,12 +112,49 @@ class Lowering:
         last = [stage for stage in stages_of(self.tree) if stage.target == target][-1]
         return last.name == leaf.stage.name
 
+    def _widened(self, sums: list[WideSum], loop: Loop, path: Path, windows: Windows) -> Lowered:
+        """A loop at which widened sums start, in each version that the sizes may call for."""
+        stmts, later = [], [wide for wide in self.sums if wide not in sums]
+        stored = {**windows, **{w.buffer: w for s in sums for x in s.loops for w in x.windows}}
+        for condition, chosen in versions(sums, lambda x: localized(x, stored, Facts())):
+            lowering = replace(self, sums=later, started={**self.started, **chosen})
+            lowered = lowering._loop(loop, path, windows)
+            stmt = lowered.stmt
+            for version in chosen.values():
+                stmt = version.around(stmt)
+            stmts.append(If(condition, stmt))
+        return replace(lowered, stmt=sequence(stmts), versions=lowered.versions * len(stmts))
+
+    def _requested(self, access: Expr) -> Expr:
+        """What to prefetch for an access, which a double copy may stand in for."""
+        if not (self.started and isinstance(access, Load) and is_gather(access)):
+            return access
+        for wide, version in self.started.items():
+            if isinstance(version, Copy) and access == rewrite(wide.leaf.write, arith.unchecked):
+                return version.element(access)
+        return access
+
     def _loop(self, loop: Loop, path: Path, windows: Windows) -> Lowered:
+        here = (*path, loop)
+        if sums := [wide for wide in self.sums if wide.path[: wide.depth + 1] == here]:
+            return self._widened(sums, loop, path, windows)
+        lowered = self._iterations(loop, path, windows)
+        counts = [
+            version
+            for wide, version in self.started.items()
+            if isinstance(version, Counts)
+            and (version.loop, wide.path[: len(here)]) == (loop, here)
+        ]
+        return replace(lowered, stmt=in_strips(lowered.stmt, counts)) if counts else lowered
+
+    def _iterations(self, loop: Loop, path: Path, windows: Windows) -> Lowered:
         inner = self._scope(loop.body, (*path, loop), windows, loop.windows)
         var = loop.var
         guard = [c for c in inner.guard if var not in c.variables]
         own = [_undivided(c, loop) for c in inner.guard if var in c.variables]
-        hints = prefetches(self.tree, path, loop, lambda read: localized(read, windows, Facts()))
+        hints = prefetches(
+            self.tree, path, loop, lambda x: localized(self._requested(x), windows, Facts())
+        )
         body = sequence([*hints, inner.stmt])
         if not self.for_running:
             return Lowered(For(var, 0, loop.extent, guarded(body, own), loop.kind), tuple(guard))
@@ -128,9 +174,9 @@ class Lowering:
         here = [] if is_tile else [wish for wish in wishes if var in wish.variables]
         wishes = [wish for wish in wishes if wish not in here or _is_staggered(wish, loop)]
         passed = [region.for_some(wish, var, loop.extent, every=True) for wish in wishes]
-        stmt, versions = partition(made, here, facts, _MAX_VERSIONS // inner.versions)
+        stmt, count = partition(made, here, facts, _MAX_VERSIONS // inner.versions)
         return Lowered(
-            stmt, tuple(dict.fromkeys(guard)), unproved(facts, passed), inner.versions * versions
+            stmt, tuple(dict.fromkeys(guard)), unproved(facts, passed), inner.versions * count
         )
 
 

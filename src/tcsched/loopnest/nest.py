@@ -118,6 +118,7 @@ class LoopNest:
     cache_read = primitive(caching.cache_read)
     cache_write = primitive(accumulators.cache_write)
     rfactor = primitive(partials.rfactor)
+    widen = primitive(accumulators.widen)
     bind = primitive(axes.bind)
     double_buffer = primitive(doubling.double_buffer)
     tensorize = primitive(tensorize.tensorize)

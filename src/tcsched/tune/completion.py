@@ -16,6 +16,7 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.tune.draft import Decisions, Draft
 from tcsched.tune.identity import Hardware
 from tcsched.tune.statements import schedule_statement
+from tcsched.tune.stored import widened
 from tcsched.tune.tiled import Setting
 
 
@@ -35,6 +36,8 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
         from tcsched.tune.gpu.plain import schedule_plainly
 
         attempt(schedule_plainly)
+        with suppress(ScheduleError):
+            return widened(nest, hardware)
         return nest
     for stage in reversed(stages_of(begun._tree)):
         if "#init" in stage.name or not _path(nest, stage):
@@ -44,7 +47,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
             attempt(partial(_vectors, stage))
         if hardware.threads > 1 and not any(x.kind == "parallel" for x in _path(nest, stage)):
             attempt(partial(_threads, stage))
-    return nest
+    return widened(nest, hardware)
 
 
 def _path(nest: LoopNest, stage: Stage) -> Path:

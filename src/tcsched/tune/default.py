@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import ScheduleError, warn_user
+from tcsched.loopnest.busy import long_scatters
 from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.nest import LoopNest
 from tcsched.runtime.machine import Machine
@@ -23,6 +24,8 @@ def nest_for(
     draft = Draft(nest._tree, hardware, decisions)
     try:
         schedule_program(draft, fuse=fuse)
+        for name in long_scatters(draft.tree):  # no decision, so the tuner cannot leave it out
+            draft.do("widen", name)
     except Refusal as refusal:
         raise ScheduleError(f"after {len(draft.history)} steps: {refusal.reason}") from refusal
     return nest._adopt(draft.history)

@@ -10,10 +10,12 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from tcsched.codegen.signature import index_value
+from tcsched.errors import ScheduleError
+from tcsched.loopnest.busy import long_scatters
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.lock import COMPILING
-from tcsched.tune.identity import Problem, problem_of
+from tcsched.tune.identity import Hardware, Problem, problem_of
 from tcsched.tune.measure.harness import harness_for
 from tcsched.tune.measure.inputs import bind
 from tcsched.tune.measure.jobs import Bench, ClusterLost, Task
@@ -23,7 +25,7 @@ from tcsched.tune.progress import Progress
 from tcsched.tune.run import Restart, Run
 from tcsched.tune.settings import Settings
 from tcsched.tune.steering import Choices, Steering
-from tcsched.tune.stored import fitted
+from tcsched.tune.stored import fitted, remainder, widened
 from tcsched.tune.strategies import strategy_for
 
 
@@ -60,6 +62,9 @@ def launch(
             for stage in nest._program.stages
         }
         run = Run(problem, settings, strategy_for(settings, work), progress, start)
+        if run.stored and long_scatters(nest._tree):
+            with COMPILING:
+                run.amend(_accurate(run.stored.schedule, nest, hardware))
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)
 
         def new_bench() -> Bench:
@@ -92,6 +97,15 @@ def launch(
         except OSError as error:  # a picture is not worth the run's result
             warnings.warn(f"the plot was not written: {error}", RuntimeWarning, stacklevel=3)
     return best, interrupted
+
+
+def _accurate(stored: Schedule, nest: LoopNest, hardware: Hardware) -> Schedule | None:
+    """A stored schedule must not win the race by adding a scatter's terms in a row."""
+    try:
+        steps = widened(nest.copy().apply(remainder(nest, stored)), hardware).schedule
+    except ScheduleError:
+        return None
+    return steps._from(stored._origin) if stored._origin else steps
 
 
 def _seeded(problem: Problem, *schedules: Schedule | None) -> tuple[Space, list[Choices]]:

@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from tcsched.errors import ArgumentError, BackendError, warn_user
@@ -71,6 +72,13 @@ class Run:
     @property
     def stored(self) -> Best | None:
         return self._stored if self._stored and self._stored.schedule not in self._wrong else None
+
+    def amend(self, schedule: Schedule | None) -> None:
+        """Counts the stored schedule as wrong, unless it is this one, which takes its place."""
+        if self._stored and schedule != self._stored.schedule:
+            self._wrong.add(self._stored.schedule)
+            if schedule is not None:
+                self._stored = replace(self._stored, schedule=schedule)
 
     def _open(self, path: Path) -> None:
         """A fault in a database that the user named is an error, before any time is spent."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import ArgumentError, ScheduleError, warn_user
+from tcsched.loopnest.busy import long_scatters
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.tune.location import database_path
@@ -29,7 +30,7 @@ def best_nest(
     found = recalled(nest, hardware, cache, simulated=simulated)
     if isinstance(found, Schedule):
         try:
-            return nest.copy().apply(found)
+            return widened(nest.copy().apply(found), hardware)
         except ScheduleError as error:
             reason = str(error).splitlines()[0]
             warn_user(f"the stored schedule is not used; tune again: {reason}", RuntimeWarning)
@@ -81,18 +82,30 @@ def fitted(nest: LoopNest, schedule: Schedule, hardware: Hardware | None) -> Loo
 
     if origin.family != family_key(nest._program, hardware):
         try:
-            return nest.copy().apply(schedule)
+            return widened(nest.copy().apply(schedule), hardware)
         except ScheduleError as error:
             message = f"this schedule was tuned for another program or target: {error}"
             raise ScheduleError(message) from None
     if origin.program == program_key(nest._program):
-        return nest.copy().apply(schedule)
+        return widened(nest.copy().apply(schedule), hardware)
     from tcsched.tune.default import default_nest
 
     try:
         return _replayed(nest, hardware, portable(origin.decisions))
     except ScheduleError:
         return default_nest(nest, hardware)
+
+
+def widened(nest: LoopNest, hardware: Hardware) -> LoopNest:
+    """A tuned nest in which every long scatter is accurate, whichever release tuned it."""
+    names = long_scatters(nest._tree)
+    for name in names:
+        nest = nest.copy().widen(name)
+    if names and isinstance(hardware, Gpu):
+        from tcsched.codegen.cuda.lower import lower
+
+        lower(nest._tree)  # refuses a scatter that a GPU cannot widen
+    return nest
 
 
 def remainder(nest: LoopNest, schedule: Schedule) -> Schedule:

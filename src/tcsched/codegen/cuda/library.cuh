@@ -273,12 +273,27 @@ template <class R, class Word, class T> TC_INLINE void swap_in(T* address, T val
 template <class R, class T> TC_INLINE void atomic(T* address, T value) {
   using Long = unsigned long long;
   constexpr bool adds = R::symbol == '+' && sizeof(T) >= 4, whole = !is_float<T> && sizeof(T) >= 4;
+  if constexpr (adds && is_float<T> && sizeof(T) == 4) {
+    // In global memory atomicAdd takes subnormals for 0. Beside a larger term they are lost in
+    // rounding anyway, and no sum with such a term is subnormal.
+    if (value > -0x1p-100f && value < 0x1p-100f) return swap_in<R, unsigned>(address, value);
+  }
   if constexpr (adds && whole && sizeof(T) == 8) atomicAdd((Long*)address, Long(value));
   else if constexpr (adds) atomicAdd(address, value);
   else if constexpr (R::symbol == '<' && whole) atomicMin(address, value);
   else if constexpr (R::symbol == '>' && whole) atomicMax(address, value);
   else if constexpr (sizeof(T) == 8) swap_in<R, Long>(address, value);
   else swap_in<R, unsigned>(address, value);
+}
+
+//: count_term
+// Counts a term of a bucket. With the BUSY-th, the bucket takes the next slot, counted from 1.
+template <int BUSY>
+TC_INLINE void count_term(int& count, int& slot, int& used, long long* owners, const int* counts) {
+  if (atomicAdd(&count, 1) != BUSY - 1) return;
+  const int taken = atomicAdd(&used, 1);
+  slot = taken + 1;
+  owners[taken] = &count - counts;
 }
 
 //: reduce

@@ -10,15 +10,19 @@ from dataclasses import replace
 
 from tcsched.codegen.cuda.matrix import Product
 from tcsched.codegen.cuda.nodes import Fold, holds
+from tcsched.codegen.cuda.wide import WideScatter
+from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Checked, Load, Node
+from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree
-from tcsched.loopnest import region
-from tcsched.loopnest.edit import facts_at, owner_depth
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
+from tcsched.loopnest import busy, region
+from tcsched.loopnest.edit import facts_at, owner_depth, reads, window_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
 from tcsched.loopnest.lower import Lowered, Lowering, Windows, guarded, localized
+from tcsched.loopnest.summary import summary
 
 
 def lower(tree: Tree) -> Stmt:
@@ -26,7 +30,24 @@ def lower(tree: Tree) -> Stmt:
 
 
 class _GpuLowering(Lowering):
+    def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+        lowered = super()._item(item, path, windows)
+        stages = () if path or not self.tree.widened else summary(item).stages.values()
+        for stage in stages:
+            if sample := busy.sample_of(self.tree, stage):
+                _check_widened(self.tree, item, stage)
+                stmt = guarded(lowered.stmt, lowered.guard)
+                lowered = Lowered(WideScatter(stage, sample).around(stmt), ())
+        return lowered
+
     def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
+        lowered = self._update(leaf, path, windows)
+        if sample := busy.sample_of(self.tree, leaf.stage):
+            routed = WideScatter(leaf.stage, sample).routed(lowered.stmt, leaf)
+            return replace(lowered, stmt=routed)
+        return lowered
+
+    def _update(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
         inside = path[owner_depth(path, leaf.stage.target) :]
         bound = (x for x in inside if x.kind in GPU_AXES and x.extent != arith.ONE)
         across = tuple(loop.kind for loop in bound if leaf.contends(loop.var))
@@ -82,6 +103,22 @@ class _GpuLowering(Lowering):
             product = Product(lowered.stmt, operands, lowered.guard, tile)
             parts.append(For(lane.var, 0, lane.extent, product, lane.kind))
         return Lowered(sequence(parts), ())
+
+
+def _check_widened(tree: Tree, nest: Item, stage: Stage) -> None:
+    """The kernels around a widened scatter's loops use its target and its subscripts."""
+    used = {stage.target, *(load.buffer for index in stage.indices for load in loads(index))}
+    is_alone = all(
+        leaf.stage.indices == stage.indices
+        if leaf.stage.name == stage.name
+        else leaf.stage.target not in used and not reads(leaf, stage.target)
+        for _, leaf in leaves([nest])
+    )
+    if not (stage.is_scatter and is_alone and window_names(tree).isdisjoint(x.name for x in used)):
+        raise ScheduleError(
+            f"{stage.name!r} cannot be widened on a GPU, where that takes a scatter whose target "
+            "and subscripts are stored whole, and written by nothing else in its loops"
+        )
 
 
 def _is_check(item: Node) -> bool:

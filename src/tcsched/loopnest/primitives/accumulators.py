@@ -1,4 +1,4 @@
-"""The primitive that gives a tensor's writes a local buffer."""
+"""The primitives that give a tensor's writes a local buffer, or its long sums doubles."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads, replace_buffers
 from tcsched.expr.tree import Leaf, Path, Tree, Window, leaves
-from tcsched.loopnest import edit, region
+from tcsched.loopnest import busy, edit, region
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.partials import (
     Walk,
@@ -50,6 +50,20 @@ def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
                 kept = tuple(outer.name for outer in around)
                 return factor(tree, leaf.stage, kept, loop, "acc")
     return _write_back(tree, stages, loop)
+
+
+def widen(tree: Tree, statement: str, *, exact: bool = False) -> Tree:
+    """Keeps a float sum, such as `S` or `S#2`, accurate at any length, by adding in double.
+
+    A sparse scatter gives doubles only to the elements that get many terms. It finds them in a
+    sample of the terms, or with `exact=True` by counting them all.
+    """
+    sums = [stage.name for stage in edit.stages_of(tree) if busy.rounds(stage)]
+    if statement not in sums:
+        fix = f"the sums of floats are {', '.join(sums)}." if sums else ""
+        raise Refusal(f"{statement!r} is not a statement that adds into floats.", fix)
+    widened = dict(tree.widened) | {statement: 1 if exact else busy.SAMPLE}
+    return replace(tree, widened=tuple(widened.items()))
 
 
 def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:

@@ -47,8 +47,10 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
     made = (start, fold, *(first.stage for _, first in starts), total)
     body = unscheduled(Program(tree.inputs, tree.outputs, made)).body
     at = tree.order.index(made[2].name)
+    widened = ((fold.name if name == stage.name else name, n) for name, n in tree.widened)
     return replace(
         tree,
+        widened=tuple(widened),
         body=edit.map_nests(tree.body, nests, lambda nest: body if nest[0] is nests[-1] else ()),
         order=(*tree.order[:at], start.name, fold.name, *tree.order[at:]),
     )

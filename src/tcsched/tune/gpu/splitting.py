@@ -9,6 +9,7 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr import arith
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
+from tcsched.loopnest.busy import long_scatters
 from tcsched.tune.band import Band
 from tcsched.tune.draft import Draft, ceil_div
 from tcsched.tune.fusion import points
@@ -91,10 +92,12 @@ def spread_scatter(draft: Draft, stage: Stage) -> str | None:
     if copies == 1:
         return None
     runs = draft.split(axis.var.name, run)[0] if run > 1 else axis.var.name
-    return _separate(draft, [draft.split(runs, copies)[1]])
+    # Small copies in double need none of the kernels that `widen` would add.
+    options = {"dtype": "double"} if stage.name in long_scatters(draft.tree) else {}
+    return _separate(draft, [draft.split(runs, copies)[1]], **options)
 
 
-def _separate(draft: Draft, kept: Sequence[str]) -> str:
+def _separate(draft: Draft, kept: Sequence[str], **options: str) -> str:
     before = set(draft.tree.order)
-    draft.do("rfactor", *kept, separate=True)
+    draft.do("rfactor", *kept, separate=True, **options)
     return min(set(draft.tree.order) - before)

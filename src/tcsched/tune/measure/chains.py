@@ -10,9 +10,9 @@ from collections.abc import Mapping
 
 from tcsched.codegen.sizes import index_value
 from tcsched.errors import ScheduleError
-from tcsched.expr.nodes import Var
+from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
-from tcsched.expr.types import FLOAT32
+from tcsched.loopnest import busy
 from tcsched.tune.chains import MAX_ROW
 
 _TILE, _LANES = 64, 8  # a vector loop up to a tile's width is one step, and a longer one has lanes
@@ -20,17 +20,24 @@ _TILE, _LANES = 64, 8  # a vector loop up to a tile's width is one step, and a l
 
 def longest_chain(tree: Tree, sizes: Mapping[Var, int]) -> int:
     """The most additions into one float32 accumulator."""
-    sums = [(path, leaf) for path, leaf in leaves(tree.body) if leaf.stage.reducer == "+"]
-    return max((_chain(*x, sizes) for x in sums if x[1].stage.target.dtype is FLOAT32), default=0)
+    sums = [(path, leaf) for path, leaf in leaves(tree.body) if busy.rounds(leaf.stage)]
+    narrow = [x for x in sums if x[1].stage.name not in dict(tree.widened)]
+    return max((_chain(*x, sizes) for x in narrow), default=0)
+
+
+def _value(index: Expr, sizes: Mapping[Var, int]) -> int:
+    return index_value(index, {var: sizes.get(var, 0) for var in index.variables})
 
 
 def _chain(path: Path, leaf: Leaf, sizes: Mapping[Var, int]) -> int:
+    if leaf.stage.is_scatter:
+        return _value(busy.most_terms(leaf.stage), sizes)
     count = 1
     for loop in reversed(path):
         if any(window.buffer == leaf.stage.target for window in loop.windows):
             break  # each iteration starts a sum of its own
         if loop.var not in leaf.write.variables:
-            extent = index_value(loop.extent, {x: sizes.get(x, 0) for x in loop.extent.variables})
+            extent = _value(loop.extent, sizes)
             if loop.kind in ("serial", "unrolled"):
                 count *= extent
             elif loop.kind == "vector":
@@ -41,5 +48,6 @@ def _chain(path: Path, leaf: Leaf, sizes: Mapping[Var, int]) -> int:
 def check_chains(tree: Tree, sizes: Mapping[Var, int]) -> None:
     if (count := longest_chain(tree, sizes)) > MAX_ROW:
         raise ScheduleError(
-            f"it adds {count} floats in a row, and a tuned schedule may add at most {MAX_ROW}"
+            f"it adds {count} floats in a row, and a tuned schedule may add at most {MAX_ROW}; "
+            "use widen"
         )

@@ -115,7 +115,12 @@ SIM_SHUFFLE(__shfl_down_sync, down) SIM_SHUFFLE(__shfl_xor_sync, butterfly)
     sim::end_atomic(address, &updated, sizeof(T));                      \
     return old;                                                         \
   }
-SIM_ATOMIC(atomicAdd, old + value) SIM_ATOMIC(atomicSub, old - value) SIM_ATOMIC(atomicExch, value)
+// In global memory, a float's atomic addition takes subnormal operands and results for 0.
+template <class T> SIM_INLINE T sim_atomic_sum(const T*, T a, T b) { return a + b; }
+SIM_INLINE float sim_atomic_sum(const float* address, float a, float b) {
+  return sim::is_shared(address) ? a + b : sim::flushed(sim::flushed(a) + sim::flushed(b));
+}
+SIM_ATOMIC(atomicAdd, sim_atomic_sum(address, old, value)) SIM_ATOMIC(atomicSub, old - value) SIM_ATOMIC(atomicExch, value)
 SIM_ATOMIC(atomicMin, value < old ? value : old) SIM_ATOMIC(atomicMax, value > old ? value : old)
 SIM_ATOMIC(atomicAnd, old & value) SIM_ATOMIC(atomicOr, old | value)
 SIM_ATOMIC(atomicXor, old ^ value) SIM_ATOMIC(atomicInc, old >= value ? 0 : old + 1)

@@ -25,6 +25,8 @@ void* fill_bytes(void* to, int byte, Word size);
 void move(void* to, const void* from, int size, Word room);
 void begin_atomic(void* old, const void* address, int size, bool swaps);
 void end_atomic(void* address, const void* value, int size);
+bool is_shared(const void* address);
+float flushed(float x);
 void fence();
 void copy_async(void* shared, const void* global, int size);
 void commit_copies();

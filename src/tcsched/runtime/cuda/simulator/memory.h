@@ -238,6 +238,13 @@ void begin_atomic(void* old, const void* address, int size, bool swaps) {
 
 void end_atomic(void* address, const void* value, int size) { memcpy(address, value, size); }
 
+bool is_shared(const void* address) {
+  const Region* region = locate((const char*)address, 1, ATOMIC, true);
+  return region && region->shared;
+}
+
+float flushed(float x) { return x > -0x1p-126f && x < 0x1p-126f ? x * 0 : x; }
+
 struct Copy {
   Region* region;
   char* to;
