@@ -65,6 +65,7 @@ class Run:
         self._audit = Verdict.UNKNOWN  # what this bench says of its baseline
         self._fault = ""  # the default's
         self._stored: Best | None = None
+        self._stale: list[Schedule] = []
         self._has_warned = self._is_checked = False
         if settings.cache is not None:
             self._open(settings.cache)
@@ -74,11 +75,10 @@ class Run:
         return self._stored if self._stored and self._stored.schedule not in self._wrong else None
 
     def amend(self, schedule: Schedule | None) -> None:
-        """Counts the stored schedule as wrong, unless it is this one, which takes its place."""
+        """Puts a schedule, or none, in the place of the stored one, whose record is then stale."""
         if self._stored and schedule != self._stored.schedule:
-            self._wrong.add(self._stored.schedule)
-            if schedule is not None:
-                self._stored = replace(self._stored, schedule=schedule)
+            self._stale = [self._stored.schedule]
+            self._stored = None if schedule is None else replace(self._stored, schedule=schedule)
 
     def _open(self, path: Path) -> None:
         """A fault in a database that the user named is an error, before any time is spent."""
@@ -283,7 +283,7 @@ class Run:
         # The race's longer timings replace the first ones, which flatter the lucky.
         raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
         self._unsaved += [Trial(r.steps, r.changed, r.taken, timing.ratio) for r, timing in raced]
-        is_stored = self._record(best, [*self._raced, *self._wrong, field[0].schedule])
+        is_stored = self._record(best, [*self._raced, *self._wrong, *self._stale, field[0].schedule])
         self._progress.conclude(best, is_stored=is_stored)
         return best.schedule
 
