@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tcsched.errors import SourceError
-from tcsched.expr import arith, sugar
+from tcsched.expr import arith, quotients, sugar
 from tcsched.expr.equality import symbolic_equality
 from tcsched.expr.facts import Facts
 from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
@@ -28,7 +28,7 @@ from tcsched.expr.nodes import (
     node,
 )
 from tcsched.expr.stage import Axis, Program, Stage, conversion, initializer
-from tcsched.expr.traverse import excess, map_children, walk
+from tcsched.expr.traverse import excess, loads, map_children, walk
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, INT64, DType, arithmetic_type, as_dtype
 
 
@@ -45,8 +45,8 @@ Sum, Product, Max, Min = Reducer("+"), Reducer("*"), Reducer("max"), Reducer("mi
 class Tensor:
     """The result of `Compute` or `Reduce`. `tensor[i, j]` reads an element."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, quotient: quotients.Quotient | None = None) -> None:
+        self._stage, self._quotient_held = stage, quotient
 
     @property
     def buffer(self) -> Buffer:
@@ -65,7 +65,8 @@ class Tensor:
         return self.buffer.shape
 
     def __getitem__(self, subscripts: Any) -> Expr:
-        return arith.widen(_Read(self.buffer, self.buffer.subscripts(subscripts), self))
+        read = arith.widen(_Read(self.buffer, self.buffer.subscripts(subscripts), self))
+        return quotients.marked(read, self._quotient_held)
 
     def __iter__(self) -> Iterator[Expr]:
         return iter(self.buffer)
@@ -167,6 +168,7 @@ def _define(
         raise SourceError(f"the body of {name!r} calls a NumPy function; use tc.math") from error
     if declared is None:
         value = sugar.as_expr(result, INT32)
+        quotients.require_intended(result, name, value.dtype)
     else:
         value = sugar.stored(result, Buffer(name, declared, shape))
     if problem := excess(value):
@@ -176,7 +178,12 @@ def _define(
         dtype = arithmetic_type(dtype)
     indices = tuple(axis.var for axis in axes[: len(shape)])
     target = Buffer(name, dtype, shape)
-    return Tensor(Stage(name, target, axes, indices, arith.cast(dtype, value), reducer))
+    stage = Stage(name, target, axes, indices, arith.cast(dtype, value), reducer)
+    has_data = any(
+        not (read.source._quotient_held if isinstance(read, _Read) else quotients.is_scalar(read))
+        for read in loads(value)
+    )
+    return Tensor(stage, None if has_data else quotients.of(result))
 
 
 def _provable(index: Expr, axes: frozenset[Var]) -> bool:

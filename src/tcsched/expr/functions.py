@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tcsched.expr import arith, sugar
-from tcsched.expr.nodes import Expr
+from tcsched.expr import arith, quotients, sugar
+from tcsched.expr.nodes import Expr, fresh
 from tcsched.expr.types import as_dtype
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> Expr:
     """TC's `condition ? then : otherwise`. The branch that is not chosen reads nothing."""
     chosen = sugar.condition(condition)
-    return sugar.adaptable(lambda *arms: arith.select(chosen, *sugar.unify(*arms)), then, otherwise)
+    made = sugar.adaptable(lambda *arms: arith.select(chosen, *sugar.unify(*arms)), then, otherwise)
+    return quotients.passed_on(made, [condition, made])
 
 
 def minimum(a: Any, b: Any) -> Expr:
@@ -43,4 +44,4 @@ def cast(dtype: Any, value: Any) -> Expr:
     target = as_dtype(dtype)
     exact = as_dtype("float64") if isinstance(value, float) else target
     converted = arith.widen(arith.cast(target, sugar.as_expr(value, exact)))
-    return sugar.fresh(converted)  # no longer adaptable
+    return quotients.passed_on(fresh(converted), [value], is_cast=True)  # no longer adaptable

@@ -110,6 +110,11 @@ def assign(target: Node, **values: Any) -> None:
         _set(target, name, value)
 
 
+def fresh(original: _T) -> _T:
+    """An equal node that remembers nothing of how it was written."""
+    return type(original)(*original.fields())
+
+
 def structure(value: Any) -> str:
     """Every field, written out: a key that orders nodes alike in all processes."""
     if isinstance(value, Node):
@@ -184,7 +189,8 @@ class Operators:
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    __slots__ = ("_bulk", "_double")  # the one belongs to `limits`, the other to `sugar`
+    # `_bulk` belongs to `limits`, `_double` to `sugar` and `_quotient` to `quotients`.
+    __slots__ = ("_bulk", "_double", "_quotient")
 
     @property
     def dtype(self) -> DType:
@@ -379,6 +385,8 @@ class Load(Expr):
 
 def as_index(value: Any, what: str = "an index") -> Expr:
     """An integer, or an integer expression, as an index."""
+    if hasattr(value, "_quotient"):
+        value = value._quotient.plain
     if isinstance(value, Expr) and value.dtype is INDEX:
         return value
     if isinstance(value, int | np.integer) and not isinstance(value, bool):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tcsched.errors import SourceError, suggestion
-from tcsched.expr import arith, limits
+from tcsched.expr import arith, limits, quotients
 from tcsched.expr.builtins import ARITY
-from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign
+from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign, fresh
 from tcsched.expr.types import (
     BOOL,
     FLOAT32,
@@ -29,6 +29,7 @@ from tcsched.expr.types import (
 def as_expr(value: Any, beside: DType = INDEX) -> Expr:
     """A value as an expression. A Python number takes its type from the operand beside it."""
     if isinstance(value, Expr):
+        value = quotients.plain(value)
         return getattr(value, "_double", value) if beside is FLOAT64 else value
     if isinstance(value, np.generic):
         return arith.const(value.item(), as_dtype(value.dtype).widened)
@@ -71,24 +72,20 @@ def unify(*values: Any, arithmetic: bool = False) -> list[Expr]:
     return [arith.cast(common, expr) for expr in exprs]
 
 
-def fresh(expr: Expr) -> Expr:
-    """An equal expression that remembers no formula in doubles."""
-    return type(expr)(*expr.fields())
-
-
 def adaptable(make: Callable[..., Expr], *values: Any) -> Expr:
-    """`make(*values)`. A float made only of Python numbers and indices remembers its formula in
+    """`make(*values)`. A float made only of Python numbers and integers remembers its formula in
     doubles, which replaces it beside a double: `i * 0.1` must not round 0.1 to 32 bits there."""
     limits.require_operands(values)
+    written, values = values, tuple(map(quotients.plain, values))
     made = make(*values)
     if made.dtype is FLOAT32 and all(
         type(value) in (int, float)
-        or (isinstance(value, Expr) and (value.dtype is INDEX or hasattr(value, "_double")))
+        or (isinstance(value, Expr) and (not value.dtype.is_float or hasattr(value, "_double")))
         for value in values
     ):
         made = fresh(made)  # the original may be an operand
         assign(made, _double=make(*(arith.cast(FLOAT64, as_expr(v, FLOAT64)) for v in values)))
-    return made
+    return quotients.passed_on(made, written)
 
 
 def condition(value: Any) -> Expr:
@@ -99,7 +96,8 @@ def condition(value: Any) -> Expr:
 
 
 def operate(op: str, left: Any, right: Any) -> Expr:
-    return adaptable(partial(_operate, op), left, right)
+    made = adaptable(partial(_operate, op), left, right)
+    return quotients.noted(made, left, right) if op == "/" else made
 
 
 def _operate(op: str, left: Any, right: Any) -> Expr:
@@ -121,9 +119,9 @@ def _operate(op: str, left: Any, right: Any) -> Expr:
 
 def operate_unary(op: str, value: Any) -> Expr:
     if op == "!":
-        return arith.unary(op, condition(value))
+        return quotients.passed_on(arith.unary(op, condition(value)), [value])
     if op == "+":
-        return as_expr(value)
+        return quotients.passed_on(as_expr(value), [value])
     return adaptable(lambda x: arith.unary(op, *unify(x, arithmetic=op == "-")), value)
 
 
@@ -143,6 +141,7 @@ def _call(name: str, *args: Any) -> Expr:
 
 def stored(value: Any, buffer: Buffer) -> Expr:
     """`value` in the type of `buffer`, which must hold it without a cast."""
+    quotients.require_intended(value, buffer.name, buffer.dtype)
     expr = as_expr(value, buffer.dtype.widened)
     if expr.dtype is buffer.dtype:
         return expr

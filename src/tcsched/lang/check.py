@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcsched.errors import suggestion
-from tcsched.expr.types import BOOL, FLOAT32, INT64, DType, arithmetic_type, promote
+from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INT64, DType, arithmetic_type, promote
 from tcsched.lang import limits, syntax, terms
 from tcsched.lang.model import Body, Statement, Tensor
+from tcsched.lang.quotients import check_quotients
 from tcsched.lang.scope import BUILTINS, Scope, already_defined, require_rank
 from tcsched.lang.source import Fault
 from tcsched.lang.statements import check_statement
@@ -25,7 +26,7 @@ def check(defs: Sequence[syntax.Def]) -> list[Body]:
         names.add(tree.name.text)
     bodies, spent = [], 0
     for tree in defs:
-        settled: dict[str, DType] = {}
+        settled: dict[str, Tensor] = {}
         body = None
         while body is None:
             checker = _Checker(tree, names, settled, spent)
@@ -43,11 +44,12 @@ class _Checker:
     """
 
     def __init__(
-        self, tree: syntax.Def, defs: Collection[str], settled: dict[str, DType], spent: int
+        self, tree: syntax.Def, defs: Collection[str], settled: dict[str, Tensor], spent: int
     ) -> None:
         self.tree, self.settled, self.spent = tree, settled, spent
         targets = {statement.target.text for statement in tree.statements}
-        self.scope = Scope(defs, targets | {result.name.text for result in tree.results})
+        targets |= {result.name.text for result in tree.results}
+        self.scope = Scope(defs, targets, _real_type(tree))
         self.inputs: dict[str, Tensor] = {}
         self.typed_results: dict[str, Tensor] = {}
         self.size_scalars: set[str] = set()
@@ -67,10 +69,11 @@ class _Checker:
                 return None
             statements.append(statement)
         if scope.untyped_reads:
-            self.settled |= {name: scope.tensors[name].dtype for name in scope.untyped}
+            self.settled |= {name: scope.tensors[name] for name in scope.untyped}
             return None
         for statement in statements:
-            _check_store(statement, scope.tensors[statement.target])
+            _check_store(statement, scope.tensors[statement.target], scope.real)
+        check_quotients(statements, scope.tensors)
         results = tuple(result.name.text for result in tree.results)
         for name, at in (result.name for result in tree.results):
             if name not in scope.tensors:
@@ -139,22 +142,24 @@ class _Checker:
         statement, roots = check_statement(tree, scope, declared, known.dims if known else ())
         self._account(statement, roots)
         if known is None:
-            dtype = self.settled.get(name) or _natural_type(statement)
-            scope.tensors[name] = Tensor(name, at, dtype, declared)
+            dtype = _natural_type(statement, scope.real)
+            own = Tensor(name, at, dtype, declared, weak=_is_weak(dtype, statement))
+            scope.tensors[name] = self.settled.get(name, own)
             if name not in self.settled and _stores_literal(statement):
                 scope.untyped[name] = statement.right
         elif name in scope.untyped:
             del scope.untyped[name]
-            dtype = _natural_type(statement)
+            dtype = _natural_type(statement, scope.real)
             if _stores_literal(statement):
                 dtype = promote(dtype, known.dtype) or dtype
-            self.settled[name] = dtype
-            scope.tensors[name] = replace(known, dtype=dtype)
+            typed = replace(known, dtype=dtype, weak=_is_weak(dtype, statement))
+            scope.tensors[name] = self.settled[name] = typed
             if name in scope.untyped_reads:
                 scope.untyped_reads.remove(name)
                 return None if read_earlier else self._statement(tree)
         else:
-            scope.tensors[name] = known
+            is_weak = known.weak and _is_weak(known.dtype, statement)
+            scope.tensors[name] = replace(known, weak=is_weak)
         return statement
 
     def _account(self, statement: Statement, roots: Sequence[terms.Term]) -> None:
@@ -176,21 +181,35 @@ def _stores_literal(statement: Statement) -> bool:
     return statement.right.op == "literal" and statement.operator in ("=", "+", "*", "min", "max")
 
 
-def _natural_type(statement: Statement) -> DType:
+def _real_type(tree: syntax.Def) -> DType:
+    """Double if the signature has that and no narrower float, and otherwise float."""
+    declared = [item.dtype for item in (*tree.parameters, *tree.results)]
+    floats = {dtype for dtype in declared if dtype is not None and dtype.is_float}
+    return FLOAT64 if floats == {FLOAT64} else FLOAT32
+
+
+def _is_weak(dtype: DType, statement: Statement) -> bool:
+    """Whether a tensor of this type is a double that the statement gives no firm double."""
+    return dtype is FLOAT64 and (statement.right.weak or statement.right.dtype is not FLOAT64)
+
+
+def _natural_type(statement: Statement, real: DType) -> DType:
     """The type that the statement gives a target that has none."""
     dtype = statement.right.dtype
     match statement.operator:
         case "argmin" | "argmax":
             return INT64
         case "logsumexp":
-            return dtype if dtype.is_float else FLOAT32
+            return dtype if dtype.is_float else real
         case "+" | "*":
             return arithmetic_type(dtype)
     return dtype
 
 
-def _check_store(statement: Statement, target: Tensor) -> None:
-    right, dtype = statement.right, _natural_type(statement)
+def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
+    right, dtype = statement.right, _natural_type(statement, real)
+    if target.dtype.is_float and _is_weak(dtype, statement):
+        return
     if statement.operator in ("+", "*") and target.dtype is BOOL:
         allowed = False
     elif _stores_literal(statement) and dtype.is_integer and target.dtype.holds(right.value):

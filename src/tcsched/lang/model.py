@@ -16,6 +16,7 @@ class Tensor:
     """`declared` has an entry for each dimension: its size in the signature, if that binds it.
 
     `dims` is a result's shape as the signature has it, with the names that nothing binds.
+    A `weak` one is a double only for want of another type, and is read as a weak `Term`.
     """
 
     name: str
@@ -23,6 +24,7 @@ class Tensor:
     dtype: DType
     declared: tuple[Name | Number | None, ...]
     dims: tuple[Name | Number, ...] = ()
+    weak: bool = False
 
     @property
     def rank(self) -> int:

@@ -43,7 +43,7 @@ _HINTS = {
     "|": "; write '||'",
     "^": "; write pow(x, y)",
     "**": "; write pow(x, y)",
-    "//": "; comments start with '#', and '/' on integers rounds down",
+    "//": "; '//' is a division, and comments start with '#'",
     "{{": "; doubled braces need constants=",
     "<=>": "",
     "\xef\xbb\xbf": "; that is a byte order mark, so read the file as 'utf-8-sig'",
@@ -164,6 +164,8 @@ def _unexpected(text: str, at: int, found: str, possible: set[str]) -> str:
     if not hint and not found.isascii():
         code = f"U+{ord(found[0]):04X} {unicodedata.name(found[0], '')}".rstrip()
         hint = f" ({code}); outside its comments, a source is ASCII"
+    if not hint and "//" in text[:at].rpartition("\n")[2]:
+        hint = _HINTS["//"]
     return f"expected {expected} but found {found!r}{hint}"
 
 

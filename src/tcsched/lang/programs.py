@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
@@ -19,16 +19,14 @@ from tcsched.lang import dynamic, limits
 from tcsched.lang.definition import Definition
 from tcsched.lang.model import Body, Statement, Tensor
 from tcsched.lang.ranges import Ranges, infer
+from tcsched.lang.skipped import Skipped
 from tcsched.lang.source import Fault
 from tcsched.lang.stages import StageWriter
 from tcsched.lang.syntax import Name
-from tcsched.lang.values import Sizes
+from tcsched.lang.values import MAX_DYNAMIC, Sizes
 
 Extents = tuple[Index, ...]
 _Values = tuple[tuple[str, int], ...]
-
-# The greatest dynamic size. A product of two such stays exact, as subscripts must.
-MAX_DYNAMIC = 2**31 - 1
 
 
 class Programs:
@@ -95,10 +93,9 @@ class Programs:
     @lru_cache(maxsize=256)  # noqa: B019 (it keeps that many defs alive at most)
     def ranges(self, shapes: tuple[Extents, ...], values: _Values) -> tuple[Sizes, list[Ranges]]:
         """Range inference alone, with all its errors."""
-        body = self.body
         try:
             sizes = self._bind(shapes, dict(values))
-            return sizes, [_infer(s, body.tensors[s.target], sizes) for s in body.statements]
+            return sizes, [found for _, found in _inferred(self.body, sizes)]
         except Fault as fault:
             raise fault.in_call(self.definition.text) from None
 
@@ -145,9 +142,8 @@ class Programs:
             if accumulate and name in self.definition.unreset
         ]
         writer = StageWriter(sizes, [*body.tensors, *sizes.values])
-        for statement in body.statements:
+        for statement, found in _inferred(body, sizes):
             target = body.tensors[statement.target]
-            found = _infer(statement, target, sizes)
             if statement.first:
                 allocate(target)
             writer.write(statement, found, accumulate=target.name in kept)
@@ -228,6 +224,16 @@ class DynamicProgram(Program):
     """A program with symbolic sizes, which may run only at those that `guard` accepts."""
 
     guard: Guard | None = None
+
+
+def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Ranges]]:
+    """Each statement with its ranges. Dynamic sizes are checked when they have values."""
+    skipped = Skipped(body, sizes)
+    for statement in body.statements:
+        found = _infer(statement, body.tensors[statement.target], sizes)
+        if not sizes.symbols:
+            skipped.check(statement, found)
+        yield statement, found
 
 
 def _infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:

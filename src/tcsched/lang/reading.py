@@ -9,6 +9,7 @@ from tcsched.lang.model import REDUCERS, Body
 from tcsched.lang.parser import parse_text
 from tcsched.lang.programs import Programs
 from tcsched.lang.ranges import check_literal_sizes
+from tcsched.lang.skipped import check_all_sizes
 from tcsched.lang.source import Fault
 from tcsched.lang.syntax import Name
 
@@ -19,6 +20,7 @@ def read(text: str) -> dict[str, Definition]:
         bodies, effort = check(parse_text(text)), Effort()
         for body in bodies:
             check_literal_sizes(body, effort)
+            check_all_sizes(body)
     except Fault as fault:
         raise fault.in_source(text) from None
     definitions = {}

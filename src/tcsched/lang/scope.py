@@ -24,6 +24,7 @@ class Scope:
 
     defs: Collection[str]
     targets: Collection[str]  # every tensor that the def writes, sooner or later
+    real: DType  # the type of a float that is made of literals and integers
     tensors: dict[str, Tensor] = field(default_factory=dict)
     sizes: set[str] = field(default_factory=set)
     scalars: set[str] = field(default_factory=set)  # the integer scalar parameters
@@ -49,7 +50,7 @@ class Scope:
         self.built += 1
         match tree:
             case Number():
-                return terms.literal(tree.value, tree.at)
+                return terms.literal(tree.value, tree.at, self.real)
             case Name():
                 return self._bare(tree)
             case Extent():
@@ -112,13 +113,14 @@ class Scope:
             return terms.select(args[0], args[1], args[2], at)
         if head in ("min", "max"):
             return terms.binary(head, args[0], args[1], at)
-        return terms.call(head, args, at)
+        return terms.call(head, args, at, self.real)
 
     def _read(self, tensor: Tensor, subscripts: list[Term], at: int) -> Term:
         require_rank(tensor, len(subscripts), at)
         if tensor.name in self.scalars:
             return terms.scalar(tensor.name, tensor.dtype, at)
         term = terms.read(tensor.name, tensor.dtype, subscripts, at)
+        term.weak = tensor.weak
         if tensor.name in self.untyped:
             self.untyped_reads.add(tensor.name)
             held = self.untyped[tensor.name]

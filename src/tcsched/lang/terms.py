@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, INT64, DType, arithmetic_type, promote
+from tcsched.expr.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INDEX,
+    INT32,
+    INT64,
+    DType,
+    arithmetic_type,
+    promote,
+)
 from tcsched.lang import limits
 from tcsched.lang.source import Fault
 
@@ -21,6 +31,7 @@ class Term:
 
     literal (a number); index, size and scalar (a name); extent (tensor, dimension); read (the
     tensor); call (the builtin). A comparison's `value` is the type in which its operands meet.
+    A cast has a `value` only if it stands for a builtin that changes nothing.
     """
 
     op: str
@@ -32,6 +43,7 @@ class Term:
     weak: bool = False  # a float that takes the width of what is beside it
     number: int | float | None = None  # the literal that it counts as in promotion
     reads: bool = False
+    is_plain_division: bool = False  # an integer `/` that was not written `//`
     indices: frozenset[str] = _NONE  # those outside reads
     scalars: frozenset[str] = _NONE
     # Upper bounds on the IR that it becomes, where products of indices are multiplied out.
@@ -53,9 +65,10 @@ class Term:
             stack += reversed(term.args)
 
 
-def literal(value: int | float, at: int) -> Term:
+def literal(value: int | float, at: int, real: DType = FLOAT32) -> Term:
+    """`real` is the type of the def's floats, where nothing else gives them one."""
     if isinstance(value, float):
-        return Term("literal", at, FLOAT32, value=value, weak=True, number=value)
+        return Term("literal", at, real, value=value, weak=True, number=value)
     for dtype in (INT32, INT64, DType.UINT64):
         if dtype.holds(value):
             return Term("literal", at, dtype, value=value, exact=dtype.kind == "i", number=value)
@@ -149,8 +162,11 @@ def _meet(args: Sequence[Term], at: int, *, arithmetic: bool) -> tuple[DType, bo
     """The type in which the operands meet, whether it is exact, and whether it is weak."""
     floats = [arg for arg in args if arg.dtype.is_float]
     if floats:
-        weak = all(arg.weak if arg.dtype.is_float else not arg.reads for arg in args)
-        return max((arg.dtype for arg in floats), key=lambda dtype: dtype.bits), False, weak
+        firm = [arg for arg in floats if not arg.weak]
+        dtype = max((arg.dtype for arg in firm or floats), key=lambda dtype: dtype.bits)
+        # A weak double can only be narrowed, by the result of a cast, so data may go into it.
+        is_free = dtype is FLOAT64 or all(arg.dtype.is_float or not arg.reads for arg in args)
+        return dtype, False, is_free and not firm
     types = [arithmetic_type(arg.dtype) if arithmetic else arg.dtype for arg in args]
     for mine, other in ((0, -1), (-1, 0)):
         number, beside = args[mine].number, types[other]
@@ -169,15 +185,19 @@ def binary(op: str, left: Term, right: Term, at: int) -> Term:
         _require_bool(left)
         _require_bool(right)
         return _make(op, at, BOOL, args)
-    dtype, exact, weak = _meet(args, at, arithmetic=op in ("+", "-", "*", "/", "%"))
+    dtype, exact, weak = _meet(args, at, arithmetic=op in ("+", "-", "*", "/", "//", "%"))
     if op in ("<", "<=", ">", ">=", "==", "!="):
         return _make(op, at, BOOL, args, INDEX if exact else dtype)
-    return _make(op, at, dtype, args, exact=exact, weak=weak)
+    term = _make("/" if op == "//" else op, at, dtype, args, exact=exact, weak=weak)
+    if op == "//" and dtype.is_float:
+        return _make("call", at, dtype, [term], "floor", weak=weak)
+    term.is_plain_division = op == "/" and not dtype.is_float
+    return term
 
 
 def negate(arg: Term, at: int) -> Term:
     if arg.op == "literal":
-        return literal(-arg.value, at)
+        return literal(-arg.value, at, arg.dtype)
     dtype, exact, weak = _meet([arg], at, arithmetic=True)
     return _make("neg", at, dtype, [arg], exact=exact, weak=weak)
 
@@ -189,7 +209,7 @@ def invert(arg: Term, at: int) -> Term:
 
 def absolute(arg: Term, at: int) -> Term:
     if arg.dtype.kind in "bu" and not arg.exact:
-        return cast(arg.dtype, arg, at)
+        return _make("cast", at, arg.dtype, [arg], "abs")
     return _make("abs", at, arg.dtype, [arg], exact=arg.exact, weak=arg.weak)
 
 
@@ -207,8 +227,8 @@ def cast(dtype: DType, arg: Term, at: int) -> Term:
     return _make("cast", at, FLOAT32, [rounded]) if dtype.is_short_float else rounded
 
 
-def call(name: str, args: Sequence[Term], at: int) -> Term:
-    dtype, _, weak = _meet([*args, literal(0.0, at)], at, arithmetic=False)
+def call(name: str, args: Sequence[Term], at: int, real: DType) -> Term:
+    dtype, _, weak = _meet([*args, literal(0.0, at, real)], at, arithmetic=False)
     if name == "fdivide":
         return _make("/", at, dtype, args, weak=weak)
     return _make("call", at, dtype, args, name, weak=weak)

@@ -17,6 +17,8 @@ from tcsched.lang.terms import Term
 
 # A product of indices or dynamic sizes is multiplied out only up to this many terms and factors.
 _MAX_TERMS, _MAX_DEGREE = 256, 16
+# The greatest dynamic size. A product of two such stays exact, as subscripts must.
+MAX_DYNAMIC = 2**31 - 1
 
 
 class UnknownSizeError(Exception):
@@ -75,7 +77,7 @@ class Builder:
             return arith.cast(dtype, self.value(term, dtype.widened))
         if term.op == "literal" and (dtype.is_float or not term.weak):
             return arith.const(term.value, dtype)
-        own = INDEX if term.exact else dtype if term.weak and dtype.is_float else term.dtype
+        own = INDEX if term.exact else dtype if term.weak and dtype is FLOAT64 else term.dtype
         if (term, own) not in self._built:
             self._built[term, own] = self._build(term, own)
         return fold.cast(dtype, self._built[term, own])

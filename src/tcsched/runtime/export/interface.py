@@ -17,7 +17,8 @@ from tcsched.expr.stage import Program
 from tcsched.expr.traverse import substitute, walk
 from tcsched.lang.conditions import conditions_of
 from tcsched.lang.limits import ELEMENTS
-from tcsched.lang.programs import MAX_DYNAMIC, DynamicProgram
+from tcsched.lang.programs import DynamicProgram
+from tcsched.lang.values import MAX_DYNAMIC
 from tcsched.loopnest.nest import LoopNest
 
 # Where a proof has to wait for the sizes, it is made at these: around and past any tile.
