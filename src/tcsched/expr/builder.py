@@ -30,6 +30,7 @@ from tcsched.expr.nodes import (
 from tcsched.expr.stage import Axis, Program, Stage, conversion, initializer
 from tcsched.expr.traverse import excess, loads, map_children, walk
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, INT64, DType, arithmetic_type, as_dtype
+from tcsched.expr.widening import LimitedProgram, widened
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,13 @@ def _with_checks(value: Expr, axes: frozenset[Var]) -> Expr:
     return found
 
 
+def _checked(stage: Stage) -> Stage:
+    value = _with_checks(stage.value, frozenset(axis.var for axis in stage.axes))
+    if problem := excess(value):
+        raise SourceError(f"with its checks of subscripts, {stage.name!r} {problem}")
+    return replace(stage, value=value)
+
+
 def _check_extents(name: str, extents: Sequence[Expr]) -> None:
     if len(extents) > MAX_AXES:
         raise SourceError(f"{name!r} has {len(extents)} dimensions; the limit is {MAX_AXES}")
@@ -286,9 +294,6 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
             raise SourceError(f"the extents of {stage.name!r} may not read a tensor")
         _check_extents(stage.name, stage.target.shape)
         _check_overflow(stage)
-        stage = replace(stage, value=_with_checks(stage.value, axes))
-        if problem := excess(stage.value):
-            raise SourceError(f"with its checks of subscripts, {stage.name!r} {problem}")
         stages += [initializer(stage), stage] if stage.reducer else [stage]
     for buffer in inputs:
         _check_extents(buffer.name, buffer.shape)
@@ -301,4 +306,8 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
         if named.name in seen:
             raise SourceError(f"{named.name!r} is already defined")
         seen.add(named.name)
-    return Program(tuple(inputs), tuple(output.buffer for output in outputs), tuple(stages))
+    program = Program(tuple(inputs), tuple(output.buffer for output in outputs), tuple(stages))
+    program, limits = widened(program, MAX_ELEMENTS)
+    program = replace(program, stages=tuple([_checked(stage) for stage in program.stages]))
+    fields: tuple[Any, ...] = (*program.fields(), limits)
+    return LimitedProgram(*fields) if limits else program

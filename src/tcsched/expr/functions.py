@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tcsched.expr import arith, quotients, sugar
+from tcsched.expr.magnitudes import as_written_cast
 from tcsched.expr.nodes import Expr, fresh
 from tcsched.expr.types import as_dtype
 
@@ -43,5 +44,6 @@ def cast(dtype: Any, value: Any) -> Expr:
     """
     target = as_dtype(dtype)
     exact = as_dtype("float64") if isinstance(value, float) else target
-    converted = arith.widen(arith.cast(target, sugar.as_expr(value, exact)))
-    return quotients.passed_on(fresh(converted), [value], is_cast=True)  # no longer adaptable
+    operand = sugar.as_expr(value, exact)
+    converted = fresh(arith.widen(arith.cast(target, operand)))  # no longer adaptable
+    return quotients.passed_on(as_written_cast(converted, operand.dtype), [value], is_cast=True)

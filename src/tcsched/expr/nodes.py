@@ -189,8 +189,9 @@ class Operators:
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    # `_bulk` belongs to `limits`, `_double` to `sugar` and `_quotient` to `quotients`.
-    __slots__ = ("_bulk", "_double", "_quotient")
+    # `_bulk` belongs to `limits`, `_double` to `sugar`, `_quotient` to `quotients`, and the last
+    # two to `magnitudes`. None of them takes part in equality.
+    __slots__ = ("_bulk", "_double", "_quotient", "_unwrapped", "_wraps")
 
     @property
     def dtype(self) -> DType:

@@ -15,12 +15,12 @@ from tcsched.lang.values import Sizes
 
 
 def conditions_of(guard: Guard) -> list[Expr]:
-    """What `ranges` demands and `dynamic` takes for granted.
+    """What `ranges` demands and `dynamic` takes for granted, and the limits on sums.
 
     Left out are the limits on counts, and the bounds of subscripts, which the kernel checks.
     """
     body, sizes = guard.start()
-    found: list[Expr] = []
+    found = [limit.condition for limit in guard.term_limits]
     for statement in body.statements:
         recorder, target = _Recorder(statement, sizes, found), body.tensors[statement.target]
         recorder.run(target)

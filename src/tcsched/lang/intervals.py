@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.magnitudes import enclose_binary
 from tcsched.expr.nodes import Affine, Binary, Cast, Compare, Const, Expr, Node, Select, Unary, Var
 from tcsched.expr.types import INDEX
 from tcsched.lang import limits
@@ -74,7 +75,7 @@ def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) ->
                 greatest += coef * (high if coef > 0 else low)
         case Binary(op, left, right):
             a, b = enclose(left, box, known), enclose(right, box, known)
-            least, greatest = _enclose_binary(op, a, b)
+            least, greatest = enclose_binary(op, a, b)
         case Select(condition, then, otherwise):
             arms = [then if x else otherwise for x in _outcomes(condition, box, known)]
             ends = [*enclose(arms[0], box, known)]
@@ -112,22 +113,6 @@ def box_around(ranges: Mapping[Var, tuple[Index, Index]], sizes: Box) -> dict[Va
         least, last_start = enclose(arith.add(start), sizes)
         box[var] = least, max(last_start, enclose(arith.add(stop), sizes)[1] - 1)
     return box
-
-
-def _enclose_binary(op: str, a: Interval, b: Interval) -> Interval:
-    if op in ("min", "max"):
-        pick = min if op == "min" else max
-        return pick(a[0], b[0]), pick(a[1], b[1])
-    if op == "%":
-        if b[0] == b[1] != 0 and a[0] // b[0] == a[1] // b[0]:
-            return a[0] % b[0], a[1] % b[0]
-        return min(b[0] + 1, 0), max(b[1] - 1, 0)
-    if op == "*":
-        ends = [x * y for x in a for y in b]
-    else:
-        divisors = [y for y in (*b, -1, 0, 1) if b[0] <= y <= b[1]]
-        ends = [x // y if y else 0 for x in a for y in divisors]
-    return min(ends), max(ends)
 
 
 def _uses(index: Node) -> tuple[Counter[Var], int]:

@@ -15,6 +15,8 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Var, node
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import substitute
+from tcsched.expr.types import INT32
+from tcsched.expr.widening import TermLimit, widened
 from tcsched.lang import dynamic, limits
 from tcsched.lang.definition import Definition
 from tcsched.lang.model import Body, Statement, Tensor
@@ -44,7 +46,7 @@ class Programs:
     ) -> Program:
         try:
             sizes = self._bind(shapes, values)
-            program = self._program(sizes, strides, accumulate)
+            program, _ = widened(self._program(sizes, strides, accumulate), MAX_DYNAMIC)
         except Fault as fault:
             raise fault.in_call(self.definition.text) from None
         if not sizes.symbols:
@@ -98,6 +100,15 @@ class Programs:
             return sizes, [found for _, found in _inferred(self.body, sizes)]
         except Fault as fault:
             raise fault.in_call(self.definition.text) from None
+
+    def term_limits(self, shapes: tuple[Extents, ...], values: _Values) -> list[TermLimit]:
+        """What the program for these dynamic shapes assumes of the lengths of its sums."""
+        body, found = self.body, []
+        if any(x.operator == "+" and body.tensors[x.target].dtype is INT32 for x in body.statements):
+            for accumulate in {False, bool(self.definition.unreset)}:
+                program = self._program(self._bind(shapes, dict(values)), {}, accumulate)
+                found += widened(program, MAX_DYNAMIC)[1]
+        return list(dict.fromkeys(found))
 
     def _bind(self, shapes: Sequence[Sequence[Index]], values: Mapping[str, int]) -> Sizes:
         body, sizes = self.body, Sizes()
@@ -167,6 +178,7 @@ class Guard:
     ) -> None:
         self._definition, self._shapes, self._values = definition, shapes, values
         self._sizes, self._ranges = definition.programs.ranges(shapes, values)
+        self.term_limits = definition.programs.term_limits(shapes, values)
         self.tensors = {
             name: tuple([self._sizes.extent(name, dim) for dim in range(rank)])
             for name, rank in definition.ranks.items()
@@ -210,6 +222,7 @@ class Guard:
         exact, exact_ranges = self._definition.programs.ranges(shapes, self._values)
         return (
             all(sizes[var] <= MAX_DYNAMIC for var in known)
+            and all(limit.holds(sizes) for limit in self.term_limits)
             and exact.extents == {key: value(x) for key, x in self._sizes.extents.items()}
             and exact_ranges
             == [{i: (value(a), value(b)) for i, (a, b) in each.items()} for each in self._ranges]

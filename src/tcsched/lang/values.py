@@ -8,6 +8,7 @@ from functools import partial
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.magnitudes import as_written_cast
 from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.lang import fold, intervals
@@ -110,7 +111,8 @@ class Builder:
                 indices = [self.subscript(arg, buffer, dim) for dim, arg in enumerate(args)]
                 return arith.widen(Load(buffer, tuple(indices)))
             case "cast":
-                return self.value(args[0], dtype)
+                converted = self.value(args[0], dtype)
+                return converted if term.value else as_written_cast(converted, args[0].dtype)
             case "call":
                 return fold.call(term.value, [self.value(arg, dtype) for arg in args])
             case "neg" | "abs" | "!":

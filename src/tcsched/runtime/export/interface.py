@@ -15,6 +15,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import substitute, walk
+from tcsched.expr.widening import LimitedProgram
 from tcsched.lang.conditions import conditions_of
 from tcsched.lang.limits import ELEMENTS
 from tcsched.lang.programs import DynamicProgram
@@ -97,6 +98,8 @@ def interface_of(nest: LoopNest, name: str) -> Interface:
     conditions, greatest = list(assumptions), ELEMENTS
     if isinstance(program, DynamicProgram) and program.guard is not None:
         conditions, greatest = [*conditions_of(program.guard), *conditions], MAX_DYNAMIC
+    if isinstance(program, LimitedProgram):
+        conditions += [limit.condition for limit in program.guard or ()]
     formulas = {item for condition in conditions for item in walk(condition)}
     while greatest > 1 and any(_magnitude(item, greatest) >> 63 for item in formulas):
         greatest //= 2
