@@ -307,7 +307,7 @@ def program_of(outputs: Sequence[Tensor]) -> Program:
             raise SourceError(f"{named.name!r} is already defined")
         seen.add(named.name)
     program = Program(tuple(inputs), tuple(output.buffer for output in outputs), tuple(stages))
-    program, limits = widened(program, MAX_ELEMENTS)
+    program, limits = widened(program, MAX_ELEMENTS, lambda name: "give it dtype='int64'")
     program = replace(program, stages=tuple([_checked(stage) for stage in program.stages]))
     fields: tuple[Any, ...] = (*program.fields(), limits)
     return LimitedProgram(*fields) if limits else program

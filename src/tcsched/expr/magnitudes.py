@@ -115,7 +115,9 @@ class Formulas:
         if (id(expr), wide) in self._done:
             return self._done[id(expr), wide][1]
         dtype = expr.dtype
-        if _wraps(expr):
+        if hasattr(expr, "_unwrapped"):
+            found = self._index(expr, expr._unwrapped, wide)
+        elif _wraps(expr):
             inner = self._value(expr, None)
             found = Value(
                 arith.cast(dtype, inner.expr), within(inner.span, dtype), origin_of(dtype)
@@ -154,7 +156,7 @@ class Formulas:
                 operands = [self.value(then, wide), self.value(otherwise, wide)]
                 return _operation(expr, choose, operands, wide)
         assert isinstance(expr, Const)
-        return self._index(expr, getattr(expr, "_unwrapped", expr), wide)
+        return self._index(expr, expr, wide)
 
     def _converted(self, cast: Expr, operand: Expr, wide: DType | None) -> Value:
         dtype = cast.dtype

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,13 +73,18 @@ class LimitedProgram(Program):
     guard: TermLimits | None = None
 
 
-def widened(program: Program, greatest: int) -> tuple[Program, TermLimits]:
-    """The program, and the limits that it assumes. No symbolic size is more than `greatest`."""
+def widened(
+    program: Program, greatest: int, advice: Callable[[str], str]
+) -> tuple[Program, TermLimits]:
+    """The program, and the limits that it assumes. No symbolic size is more than `greatest`.
+
+    `advice` says how to give a result, by its name, 64 bits.
+    """
     if not any(map(_may_change, program.stages)):
         return program, TermLimits()
-    done = _Pass(program, greatest, frozenset())
+    done = _Pass(program, greatest, advice, frozenset())
     if done.overflowing:  # their earlier stages must store 64 bits too
-        done = _Pass(program, greatest, frozenset(done.overflowing))
+        done = _Pass(program, greatest, advice, frozenset(done.overflowing))
     return replace(program, stages=tuple(done.stages)), TermLimits(done.limits)
 
 
@@ -102,11 +107,13 @@ class _Held(NamedTuple):
 class _Pass:
     """One walk over the stages. `wide` has the tensors that an earlier one found overflowing."""
 
-    def __init__(self, program: Program, greatest: int, wide: frozenset[Buffer]) -> None:
+    def __init__(
+        self, program: Program, greatest: int, advice: Callable[[str], str], wide: frozenset[Buffer]
+    ) -> None:
         self.stages: list[Stage] = []
         self.limits: list[TermLimit] = []
         self.overflowing: set[Buffer] = set()
-        self._program = program
+        self._program, self._advice = program, advice
         self._sizes = Facts().assume(
             *[arith.nonnegative(size) for size in program.sizes],
             *[arith.at_least(greatest, size) for size in program.sizes],
@@ -124,16 +131,17 @@ class _Pass:
 
     def _statement(self, stage: Stage, is_final: bool) -> None:
         target, exact = stage.target, False
-        if target not in self._held:
+        if is_first := target not in self._held:
             self._held[target] = _Held(limits_of(target.dtype), origin_of(target.dtype))
-            if target in self._program.accumulated and self._is_small_sum(stage):
+            continues = target in self._program.accumulated
+            if continues and target.dtype.is_integer and self._is_small_sum(stage):
                 stage, exact = self._apart(stage), True
                 self._held[target] = _Held(limits_of(target.dtype), Origin.SUM)
             if target in self._wide:
                 wide = self._storage[target] = self._twin(target, INT64)
-                if target in self._program.accumulated:
+                if continues:
                     self.stages.append(conversion(f"{target.name}#start", wide, target, stage))
-        self._stage(stage, exact=exact, is_final=is_final)
+        self._stage(stage, exact=exact, is_first=is_first, is_final=is_final)
         if is_final and target in self._storage:
             whole = conversion(f"{target.name}#check", target, self._storage.pop(target), stage)
             assert isinstance(whole.value, Cast)
@@ -191,7 +199,7 @@ class _Pass:
                 return False
         return formulas.value(term).origin is not Origin.FULL
 
-    def _stage(self, stage: Stage, *, exact: bool, is_final: bool) -> None:
+    def _stage(self, stage: Stage, *, exact: bool, is_first: bool, is_final: bool) -> None:
         target, formulas = stage.target, self._formulas(stage)
         dtype, is_small_sum = target.dtype, self._is_small_sum(stage)
         value = formulas.value(
@@ -200,7 +208,7 @@ class _Pass:
         indices = tuple([formulas.value(index).expr for index in stage.indices])
         stored = value.expr
         if dtype.is_integer and dtype.bits < 64:
-            held = self._held[target] = self._after(stage, value, is_small_sum)
+            held = self._held[target] = self._after(stage, value, is_small_sum, is_first)
             if is_final and stage.reducer is None and target not in self._storage:
                 stored = self._checked(value, target)
             elif not fits(held.span, dtype):
@@ -209,11 +217,10 @@ class _Pass:
         stored = arith.cast(storage.dtype, stored)
         self.stages.append(replace(stage, target=storage, indices=indices, value=stored))
 
-    def _after(self, stage: Stage, value: Value, is_small_sum: bool) -> _Held:
+    def _after(self, stage: Stage, value: Value, is_small_sum: bool, is_first: bool) -> _Held:
         """What the target may hold once the stage has run."""
         before, dtype = self._held[stage.target], stage.target.dtype
         is_whole = stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
-        is_first = not any(x.target.name == self._name_of(stage.target) for x in self.stages)
         if stage.reducer is None and (is_whole or is_first):
             return _Held(value.span, value.origin)
         origin = max(before.origin, value.origin)
@@ -234,9 +241,6 @@ class _Pass:
                 return _Held(span, Origin.SUM)
             is_wide |= is_small_sum and not fits(added, dtype)
         return _Held(span if is_wide else within(span, dtype), Origin.FULL)
-
-    def _name_of(self, tensor: Buffer) -> str:
-        return self._storage.get(tensor, tensor).name
 
     def _start_of_extreme(self, stage: Stage, start: Interval, terms: Interval) -> Interval:
         """Makes the starting value that of int64, if terms can lie beyond the target's own."""
@@ -276,18 +280,11 @@ class _Pass:
         if not fits(value.span, dtype):
             least, greatest = limits_of(dtype)
             shifted = arith.sub(arith.cast(INDEX, expr), least)
-            message = _too_small(result)
+            problem = f"the result {result.name!r} is {dtype}, which cannot hold its value"
+            message = f"{problem}; {self._advice(result.name)}"
             index = arith.checked(shifted, Const(greatest - least + 1), result.name, message)
             expr = arith.add(index, least)
         return arith.cast(dtype, expr)
-
-
-def _too_small(result: Buffer) -> str:
-    shape = f"({', '.join(map(str, result.shape))})" if result.shape else ""
-    return (
-        f"the result {result.name!r} is {result.dtype}, which cannot hold its value; "
-        f"declare it as 'int64{shape} {result.name}'"
-    )
 
 
 def _reuses_operands(stage: Stage) -> bool:
@@ -299,10 +296,11 @@ def _reuses_operands(stage: Stage) -> bool:
 def _summed_extents(stage: Stage, sizes: Facts) -> Iterator[Expr]:
     """Of all the axes but one for each left subscript, which the element and the others settle."""
     extents = {axis.var: axis.extent for axis in stage.axes}
-    for index in sorted(stage.indices, key=lambda index: len(index.variables)):
+    indices = sorted(stage.indices, key=lambda index: len(index.variables))
+    for place, index in enumerate(indices):
         terms, _ = arith.terms_of(arith.unchecked(index))
-        others = [x for x in (*terms, *stage.indices) if not isinstance(x, Var) and x is not index]
-        tangled = frozenset().union(*[x.variables for x in others])
+        others = [*terms, *indices[:place], *indices[place + 1 :]]
+        tangled = frozenset().union(*[x.variables for x in others if not isinstance(x, Var)])
         free = [x for x in extents if x in terms and (x is index or x not in tangled)]
         if free:
             del extents[max(free, key=lambda var: sizes.upper(extents[var]))]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Call, Cast, Const, Expr
-from tcsched.expr.types import BOOL, INDEX, DType
+from tcsched.expr.nodes import Call, Cast, Const, Expr, assign
+from tcsched.expr.types import BOOL, INDEX, INT32, DType
 
 
 def _round(x: Any) -> Any:
@@ -60,5 +60,8 @@ def cast(dtype: DType, value: Expr) -> Expr:
     if value.dtype is BOOL and dtype is INDEX:
         return arith.select(value, arith.ONE, arith.ZERO)
     if isinstance(value, Cast) and value.dtype is INDEX and dtype is not INDEX:
-        value = value.value  # it was only widened
+        made = arith.cast(dtype, value.value)  # it was only widened
+        if dtype is INT32 and value.value.dtype.bits == 64:
+            assign(made, _unwrapped=value)  # for an operation that turns out to need 64 bits
+        return made
     return arith.cast(dtype, value)

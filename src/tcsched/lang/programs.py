@@ -16,7 +16,7 @@ from tcsched.expr.nodes import Buffer, Var, node
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import substitute
 from tcsched.expr.types import INT32
-from tcsched.expr.widening import TermLimit, widened
+from tcsched.expr.widening import TermLimit, TermLimits, widened
 from tcsched.lang import dynamic, limits
 from tcsched.lang.definition import Definition
 from tcsched.lang.model import Body, Statement, Tensor
@@ -46,7 +46,7 @@ class Programs:
     ) -> Program:
         try:
             sizes = self._bind(shapes, values)
-            program, _ = widened(self._program(sizes, strides, accumulate), MAX_DYNAMIC)
+            program, _ = self._program(sizes, strides, accumulate)
         except Fault as fault:
             raise fault.in_call(self.definition.text) from None
         if not sizes.symbols:
@@ -103,11 +103,13 @@ class Programs:
 
     def term_limits(self, shapes: tuple[Extents, ...], values: _Values) -> list[TermLimit]:
         """What the program for these dynamic shapes assumes of the lengths of its sums."""
-        body, found = self.body, []
-        if any(x.operator == "+" and body.tensors[x.target].dtype is INT32 for x in body.statements):
+        body = self.body
+        found: list[TermLimit] = []
+        if any(
+            x.operator == "+" and body.tensors[x.target].dtype is INT32 for x in body.statements
+        ):
             for accumulate in {False, bool(self.definition.unreset)}:
-                program = self._program(self._bind(shapes, dict(values)), {}, accumulate)
-                found += widened(program, MAX_DYNAMIC)[1]
+                found += self._program(self._bind(shapes, dict(values)), {}, accumulate)[1]
         return list(dict.fromkeys(found))
 
     def _bind(self, shapes: Sequence[Sequence[Index]], values: Mapping[str, int]) -> Sizes:
@@ -135,7 +137,9 @@ class Programs:
                 sizes.values[name] = _size_value(tensor, values.get(name))
         return sizes
 
-    def _program(self, sizes: Sizes, strides: Mapping[str, Extents], accumulate: bool) -> Program:
+    def _program(
+        self, sizes: Sizes, strides: Mapping[str, Extents], accumulate: bool
+    ) -> tuple[Program, TermLimits]:
         body = self.body
 
         def allocate(tensor: Tensor) -> None:
@@ -158,7 +162,7 @@ class Programs:
             if statement.first:
                 allocate(target)
             writer.write(statement, found, accumulate=target.name in kept)
-        return Program(
+        program = Program(
             inputs=tuple(sizes.buffers[tensor.name] for tensor in body.inputs),
             outputs=tuple(sizes.buffers[name] for name in self.definition.results),
             stages=tuple(writer.stages),
@@ -168,6 +172,18 @@ class Programs:
             ),
             unreset=self.definition.reducers,
         )
+        return widened(program, MAX_DYNAMIC, self._as_int64)
+
+    def _as_int64(self, name: str) -> str:
+        """Advice to declare a result, with its own extents or else free ones."""
+        tensor = self.body.tensors[name]
+        dims = [dim.text if isinstance(dim, Name) else str(dim.value) for dim in tensor.dims]
+        for dim in range(len(dims), tensor.rank):
+            dims.append(f"{name}{dim}")
+            while dims[-1] in (*self.body.tensors, *self.definition.size_names):
+                dims[-1] += "_"
+        shape = f"({','.join(dims)})" if dims else ""
+        return f"declare it as 'int64{shape} {name}'"
 
 
 class Guard:
