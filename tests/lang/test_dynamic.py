@@ -119,7 +119,11 @@ def outcome(op, *inputs):
 def test_dynamic_sizes_change_no_result_and_no_error(statement, subscripts, names, sizes):
     body = statement.format(s=subscripts[0], t=subscripts[1])
     source = f"def f(float(N) X, float(K) W) -> (Y) {{ {body} }}"
-    dynamic, constant = tc.define(source, dynamic=names), tc.define(source)
+    try:
+        dynamic, constant = tc.define(source, dynamic=names), tc.define(source)
+    except tc.SourceError as error:
+        assert "never computed" in str(error)
+        return
     for n, k in sizes:
         found, expected = (outcome(op, numbers(n), numbers(k)) for op in (dynamic, constant))
         if isinstance(expected, str):

@@ -33,6 +33,8 @@ from tcsched.expr.stage import Program, Stage, conversion, initializer
 from tcsched.expr.traverse import loads, substitute
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 
+# The temporaries in which a result may be computed, each with the stage that stores the result.
+STAND_INS = {"_int64": "#check", "_sum": "#add"}
 _BYTE_PRODUCT = 255 * 255
 
 

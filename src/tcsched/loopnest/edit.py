@@ -9,10 +9,11 @@ from functools import lru_cache
 from tcsched.errors import suggestion
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Var, memo
+from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.expr.widening import STAND_INS
 from tcsched.loopnest.summary import holding, summary, writing
 
 Items = tuple[Item, ...]
@@ -123,14 +124,35 @@ def unused(name: str, taken: Collection[str]) -> str:
     return name
 
 
+def after_result(tree: Tree, name: str) -> str:
+    """`C_acc` for `C_int64_acc`, if the result C is computed in the temporary `C_int64`.
+
+    Whether it is depends on the sizes, and the names in a schedule must not.
+    """
+    for result in tree.outputs:
+        for suffix, stage in STAND_INS.items():
+            if name.startswith(result.name + suffix) and result.name + stage in tree.order:
+                return result.name + name.removeprefix(result.name + suffix)
+    return name
+
+
+def find_written(tree: Tree, name: str, loop: str) -> Buffer:
+    """The tensor, or the temporary in which it is computed if the loop writes only that."""
+    buffer = find_tensor(tree, name)
+    written = [x for _, copy in find_loop(tree, loop) for x in summary(copy).written]
+    found = sorted((x for x in written if after_result(tree, x.name) == name), key=structure)
+    return found[0] if found and buffer not in found else buffer
+
+
 def new_tensor_name(tree: Tree, name: str) -> str:
     labels = {loop.rpartition(".")[0] for loop in loop_names(tree)}
     sizes = (var.name for var in tree.sizes)
-    return unused(name, {*buffers_of(tree), *tree.order, *labels, *sizes})
+    return unused(after_result(tree, name), {*buffers_of(tree), *tree.order, *labels, *sizes})
 
 
 def new_stage_name(tree: Tree, tensor: str) -> str:
     """The name of one more statement on a tensor: `C#2`, `C#3`, ..."""
+    tensor = after_result(tree, tensor)
     taken = {*tree.order, *(loop.rpartition(".")[0] for loop in loop_names(tree))}
     number = 2
     while f"{tensor}#{number}" in taken:

@@ -128,7 +128,12 @@ def _statements_of(tree: Tree, consumer: str, source: Buffer, single: bool) -> s
     if consumer in tree.order and consumer not in edit.buffers_of(tree):
         return {consumer}
     target = edit.find_tensor(tree, consumer)
-    own = [s for s in stages if s.target == target and any(x.buffer == source for x in loads(s))]
+    own = [
+        s
+        for s in stages
+        if target.name in (s.target.name, edit.after_result(tree, s.target.name))
+        and any(x.buffer == source for x in loads(s))
+    ]
     names = {stage.name for stage in own}
     return {consumer} if single and consumer in names else names
 
