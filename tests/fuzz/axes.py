@@ -69,7 +69,8 @@ class Axes:
                 even = apply("*", size(step), self.new(extent // step))
                 found = [even, apply("+", even, 1)][: rng.choice([1, 2])]
             case "repeat":
-                found = [apply("/", apply("+", self.new(extent * step - reach), reach), size(step))]
+                index = apply("+", self.new(extent * step - reach), reach)
+                found = [apply(rng.choice(["/", "//"]), index, size(step))]
             case "stencil":
                 index = self.new(extent - reach)
                 found = [index, apply(rng.choice("++-"), index, reach)]
@@ -125,11 +126,12 @@ class Axes:
         if not depth:
             known = [*self.planned] * 8 + [*self.draft.scope.numbers]
             return Name(rng.choice(known)) if known else Number(2)
-        op, inner = rng.choice([*"++--**//%%", "min", "max", "abs", "neg"]), self.tangle(depth - 1)
+        op = rng.choice([*"++--**/%%", "//", "min", "max", "abs", "neg"])
+        inner = self.tangle(depth - 1)
         if op in ("abs", "neg"):
             return apply(op, inner)
         other = literal(rng.choice([1, 2, 2, 3, 4, 4, 6, 8, 16, -1, -2, -3, 0]))
-        if rng.random() < (0.15 if op in "*/%" else 0.5):
+        if rng.random() < (0.15 if op in "*//%" else 0.5):
             other = self.tangle(rng.randrange(depth))
         return apply(op, *([other, inner] if rng.random() < 0.15 else [inner, other]))
 

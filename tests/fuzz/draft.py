@@ -59,7 +59,8 @@ class Draft:
         self.theme, self.has_outputs = rng.choice(TYPES), rng.random() < 0.4
         self.are_whole, self.are_special = rng.random() < 0.6, rng.random() < 0.2
         self.may_fail, self.error = rng.random() < 0.15, None
-        self.scope, self.inputs, self.results, self.given = Scope({}, {}, {}), {}, {}, {}
+        real = "double" if self.theme == "double" and rng.random() < 0.7 else "float"
+        self.scope, self.inputs, self.results, self.given = Scope({}, {}, {}, real), {}, {}, {}
         self.statements, self.points, self.unset = [], 0, []
 
     @contextmanager
@@ -95,6 +96,18 @@ class Draft:
     def dtype(self):
         return self.theme if self.rng.random() < 0.7 else self.rng.choice(TYPES)
 
+    def declarable(self, dtype):
+        """A def of doubles has no other float in its signature."""
+        return "double" if dtype in FLOATS and self.scope.real == "double" else dtype
+
+    def settle_floats(self):
+        """Adds a parameter if the signature does not yet give floats the type that they had."""
+        declared = [*(x for x, _ in self.inputs.values()), *self.results.values()]
+        floats = {x.dtype for x in declared if x.dtype in FLOATS}
+        if (floats == {"double"}) != (self.scope.real == "double"):
+            array = np.zeros((), NUMPY[self.scope.real])
+            self.inputs["unused"] = Declaration("unused", self.scope.real), array
+
     def _dim(self, extent):
         same = [x for x, n in self.scope.numbers.items() if n == extent and x[0] == "N"]
         if self.rng.random() < 0.1:
@@ -113,6 +126,7 @@ class Draft:
         stored = [min(n, 1) if rng.random() < 0.04 else n for n in shape]
         if below is None:
             dtype = self.dtype() if shape else rng.choice(["float", "float", "double", "half"])
+            dtype = self.declarable(dtype)
             array = self.data(dtype, stored)
         else:
             dtype = rng.choice([*INTEGERS, "int32", "int64"])

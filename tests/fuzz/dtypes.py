@@ -42,8 +42,8 @@ def in_arithmetic(dtype):
     return "int32" if NUMPY[dtype].itemsize < 4 else dtype
 
 
-def as_float(dtype):
-    return dtype if dtype in FLOATS else "float"
+def as_float(dtype, real):
+    return dtype if dtype in FLOATS else real
 
 
 def wider(a, b):

@@ -4,9 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.fuzz import dtypes, functions, values
+from tests.fuzz import dtypes, functions, values, widths
 from tests.fuzz.dtypes import FLOATS, INTEGERS, NUMPY, Refused, Type, Unclear
-from tests.fuzz.tree import ARITHMETIC, COMPARISONS, Apply, Extent, Name, Number, Read, walk
+from tests.fuzz.tree import (
+    ARITHMETIC,
+    COMPARISONS,
+    Apply,
+    Extent,
+    Name,
+    Number,
+    Read,
+    names,
+    reads_a_tensor,
+    walk,
+)
 from tests.fuzz.values import Value
 
 
@@ -15,11 +26,17 @@ class OutOfRange(Exception):
 
 
 class Tensor(NamedTuple):
-    """`is_open` says that it holds only a literal, so that its next statement sets its type."""
+    """`is_open` says that it holds only a literal, so that its next statement sets its type.
+
+    The other fields are those of `widths` and `refusals`. A sum's data may be wider than `dtype`.
+    """
 
     dtype: str
     value: Value
     is_open: bool = False
+    marks: frozenset | None = None
+    has_quotient: bool = False
+    skipped: dict | None = None
 
     @property
     def shape(self):
@@ -27,18 +44,26 @@ class Tensor(NamedTuple):
 
 
 class Scope:
-    """`numbers` has the values of sizes and indices, and `declared` those types that are given."""
+    """`numbers` has the values of sizes and indices, and `declared` those types that are given.
 
-    def __init__(self, tensors, numbers, declared):
+    `real` is the type of the def's floats. `wide` is True where integer arithmetic has 64 bits,
+    and None where it may have.
+    """
+
+    def __init__(self, tensors, numbers, declared, real="float", wide=False):
         self.tensors, self.numbers, self.declared = tensors, numbers, declared
+        self.real, self.wide = real, wide
 
     def at(self, indices):
-        return Scope(self.tensors, self.numbers | indices, self.declared)
+        return Scope(self.tensors, self.numbers | indices, self.declared, self.real, self.wide)
+
+    def widened(self, wide):
+        return Scope(self.tensors, self.numbers, self.declared, self.real, wide)
 
     def type(self, node):
         match node:
             case Number(float()):
-                return Type("float", True)
+                return Type(self.real, True)
             case Number(number):
                 return Type("int32" if dtypes.fits(number, "int32") else "int64", True, number)
             case Apply("neg", (Number(int(number)),)):
@@ -61,6 +86,8 @@ class Scope:
             for x, arg in zip(types, node.args, strict=True)
         ]
         if op in NUMPY:
+            if self.real == "double" and dtypes.as_read(op) == "float":
+                raise Unclear("a narrower float in a def of doubles, which this does not follow")
             return Type(dtypes.as_read(op))
         if op in ("!", "&&", "||"):
             return Type("bool", is_free)
@@ -69,7 +96,7 @@ class Scope:
             return Type(dtype, all(in_float[1:]) if dtype in FLOATS else is_free)
         if op in functions.ARITY:
             is_double = any(x.dtype == "double" for x in types)
-            return Type("double" if is_double else "float", all(in_float))
+            return Type("double" if is_double else self.real, all(in_float))
         if op in (*ARITHMETIC, "neg"):
             types = [x._replace(dtype=dtypes.in_arithmetic(x.dtype)) for x in types]
         dtype = dtypes.common(types)
@@ -79,7 +106,7 @@ class Scope:
 
     def integers(self, node):
         """The values of a subscript or a bound."""
-        return self.value(node).data
+        return self.widened(False).value(node).data
 
     def converted(self, node, dtype, active=True):
         own = self.type(node)
@@ -93,7 +120,7 @@ class Scope:
         """Only the points in `active` count. A free float is a double `beside` a double."""
         match node:
             case Number(float(number)):
-                dtype = "double" if beside == "double" else "float"
+                dtype = "double" if beside == "double" else self.real
                 return Value(values.nearest(number, dtype), 0.0, True)
             case Number(number):
                 return Value(np.int64(number))
@@ -104,7 +131,7 @@ class Scope:
             case Read(name, subscripts):
                 return self._read(self.tensors[name], subscripts, active)
             case Apply(op, (operand,)) if op in NUMPY:
-                return self.converted(operand, op, active)
+                return self._cast(node, op, operand, active)
             case Apply("!", (operand,)):
                 test = self.value(operand, active)
                 return Value(~test.data, test.slack)
@@ -113,6 +140,17 @@ class Scope:
                 goes_on = Value(test.data == (op == "&&"), test.slack)
                 return values.choose(goes_on, self._branch(b, "bool", goes_on, active), test)
         return self._applied(node, active, beside)
+
+    def _cast(self, node, dtype, operand, active):
+        if widths.only_widens(self, node):
+            value = self.value(operand, active)
+            is_held = widths.all_fit(value.data, dtype)
+            return values.convert(value, dtype) if is_held else value
+        if dtype == "bool" and self.type(operand).dtype != "bool":
+            return self.value(Apply("!=", (operand, Number(0))), active)
+        if not widths.is_narrow(dtype):
+            return self.converted(operand, dtype, active)
+        return values.convert(self.widened(False).converted(operand, dtype, active), dtype)
 
     def _branch(self, node, dtype, test, active):
         try:
@@ -129,6 +167,25 @@ class Scope:
             dtype = "int64"
         elif own.is_free and own.dtype == "float" and beside == "double":
             dtype = "double"
+        if op in COMPARISONS and self.wide is not False and widths.bits(dtype) < 64:
+            return self.widened(False)._applied(node, active, beside)
+        marks = widths.operand_marks(self, node) if widths.is_narrow(dtype) else ()
+        if not widths.is_narrow(dtype) or (self.wide is False and widths.SUM not in marks):
+            return self._operated(node, dtype, active)
+        found = self._operated(node, "int64", active)
+        is_exact = self.wide or marks == {widths.SUM}
+        if not is_exact or not (reads_a_tensor(node) or any(x[0] in "ik" for x in names(node))):
+            operands = [self.value(arg, active) for arg in args[op == "?:" :]]
+            for value in (found, *operands):
+                widths.require_fit(value.data, dtype)
+        if op in COMPARISONS:
+            return found
+        if dtype == "uint32" and np.any(found.data < 0):
+            raise Unclear("whether unsigned arithmetic of 64 bits is signed")
+        return values.convert(found, dtype) if widths.all_fit(found.data, dtype) else found
+
+    def _operated(self, node, dtype, active):
+        op, args, own = node.op, node.args, self.type(node)
         if op == "?:":
             test = self.value(args[0], active)
             yes = self._branch(args[1], dtype, test, active)
@@ -152,7 +209,7 @@ class Scope:
         """The flat position that subscripts name, and 0 at the points that do not count."""
         flat = np.int64(0)
         for extent, subscript in zip(shape, subscripts, strict=True):
-            value = self.value(subscript, active)
+            value = self.widened(False).value(subscript, active)
             if np.any(active & (value.slack > 0)):
                 raise Unclear("rounding decides a subscript")
             is_inside = (value.data >= 0) & (value.data < extent)

@@ -28,6 +28,7 @@ def features(case):
         "outputs=": case.given is not None,
         "continues from outputs=": case.given,
         "dynamic=": case.dynamic,
+        "sum of small integers": any("sum" in (x.marks or ()) for x in case.expected.values()),
         "over 50,000 points": case.points > 50_000,
     }
     found |= {name for name, holds in tests.items() if holds}

@@ -7,7 +7,7 @@ from tests.fuzz.tree import COMPARISONS, Number, apply, literal
 
 INTEGER_LITERALS = [0, 1, 1, 2, 2, 3, 4, 7, 8, 10, -1, -2, -3, 255, 256, 2**31 - 1, 2**31, 2**40]
 FLOAT_LITERALS = [0.0, 0.5, 0.5, 1.0, 2.0, 0.25, 1.5, -0.5, -1.0, 3.0, 0.1, 1e-05, 1e10]
-INFIX = ["+"] * 6 + ["-"] * 3 + ["*"] * 6 + ["/", "/", "%", "min", "max", "max"]
+INFIX = ["+"] * 6 + ["-"] * 3 + ["*"] * 6 + ["/", "/", "//", "%", "min", "max", "max"]
 COMMON = ["exp", "tanh", "sqrt", "fmax", "fmin", "log", "fabs", "fma", "floor", "rsqrt", "pow"]
 
 
@@ -74,7 +74,7 @@ class Formula:
         if chance < 0.8:
             return self.condition(term)
         if self.draft.theme not in FLOATS and chance < 0.95:
-            return apply(rng.choice("/%"), term, self.leaf())
+            return apply(rng.choice(["/", "//", "%"]), term, self.leaf())
         name = rng.choice(rng.choice([COMMON, sorted(ARITY)]))
         if name in ("sqrt", "rsqrt", "log", "pow") and rng.random() < 0.6:
             term = apply("+", apply("abs", term), 0.5)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tests.fuzz import dtypes
+from tests.fuzz import dtypes, widths
 from tests.fuzz.axes import Axes
 from tests.fuzz.draft import TYPES, Draft
 from tests.fuzz.formulas import Formula
@@ -33,7 +33,7 @@ FOLDS = ["+"] * 5 + ["*", "min", "max", "max"]
 
 @dataclass
 class Case:
-    """`error` is None, "refused" or "index". If it is None, `expected` has the results.
+    """`error` is None, "refused", "index" or "overflow". If it is None, `expected` has the results.
 
     `given` is None, or has what `outputs=` must hold for each result that continues from that.
     `unset` names the tensors that the call must warn about.
@@ -103,7 +103,7 @@ def _define(draft, axes, value, reducer=None):
     result = Declaration(name) if rng.random() < 0.2 else None
     if rng.random() < 0.15:
         dtype = rng.choice([draft.theme, "half", "bfloat16", rng.choice(TYPES)])
-        dtype = "int64" if assign.startswith("arg") else dtype
+        dtype = "int64" if assign.startswith("arg") else draft.declarable(dtype)
         dims = tuple(_declared_dim(draft, extent, n) for n, (_, extent) in enumerate(spatial))
         result, value = Declaration(name, dtype, dims), _stored(draft, value, dtype)
     left = Read(name, tuple(Name(index) for index, _ in spatial))
@@ -231,7 +231,7 @@ def scatter(draft):
     value = Formula(axes).over([draft.read(axes.pairs())], rng.choice([0, 0, 1, 2]))
     value, result = Number(1) if rng.random() < 0.1 else value, None
     if rng.random() < 0.65:
-        dtype = draft.dtype()
+        dtype = draft.declarable(draft.dtype())
         result = Declaration(name, dtype, tuple(_declared_dim(draft, n) for n in shape))
         value = _stored(draft, value, dtype)
     assign = f"{rng.choice(FOLDS)}={'!' * (rng.random() < 0.8)}"
@@ -246,8 +246,27 @@ def initialised(draft):
     update(draft, name)
 
 
+def small_sum(draft):
+    """A sum of small integers, scaled so that it may leave int32, and a statement that uses it."""
+    rng, axes = draft.rng, Axes(draft)
+    for kind in rng.choice(["k", "ik", "ik", "kk", "iik"]):
+        axes.new(None, kind)
+    value = draft.fresh(axes.pairs())
+    dtype = rng.choice(["bool", "int8", "uint8", "int16", "uint16"])
+    if draft.scope.type(value).dtype != dtype:
+        value = apply(dtype, value)
+    value = apply("*", value, rng.choice([value, 255, 2**20, 2**28, 2**31 - 1]))
+    name, axes = _define(draft, axes, value, "+"), Axes(draft)
+    if not draft.error and rng.random() < 0.8:
+        (total,) = axes.read(name, PLAIN)
+        value = apply(
+            rng.choice(["//", "//", "%", "*", "-", "min", ">"]), total, Formula(axes).leaf()
+        )
+        _define(draft, axes, Formula(axes).over([value], rng.choice([0, 0, 1, 2])))
+
+
 FORMS = [general] * 8 + [contraction] * 4 + [update] * 3 + [pointwise] * 2 + [stencil] * 2
-FORMS += [normalisation, normalisation, scatter, initialised]
+FORMS += [normalisation, normalisation, scatter, initialised, small_sum]
 
 
 def draw(seed, small=False):
@@ -272,6 +291,9 @@ def _finished(draft):
     has_outputs = draft.has_outputs and not draft.error and not results.keys() & draft.unset
     if draft.given and not has_outputs and not draft.error:
         results, has_outputs = {x: y for x, y in results.items() if x not in draft.unset}, True
+    draft.settle_floats()
+    tensors = [draft.scope.tensors[x] for x in results if x in draft.scope.tensors]
+    overflows = any(x.marks and not widths.all_fit(x.value.data, x.dtype) for x in tensors)
     order, given = rng.sample(list(results), len(results)), list(draft.inputs.values())
     given = rng.sample(given, len(given)) if rng.random() < 0.3 else given
     parameters = tuple(declaration for declaration, _ in given)
@@ -282,7 +304,7 @@ def _finished(draft):
         text_of(definition, rng),
         inputs=[value for _, value in given],
         expected={} if draft.error else {name: draft.scope.tensors[name] for name in order},
-        error=draft.error,
+        error=draft.error or ("overflow" if overflows else None),
         given=draft.given if has_outputs else None,
         unset=draft.unset,
         points=draft.points + sum(math.prod(x.shape) for x in draft.scope.tensors.values()),

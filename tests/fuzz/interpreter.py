@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.fuzz import dtypes, folds, ranges, values
+from tests.fuzz import dtypes, folds, ranges, refusals, values, widths
 from tests.fuzz.dtypes import FLOATS, NUMPY, Refused, Unclear
 from tests.fuzz.expressions import Scope, Tensor
 from tests.fuzz.tree import Name, Number, Read, walk
@@ -23,6 +23,8 @@ def run(scope: Scope, statement, result=None, given=None, most=math.inf):
     dims = result.dims if is_declared and before is None else ()
     declared = [x if isinstance(x, int) else scope.numbers.get(x) for x in dims]
     dtype, is_open = _type(scope, statement, before, result.dtype if is_declared else None)
+    has_quotient = refusals.check_quotients(scope, statement, dtype)
+    has_quotient |= before is not None and before.has_quotient
     spans = ranges.infer(scope, statement, declared)
     reduced = sorted(spans.keys() - {x.name for x in left.args if isinstance(x, Name)})
     _check_form(statement, spans, reduced)
@@ -32,6 +34,8 @@ def run(scope: Scope, statement, result=None, given=None, most=math.inf):
     shape = before.shape if before else _shape(scope, statement, spans, declared)
     if math.prod(shape) > most:
         raise Unclear("too many elements")
+
+    refusals.check_stencils(scope, statement, spans)
 
     def flat(array):
         return np.broadcast_to(array, extents).ravel()
@@ -43,22 +47,39 @@ def run(scope: Scope, statement, result=None, given=None, most=math.inf):
     if is_whole and not reducer and dtype in dtypes.SHORT_FLOATS:
         working = dtype  # an integer rounds once, not by way of a float
     places = flat(inner.places(shape, left.args, active))
-    value = inner.converted(statement.value, working, active)
+    marks, of_terms = widths.after_statement(scope, statement, before, dtype)
+    wide = widths.bits(working) == 64
+    if not wide and reducer == "+" and is_whole and widths.FULL not in of_terms:
+        wide = None if widths.EITHER in of_terms else True
+    is_held_wide = marks is not None and widths.SUM in marks
+    is_cut = not wide and scope.type(statement.value).is_free  # an index wraps as it is stored
+    held = "int64" if is_held_wide else working
+    value = inner.widened(wide).converted(statement.value, working if is_cut else held, active)
     terms, count = Value(flat(value.data), flat(value.slack)), math.prod(shape)
     if reducer.startswith("arg"):
         indices = flat(inner.numbers[reduced[0]])
         after = folds.position(reducer, folds.Groups(places, count), terms, indices)
     else:
         after = _start(statement, before, given, dtype, shape)
+        if is_held_wide:
+            after, terms = values.convert(after, held), values.convert(terms, held)
+            if reducer in ("min", "max"):
+                widths.require_fit(terms.data, dtype)
         if reducer:
             groups = folds.Groups(np.concatenate([np.arange(count), places]), count)
             terms = Value(*[np.concatenate([after[n], terms[n]]) for n in (0, 1)])
-            after = folds.fold(reducer, groups, terms, working)
+            after = folds.fold(reducer, groups, terms, held)
         else:
             after.data[places], after.slack[places] = terms[:2]
     after = values.convert(after, dtype) if dtype in dtypes.SHORT_FLOATS else after
+    if is_held_wide and marks != {widths.SUM}:
+        widths.require_fit(after.data, dtype)
+    if is_held_wide and widths.all_fit(after.data, dtype):
+        after = values.convert(after, dtype)
     slack = np.broadcast_to(after.slack, count).reshape(shape)
-    return Tensor(dtype, Value(after.data.reshape(shape), slack), is_open), len(places)
+    skipped = refusals.skipped_after(statement, before, spans, shape, places)
+    value = Value(after.data.reshape(shape), slack)
+    return Tensor(dtype, value, is_open, marks, has_quotient, skipped), len(places)
 
 
 def _type(scope, statement, before, declared):
@@ -67,7 +88,7 @@ def _type(scope, statement, before, declared):
     if reducer.startswith("arg"):
         value = dtypes.Type("int64")
     elif reducer == "logsumexp":
-        value = dtypes.Type(dtypes.as_float(value.dtype))
+        value = dtypes.Type(dtypes.as_float(value.dtype, scope.real))
     own = dtypes.in_arithmetic(value.dtype) if reducer in ("+", "*") else value.dtype
     is_literal = value.literal is not None or isinstance(statement.value, Number)
     if before is not None and before.is_open:

@@ -27,7 +27,8 @@ from tests.tune.machines import MACHINES, RandomDecisions
 EVALUATOR_POINTS, SIMULATOR_POINTS = 3000, 150_000
 KINDS = ["default"] * 8 + ["sampled"] * 6 + ["steps"] * 6
 LEVELS = ("exactly", "within 0.1%", "within a looser bound", "not at all")
-ERRORS = {None: (), "refused": (tc.SourceError, tc.ArgumentError), "index": IndexError}
+ERRORS = {None: (), "refused": (tc.SourceError, tc.ArgumentError), "overflow": OverflowError}
+ERRORS["index"] = IndexError, OverflowError  # an earlier statement may overflow first
 
 
 @cache

@@ -56,7 +56,7 @@ def is_affine(scope, node, indices):
             return all(is_affine(scope, arg, indices) for arg in args)
         case Apply("*", (a, b)):
             return bool(size(a) or size(b)) and is_affine(scope, b if size(a) else a, indices)
-        case Apply("/", (a, b)):
+        case Apply("/" | "//", (a, b)):
             return size(b) > 0 and is_affine(scope, a, indices)
     return False
 

@@ -78,7 +78,9 @@ def small_cases(dtype, count):
 
     def suits(case):
         first = next(iter(case.expected.values()), None)
-        if not (first and first.dtype == dtype and case.points < 500 and first.value.data.size):
+        if case.error or not (
+            first and first.dtype == dtype and case.points < 500 and first.value.data.size
+        ):
             return False
         return first.value.slack.flat[-1] < 1e-5 * abs(first.value.data.flat[-1]) < 1e4
 

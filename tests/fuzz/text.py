@@ -3,7 +3,7 @@
 from tests.fuzz.tree import COMPARISONS, Apply, Extent, Name, Number, Read
 
 LEVELS = {"?:": 0, "||": 1, "&&": 2} | dict.fromkeys(COMPARISONS, 3)
-LEVELS |= {"+": 4, "-": 4, "*": 5, "/": 5, "%": 5, "neg": 6, "!": 6}
+LEVELS |= {"+": 4, "-": 4, "*": 5, "/": 5, "//": 5, "%": 5, "neg": 6, "!": 6}
 SYNONYMS = {"int32": "int", "uint8": "byte", "float": "float32", "double": "float64"}
 SYNONYMS |= {"half": "float16"}
 GAPS = [" "] * 6 + ["  ", "\t", "\n", "\r\n", " # where } ( é\n"]

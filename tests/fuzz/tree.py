@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-ARITHMETIC = ("+", "-", "*", "/", "%")
+ARITHMETIC = ("+", "-", "*", "/", "//", "%")
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def choose(test, yes, no):
 
 _UFUNCS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.floor_divide, "%": np.mod}
 _UFUNCS |= {"min": np.minimum, "max": np.maximum, "fmin": np.fmin, "fmax": np.fmax}
-_UFUNCS |= {"neg": np.negative, "abs": np.abs, "fabs": np.abs}
+_UFUNCS |= {"//": np.floor_divide, "neg": np.negative, "abs": np.abs, "fabs": np.abs}
 OPERATIONS = {*_UFUNCS, "fdivide"}
 
 
@@ -116,6 +116,8 @@ def operate(op, values, dtype):
     slack = sum(value.slack for value in values)
     if dtype in FLOATS and op in ("/", "fdivide"):
         return _quotient(*values, dtype)
+    if dtype in FLOATS and op == "//":
+        return stepped(np.floor, _quotient(*values, dtype))
     # NumPy's integers wrap, round down and give 0 for a zero divisor, as TC's do.
     data = _UFUNCS[op](*[value.data for value in values])
     if dtype not in FLOATS or op not in ("+", "-", "*", "%"):

@@ -172,7 +172,8 @@ class Formulas:
         if isinstance(index, Const):
             span = index.value, index.value
         else:
-            span = within((self._facts.lower(index), self._facts.upper(index)), INT64)
+            ends = self._facts.lower(index), self._facts.upper(index)
+            span = within((min(ends), max(ends)), INT64)  # they cross if a range is empty
         origin = max([Origin.SMALL, *(origin_of(read.dtype) for read in loads(index))])
         whole = None
         if converted.dtype is INT32 and not fits(span, INT32):
