@@ -17,7 +17,7 @@ import numpy as np
 from tcsched.codegen.arguments import is_lossless
 from tcsched.codegen.foreign import device_name, host_view, is_tensor
 from tcsched.errors import ArgumentError
-from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, INT32, DType, arithmetic_type
+from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, DType, arithmetic_type
 from tcsched.op import Op, define
 from tcsched.training import is_compiling
 
@@ -154,8 +154,6 @@ def source_for(
         labels = tuple([label for label in dict.fromkeys(wanted) if label in present])
         assign = "=" if len(labels) == len(present) else "max=!" if held is BOOL else "+=!"
         product = (" && " if held is BOOL else " * ").join(read for read, _ in chosen)
-        if assign == "+=!" and held is INT32:  # the cast makes the sum wrap, as NumPy's does
-            product = f"{held}({product})"
         statements.append(f"{name}({','.join(labels)}) {assign} {product}")
         return f"{name}({','.join(labels)})", labels
 

@@ -28,7 +28,7 @@ def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
     A new statement (`<tensor>#2`, or the next free number) then writes the result out. If the loop
     is inside a reduction, the local buffer holds a partial result that is folded into the tensor.
     """
-    buffer = edit.find_tensor(tree, tensor)
+    buffer = edit.find_written(tree, tensor, loop)
     copies = edit.find_loop(tree, loop)
     names = {s.leaf.stage.name for _, x in copies for s in region.write_sites(x.body, buffer)}
     stages = [stage for stage in edit.stages_of(tree) if stage.name in names]
