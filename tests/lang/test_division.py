@@ -89,7 +89,7 @@ def test_hazard_33_in_the_builder(size):
         lambda i: tc.where(x[i] * (i / 2) > 1, 1, 0),
         lambda i: held[()] * x[i],
     ):
-        with pytest.raises(tc.SourceError, match="for the fraction, or '.* // .*' to round down"):
+        with pytest.raises(tc.SourceError, match=r"for the fraction, or '.* // .*' to round down"):
             built(body)
     with pytest.raises(tc.SourceError, match=r"write '1.0 \* i / 2' for the fraction, or 'i // 2'"):
         built(lambda i: i / 2, dtype="double")

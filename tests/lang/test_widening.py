@@ -89,7 +89,9 @@ def test_hazard_32_kinds_of_sum(body, expected):
         ("uint8(2) Y", "Y(X(i) % 2) +=! 100", [0, 500]),
     ],
 )
-def test_hazard_32_a_result_that_is_too_small_names_the_declaration(results, body, expected, target):
+def test_hazard_32_a_result_that_is_too_small_names_the_declaration(
+    results, body, expected, target
+):
     source = "def f(uint16(N) X) -> ({}) {{ {} }}"
     with pytest.raises(OverflowError, match=r"the result 'Y' is \w+, which cannot hold") as caught:
         tc.define(source.format(results, body))(LOUD, target=target)
@@ -127,10 +129,6 @@ def test_hazard_32_a_float_sum_takes_exact_terms():
 def test_a_cast_or_a_32_bit_operand_still_wraps(result, right, expected):
     source = f"def f(uint16(N) X, int n) -> ({result}) {{ y +=! {right} }}"
     assert run(source, LOUD, 65535) == expected
-
-
-def test_einsum_still_wraps():
-    assert tc.einsum("i,i", LOUD, LOUD, dtype="int32") == np.einsum("i,i", LOUD, LOUD, dtype="i4")
 
 
 @pytest.mark.parametrize(

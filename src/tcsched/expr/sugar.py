@@ -29,8 +29,8 @@ from tcsched.expr.types import (
 def as_expr(value: Any, beside: DType = INDEX) -> Expr:
     """A value as an expression. A Python number takes its type from the operand beside it."""
     if isinstance(value, Expr):
-        value = quotients.plain(value)
-        return getattr(value, "_double", value) if beside is FLOAT64 else value
+        expr: Expr = quotients.plain(value)
+        return getattr(expr, "_double", expr) if beside is FLOAT64 else expr
     if isinstance(value, np.generic):
         return arith.const(value.item(), as_dtype(value.dtype).widened)
     if isinstance(value, bool):

@@ -121,7 +121,8 @@ class _Pass:
             *[arith.at_least(greatest, size) for size in program.sizes],
         )
         targets = [stage.target for stage in program.stages]
-        self._names = {item.name for item in (*program.inputs, *targets, *program.sizes)}
+        self._names = {tensor.name for tensor in (*program.inputs, *targets)}
+        self._names |= {size.name for size in program.sizes}
         self._writers = Counter(x.target for x in program.stages if "#init" not in x.name)
         self._held: dict[Buffer, _Held] = {}
         self._storage: dict[Buffer, Buffer] = {}
