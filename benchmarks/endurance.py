@@ -1,4 +1,4 @@
-"""Whether memory grows: `python -m benchmarks.endurance [--calls N] [--kernels N]`.
+"""Whether memory grows: `python -m benchmarks.endurance [--calls N] [--kernels N] [--kind K]`.
 
 It repeats each kind of call, then compiles and drops different kernels. It needs glibc.
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import functools
 import gc
 import itertools
 import os
@@ -24,7 +23,6 @@ import tcsched as tc
 
 ADD = "def add(float(M,N) A, float(M,N) B) -> (Y) { Y(i,j) = A(i,j) + B(i,j) }"
 GATHER = "def f(float(N) T, int32(M) I) -> (Y) { S(i) = T(i) + 1 Y(i) = S(I(i)) }"
-_Memo = type(functools.cache(abs))
 
 
 class Exporter:
@@ -116,35 +114,56 @@ def calls(count):
         print(f"{name:<28}{number:>10}{objects:>10}{heap / 1e3:>10.0f}{resident / 1e3:>14.0f}")
 
 
-def kernels(count):
-    """Each has its own text and shape, and goes through the default schedule."""
+def kinds_of_kernel():
+    """Functions that compile and call a new kernel for each number."""
+    add = tc.define(ADD)
 
-    def show(label):
-        heap, resident = heap_bytes() / 1e6, resident_bytes() / 1e6
-        print(f"{label:>10}{small_objects():>10}{heap:>10.1f}{resident:>14.1f}", flush=True)
+    def ones(*shape):
+        return np.ones(shape, np.float32)
 
-    print(f"{'Kernels':>10}{'objects':>10}{'heap MB':>10}{'resident MB':>14}")
+    def extents(n):
+        """Three small numbers. Those of one run are spread evenly, so that its kernels are alike."""
+        return [2 + x for x in np.unravel_index(n * 7919 % 27000, (30, 30, 30))]
+
+    def einsum(n):
+        m, k, n = extents(n)
+        return tc.einsum("ij,jk", ones(m, k), ones(k, n))
+
+    def pooling(n):
+        channels, height, width = extents(n)
+        return tc.ops.pool(ones(1, channels, height, width), 2, stride=(1 + n % 3, 1 + n % 5))
+
+    def shapes(n):
+        a, b, c = extents(n)
+        return add(x := ones(a + 30 * (c % 6), b + 30 * (c // 6)), x)
+
+    def defs(n):
+        op = tc.define(f"def f(float(N{n}) X) -> (Y{n}) {{ Y{n}(i{n}) = X(i{n}) + {n} }}")
+        return op(ones(extents(n)[0]))
+
+    return {"einsum": einsum, "ops": pooling, "shapes": shapes, "defs": defs}
+
+
+def kernels(count, kind):
+    make = kinds_of_kernel()[kind]
+    print(f"{kind:>10}{'objects':>10}{'heap MB':>10}{'resident MB':>14}")
     for n in range(count + 1):
-        op = tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = X(i) + {n} }}")
-        assert op(np.zeros(n + 1, np.float32))[n] == n
+        make(n)
         if n % max(count // 10, 1) == 0:
-            show(n)
-    # What is left once the compiler's tables of fixed size are empty has leaked.
-    for table in gc.get_objects():
-        if type(table) is _Memo and table.cache_info().maxsize and "tcsched" in table.__module__:
-            table.cache_clear()
-    show("no memos")
+            heap, resident = heap_bytes() / 1e6, resident_bytes() / 1e6
+            print(f"{n:>10}{small_objects():>10}{heap:>10.1f}{resident:>14.1f}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
-    parser.add_argument("--kernels", type=int, default=2000)
+    parser.add_argument("--kernels", type=int, default=1600)
+    parser.add_argument("--kind", choices=kinds_of_kernel(), default="einsum")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TCSCHED_CACHE_DIR"] = folder
         if arguments.kernels:
-            kernels(arguments.kernels)
+            kernels(arguments.kernels, arguments.kind)
         if arguments.calls:
             calls(arguments.calls)
 

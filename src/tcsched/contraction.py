@@ -7,7 +7,6 @@ import string
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from numbers import Integral
 from operator import index
 from typing import Any
@@ -18,7 +17,8 @@ from tcsched.codegen.arguments import is_lossless
 from tcsched.codegen.foreign import device_name, host_view, is_tensor
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, DType, arithmetic_type
-from tcsched.op import Op, define
+from tcsched.generated import memoized, operator_for
+from tcsched.op import Op
 from tcsched.training import is_compiling
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of implicit results
@@ -118,11 +118,10 @@ def _describe(value: Any, subject: str) -> _Operand:
 
 
 def _uncached(subscripts: str, operands: tuple[_Operand, ...], types: _Types) -> Op:
-    return _defined(source_for(subscripts, operands, types))
+    return operator_for(source_for(subscripts, operands, types))
 
 
-_operator = lru_cache(maxsize=256)(_uncached)
-_defined = lru_cache(maxsize=256)(define)
+_operator = memoized(_uncached)
 
 
 def source_for(

@@ -71,6 +71,10 @@ class Dispatcher:
         with COMPILING:
             _dispatchers.add(self)
 
+    @property
+    def kernel_count(self) -> int:
+        return len(self._kernels)
+
     def loop_nest(self, inputs: Values, outputs: Any) -> LoopNest:
         with COMPILING:
             return self._nest(self._case(inputs, outputs))

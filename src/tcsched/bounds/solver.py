@@ -1,13 +1,14 @@
 """The questions that isl answers about a polyhedron: a point, its shadow, and its extremes.
 
 Constraints go in as a matrix in the PolyLib format, which isl reads some 25 times faster than its
-own notation, and which holds no names. Each question gets a context of its own and no isl object
-outlives it, so threads and forked processes share nothing. islpy has one table of all contexts,
-which the GIL guards, as islpy never releases it.
+own notation, and which holds no names. Each thread has a context of its own, and no isl object
+outlives its question, so threads and forked processes share nothing. islpy has one table of all
+contexts, which the GIL guards, as islpy never releases it.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from functools import lru_cache, reduce
@@ -21,6 +22,8 @@ Piece = tuple[Formula, Form]  # a value, and where it applies
 _T = TypeVar("_T")
 
 FIRST_CAP, LAST_CAP = 4_000, 4_000_000  # on isl's operations
+
+_idle = threading.local()
 
 
 def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
@@ -46,7 +49,8 @@ def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
 
     cap = FIRST_CAP
     while True:
-        context, start = isl.Context(), clock()
+        # islpy never frees a context that has done any work, so one serves until it fails.
+        context, start = vars(_idle).pop("context", None) or isl.Context(), clock()
         context.set_on_error(isl.on_error.CONTINUE)
         polyhedra = [isl.BasicSet.read_from_str(context, matrix) for matrix in matrices]
         context.reset_operations()
@@ -60,6 +64,7 @@ def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
                 raise TooHard from error
         else:
             context.set_max_operations(0)  # reading the answer counts operations too
+            _idle.context = context
             return answer
 
 

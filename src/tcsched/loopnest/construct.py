@@ -9,10 +9,12 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import Axis, Program, Stage
+from tcsched.expr.tables import count_program
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
 
 
 def unscheduled(program: Program) -> Tree:
+    count_program()
     assumptions = _assumptions(program)
     facts = Facts(assumptions)
     stages = [_simplified(stage, facts) for stage in program.stages]

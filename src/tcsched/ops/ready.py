@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, update_wrapper
+from functools import update_wrapper
 from operator import index
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.types import ELEMENT_TYPES
-from tcsched.op import Op, define
+from tcsched.generated import memoized, operator_for
+from tcsched.op import Op
 from tcsched.ops.arguments import types_of
 from tcsched.training import is_compiling
 
@@ -161,7 +162,7 @@ def ready(*arrays: str) -> Callable[[Choose], Ready]:
 
 def remembered(function: Callable[..., Op]) -> Callable[..., Op]:
     """Checks each set of arguments once. torch.compile runs `function` instead of tracing it."""
-    cached = lru_cache(maxsize=1024, typed=True)(function)
+    cached = memoized(function)
 
     def find(*arguments: Any) -> Op:
         if is_compiling():
@@ -180,8 +181,6 @@ def _constant(value: Any) -> Any:
     return index(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
-@lru_cache(maxsize=1024)
 def operator(name: str, inputs: tuple[str, ...], result: str, statements: tuple[str, ...]) -> Op:
-    """One `Op` for each text, so that all calls share its kernels and its tuned schedules."""
     body = "".join(f"    {statement}\n" for statement in statements)
-    return define(f"def {name}({', '.join(inputs)}) -> ({result}) {{\n{body}}}\n")
+    return operator_for(f"def {name}({', '.join(inputs)}) -> ({result}) {{\n{body}}}\n")
