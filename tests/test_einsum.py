@@ -88,7 +88,7 @@ def test_dtype_casting_and_the_type_of_out(dtype, out, casting):
         assert_array_equal(run(tc.einsum, target="reference"), expected, strict=True)
 
 
-@pytest.mark.parametrize("how", [{"order": "F"}, {"casting": 1}, {"dtype": "x"}, {"outputs": 1}])
+@pytest.mark.parametrize("how", [{"order": "G"}, {"casting": 1}, {"dtype": "x"}, {"outputs": 1}])
 def test_bad_keywords(how):
     with pytest.raises(tc.ArgumentError, match=f"{next(iter(how))}="):
         tc.einsum("i", numbers(2), **how)

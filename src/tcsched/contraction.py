@@ -7,7 +7,7 @@ import string
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from numbers import Integral
+from dataclasses import replace
 from operator import index
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from tcsched.codegen.arguments import is_lossless
 from tcsched.codegen.foreign import device_name, host_view, is_tensor
 from tcsched.errors import ArgumentError
-from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, DType, arithmetic_type
+from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, INT64, DType, arithmetic_type
 from tcsched.generated import memoized, operator_for
 from tcsched.op import Op
 from tcsched.training import is_compiling
@@ -25,6 +25,7 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of im
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 _MAX_OPERANDS = 64
 _EXHAUSTIVE = 5  # operands, up to which every order of contraction is tried
+_ORDERS = ("K", "C", "F", "A")
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 Labels = tuple[str, ...]
@@ -39,7 +40,7 @@ def einsum(
     out: Any = None,
     dtype: Any = None,
     casting: str = "safe",
-    order: str = "K",
+    order: str | None = "K",
     optimize: Any = True,
     **choices: Any,
 ) -> Any:
@@ -48,28 +49,57 @@ def einsum(
     Operands are contracted in pairs, in a cheap order, whatever `optimize` says. `choices` are
     keywords of an operator's call, such as `target`.
     """
+    if isinstance(subscripts, bytes):
+        subscripts = subscripts.decode(errors="replace")
     if not isinstance(subscripts, str):
         subscripts, operands = _from_sublists((subscripts, *operands))
     if not 0 < len(operands) <= _MAX_OPERANDS:
         raise ArgumentError(f"einsum takes 1 to {_MAX_OPERANDS} operands, got {len(operands)}")
     if "outputs" in choices:
         raise ArgumentError("einsum writes into out=, not outputs=")
-    if not isinstance(order, str) or order not in ("K", "C", "A"):
-        raise ArgumentError(f"new results are row-major; for order={order!r}, pass such an out=")
+    if order is not None and (not isinstance(order, str) or order.upper() not in _ORDERS):
+        raise ArgumentError(f"order= is one of {', '.join(map(repr, _ORDERS))}, not {order!r}")
     if not isinstance(casting, str) or casting not in _CASTINGS:
         raise ArgumentError(f"casting= is one of {', '.join(map(repr, _CASTINGS))}")
+    # A column-major result is a row-major one with its dimensions reversed.
+    turned = order != "K" and out is None and _wants_columns(order, operands)
     if is_compiling():
-        op = _traced(subscripts, operands, (dtype, None if out is None else out.dtype, casting))
+        types = dtype, None if out is None else out.dtype, casting
+        op = _traced(subscripts, operands, types, turned)
     else:
         described = tuple([_describe(x, f"operand {n}") for n, x in enumerate(operands)])
         wanted = None if dtype is None else _element_type(dtype, "dtype=").label
         stored = None if out is None else _describe(out, "out=")[1]
-        op = _operator(subscripts, described, (wanted, stored, casting))
+        op = _operator(subscripts, described, (wanted, stored, casting), turned)
     result = op(*operands, outputs=out, **choices)
+    if turned and len(result.shape) > 1:
+        return _transposed(result)
     return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
 
 
-def _traced(subscripts: str, values: Sequence[Any], types: _Types) -> Op:
+def _wants_columns(order: str | None, operands: Sequence[Any]) -> bool:
+    if order in ("A", "a"):
+        return all(_is_column_major(x, f"operand {n}") for n, x in enumerate(operands))
+    return order in ("F", "f")
+
+
+def _is_column_major(value: Any, subject: str) -> bool:
+    if isinstance(value, int | float):
+        return True
+    if is_tensor(array := _array(value, subject)):
+        return bool(_transposed(array).is_contiguous())
+    return bool((array if isinstance(array, np.ndarray) else array.outline()).flags.f_contiguous)
+
+
+def _transposed(array: Any) -> Any:
+    if is_tensor(array):
+        return array.permute(tuple(range(array.ndim))[::-1])
+    if hasattr(array, "transpose"):
+        return array.transpose()
+    return replace(array, shape=array.shape[::-1], strides=array.strides[::-1])  # a DeviceArray
+
+
+def _traced(subscripts: str, values: Sequence[Any], types: _Types, turned: bool) -> Op:
     """With no order to choose, only broadcasting matters, so the shapes can stay symbolic."""
     from tcsched.torch.constants import constant_op
 
@@ -80,21 +110,25 @@ def _traced(subscripts: str, values: Sequence[Any], types: _Types) -> Op:
         else:
             shape = [index(n) if len(values) > 2 else 1 if n == 1 else 2 for n in value.shape]
             operands.append((tuple(shape), value.dtype))
-    return constant_op(_uncached, subscripts, tuple(operands), types)
+    return constant_op(_uncached, subscripts, tuple(operands), types, turned)
 
 
 def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     """The subscripts and operands of the form `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
 
+    def letter(label: Any) -> str:
+        if isinstance(label, bool | np.bool) or not 0 <= index(label) < len(_LETTERS):
+            raise TypeError
+        return _LETTERS[index(label)]
+
     def term(labels: Any) -> str:
-        if not isinstance(labels, list | tuple | range) or not all(
-            x is ... or (isinstance(x, Integral) and 0 <= int(x) < len(_LETTERS)) for x in labels
-        ):
+        try:
+            return "".join(["..." if x is ... else letter(x) for x in labels])
+        except TypeError:
             raise ArgumentError(
                 "einsum takes a string and then the operands, or each operand followed by a list "
                 f"of integers from 0 to {len(_LETTERS) - 1}"
-            )
-        return "".join("..." if x is ... else _LETTERS[x] for x in labels)
+            ) from None
 
     text = ",".join(map(term, arguments[1::2]))
     if len(arguments) % 2:
@@ -103,6 +137,12 @@ def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
 
 
 def _describe(value: Any, subject: str) -> _Operand:
+    array = value if type(value) is np.ndarray else _array(value, subject)
+    return array.shape, array.dtype
+
+
+def _array(value: Any, subject: str) -> Any:
+    """An array of NumPy's or PyTorch's, or a DeviceArray."""
     if type(value) is not np.ndarray and not is_tensor(value):
         if device_name(value) != "cpu":
             from tcsched.runtime.cuda.arrays import describe
@@ -114,23 +154,27 @@ def _describe(value: Any, subject: str) -> _Operand:
                 value = np.asarray(value) if view is None else view
             except (RuntimeError, TypeError, ValueError) as error:
                 raise ArgumentError(f"{subject} is not an array: {error}") from None
-    return value.shape, value.dtype
+    return value
 
 
-def _uncached(subscripts: str, operands: tuple[_Operand, ...], types: _Types) -> Op:
-    return operator_for(source_for(subscripts, operands, types))
+def _uncached(subscripts: str, operands: tuple[_Operand, ...], types: _Types, turned: bool) -> Op:
+    return operator_for(source_for(subscripts, operands, types, turned))
 
 
 _operator = memoized(_uncached)
 
 
 def source_for(
-    subscripts: str, operands: Sequence[_Operand], types: _Types = (None, None, "safe")
+    subscripts: str,
+    operands: Sequence[_Operand],
+    types: _Types = (None, None, "safe"),
+    turned: bool = False,
 ) -> str:
-    """The def for operands of these shapes and types."""
+    """The def for operands of these shapes and types. If `turned`, its result is transposed."""
     shapes = [tuple(shape) for shape, _ in operands]
     dtypes = [_element_type(dtype, f"operand {n}") for n, (_, dtype) in enumerate(operands)]
     terms, kept = _parse(subscripts, [len(shape) for shape in shapes])
+    kept = kept[::-1] if turned else kept
     extents, (dtype, stored) = _extents(terms, shapes), _result_types(dtypes, *types)
     held = dtype if dtype is BOOL else arithmetic_type(dtype)
     parameters, factors = [], []
@@ -141,8 +185,8 @@ def source_for(
         parameters.append(f"{own}({','.join(dims)}) operand{n}")
         read = f"operand{n}({','.join(used)})"
         labels = tuple([label for label in dict.fromkeys(used) if label != "0"])
-        if not is_lossless(own.numpy, dtype.numpy) and dtype is not held:
-            read = f"{dtype}({read})"
+        if not is_lossless(own.numpy, dtype.numpy):
+            read, own = _cast(read, own, dtype), dtype
         factors.append((read if own.widened is held else f"{held}({read})", labels))
     statements: list[str] = []
 
@@ -168,11 +212,19 @@ def source_for(
         factors.append(contract(f"partial{n}", chosen, [*kept, *later]))
     if stored is not dtype or (dtype.is_integer and dtype is not held):  # narrow integers wrap
         read, _ = contract("wide", factors, kept)
-        factors = [(f"{stored}({dtype}({read}))", kept)]
+        factors = [(_cast(f"{dtype}({read})", dtype, stored), kept)]
     contract("result", factors, kept)
     result = f"{stored}({','.join(f'size_{label}' for label in kept)}) result"
     body = "".join(f"    {statement}\n" for statement in statements)
     return f"def einsum({', '.join(parameters)}) -> ({result}) {{\n{body}}}"
+
+
+def _cast(value: str, source: DType, target: DType) -> str:
+    """TC's cast of a float saturates. NumPy's wraps, as that of an integer does."""
+    if not (source.is_float and target.is_integer) or target is INT64:
+        return f"{target}({value})"
+    wrapped = f"{target}(int64({value}))"
+    return f"({value} < 0 ? {wrapped} : {target}({value}))" if target.size == 8 else wrapped
 
 
 def _element_type(dtype: Any, subject: str) -> DType:
