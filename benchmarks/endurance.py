@@ -122,7 +122,7 @@ def kinds_of_kernel():
         return np.ones(shape, np.float32)
 
     def extents(n):
-        """Three small numbers. Those of one run are spread evenly, so that its kernels are alike."""
+        """Three small numbers, spread so that early and late kernels are alike."""
         return [2 + x for x in np.unravel_index(n * 7919 % 27000, (30, 30, 30))]
 
     def einsum(n):

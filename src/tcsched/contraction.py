@@ -16,7 +16,7 @@ import numpy as np
 from tcsched.codegen.arguments import is_lossless
 from tcsched.codegen.foreign import device_name, host_view, is_tensor
 from tcsched.errors import ArgumentError
-from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, INT64, DType, arithmetic_type
+from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, INT32, INT64, DType, arithmetic_type
 from tcsched.generated import memoized, operator_for
 from tcsched.op import Op
 from tcsched.training import is_compiling
@@ -186,7 +186,7 @@ def source_for(
         read = f"operand{n}({','.join(used)})"
         labels = tuple([label for label in dict.fromkeys(used) if label != "0"])
         if not is_lossless(own.numpy, dtype.numpy):
-            read, own = _cast(read, own, dtype), dtype
+            read, own = _cast(read, own, dtype), held if dtype is held else own
         factors.append((read if own.widened is held else f"{held}({read})", labels))
     statements: list[str] = []
 
@@ -197,6 +197,8 @@ def source_for(
         labels = tuple([label for label in dict.fromkeys(wanted) if label in present])
         assign = "=" if len(labels) == len(present) else "max=!" if held is BOOL else "+=!"
         product = (" && " if held is BOOL else " * ").join(read for read, _ in chosen)
+        if assign == "+=!" and held is INT32:  # the cast makes the sum wrap, as NumPy's does
+            product = f"{held}({product})"
         statements.append(f"{name}({','.join(labels)}) {assign} {product}")
         return f"{name}({','.join(labels)})", labels
 

@@ -283,7 +283,8 @@ class Run:
         # The race's longer timings replace the first ones, which flatter the lucky.
         raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
         self._unsaved += [Trial(r.steps, r.changed, r.taken, timing.ratio) for r, timing in raced]
-        is_stored = self._record(best, [*self._raced, *self._wrong, *self._stale, field[0].schedule])
+        beaten = [*self._raced, *self._wrong, *self._stale, field[0].schedule]
+        is_stored = self._record(best, beaten)
         self._progress.conclude(best, is_stored=is_stored)
         return best.schedule
 
