@@ -28,6 +28,15 @@ def test_an_ordinary_sum_is_added_in_double():
     assert np.array_equal(run(nest, "cpu", x), x.sum(0, float).astype(np.float32))
 
 
+@pytest.mark.parametrize("count", [5, 30_000])
+def test_an_ordinary_sum_on_a_gpu(gpu_target, count):
+    x = np.full((count, 3), TERM)
+    x[0, 2] = np.inf
+    op = tc.define("def f(float(K,N) X) -> Y { Y(n) +=! X(k,n) }", dynamic=["K"])
+    nest = op.loop_nest(x).bind("Y.n", "threadIdx.x").widen("Y")
+    assert np.array_equal(run(nest, gpu_target, x), x.sum(0, float).astype(np.float32))
+
+
 def test_a_bad_subscript_is_still_reported():
     x, groups = np.full(9000, TERM), np.zeros(9000, np.int32)
     groups[-1] = 5000

@@ -1,12 +1,20 @@
 """Long float32 sums stay within 1e-4, by default and at other points of the schedule space."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tcsched as tc
 from benchmarks.sums import BOUND, TERM, cases, error
+from tcsched.codegen.cuda.target import named_gpu
+from tcsched.loopnest import busy
+from tcsched.runtime.cuda.devices import gpu_for
+from tcsched.tune.chains import MAX_ROW
 from tcsched.tune.default import nest_for
 from tcsched.tune.draft import Decisions
+from tcsched.tune.measure.chains import longest_chain
+from tests.support import numbers
 from tests.tune.machines import MACHINES
 
 CASES = cases(10**7)
@@ -65,3 +73,29 @@ def test_a_batched_scatter_has_vectors_along_its_rows():
         S(b,I(b,n),d) +=! X(b,n,d) }""")
     nest = nest_for(op.loop_nest((8, 100, 64), (8, 100)), MACHINES["avx2"], Decisions())
     assert "vectorize('S.d" in str(nest.schedule)
+
+
+@pytest.mark.parametrize("threads", [1, 48])
+def test_hazard_30_the_inner_axis_of_a_dynamic_filter(threads):
+    op = tc.define(
+        "def f(float(C,N) X, float(C,K) W) -> Y { Y(i) +=! X(c,i + k) * W(c,k) }",
+        dynamic=["C", "N", "K"],
+    )
+    count = 3 * 10**7
+    x, w = np.full((1, count + 1), TERM, np.float32), np.ones((1, count), np.float32)
+    machine = replace(MACHINES["avx2"], threads=threads)
+    nest = nest_for(op.loop_nest(x, w), machine, Decisions())
+    assert tc.build(nest)(x, w) == pytest.approx(count * TERM, rel=BOUND)
+
+
+def test_hazard_30_a_gpu_product_of_dynamic_depth(gpu_target, monkeypatch):
+    op = tc.define(
+        "def f(float(M,K) A, float(K,N) B) -> C { C(m,n) +=! A(m,k) * B(k,n) }",
+        dynamic=["M", "K", "N"],
+    )
+    nest = nest_for(op.loop_nest((9, 9), (9, 9)), named_gpu("sm_90"), Decisions())
+    assert longest_chain(nest._tree, dict.fromkeys(nest._tree.sizes, 10**9)) <= MAX_ROW
+    monkeypatch.setattr(busy, "BUSY", 1)  # a sum that is really long would take minutes
+    a, b = numbers(3, 4100), numbers(4100, 5)
+    nest = nest_for(op.loop_nest(a, b), gpu_for(gpu_target), Decisions())
+    assert np.array_equal(tc.build(nest, gpu_target)(a, b), a @ b)

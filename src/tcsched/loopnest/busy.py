@@ -33,8 +33,7 @@ def rounds(stage: Stage) -> bool:
 def sample_of(tree: Tree, stage: Stage) -> int | None:
     """Of how many terms one is counted, if the statement is widened."""
     found = dict(tree.widened).get(stage.name)
-    is_idle = not found or not rounds(stage) or (stage.is_scatter and is_long(stage) == arith.FALSE)
-    return None if is_idle else found
+    return found if found and rounds(stage) and is_long(stage) != arith.FALSE else None
 
 
 def long_scatters(tree: Tree) -> list[str]:
@@ -56,7 +55,8 @@ def plain_dimensions(stage: Stage) -> dict[int, Axis]:
 
 def is_long(stage: Stage) -> Expr:
     """The condition on the sizes under which one element may get more than a few terms."""
-    return arith.less(FEW, most_terms(stage))
+    # The terms of any other sum may be partial sums, which have lost some accuracy already.
+    return arith.less(FEW if stage.is_scatter else BUSY, most_terms(stage))
 
 
 def most_terms(stage: Stage) -> Expr:

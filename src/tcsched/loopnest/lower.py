@@ -86,9 +86,21 @@ class Lowering:
         return Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
 
     def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+        for wide, version in self.started.items():
+            if isinstance(version, Copy) and version.is_all_of(item, path):
+                return self._with_and_without(wide, version, item, path, windows)
         if isinstance(item, Leaf):
             return self._leaf(item, path, windows)
         return self._loop(item, path, windows)
+
+    def _with_and_without(
+        self, wide: WideSum, copy: Copy, item: Item, path: Path, windows: Windows
+    ) -> Lowered:
+        """A statement that adds into a double copy only at some sizes."""
+        others = {x: version for x, version in self.started.items() if x is not wide}
+        plain = replace(self, started=others)._item(item, path, windows)
+        long = replace(self, started={**others, wide: copy.in_use()})._item(item, path, windows)
+        return replace(plain, stmt=If(copy.used, long.stmt, plain.stmt))
 
     def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
         facts = facts_at(self.tree, path)
@@ -97,7 +109,7 @@ class Lowering:
         write, value = leaf.write, leaf.bind(leaf.stage.value)
         streamed = self._is_streamed(leaf, path)
         for wide, version in self.started.items():
-            if isinstance(version, Copy) and (wide.leaf, wide.path) == (leaf, path):
+            if isinstance(version, Copy) and wide.place == (path, leaf):
                 write, value, streamed = version.element(write), arith.cast(FLOAT64, value), False
         target, value = localized(write, windows, facts), localized(value, windows, facts)
         assert isinstance(target, Load)

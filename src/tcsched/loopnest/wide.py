@@ -7,6 +7,7 @@ elements are moved into doubles of its own. Either way the doubles are added to 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -16,7 +17,7 @@ from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis
 from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, Store, allocated
 from tcsched.expr.traverse import loads, rewrite, substitute
-from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
 from tcsched.loopnest import busy, edit, region
 from tcsched.loopnest.partition import clip
@@ -35,6 +36,7 @@ class WideSum:
 
     def __init__(self, tree: Tree, path: Path, leaf: Leaf, name: str) -> None:
         self.tree, self.path, self.leaf, self._name = tree, path, leaf, name
+        self.place = path, leaf
         self.target, self.sample = leaf.stage.target, busy.sample_of(tree, leaf.stage) or 1
         first = max((n for n, loop in enumerate(path, 1) if self._is_shared(loop)), default=0)
         plain, terms = _plain_axes(leaf, {loop.var for loop in path[first:]})
@@ -117,7 +119,8 @@ class Copy:
     """The version that adds into a double copy of the target."""
 
     def __init__(self, wide: WideSum, used: Expr, localize: Localize) -> None:
-        self._wide, self._localize = wide, localize
+        self._wide, self.used, self._localize = wide, used, localize
+        self._is_in_use = wide.leaf.stage.is_scatter  # whose loops come in whole versions
         self._loops: list[For] = []
         self._keys = {dim: wide.variable(f"d{dim}") for dim in wide.key_dims}
         for dim, index in enumerate(wide.leaf.write.indices):
@@ -127,6 +130,17 @@ class Copy:
                 self._loops += _ranges([x for x in wide.plain if x.var in index.variables])
         self._loops = list(dict.fromkeys(self._loops))
         self._sums = wide.buffer("double", FLOAT64, *(x.stop for x in self._loops), used=used)
+
+    def is_all_of(self, item: Item, path: Path) -> bool:
+        """Whether an item holds just the sum's leaf, and has still to choose between two forms."""
+        if self._is_in_use or self.used == arith.TRUE:
+            return False
+        return [((*path, *x), leaf) for x, leaf in leaves([item])] == [self._wide.place]
+
+    def in_use(self) -> Copy:
+        twin = copy.copy(self)
+        twin._is_in_use = True
+        return twin
 
     def element(self, access: Load) -> Load:
         """What stands in for an element that the leaf writes."""
@@ -140,7 +154,8 @@ class Copy:
         # An element that got no term may be another thread's, or lie outside a window.
         add = If(arith.compare("!=", total, arith.const(0, FLOAT64)), _added(target, total))
         start = wide.sweep(self._loops, _set(total, 0))
-        return allocated([self._sums], Block([start, body, wide.over_elements(self._loops, add)]))
+        finish = wide.over_elements(self._loops, add)
+        return allocated([self._sums], Block([If(self.used, start), body, If(self.used, finish)]))
 
 
 class Counts:
@@ -246,8 +261,11 @@ def versions(
     sums: Sequence[WideSum], localize: Localize
 ) -> Iterator[tuple[Expr, dict[WideSum, Copy | Counts]]]:
     """The ways to run the sums that start at one loop, each with the sizes for which it is."""
-    stages = [wide.leaf.stage for wide in sums]
-    long = arith.any_of(busy.is_long(x) if x.is_scatter else arith.TRUE for x in stages)
+    long = arith.any_of(dict.fromkeys(busy.is_long(wide.leaf.stage) for wide in sums))
+    if not any(wide.leaf.stage.is_scatter for wide in sums):
+        # These loops may hold much else, so only the statement itself gets two versions.
+        yield arith.TRUE, {wide: Copy(wide, long, localize) for wide in sums}
+        return
     sparse = arith.all_of(wide.is_sparse() for wide in sums)
     if long != arith.TRUE:
         yield arith.unary("!", long), {}

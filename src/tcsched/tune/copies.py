@@ -12,7 +12,7 @@ from tcsched.loopnest.edit import facts_at
 from tcsched.loopnest.flatten import offset
 from tcsched.loopnest.lower import localized
 from tcsched.loopnest.region import coefficient
-from tcsched.tune.chains import short_chains
+from tcsched.tune.chains import is_unbounded, short_chains
 from tcsched.tune.cost import FORK_CYCLES
 from tcsched.tune.draft import Draft
 
@@ -63,12 +63,15 @@ def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
     draft.do("vectorize", vector.name)
 
 
-def level_total(draft: Draft, stage: str, tile: Sequence[str], most: int) -> None:
+def level_total(draft: Draft, stage: str, tile: Sequence[str]) -> None:
     """Gives levels to the statement that adds up the parts of a sum, if there may be many."""
     leaf = draft.place(stage)[1]
     loops = _own_loops(draft, stage)
     parts = [loop.name for loop in loops if loop.var not in leaf.write.variables]
-    terms, sums = short_chains(draft, stage, parts, dict.fromkeys(parts, most))
+    if is_unbounded(draft, stage, parts):
+        draft.do("widen", stage)
+        return
+    terms, sums = short_chains(draft, stage, parts)
     if sums:
         copied = set(map(_stem, tile))
         others = [loop.name for loop in loops if loop.name not in parts]

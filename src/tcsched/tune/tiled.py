@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Leaf
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune import copies
 from tcsched.tune.band import Operand
-from tcsched.tune.chains import LONGEST, MAX_CHAIN, MAX_SUMS, short_chains
+from tcsched.tune.chains import MAX_CHAIN, is_unbounded, last_added, short_chains
 from tcsched.tune.cost import Model
 from tcsched.tune.draft import Draft, T, as_consumer, ceil_div
 from tcsched.tune.prefetching import prefetch
@@ -62,7 +62,6 @@ class TiledNest:
         self.outer: dict[int, str] = {}
         self.middle: dict[int, str] = {}
         self.inner: dict[int | None, str] = {}
-        self.trips: dict[str, int] = {}  # to allow for, in the loops over a sum's blocks
 
     def build(self, epilogues: Sequence[Stage]) -> bool:
         """Says whether the epilogues were fused too."""
@@ -74,8 +73,9 @@ class TiledNest:
             blocks.reverse()
         parts, passes = self._parts(self._passes())
         sums: list[str] = []
-        if band.rounds:
-            passes, sums = short_chains(draft, self.stage.name, passes, self.trips)
+        is_wide = band.rounds and is_unbounded(draft, self.stage.name, passes)
+        if band.rounds and not is_wide:
+            passes, sums = short_chains(draft, self.stage.name, passes)
         tiles = [self.middle[n] for n in tiling.order if n in self.middle]
         terms = [self.middle[n] for n in band.reducing if n in self.middle]
         tile = [self.inner[n] for n in (*tiling.unrolled, tiling.vector) if n in self.inner]
@@ -99,12 +99,16 @@ class TiledNest:
         if parts:
             draft.do("rfactor", parts[0])
             if band.rounds:
-                total = next(name for name in reversed(draft.tree.order) if name not in before)
-                copies.level_total(draft, total, tile, self.trips[parts[0]])
+                copies.level_total(draft, last_added(draft, before), tile)
+        if is_wide and not parts and self._turns_to_store():
+            sums += blocks[-1:]  # so that the passes add along their vectors
         if self._needs_accumulator(passes):
             sums += [*shared, *passes, *tiles][-1:]
         for loop in sums:
+            earlier = set(draft.tree.order)
             draft.do("cache_write", self._leaf.stage.target.name, loop)
+        if is_wide:
+            draft.do("widen", last_added(draft, earlier))
         added = [name for name in draft.tree.order if name not in before and "#init" not in name]
 
         steps = self._short_terms(terms)
@@ -159,15 +163,7 @@ class TiledNest:
 
     def _passes(self) -> list[str]:
         """The loops over the blocks of the reduction."""
-        band = self.band
-        cut = [n for n in band.reducing if n in self.outer]
-        subscripts = [dict(dim.steps) for op in band.operands for dim in op.dimensions]
-        windows = [n for n in cut[1:] if any(n in axes and len(axes) > 1 for axes in subscripts)]
-        # Levels take time to compile. A filter's inner axes are short, and its channels not long.
-        for place, n in enumerate(n for n in cut if n not in windows):
-            trips = ceil_div(LONGEST, self.tiling.block[n])
-            self.trips[self.outer[n]] = min(trips, MAX_SUMS**2) if windows or place > 1 else trips
-        return [self.outer[n] for n in cut]
+        return [self.outer[n] for n in self.band.reducing if n in self.outer]
 
     def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:
         """Shares the reduction's outermost loop among threads. Gives that loop, and the passes."""
@@ -179,7 +175,6 @@ class TiledNest:
         if share <= 1:
             return passes[:1], passes[1:]
         outer, inner = self.draft.split(passes[0], share)
-        self.trips[outer] = ceil_div(self.trips[passes[0]], share)
         return [outer], [inner, *passes[1:]]
 
     def _needs_accumulator(self, passes: list[str]) -> bool:
@@ -193,6 +188,14 @@ class TiledNest:
         if vector is None or self.costs.is_across(self.tiling):
             return False
         return not self.exact or band.operands[0].strides.get(vector) != 1
+
+    def _turns_to_store(self) -> bool:
+        """Whether the tile's vectors hold elements that are not neighbours in the target."""
+        vector, indices = self.tiling.vector, self._leaf.write.indices
+        if vector not in self.band.spatial:
+            return False
+        is_last = Var(self.inner[vector]) in indices[-1].variables
+        return not is_last or self.band.operands[0].strides.get(vector) != 1
 
     def _turn(self, number: int) -> tuple[int, int]:
         """Padding comes first, and in the order in which it was planned."""

@@ -6,44 +6,73 @@ up in a loop whose bounds differ between threads.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tcsched.codegen.cuda.matrix import Product
-from tcsched.codegen.cuda.nodes import Fold, holds
-from tcsched.codegen.cuda.wide import WideScatter
+from tcsched.codegen.cuda.nodes import Fold, holds, when
+from tcsched.codegen.cuda.wide import Compensated, WideScatter
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Checked, Load, Node
 from tcsched.expr.stage import Stage
-from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, sequence
+from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import busy, region
 from tcsched.loopnest.edit import facts_at, owner_depth, reads, window_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
 from tcsched.loopnest.lower import Lowered, Lowering, Windows, guarded, localized
-from tcsched.loopnest.summary import summary
 
 
 def lower(tree: Tree) -> Stmt:
     return _GpuLowering(tree, for_running=False).statement()
 
 
+@dataclass
 class _GpuLowering(Lowering):
+    # Whether the widened sum in the loops at hand is long, once there is a version for each case.
+    is_long: bool | None = None
+
+    def _scope(
+        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Window, ...]
+    ) -> Lowered:
+        lowered = super()._scope(items, path, outer, own)
+        if path or not self.tree.widened:
+            return lowered
+        buffers, stmt = allocations(lowered.stmt)
+        for inner, leaf in leaves(items):
+            if self._is_widened(leaf) and not leaf.stage.is_scatter:
+                wide = Compensated(self.tree, inner, leaf)
+                buffers, stmt = [*buffers, wide.buffer], sequence([wide.clear(), stmt])
+        return replace(lowered, stmt=allocated(buffers, stmt))
+
+    def _is_widened(self, leaf: Leaf) -> bool:
+        return busy.sample_of(self.tree, leaf.stage) is not None
+
     def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+        found = [leaf for _, leaf in leaves([item])] if self.tree.widened else []
+        wide = {leaf.stage.name: leaf.stage for leaf in found if self._is_widened(leaf)}
+        if wide and len(found) == 1 and self.is_long is None and not found[0].stage.is_scatter:
+            long, short = (
+                replace(self, is_long=x)._item(item, path, windows) for x in (True, False)
+            )
+            test = busy.is_long(found[0].stage)
+            both = [when([test], long.stmt), when([arith.unary("!", test)], short.stmt)]
+            return replace(long, stmt=sequence(both))
         lowered = super()._item(item, path, windows)
-        stages = () if path or not self.tree.widened else summary(item).stages.values()
-        for stage in stages:
-            if sample := busy.sample_of(self.tree, stage):
-                _check_widened(self.tree, item, stage)
-                stmt = guarded(lowered.stmt, lowered.guard)
-                lowered = Lowered(WideScatter(stage, sample).around(stmt), ())
+        for stage in () if path else (stage for stage in wide.values() if stage.is_scatter):
+            _check_widened(self.tree, item, stage)
+            stmt = WideScatter(self.tree, stage).around(guarded(lowered.stmt, lowered.guard))
+            lowered = Lowered(stmt, ())
         return lowered
 
     def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
         lowered = self._update(leaf, path, windows)
-        if sample := busy.sample_of(self.tree, leaf.stage):
-            routed = WideScatter(leaf.stage, sample).routed(lowered.stmt, leaf)
+        if self.is_long:
+            return replace(lowered, stmt=Compensated(self.tree, path, leaf).added(lowered.stmt))
+        if leaf.stage.is_scatter and self._is_widened(leaf):
+            routed = WideScatter(self.tree, leaf.stage).routed(lowered.stmt, leaf)
             return replace(lowered, stmt=routed)
         return lowered
 
@@ -114,10 +143,10 @@ def _check_widened(tree: Tree, nest: Item, stage: Stage) -> None:
         else leaf.stage.target not in used and not reads(leaf, stage.target)
         for _, leaf in leaves([nest])
     )
-    if not (stage.is_scatter and is_alone and window_names(tree).isdisjoint(x.name for x in used)):
+    if not (is_alone and window_names(tree).isdisjoint(x.name for x in used)):
         raise ScheduleError(
-            f"{stage.name!r} cannot be widened on a GPU, where that takes a scatter whose target "
-            "and subscripts are stored whole, and written by nothing else in its loops"
+            f"{stage.name!r} cannot be widened on a GPU, where a scatter's target and subscripts "
+            "must be stored whole, and be written by nothing else in its loops"
         )
 
 

@@ -1,7 +1,8 @@
-"""Lowers a widened scatter for a GPU.
+"""Lowers a widened sum for a GPU.
 
-One kernel counts a sample of the terms, and gives doubles to each bucket that is busy. The scatter
-then adds each term either to its double or to the target, and a last kernel adds the two.
+For a scatter, one kernel counts a sample of the terms, and gives doubles to each bucket that is
+busy. The scatter then adds each term either to its double or to the target, and a last kernel adds
+the two. Any other sum keeps what its additions round away in global memory, to spare registers.
 """
 
 from __future__ import annotations
@@ -10,24 +11,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcsched.codegen.cuda.nodes import Fold, Intrinsic, when
+from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Stage
-from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES, Block, For, Stmt, Store, allocated
+from tcsched.expr.stmt import (
+    BLOCK_AXES,
+    GPU_AXES,
+    TENSOR_KINDS,
+    THREAD_AXES,
+    Block,
+    For,
+    Stmt,
+    Store,
+    allocated,
+)
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf
+from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT32, INT64
 from tcsched.loopnest import busy
+from tcsched.loopnest.edit import owner_depth
 
 _THREADS = 256
 _THREAD = Var("#.t")
+_COMBINED = (*GPU_AXES, *TENSOR_KINDS)
 
 
 class WideScatter:
     """The elements of a row, which some axes pick by themselves, share one count."""
 
-    def __init__(self, stage: Stage, sample: int) -> None:
-        self._stage, self._sample = stage, sample
+    def __init__(self, tree: Tree, stage: Stage) -> None:
+        self._stage, self._sample = stage, dict(tree.widened)[stage.name]
         rows = {
             dim: axis
             for dim, axis in busy.plain_dimensions(stage).items()
@@ -111,6 +125,47 @@ class WideScatter:
         # Only a double that got a term is sure to stand for an element.
         is_used = arith.compare("!=", total, arith.const(0, FLOAT64))
         return _kernel(self._doubles, when([is_used], Store(stage.target, element.indices, value)))
+
+
+class Compensated:
+    """A sum in which one thread makes all the additions to an element."""
+
+    def __init__(self, tree: Tree, path: Path, leaf: Leaf) -> None:
+        depth, used = owner_depth(path, leaf.stage.target), busy.is_long(leaf.stage)
+        own = [x for n, x in enumerate(path) if n < depth or x.var in leaf.write.variables]
+        inside = path[depth:]
+        if any(leaf.contends(x.var) and (x in own or x.kind in _COMBINED) for x in inside):
+            raise ScheduleError(
+                f"{leaf.stage.name!r} cannot be widened on a GPU, since a loop over its terms is "
+                "bound, tensorized, or fused with one over its elements"
+            )
+        shape = [loop.extent for loop in own]
+        count = arith.select(used, busy.size(shape), arith.ZERO)
+        place = busy.key_of([loop.var for loop in own], shape, range(len(own)))
+        # Copies of the statement, as in a tail, have a buffer each.
+        copies = [x for _, x in leaves(tree.body) if x.stage.name == leaf.stage.name]
+        self.buffer = Buffer(f"{leaf.stage.name}#lost{copies.index(leaf)}", FLOAT32, [count])
+        self._lost = Load(self.buffer, (place,))
+
+    def added(self, store: Stmt) -> Stmt:
+        assert isinstance(store, Store)
+        total, element = Buffer("#total", FLOAT64, []), Load(store.buffer, store.indices)
+        old, lost, term = (arith.cast(FLOAT64, x) for x in (element, self._lost, store.value))
+        exact = Load(total, ())
+        rounded = arith.cast(FLOAT32, exact)
+        rest = arith.cast(FLOAT32, exact - arith.cast(FLOAT64, rounded))
+        is_finite = arith.compare("==", rounded - rounded, arith.const(0, FLOAT32))
+        rest = arith.select(is_finite, rest, arith.const(0, FLOAT32))
+        steps = [
+            Store(total, [], old + (lost + term)),
+            Store(store.buffer, store.indices, rounded),
+            Store(self._lost.buffer, self._lost.indices, rest),
+        ]
+        return allocated([total], Block(steps))
+
+    def clear(self) -> Stmt:
+        zero = arith.const(0, FLOAT32)
+        return _kernel(self.buffer.shape[0], Store(self.buffer, [_THREAD], zero))
 
 
 def _points(axes: Sequence[Axis]) -> Expr:

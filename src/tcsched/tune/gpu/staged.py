@@ -10,6 +10,7 @@ from tcsched.loopnest.flatten import strides_of
 from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.tune.band import Operand
+from tcsched.tune.chains import is_unbounded, last_added
 from tcsched.tune.draft import Draft, as_consumer
 from tcsched.tune.fusion import Phase, reads_of
 from tcsched.tune.gpu import steps
@@ -82,7 +83,10 @@ class StagedKernel:
         self._unroll(bool(units))
         if sums:
             steps.fuse_epilogues(draft, self.phase.epilogues, home)
+            before, is_open = set(draft.tree.order), is_unbounded(draft, self.name, sums)
             steps.accumulate(draft, self.name, sums)
+            if is_open:  # another level would take a second tile of registers
+                draft.do("widen", last_added(draft, before))
         else:
             steps.finish(draft, stage, self.phase.epilogues, home)
 
