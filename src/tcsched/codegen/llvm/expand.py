@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
+from tcsched.codegen.llvm.unrolling import Unrolling
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
@@ -33,8 +34,6 @@ LANE = Var("#lane")
 _WRITTEN_OUT = 8  # vectors; a loop up to this long is a register tile, and gets no loop
 _MAX_PIECES = 9  # into which conditions cut one vector loop
 _MAX_PEELED = 2  # iterations at each end of a loop over tiles
-_MAX_GUARDED = 64  # iterations of an unrolled loop whose count is known only at run time
-_MAX_HELD = 64  # vectors of a buffer that might live in registers
 
 
 @node
@@ -89,7 +88,8 @@ class Expansion:
     """Expands flattened statements for vectors of `vector_bytes`."""
 
     def __init__(self, vector_bytes: int, sizes: Collection[Var], *, has_tests: bool) -> None:
-        self._vector_bytes, self._sizes, self._has_tests = vector_bytes, sizes, has_tests
+        self._vector_bytes, self._has_tests = vector_bytes, has_tests
+        self._unrolling = Unrolling(vector_bytes, sizes)
         self._tile = _WRITTEN_OUT * vector_bytes // 4  # elements, if they are floats
 
     def run(self, stmt: Stmt, values: dict[Var, Expr], facts: Facts) -> Stmt:
@@ -119,7 +119,7 @@ class Expansion:
                     return sequence(self._pieces(loop, facts, _MAX_PIECES))
                 if kind == "vector":
                     return self._vector(stmt, start, count, values, facts)
-                if kind == "unrolled" and self._is_written_out(stmt, count, facts):
+                if kind == "unrolled" and self._unrolling.pays(stmt, count, values, facts):
                     return sequence(
                         self._branch(
                             facts.simplify(arith.less(n, count)),
@@ -134,20 +134,6 @@ class Expansion:
                 kind = "parallel" if kind == "parallel" else "serial"
                 return self._loop(For(var, start, stop, body, kind), values, facts)
         raise TypeError(f"unknown statement {type(stmt).__name__}")
-
-    def _is_written_out(self, loop: For, count: Expr, facts: Facts) -> bool:
-        """Copies that each test a dynamic size gain only if they can keep values in registers."""
-        if arith.constant(count) is not None:
-            return True
-        if facts.upper(count) > _MAX_GUARDED:
-            return False
-        room = _MAX_HELD * self._vector_bytes
-        return count.variables.isdisjoint(self._sizes) or any(
-            (isinstance(access, Store) and access.reducer)
-            or facts.upper(access.buffer.shape[0] * access.buffer.dtype.size) <= room
-            for access in accesses(loop.body)
-            if isinstance(access, Store) or loop.var in access.variables
-        )
 
     def _loop(self, loop: For, values: dict[Var, Expr], facts: Facts) -> Stmt:
         """Where only the tiles at its ends need masks, the others get a body of their own."""

@@ -10,11 +10,21 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tcsched.codegen.llvm.ir import I64, PTR, VOID, Type, Value, Writer
+from tcsched.codegen.llvm.ir import PTR, VOID, Type, Value, Writer
 from tcsched.codegen.llvm.target import Target
 
 _ROW_BYTES = 16  # shuffles are cheap only within groups of this size
 _MAX_RUNS = 4
+_SHORTEST_ROW = 4  # elements, that are quicker to transpose than to load one by one
+_MANY_LANES = 16  # beside a branch for each of which, a call costs little
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Displaced(Value):
+    """A pointer that is a constant number of bytes from `base`."""
+
+    base: Value
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,20 @@ class Memory:
 
     def at(self, pointer: Value, offset: Value | int) -> Value:
         if isinstance(offset, int):
-            if offset == 0:
-                return pointer
-            offset = self.writer.const(offset, I64)
+            return self._displaced(
+                pointer, offset * (1 if self.in_bytes else Type(self.scalar).size)
+            )
         text = f"getelementptr {'i8' if self.in_bytes else self.scalar}, {pointer}, {offset}"
         return self.writer.pure(offset.type.of("ptr"), text, pointer, offset)
+
+    def _displaced(self, base: Value, distance: int) -> Value:
+        """Constant offsets are added up, so that two ways to one address share their loads."""
+        if isinstance(base, _Displaced):
+            base, distance = base.base, base.bytes + distance
+        if distance == 0:
+            return base
+        made = self.writer.pure(PTR, f"getelementptr i8, {base}, i64 {distance}", base)
+        return _Displaced(self.writer, PTR, made.ref, made.depth, base=base, bytes=distance)
 
     def _read(self, type: Type, text: str, *operands: Value) -> Value:
         return self.writer.pure(type, text, *operands, floor=self.floor, version=self.version)
@@ -49,7 +68,31 @@ class Memory:
         kind = "gather" if pointer.type.lanes else "load"
         name = f"llvm.masked.{kind}.{type.suffix}.{pointer.type.suffix}"
         args = pointer, mask, self.writer.const(0, type)
-        return self._read(type, self.writer.call_text(name, type, *args), *args)
+        return self._read(type, self._masked_call(name, type, args, pointer, mask), *args)
+
+    def _masked_call(
+        self, name: str, result: Type, args: Sequence[Value], pointer: Value, mask: Value
+    ) -> str:
+        """With no instruction for it, LLVM writes a branch for each lane, wherever it is called.
+
+        That is slow to compile, so a module then has one copy, in a function of its own.
+        """
+        writer, type = self.writer, mask.type.of(self.scalar)
+        gathers = self.target.has("avx512f") and type.bits >= 32
+        is_native = gathers if pointer.type.lanes else self.has_masks
+        if is_native or type.lanes < _MANY_LANES or not mask.ref.startswith("%"):
+            return writer.call_text(name, result, *args)
+        own = name.removeprefix("llvm.")
+        if own not in writer.declarations:
+            body = Writer(writer.declarations)
+            parameters = [Value(body, arg.type, f"%a{n}") for n, arg in enumerate(args)]
+            call = body.call_text(name, result, *parameters)
+            if result == VOID:
+                body.line(call)
+            body.line("ret void" if result == VOID else f"ret {body.effect(result, call)}")
+            header = f"internal {result} @{own}({', '.join(map(str, parameters))}) nounwind"
+            writer.declarations[own] = body.finish(header)
+        return writer.call_text(own, result, *args)
 
     def masked_strided(self, pointer: Value, stride: int, mask: Value) -> Value:
         """Lane n from `n * stride`, by masked loads of the span. The stride is positive."""
@@ -83,7 +126,12 @@ class Memory:
             return self._picked(pointer, stride, count, width, near)
         if len(near) >= group and width >= group:
             first = min(near.start + -near.start // group * group, near.stop - group)
-            return self._transposed(self.at(pointer, first), stride, count, width, group)[-first]
+            rows = [self.load(self.at(pointer, first + n * stride), group) for n in range(count)]
+            return self._transposed(rows, width)[-first]
+        if len(near) >= _SHORTEST_ROW and width >= group > len(near):
+            starts = [self.at(pointer, near.start + n * stride) for n in range(count)]
+            rows = [self.leading(start, len(near), group) for start in starts]
+            return self._transposed(rows, width)[-near.start]
         scalars = [self.load(self.at(pointer, lane * stride)) for lane in range(count)]
         return self.writer.assemble(scalars, width)
 
@@ -119,13 +167,10 @@ class Memory:
             order.append(place // width * width + place - starts[place // width])
         return self.writer.shuffle(self._joined(parts), None, order)
 
-    def _transposed(
-        self, pointer: Value, stride: int, count: int, width: int, group: int
-    ) -> list[Value]:
-        """The vectors at `group` consecutive offsets, from one short load for each lane."""
-        zero = self.writer.const(0, Type(self.scalar, group))
-        rows = [self.load(self.at(pointer, n * stride), group) for n in range(count)]
-        rows += [zero] * (width - count)
+    def _transposed(self, rows: list[Value], width: int) -> list[Value]:
+        """The vectors at consecutive offsets, from one short row for each lane."""
+        group = rows[0].type.lanes
+        rows = rows + [rows[0].like(0)] * (width - len(rows))
         vectors = [self._joined(rows[n::group]) for n in range(group)]
         half = group // 2
         orders = [
@@ -155,7 +200,15 @@ class Memory:
     def masked_store(self, pointer: Value, value: Value, mask: Value) -> None:
         kind = "store" if pointer.type == PTR else "scatter"
         name = f"llvm.masked.{kind}.{value.type.suffix}.{pointer.type.suffix}"
-        self.writer.line(self.writer.call_text(name, VOID, value, pointer, mask))
+        self.writer.line(self._masked_call(name, VOID, (value, pointer, mask), pointer, mask))
+
+    def store_interleaved(self, pointer: Value, vectors: Sequence[Value], count: int) -> None:
+        """The first lane of each vector, then the second of each, and so on for `count` lanes."""
+        width, ways, whole = vectors[0].type.lanes, len(vectors), self._joined(vectors)
+        for start in range(0, ways * count, width):
+            order = [n % ways * width + n // ways for n in range(start, start + width)]
+            part = self.writer.shuffle(whole, None, order)
+            self.store_leading(self.at(pointer, start), part, min(ways * count - start, width))
 
     def store_leading(self, pointer: Value, value: Value, count: int) -> None:
         """As narrower vectors, because a masked store takes ten times as long on some CPUs."""

@@ -8,12 +8,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tcsched.codegen.llvm.expand import LANE, Lanes, Together, certain_loads
+from tcsched.codegen.llvm.unrolling import MAX_HELD
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
 from tcsched.expr.traverse import loads
 
-_MAX_CELLS, _MAX_SUMS = 40, 16
+_MAX_SUMS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +145,7 @@ def resident_cells(uses: list[Use] | None, *, local: bool = False) -> dict[Cell,
     cells: dict[Cell, bool] = {}
     for use in uses or ():
         cells[use.cell] = cells.get(use.cell, False) or use.writes
-    if not uses or len(cells) > _MAX_CELLS or not any(cells.values()):
+    if not uses or len(cells) > MAX_HELD or not any(cells.values()):
         return {}
     if not local and cells.keys() != {use.cell for use in uses if use.certain}:
         return {}

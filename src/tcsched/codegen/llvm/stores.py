@@ -12,7 +12,8 @@ from tcsched.codegen.llvm.registers import Cell, Use, Uses, cell_of, lane_sums, 
 from tcsched.codegen.llvm.values import Values
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load
-from tcsched.expr.stmt import EMPTY, Store
+from tcsched.expr.stmt import EMPTY, Block, Stmt, Store
+from tcsched.expr.traverse import loads
 from tcsched.expr.types import BOOL
 from tcsched.loopnest.region import coefficient
 
@@ -38,6 +39,22 @@ class Stores:
         else:
             self._fold_lane_by_lane(store, reducer)
         values.forget_reads()
+
+    def interleave(self, body: Stmt) -> bool:
+        """Emits a vector loop's body, if its stores together fill one run of memory."""
+        values = self.values
+        count = arith.constant(values.lanes.count) if values.lanes else None
+        if count is None or values.mask is not None or not (stores := _interleaved(body)):
+            return False
+        values.forget_reads()
+        buffer = stores[0].buffer
+        vectors = [self.writer.splat(values.value(x.value), values.width) for x in stores]
+        vectors = [x.convert("zext", "i8") if buffer.dtype is BOOL else x for x in vectors]
+        pointer = values.address(buffer, stores[0].indices[0] - LANE * len(stores))
+        values.memory(buffer).store_interleaved(pointer, vectors, count)
+        values.versions[buffer] += 1
+        values.forget_reads()
+        return True
 
     def _fold_across(self, store: Store, reducer: str) -> None:
         values, dtype = self.values, store.buffer.dtype
@@ -216,3 +233,14 @@ class Stores:
                 total = scalars.halved(reducer, total, part.type.lanes, dtype, target)
                 total = scalars.operate(reducer, total, part, dtype, target)
             self._fold_vector(buffer, cell.first, reducer, total)
+
+
+def _interleaved(body: Stmt) -> list[Store]:
+    """The body, if it assigns `Y[n * LANE]`, `Y[n * LANE + 1]` and so on, and does not read Y."""
+    stores = [x for x in body.stmts if isinstance(x, Store)] if isinstance(body, Block) else []
+    if len(stores) < 2 or len(stores) < len(body.children()):
+        return []
+    buffer, (first,) = stores[0].buffer, stores[0].indices
+    wanted = [Store(buffer, (first + n,), store.value) for n, store in enumerate(stores)]
+    is_run = stores == wanted and coefficient(first, LANE) == len(stores)
+    return stores if is_run and all(read.buffer != buffer for read in loads(body)) else []
