@@ -19,6 +19,7 @@ import numpy as np
 
 from tcsched.building import Choice, build_for
 from tcsched.cases import Case, Extents
+from tcsched.codegen.sizes import index_data, index_from
 from tcsched.errors import warn_user, warnings_given
 from tcsched.expr.nodes import Const, Var
 from tcsched.lang import Definition
@@ -31,7 +32,7 @@ from tcsched.runtime.entry import Object
 from tcsched.runtime.fingerprint import AT_IMPORT, file_state, fingerprint
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.machine import host
-from tcsched.runtime.stored import StoredKernel, index_data, index_from, kernel_data
+from tcsched.runtime.stored import StoredKernel, kernel_data
 from tcsched.tune.location import database_path
 from tcsched.tune.stamp import stamp
 

@@ -138,5 +138,5 @@ def run_script(script, **environment):
         text=True,
         timeout=180,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()

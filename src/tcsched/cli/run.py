@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import signal
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -46,17 +45,10 @@ def run(flags: Namespace) -> None:
 
 
 def _results(kernel: Kernel, inputs: Sequence[Any]) -> list[Array]:
-    # Python would see a signal only when the kernel returns, and there is nothing to tidy yet.
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    for number in filter(lambda number: callable(before[number]), before):
-        signal.signal(number, signal.SIG_DFL)
     try:
         return [np.asarray(result) for result in as_tuple(kernel(*inputs))]
     except BAD_DATA as error:
         raise ArgumentError(str(error)) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _named(word: str) -> tuple[str | None, str]:

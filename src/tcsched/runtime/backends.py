@@ -72,6 +72,8 @@ class Reference:
 class Cpu:
     """Machine code for the declared strides, and a variant for each other pattern of strides.
 
+    Sizes that make an inner loop very long get a variant too, which polls inside that loop.
+
     Code for a `named` processor is loaded only when it is called, as it may not run here. With
     `stored` code, `lower` runs only for a variant or for the source.
 
@@ -153,20 +155,28 @@ class Cpu:
             steps.append(actual)
         changed, variables = restrided(buffers, steps, sizes, in_bytes)
         values = {var.name: value for var, value in variables.items()}
-        if not changed:
-            return declared, values
-        unit = frozenset(in_bytes)
-        code = remember(
-            self._variants,
-            (*changed.values(), unit),
-            lambda: NativeCode(self._emit(replace_buffers(self._lower(), changed), unit)),
-        )
+        layout = (*changed.values(), unit := frozenset(in_bytes))
+
+        def make() -> NativeCode:
+            return NativeCode(self._emit(replace_buffers(self._lower(), changed), unit, values))
+
+        # The first that polls often enough. One that is made for these sizes does.
+        number = 0
+        code = remember(self._variants, (layout, number), make) if changed else declared
+        while not code.object.polls_enough(values):
+            number += 1
+            code = remember(self._variants, (layout, number), make)
         return code, values
 
-    def _emit(self, function: Function, in_bytes: frozenset[str] = frozenset()) -> abi.Module:
+    def _emit(
+        self,
+        function: Function,
+        in_bytes: frozenset[str] = frozenset(),
+        expected: Mapping[str, int] | None = None,
+    ) -> abi.Module:
         from tcsched.codegen.llvm.emit import emit
 
-        module = emit(function, self._named or host().target, in_bytes)
+        module = emit(function, self._named or host().target, in_bytes, expected=expected)
         return replace(module, text=pinned(module.text, self._named)) if self._named else module
 
 

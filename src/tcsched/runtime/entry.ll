@@ -3,7 +3,7 @@
 ; two are tuples whose items are NumPy arrays or addresses. `spans` is empty, or has two integers for
 ; each of those: where its bytes start and stop, from its address. If an address is null, or the span
 ; of an output meets another, nothing runs and the result is False. It is True if the kernel succeeds,
-; and otherwise the status, value and extent of its report.
+; and otherwise the status, value and extent of its report. A signal's handler may raise instead.
 ; entry.py fills in the names that start with a dollar.
 
 @name = private constant [6 x i8] c"enter\00"
@@ -17,6 +17,7 @@ declare ptr @Py_BuildValue(ptr, ...)
 declare ptr @PyBool_FromLong(i64)
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyBytes_Size(ptr)
+declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare ptr @PyLong_AsVoidPtr(ptr)
@@ -24,7 +25,7 @@ declare ptr @PyTuple_GetItem(ptr, i64)
 declare i64 @PyTuple_Size(ptr)
 
 define internal ptr @enter(ptr %self, ptr %objects, i64 %four) {
-  %report = alloca $report
+  %report = alloca %Call
   %inputs.at = getelementptr ptr, ptr %objects, i64 1
   %outputs.at = getelementptr ptr, ptr %objects, i64 2
   %spans.at = getelementptr ptr, ptr %objects, i64 3
@@ -59,12 +60,20 @@ decline:
 
 run:
   %kernel = load ptr, ptr %words, align 1
-  store $report zeroinitializer, ptr %report
   %thread = call ptr @PyEval_SaveThread()
+  call void @watch(ptr %report, ptr %thread)
   %status = call i32 %kernel(ptr %arguments, ptr %report)
   call void @PyEval_RestoreThread(ptr %thread)
   %succeeded = icmp eq i32 %status, 0
-  br i1 %succeeded, label %succeed, label %fail
+  br i1 %succeeded, label %succeed, label %stopped
+
+stopped:
+  %error = call ptr @PyErr_Occurred()
+  %raised = icmp ne ptr %error, null
+  br i1 %raised, label %raise, label %fail
+
+raise:
+  ret ptr null
 
 succeed:
   %done = call ptr @PyBool_FromLong(i64 1)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
-from string import Template
 from typing import Any, NamedTuple, Protocol
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi
+from tcsched.codegen.sizes import index_data, index_from
+from tcsched.expr.nodes import Var
 from tcsched.runtime import jit, pool
 from tcsched.runtime.arrays import DATA_OFFSET, Arrays, span_of
 from tcsched.runtime.lock import COMPILING
@@ -19,6 +20,29 @@ from tcsched.runtime.machine import host
 
 Arguments = tuple[Any, ...]
 _Enter = Callable[[bytes, Arguments, Arguments, bytes], bool | tuple[int, int, int]]
+
+# Between two looks for signals. Each takes the GIL, which a busy thread gives up only after 5 ms.
+_PATIENCE_NS = 250_000_000
+
+_MAIN_ON_LINUX = """
+declare i32 @getpid()
+declare i64 @PyThread_get_thread_native_id()
+define internal i1 @is_main_thread() nounwind {
+  %process = call i32 @getpid()
+  %thread = call i64 @PyThread_get_thread_native_id()
+  %first = zext i32 %process to i64
+  %is.main = icmp eq i64 %thread, %first
+  ret i1 %is.main
+}
+"""
+_MAIN_ON_DARWIN = """
+declare i32 @pthread_main_np()
+define internal i1 @is_main_thread() nounwind {
+  %answer = call i32 @pthread_main_np()
+  %is.main = icmp ne i32 %answer, 0
+  ret i1 %is.main
+}
+"""
 
 
 class Run(Protocol):
@@ -33,10 +57,12 @@ def spans_of(arrays: Arrays) -> bytes:
 
 
 def source() -> str:
-    text = Path(__file__).with_name("entry.ll").read_text()
     # An object's type is the last word of its header.
-    offsets = {"data_offset": DATA_OFFSET, "type_offset": DATA_OFFSET - 8}
-    return Template(text).substitute(offsets, report=abi.REPORT)
+    values = {"data_offset": DATA_OFFSET, "type_offset": DATA_OFFSET - 8}
+    values |= {"patience_ns": _PATIENCE_NS, "interrupted": abi.INTERRUPTED}
+    is_darwin = sys.platform == "darwin"
+    text = pool.ir_of(["signals.ll", "entry.ll", "clock.ll"], is_darwin, values)
+    return text + (_MAIN_ON_DARWIN if is_darwin else _MAIN_ON_LINUX)
 
 
 @cache
@@ -56,11 +82,23 @@ class Object(NamedTuple):
     variables: Sequence[str]
     checked: Sequence[Sequence[str]]  # the fields of each `Fault`
     uses_pool: bool
+    unpolled: Sequence[Any]  # with its formulas as `index_data`
 
     @staticmethod
     def of(module: abi.Module) -> Object:
         code = jit.object_code(module.text, host().target)
-        return Object(code, module.variables, module.checked, f"@{abi.PARALLEL}" in module.text)
+        uses_pool = f"@{abi.PARALLEL}" in module.text
+        unpolled = [[([*map(index_data, xs)], n) for xs, n in work] for work in module.unpolled]
+        return Object(code, module.variables, module.checked, uses_pool, unpolled)
+
+    def polls_enough(self, values: Mapping[str, int]) -> bool:
+        """Whether it can be interrupted in good time, with these values of its variables."""
+        sizes = {Var(name): values[name] for name in self.variables}
+        return all(
+            abi.operations([([*map(index_from, xs)], n) for xs, n in work], sizes)
+            <= abi.MAX_UNPOLLED
+            for work in self.unpolled
+        )
 
 
 class NativeCode:

@@ -20,16 +20,15 @@
   [16 x i64],  ; 10 pthread_mutex_t
   [16 x i64]   ; 11 pthread_cond_t
 }
-; A task's handle: the slots, their number, the one to claim from, how many are left to try, and
-; the step from one to the next.
-%Worker = type { ptr, i64, i64, i64, i64 }
+; A task's handle: what abi.py says, and then the slots, their number, the one to claim from, how
+; many are left to try, and the step from one to the next.
+%Worker = type { $worker, ptr, i64, i64, i64, i64 }
 
 @tcsched_threads = global i64 1
 @slots = internal global ptr null
 @started = internal global i64 0
 @busy = internal global i32 0, align 128
 
-declare i32 @clock_gettime(i32, ptr)
 declare i32 @posix_memalign(ptr, i64, i64)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_attr_init(ptr)
@@ -80,8 +79,8 @@ together:
   call void @share(ptr %slots, i64 %threads, ptr %task, ptr %context, i64 %count)
   call void @offer(ptr %slots, i64 %threads)
   call void @wake_children(ptr %slots, i64 %threads, i64 0)
-  call void @run(ptr %slots, i64 %threads, i64 0, ptr %task, ptr %context)
-  call void @join(ptr %slots, i64 %threads)
+  %report = call ptr @run(ptr %slots, i64 %threads, i64 0, ptr %task, ptr %context)
+  call void @join(ptr %slots, i64 %threads, ptr %report)
   store atomic i32 0, ptr @busy release, align 4
   ret void
 unhelped:
@@ -94,17 +93,18 @@ alone:
   store i64 0, ptr %next.at
   store i64 %count, ptr %end.at
   store i64 %count, ptr %least.at
-  call void @run(ptr %own, i64 1, i64 0, ptr %task, ptr %context)
+  call ptr @run(ptr %own, i64 1, i64 0, ptr %task, ptr %context)
   ret void
 }
 
 ; Takes a third of what is left of a share: the thread's own first, then others'.
 define i1 @tcsched_claim(ptr %worker, ptr %range) nounwind {
 entry:
-  %threads.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
-  %victim.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
-  %untried.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
-  %slots = load ptr, ptr %worker
+  %threads.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  %victim.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  %untried.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %slots.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
+  %slots = load ptr, ptr %slots.at
   %threads = load i64, ptr %threads.at
   br label %pick
 pick:
@@ -136,7 +136,7 @@ claimed:
   store i64 %stop, ptr %stop.at
   ret i1 true
 move:
-  %step.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %step.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
   %step = load i64, ptr %step.at
   %after = add i64 %victim, %step
   %wrapped = sub i64 %after, %threads
@@ -151,25 +151,31 @@ none:
 
 ; The caller tries every share, so none is left undone. A worker tries 16, evenly spaced, since
 ; all trying all would end each call with a cache miss for every pair of threads.
-define internal void @run(ptr %slots, i64 %threads, i64 %index, ptr %task, ptr %context) nounwind {
+; Returns the report that the task has left, or null.
+define internal ptr @run(ptr %slots, i64 %threads, i64 %index, ptr %task, ptr %context) nounwind {
   %worker = alloca %Worker
-  %threads.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
-  %victim.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
-  %untried.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
-  %step.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %threads.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  %victim.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  %untried.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %step.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
   %is.caller = icmp eq i64 %index, 0
   %few = call i64 @llvm.smin.i64(i64 %threads, i64 16)
   %sixteenth = lshr i64 %threads, 4
   %spacing = call i64 @llvm.smax.i64(i64 %sixteenth, i64 1)
   %tries = select i1 %is.caller, i64 %threads, i64 %few
   %step = select i1 %is.caller, i64 1, i64 %spacing
-  store ptr %slots, ptr %worker
+  %slots.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
+  %report.at = getelementptr $worker, ptr %worker, i64 0, i32 1
+  store i64 %index, ptr %worker
+  store ptr null, ptr %report.at
+  store ptr %slots, ptr %slots.at
   store i64 %threads, ptr %threads.at
   store i64 %index, ptr %victim.at
   store i64 %tries, ptr %untried.at
   store i64 %step, ptr %step.at
   call void %task(ptr %context, ptr %worker)
-  ret void
+  %report = load ptr, ptr %report.at
+  ret ptr %report
 }
 
 define internal void @share(ptr %slots, i64 %threads, ptr %task, ptr %context, i64 %count) nounwind {
@@ -252,7 +258,7 @@ exit:
   ret void
 }
 
-define internal void @join(ptr %slots, i64 %threads) nounwind {
+define internal void @join(ptr %slots, i64 %threads, ptr %report) nounwind {
 entry:
   br label %loop
 loop:
@@ -270,6 +276,12 @@ wait:
   br i1 %finished, label %latch, label %yield
 yield:
   call i32 @sched_yield()  ; the worker may be waiting for this very core
+  %polls = icmp ne ptr %report, null
+  br i1 %polls, label %poll, label %wait
+poll:  ; a signal reaches the workers only through this thread
+  %poll.at = getelementptr $report, ptr %report, i64 0, i32 3
+  %function = load ptr, ptr %poll.at
+  call i1 %function(ptr %report)
   br label %wait
 latch:
   %i.next = add i64 %i, 1
@@ -277,17 +289,6 @@ latch:
   br i1 %done, label %exit, label %loop
 exit:
   ret void
-}
-
-define internal i64 @nanoseconds() nounwind {
-  %time = alloca [2 x i64]
-  call i32 @clock_gettime(i32 $clock, ptr %time)
-  %fraction.at = getelementptr i64, ptr %time, i64 1
-  %seconds = load i64, ptr %time
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %total = add i64 %whole, %fraction
-  ret i64 %total
 }
 
 ; Whether the slot reaches the state in time. The clock is read on every 32nd look.
@@ -344,7 +345,7 @@ perform:
   %context = load ptr, ptr %context.at
   %threads = load i64, ptr %threads.at
   call void @wake_children(ptr %slots, i64 %threads, i64 %index)
-  call void @run(ptr %slots, i64 %threads, i64 %index, ptr %task, ptr %context)
+  call ptr @run(ptr %slots, i64 %threads, i64 %index, ptr %task, ptr %context)
   store atomic i32 0, ptr %slot release, align 4
   br label %idle
 doze:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from string import Template
@@ -46,16 +47,21 @@ define internal void @reset_float_mode() nounwind {
 
 def source(target: Target, *additions: str) -> str:
     """The pool's IR for a processor and its operating system, with that of some more files."""
-    darwin = "apple" in target.triple
-    texts = [Path(__file__).with_name(name).read_text() for name in ("pool.ll", *additions)]
-    portable = Template("".join(texts)).substitute(
-        spin_ns=_SPIN_NS,
-        yield_ns=_YIELD_NS,
-        stack_bytes=_STACK_BYTES,
-        clock=6 if darwin else 1,  # CLOCK_MONOTONIC
-        set_mask=3 if darwin else 2,  # SIG_SETMASK
-    )
+    numbers = {"spin_ns": _SPIN_NS, "yield_ns": _YIELD_NS, "stack_bytes": _STACK_BYTES}
+    portable = ir_of(["pool.ll", *additions, "clock.ll"], "apple" in target.triple, numbers)
     return portable + (_X86 if target.is_x86 else _AARCH64)
+
+
+def ir_of(files: Sequence[str], is_darwin: bool, values: Mapping[str, object]) -> str:
+    """The runtime's files, joined, with the values of the names that start with a dollar."""
+    texts = [Path(__file__).parent.joinpath(name).read_text() for name in files]
+    return Template("".join(texts)).substitute(
+        values,
+        report=abi.REPORT,
+        worker=abi.WORKER,
+        clock=6 if is_darwin else 1,  # CLOCK_MONOTONIC
+        set_mask=3 if is_darwin else 2,  # SIG_SETMASK
+    )
 
 
 def symbols() -> dict[str, int]:

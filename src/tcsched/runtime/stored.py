@@ -7,7 +7,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tcsched.codegen.signature import Signature
-from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
+from tcsched.codegen.sizes import index_data, index_from
+from tcsched.expr.nodes import Buffer, Var
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.backends import Cpu
 from tcsched.runtime.call import Results
@@ -21,30 +22,6 @@ if TYPE_CHECKING:
     from tcsched.loopnest.nest import LoopNest
 
 Sizes = Mapping[Var, int]
-
-
-def index_data(index: Expr | int) -> Any:
-    """An extent or a stride as JSON holds it. ValueError if it has no such form."""
-    match index:
-        case int(value) | Const(value) | Var(value):
-            return value
-        case Affine(atoms, coefs, offset):
-            return [[*map(index_data, atoms)], coefs, offset]
-        case Binary(op, left, right):
-            return [op, index_data(left), index_data(right)]
-    raise ValueError(f"{index} is not a plain index")
-
-
-def index_from(data: Any) -> Expr:
-    match data:
-        case int():
-            return Const(data)
-        case str():
-            return Var(data)
-        case [str(op), left, right]:
-            return Binary(op, index_from(left), index_from(right))
-    atoms, coefs, offset = data
-    return Affine(tuple(map(index_from, atoms)), tuple(coefs), offset)
 
 
 def _buffer_data(buffer: Buffer) -> list[Any]:

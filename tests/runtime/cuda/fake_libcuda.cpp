@@ -25,6 +25,8 @@ static std::map<word, Block> blocks;
 static std::recursive_mutex lock;
 static float now;  // in milliseconds: each launch takes 0.05
 static int fault;
+static int endless;  // the device never gets through its work, so whatever waits for it hangs
+const int NOT_READY = 600;
 
 static void note(const char* format, ...) {
   va_list values;
@@ -177,6 +179,7 @@ int cuPointerGetAttribute(int* value, int attribute, word address) {
 }
 static int copy(word target, word source, size_t size, bool to_device, bool from_device) {
   ENTER;
+  if (endless && to_device != from_device) abort();
   if (to_device != !!owner(target + size - 1) || from_device != !!owner(source + size - 1))
     return INVALID_VALUE;
   memcpy((void*)target, (void*)source, size);
@@ -189,6 +192,7 @@ int cuMemcpyDtoHAsync_v2(word to, word from, size_t size) { return copy(to, from
 int cuMemcpyDtoDAsync_v2(word to, word from, size_t size) { return copy(to, from, size, 1, 1); }
 
 static int finish() {
+  if (endless) abort();
   for (Module* module : running) module->running = false;
   running.clear();
   return 0;
@@ -198,6 +202,9 @@ int cuThreadExchangeStreamCaptureMode(int* other) { std::swap(mode, *other); ret
 int cuStreamCreate(word* stream, unsigned flags) { ENTER; *stream = flags ? 77 : 78; return 0; }
 int cuStreamDestroy_v2(word) { ENTER; return 0; }
 int cuStreamSynchronize(word stream) { ENTER; UNSAFE; note("wait %lld", stream); return finish(); }
+int cuStreamQuery(word) { ENTER; UNSAFE; return endless ? NOT_READY : 0; }
+int cuEventQuery(float*) { ENTER; return endless ? NOT_READY : 0; }
+void set_endless(int value) { endless = value; }
 int cuStreamWaitEvent(word stream, float*, unsigned) { ENTER; note("follow %lld", stream); return 0; }
 int cuStreamIsCapturing(word stream, int* status) {
   ENTER;

@@ -277,3 +277,21 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     op.autotune(a, a)
     """
     assert "timed on [1]" in run(script)
+
+
+@pytest.mark.parametrize("library", ["bindings", "pycuda"])
+def test_hazard_40_ctrl_c_ends_a_wait_for_the_gpu(run, library):
+    script = """
+    import ctypes, signal
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    kernel, driver, fake = injected(), devices.driver_for(0), ctypes.CDLL("libcuda.so.1")
+    y = kernel(to_device(x))
+    for wait in (y.get, lambda: kernel(x), lambda: driver.wait(0)):
+        fake.set_endless(1)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            wait()
+        fake.set_endless(0)
+        assert (kernel(x) == 2 * x).all()
+    """
+    run(script, library)

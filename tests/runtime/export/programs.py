@@ -9,9 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-OK, BAD_SIZE, BAD_POINTER, BAD_SUBSCRIPT, NO_MEMORY, WRONG_PROCESSOR, CUDA_ERROR, OVERFLOW = range(
-    8
-)
+OK, BAD_SIZE, BAD_POINTER, BAD_SUBSCRIPT, NO_MEMORY, WRONG_PROCESSOR, CUDA_ERROR = range(7)
+OVERFLOW = 7
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 
 needs_gcc = pytest.mark.skipif(

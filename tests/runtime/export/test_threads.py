@@ -92,9 +92,10 @@ def test_workers_run_the_kernel_in_a_parent_and_in_its_child(folder):
     source = """
     pthread_barrier_t all_three;
     void *__real_malloc(size_t);
-    /* Only a task calls this, so no call returns unless three threads are inside the kernel. */
+    int mallocs;
+    /* The kernel calls this, and then each task. So no call returns unless it has three threads. */
     void *__wrap_malloc(size_t size) {
-      pthread_barrier_wait(&all_three);
+      if (__sync_fetch_and_add(&mallocs, 1) % 4) pthread_barrier_wait(&all_three);
       return __real_malloc(size);
     }
     int main(void) {

@@ -1,8 +1,8 @@
-"""Emits a lowered function as an LLVM module: control flow, scratch memory and parallel tasks."""
+"""Emits a lowered function as an LLVM module: control flow and parallel tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -14,14 +14,16 @@ from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, access
 from tcsched.codegen.llvm.guarded import guarded_read
 from tcsched.codegen.llvm.hopes import Hopes, is_hopeful
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
+from tcsched.codegen.llvm.polling import Polling, Polls
 from tcsched.codegen.llvm.registers import Analysis, resident_cells
+from tcsched.codegen.llvm.scratch import Scratch
 from tcsched.codegen.llvm.stores import Stores
 from tcsched.codegen.llvm.strides import with_named_strides
 from tcsched.codegen.llvm.target import Target
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, structure
+from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stmt import (
     EMPTY,
     Allocate,
@@ -38,12 +40,8 @@ from tcsched.expr.traverse import walk
 from tcsched.loopnest.flatten import flatten_indexes
 from tcsched.loopnest.region import coefficient
 
-_ALIGN = 64
-# Of scratch in one function. The caller runs a task too, and Python's least stack is 32 KiB.
-_STACK_BYTES = 8 << 10
 # A frame that is larger than the stack's guard page must not step over it.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
-_MAX_BYTES = 2.0**60
 
 
 @dataclass
@@ -60,8 +58,18 @@ class _Module:
     tasks: list[str] = field(default_factory=list)
 
 
-def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozenset()) -> abi.Module:
-    """The strides of the buffers named in `in_bytes` count bytes, and must all be variables."""
+def emit(
+    function: Function,
+    target: Target,
+    in_bytes: frozenset[str] = frozenset(),
+    *,
+    polls: bool = True,
+    expected: Mapping[str, int] | None = None,
+) -> abi.Module:
+    """The strides of the buffers named in `in_bytes` count bytes, and must all be variables.
+
+    Without `polls`, nothing can interrupt the kernel. They suit usual sizes, and those `expected`.
+    """
     nodes = list(walk(function))
     bound = {item.var for item in nodes if isinstance(item, For)}
     sizes = sorted({item for item in nodes if isinstance(item, Var)} - bound, key=lambda v: v.name)
@@ -78,6 +86,8 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
     writer = Writer(module.declarations)
     kernel = _Function(module, writer, Value(writer, PTR, "%report"), in_task=False)
     values = kernel.values
+    placed = Polls(sizes, expected)
+    kernel.polling.polls = placed if polls else None
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
     values.variables |= {var: values.value(stride) for stride, var in strides.items()}
@@ -94,7 +104,8 @@ def emit(function: Function, target: Target, in_bytes: frozenset[str] = frozense
         *module.tasks,
         *module.declarations.values(),
     ]
-    return abi.Module("\n".join(text) + "\n", tuple(v.name for v in sizes), tuple(module.checked))
+    names, unpolled = tuple(v.name for v in sizes), tuple([*x.items()] for x in placed.unpolled)
+    return abi.Module("\n".join(text) + "\n", names, tuple(module.checked), unpolled)
 
 
 def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:
@@ -103,9 +114,17 @@ def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:
     while pending:
         if isinstance(item := pending.pop(), Stmt):
             yield item
-            is_task = isinstance(item, For) and item.kind == "parallel"
-            if not isinstance(item, Store) and (into_tasks or not is_task):
+            if not isinstance(item, Store) and (into_tasks or not _is_task(item)):
                 pending += reversed(item.children())
+
+
+def _is_task(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.kind == "parallel"
+
+
+def _allocated(stmt: Stmt, *, into_tasks: bool = True) -> list[Buffer]:
+    inner = _statements(stmt, into_tasks=into_tasks)
+    return list({item.buffer: None for item in inner if isinstance(item, Allocate)})
 
 
 class _Function:
@@ -118,8 +137,8 @@ class _Function:
         self.values.sizes = frozenset(module.sizes)
         self.stores = Stores(self.values, module.streamed)
         self.hopes = Hopes(self.stores, module.analysis, wanted=module.has_hopes)
-        self._scratch: dict[Buffer, Value] = {}
-        self._heap: list[Value] = []
+        self.polling = Polling(self.values, None, {})
+        self._scratch = Scratch(self.values)
 
     def _word(self, words: Value, number: int) -> Value:
         return self.writer.pure(PTR, f"getelementptr i64, {words}, i64 {number}", words)
@@ -134,46 +153,17 @@ class _Function:
             self.values.variables[var] = self._read_word(words, number, I64)
 
     def run(self, body: Stmt, temporaries: set[Buffer]) -> None:
-        self._allocate(body, temporaries)
+        tasks = [x for x in _statements(body, into_tasks=False) if _is_task(x)]
+        own = _allocated(body, into_tasks=False)
+        self._scratch.for_kernel(own, [_allocated(task) for task in tasks], temporaries)
         self.statement(body)
         self._leave()
-
-    def _allocate(self, body: Stmt, temporaries: set[Buffer]) -> None:
-        """Makes the function's scratch memory once, however often its loops use it."""
-        writer, values = self.writer, self.values
-        room, failed = _STACK_BYTES, writer.const(0, I1)
-        wanted = {
-            stmt.buffer: None
-            for stmt in _statements(body, into_tasks=self.in_task)
-            if isinstance(stmt, Allocate)
-        }
-        for buffer in sorted(wanted, key=lambda b: arith.constant(b.shape[0]) or _MAX_BYTES):
-            # A window's symbolic extent can be negative where the loops around it are empty.
-            size = arith.maximum(buffer.shape[0], 0) * buffer.dtype.size
-            if (known := arith.constant(size)) is not None and known <= room:
-                room -= known
-                self._scratch[buffer] = writer.slot(f"[{known} x i8]", _ALIGN)
-                continue
-            block = writer.effect(PTR, writer.call_text("malloc", PTR, values.value(size + _ALIGN)))
-            self._heap.append(block)
-            failed |= block.compare("==", Value(writer, PTR, "null"))
-            gap = -block.convert("ptrtoint", "i64") & _ALIGN - 1
-            self._scratch[buffer] = writer.pure(
-                PTR, f"getelementptr i8, {block}, {gap}", block, gap
-            )
-        for buffer in sorted(temporaries, key=structure):
-            size = writer.const(buffer.dtype.size, Type("double"))  # in which it cannot wrap
-            for extent in buffer.shape:
-                size *= values.value(extent).convert("sitofp", "double")
-            failed |= size > _MAX_BYTES
-        values.fail_if(failed, abi.OUT_OF_MEMORY)
 
     def _leave(self) -> None:
         self.writer.line("br label %exit")
         self.writer.label("exit")
         self._fence()
-        for block in self._heap:
-            self.writer.line(self.writer.call_text("free", VOID, block))
+        self._scratch.free()
 
     def _fence(self) -> None:
         if self.module.streamed:
@@ -212,7 +202,7 @@ class _Function:
         uses = self.module.analysis.uses(body, values.lanes)
         with ExitStack() as stack:
             for buffer in buffers:
-                values.pointers[buffer] = self._scratch[buffer]
+                values.pointers[buffer] = self._scratch.pointers[buffer]
                 values.versions[buffer] += 1
                 if cells := resident_cells(uses.get(buffer), local=True):
                     stack.enter_context(self.stores.local(buffer, cells))
@@ -271,7 +261,7 @@ class _Function:
             fixed = values.pointers.keys() - written if innermost else ()
             invariant = dict.fromkeys(fixed, self.writer.depth)
             values.versions.update(written)
-            counter = stack.enter_context(self.writer.loop(start, stop))
+            counter = stack.enter_context(self.polling.loop([loop], start, stop))
             stack.enter_context(
                 values.state(
                     variables={**values.variables, loop.var: counter},
@@ -310,7 +300,8 @@ class _Function:
         used |= {stmt.buffer for stmt in _statements(outer) if isinstance(stmt, Prefetch)}
         buffers = [buffer for buffer in values.pointers if buffer in used]
         variables = list(values.variables)
-        words = [*(values.pointers[b] for b in buffers), *values.variables.values(), values.status]
+        words = [*(values.pointers[b] for b in buffers), *values.variables.values()]
+        words += values.status, self._scratch.for_tasks
         context = writer.slot(f"[{len(words)} x i64]")
         for number, word in enumerate(words):
             writer.line(f"store {word}, {self._word(context, number)}")
@@ -335,14 +326,21 @@ class _Function:
         task = _Function(self.module, writer, context, in_task=True)
         values = task.values
         task.unpack(context, buffers, variables)
-        values.status = task._read_word(context, len(buffers) + len(variables), PTR)
+        values.status, reserved = (
+            task._read_word(context, len(buffers) + len(variables) + n, PTR) for n in (0, 1)
+        )
         values.facts = self.values.facts
-        task._allocate(loops[-1].body, set())
+        task.polling = Polling(values, self.polling.polls, self.polling.around)
+        if self.polling.polls is not None:
+            writer.line(f"store {values.status}, {task._word(worker, 1)}")
+        is_caller = task._read_word(worker, 0, I64).compare("==", 0)
+        task._scratch.for_task(_allocated(loops[0]), reserved, is_caller)
         claimed = writer.slot("[2 x i64]")
         writer.line("br label %claim")
         writer.label("claim")
         with writer.when(writer.effect(I1, writer.call_text(abi.CLAIM, I1, worker, claimed))):
-            with writer.loop(*(task._read_word(claimed, n, I64) for n in (0, 1))) as rest:
+            begin, end = (task._read_word(claimed, n, I64) for n in (0, 1))
+            with task.polling.loop(loops, begin, end) as rest:
                 for loop in reversed(loops):
                     place, extent = rest, values.value(loop.stop - loop.start)
                     if loop is not loops[0]:

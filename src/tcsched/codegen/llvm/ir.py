@@ -315,7 +315,7 @@ class Writer:
         return self.shuffle(self.assemble([value], 1), None, [0] * lanes)
 
     @contextmanager
-    def _region(self, *, is_loop: bool) -> Iterator[list[str]]:
+    def region(self, *, is_loop: bool) -> Iterator[list[str]]:
         """Collects lines apart, so that the enclosing region can still grow in front of them."""
         self.regions.append(Region(is_loop))
         yield self.regions[-1].lines
@@ -332,7 +332,7 @@ class Writer:
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         name = self.fresh("if")
-        with self._region(is_loop=False):
+        with self.region(is_loop=False):
             self.line(f"br {condition}, label %{name}, label %{name}.end")
             self.label(name)
             yield
@@ -343,7 +343,7 @@ class Writer:
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
         """A counted loop. The caller makes sure that it runs at least once."""
         name = self.fresh("for")
-        with self._region(is_loop=True):
+        with self.region(is_loop=True):
             self.line(f"br label %{name}.start")
             self.label(f"{name}.start")
             self.line(f"br label %{name}")

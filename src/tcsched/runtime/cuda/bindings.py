@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tcsched.errors import BackendError
-from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
+from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
 from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Hardware, Loaded, read_gpu
 from tcsched.runtime.lock import compiled_property
 
@@ -212,12 +212,19 @@ class Bindings(Hardware):
         return int(index) if not status and index < device_count() else None
 
     def upload(self, target: int, host: int, size: int, stream: Stream) -> None:
-        self._do("cuMemcpyHtoDAsync", target, host, size, stream or _DEFAULT)
-        self.wait(stream)  # page-locked memory is read only when the copy runs
+        self._transfer("cuMemcpyHtoDAsync", target, host, size, stream)
 
     def download(self, host: int, source: int, size: int, stream: Stream) -> None:
-        self._do("cuMemcpyDtoHAsync", host, source, size, stream or _DEFAULT)
-        self.wait(stream)
+        self._transfer("cuMemcpyDtoHAsync", host, source, size, stream)
+
+    def _transfer(self, function: str, target: int, source: int, size: int, stream: Stream) -> None:
+        """Ctrl-C can end the wait for earlier work, but not a copy that uses the host's memory."""
+        with self._current():
+            _poll(stream)
+            try:
+                _call(function, target, source, size, stream or _DEFAULT)
+            finally:  # page-locked memory is used only when the copy runs
+                _call("cuStreamSynchronize", stream or _DEFAULT)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         self._do("cuMemcpyDtoDAsync", target, source, size, stream or _DEFAULT)
@@ -229,7 +236,9 @@ class Bindings(Hardware):
             _call("cuStreamWaitEvent", then or _DEFAULT, event, 0)
 
     def wait(self, stream: Stream) -> None:
-        self._do("cuStreamSynchronize", stream or _DEFAULT)
+        with self._current():
+            _poll(stream)
+            _call("cuStreamSynchronize", stream or _DEFAULT)
 
     def is_capturing(self, stream: Stream) -> bool:
         return bool(self._do("cuStreamIsCapturing", stream or _DEFAULT))
@@ -245,8 +254,19 @@ class Bindings(Hardware):
             for event in events:
                 _call("cuGraphLaunch", batch, stream or _DEFAULT)
                 _call("cuEventRecord", event, stream or _DEFAULT)
+            _poll(stream)
             _call("cuEventSynchronize", events[-1])
             return [_call("cuEventElapsedTime", *pair) / 1e3 for pair in pairwise(events)]
+
+
+def _poll(stream: Stream) -> None:
+    def is_done() -> bool:
+        (status,) = cu.cuStreamQuery(stream or _DEFAULT)
+        if status and status != cu.CUresult.CUDA_ERROR_NOT_READY:
+            raise _failure("cuStreamQuery", status)
+        return not status
+
+    poll_until(is_done)
 
 
 def _event(made: ExitStack, flags: int) -> Any:

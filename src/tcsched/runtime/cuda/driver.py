@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import math
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -12,6 +14,8 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import BackendError
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
 from tcsched.loopnest.gpu.axes import MAX_EXTENTS, MAX_THREADS
+
+_SPIN_SECONDS = 0.01  # after which a sleep's lateness no longer counts
 
 Dim3 = tuple[int, int, int]
 Stream = int  # a CUstream; 0 is the default stream
@@ -87,6 +91,19 @@ def needing_the_system(action: str) -> Iterator[None]:
     except OSError as error:
         kind = MemoryError if error.errno == errno.ENOMEM else BackendError
         raise kind(f"cannot {action}: {error}") from None
+
+
+def poll_until(is_done: Callable[[], bool]) -> None:
+    """Waits so that Python can handle signals, which it cannot while the driver blocks.
+
+    Call it before such a function of the driver. It returns at once on a thread without handlers.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return
+    start = time.perf_counter()
+    while not is_done():
+        if (waited := time.perf_counter() - start) > _SPIN_SECONDS:
+            time.sleep(min(waited / 100, _SPIN_SECONDS))
 
 
 def check_launch(name: str, grid: Dim3, block: Dim3) -> None:

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from tcsched.errors import BackendError
-from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream
+from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
 from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Hardware, Loaded, read_gpu
 from tcsched.runtime.cuda.nvrtc import INSTALL
 from tcsched.runtime.lock import compiled_property
@@ -125,10 +125,12 @@ class PyCuda(Hardware):
 
     def upload(self, target: int, host: int, size: int, stream: Stream) -> None:
         with self._current(stream):
+            poll_until(cu.Event().record().query)
             cu.memcpy_htod(target, (ctypes.c_char * size).from_address(host))
 
     def download(self, host: int, source: int, size: int, stream: Stream) -> None:
         with self._current(stream):
+            poll_until(cu.Event().record().query)
             cu.memcpy_dtoh((ctypes.c_char * size).from_address(host), source)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
@@ -141,7 +143,9 @@ class PyCuda(Hardware):
 
     def wait(self, stream: Stream) -> None:
         with self._current(stream):
-            cu.Event().record().synchronize()
+            event = cu.Event().record()
+            poll_until(event.query)
+            event.synchronize()
 
     def is_capturing(self, stream: Stream) -> bool:
         return False  # the default stream cannot
@@ -167,6 +171,7 @@ class PyCuda(Hardware):
                 for _ in range(calls):
                     run(stream)
                 end.record()
+                poll_until(end.query)
                 end.synchronize()
                 times.append(start.time_till(end) / 1e3)
         return times

@@ -34,7 +34,7 @@ def object_file(interface: Interface, function: Function, hardware: Target) -> b
     # Only the kernel may use more than every processor has: the entry runs before its own test,
     # and the pool may come to serve another object's kernel.
     target, plain = portable(hardware), baseline(hardware)
-    module = emit(function, target)
+    module = emit(function, target, polls=False)
     text, others = module.text, [_entry(interface, module, plain), support_test(target)]
     if f"@{abi.PARALLEL}(" in text:
         shared, parts = _shared_pool(plain)
