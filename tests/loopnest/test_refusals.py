@@ -77,7 +77,7 @@ WAYS_OUT = [
      'fuse_consumer("Y", "S.m")'),
     (SQUARES, 'split("Y.m", 2)', 'fuse_consumer("Y", "S.m")', "take this step first",
      'fuse_consumer("Y", "S.m").split("S.m", 2)'),
-    (SQUARES, "", 'rfactor("Y.m")', "parallel or vector as it is", 'parallel("Y.m")'),
+    (SQUARES, "", 'rfactor("Y.m")', "parallel as it is", 'parallel("Y.m")'),
     (STENCIL, "", 'store_at("T")', "a tensor that compute_at",
      'compute_at("T", "Y.j").store_at("T")'),
     (STENCIL, "", 'reorder("Y.j", "T.i")', "compute_at and fuse_consumer bring two nests together",

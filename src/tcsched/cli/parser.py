@@ -222,14 +222,14 @@ def _run(commands: Any) -> None:
         "  tcsched run matmul.tc a.npy b.npy -o c.npy\n"
         "  tcsched run axpy.tc alpha=0.5 X=x.npy Y=y.npy -o Z=z.npy"
     )
-    parser = _command(commands, "run", "run:run", "run a kernel on .npy files", more)
+    parser = _command(commands, "run", "run:run", "run a kernel on .npy and .npz files", more)
     _problem(parser)
     parser.add_argument(
         "words",
         nargs="*",
         default=[],
         metavar="INPUT",
-        help="a .npy file or a number, in order or as NAME=VALUE",
+        help="a .npy file or a number, in order or as NAME=VALUE; or an .npz of named arrays",
     )
     parser.add_argument(
         "-o",

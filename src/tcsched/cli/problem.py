@@ -147,9 +147,11 @@ def by_name(
         if name is not None:
             given[name] = value
     if len(arrays) != len(names):
+        missing = [name for name in names if name not in given]
         raise ArgumentError(
             f"{subject} takes {counted(len(names), 'input')} ({', '.join(names)}), "
             f"got {len(arrays)}"
+            + (f", and none for {', '.join(missing)}" if 0 < len(given) == len(arrays) else "")
         )
     rest = [name for name in names if name not in given]
     return given | dict(zip(rest, [value for name, value in arrays if name is None], strict=True))

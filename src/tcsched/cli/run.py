@@ -1,4 +1,4 @@
-"""`tcsched run`: from .npy files and numbers to .npy files."""
+"""`tcsched run`: from .npy files, .npz files and numbers to .npy files."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.lib.format import read_array, write_array
+from numpy.lib.format import write_array
 
+from tcsched.cli.arrays import read_arrays
 from tcsched.cli.files import is_same, refuse_to_replace
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.codegen.arguments import Array
@@ -20,13 +20,13 @@ from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.runtime.call import as_tuple
 from tcsched.runtime.kernel import Kernel
-from tcsched.runtime.writing import reported, writing
+from tcsched.runtime.writing import writing
 
 
 def run(flags: Namespace) -> None:
     chooser, inputs = Chooser.of(flags), [*map(_named, flags.words)]
     with _explaining([word for word in flags.words if os.path.exists(word)]):
-        problem = problem_of(flags, arrays=[(name, _value(text)) for name, text in inputs])
+        problem = problem_of(flags, arrays=[x for word in inputs for x in _values(*word)])
     paths = _paths([buffer.name for buffer in problem.program.outputs], flags.output)
     if not flags.force:
         sources = [flags.operator, flags.kernel or "", *[text for _, text in inputs]]
@@ -72,23 +72,14 @@ def _as_file(word: str) -> str:
     return f"{word!r} is taken as NAME=VALUE, so for the file of that name write {f'./{word}'!r}"
 
 
-def _value(text: str) -> Any:
+def _values(name: str | None, text: str) -> list[tuple[str | None, Any]]:
+    """The inputs that one word gives, each with its name or None."""
     if text.lower() in ("true", "false"):
-        return text.lower() == "true"
+        return [(name, text.lower() == "true")]
     for number in (int, float):
         with suppress(ValueError):
-            return number(text)
-    with reported("read", text), open(text, "rb") as file:
-        try:
-            # Given only `read`, NumPy does not seek, so a pipe works too.
-            array = read_array(SimpleNamespace(read=file.read), allow_pickle=False)
-        except Exception as error:  # a spoilt header can raise nearly anything
-            cause = "numpy.save did not write it" if "magic string" in str(error) else error
-            raise ArgumentError(f"cannot read {text!r} as a .npy file: {cause}") from None
-    if array.dtype.kind not in "biuf":
-        raise ArgumentError(f"{text!r} holds {array.dtype}, not real numbers")
-    # Schedules are stored for row-major arrays.
-    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+            return [(name, number(text))]
+    return read_arrays(text, name)
 
 
 def _paths(names: list[str], words: list[str]) -> list[str]:

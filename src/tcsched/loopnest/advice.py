@@ -1,17 +1,23 @@
-"""The way out of a step that the verifier refused. A call is proposed only if it is accepted."""
+"""The way out of a refused step. A call is proposed only if it is accepted."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice, product
 
+from tcsched.expr import arith
+from tcsched.expr.nodes import Var
+from tcsched.expr.stage import short_name
 from tcsched.expr.tree import Tree, leaves
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.edit import Refusal, Way, find_loop
 from tcsched.loopnest.history import Trail, take
+from tcsched.loopnest.primitives.loops import split_names
 from tcsched.loopnest.proof import Disproved
 from tcsched.loopnest.schedule import Step
 
 _MAX_TRIALS = 4
+_COPIES = 8  # of a scatter's target, in the steps that are proposed
 
 # Where the loop stands among the arguments, for the steps that may fit another loop of the nest.
 _LOOP_ARGUMENT = {
@@ -34,11 +40,26 @@ _GENERAL = {
 
 
 def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
-    """The `fix` of a refusal that came without one. It is empty if none is known."""
-    if not isinstance(refusal, Disproved):
-        return ""
-    kind, tensor = refusal.violation.kind, refusal.violation.tensor
+    """A refusal's own `fix` if it holds, or one for what the verifier found; else empty."""
     tree = trail[-1][1] if trail else start
+
+    def after(*steps: Step) -> Tree | None:
+        longer = trail
+        try:
+            for other in steps:
+                longer = take(start, longer, other)
+        except Refusal:
+            return None
+        return longer[-1][1]
+
+    def works(*steps: Step) -> bool:
+        return after(*steps) is not None
+
+    if refusal.fix or not isinstance(refusal, Disproved):
+        trials = (steps for way in refusal.ways for steps in _spelt_out(tree, step, way))
+        holds = not refusal.ways or any(works(*steps) for steps in islice(trials, 2 * _MAX_TRIALS))
+        return refusal.fix if holds else ""
+    kind, tensor = refusal.violation.kind, refusal.violation.tensor
     if kind == "effort":
         return _GENERAL[kind]
     if kind in ("race", "vector", "ring") and any(
@@ -52,20 +73,51 @@ def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
             else _GENERAL[kind]
         )
 
-    def works(*steps: Step) -> bool:
-        longer = trail
-        try:
-            for other in steps:
-                longer = take(start, longer, other)
-        except Refusal:
-            return False
-        return True
-
     others = [*islice(_at_other_loops(tree, step), _MAX_TRIALS), *_other_way(tree, step, tensor)]
     fixes = [f"use {other}" for other in islice(filter(works, others), 1)]
     if step.name in ("parallel", "vectorize") and works(first := Step("rfactor", step.args), step):
         fixes.append(f"call {first} first to get private partial results")
+    elif step.name == "parallel" and (steps := _copies_for_threads(tree, step.args[0], after)):
+        calls = ", then ".join(map(str, steps))
+        fixes.append(f"give the threads copies of the target: {calls}")
     return ", or ".join(fixes) + "." if fixes else _GENERAL.get(kind, "")
+
+
+def _spelt_out(tree: Tree, refused: Step, way: Way) -> Iterator[list[Step]]:
+    """The sequences of steps that a way stands for."""
+    choices = []
+    for item in way:
+        if not isinstance(item, Step):
+            options = {**dict(refused.options), **item}
+            kept = tuple(pair for pair in options.items() if pair[1] is not None)
+            choices.append([replace(refused, options=kept)])
+        elif item.args[-1] is ...:
+            paths = (
+                path
+                for path, leaf in leaves(tree.body)
+                if leaf.stage.target.name != item.args[0]
+                and any(read.buffer.name == item.args[0] for read in leaf.reads)
+            )
+            names = dict.fromkeys(loop.name for path in paths for loop in path)
+            choices.append([replace(item, args=(*item.args[:-1], name)) for name in names])
+        else:
+            choices.append([item])
+    return map(list, product(*choices))
+
+
+def _copies_for_threads(tree: Tree, loop: str, after: Callable[..., Tree | None]) -> list[Step]:
+    """The steps that share a scatter's loop among a few threads, if they are accepted."""
+    if not (extent := arith.constant(find_loop(tree, loop)[0][1].extent)):
+        return []
+    steps, kept = [], loop
+    if extent > _COPIES:
+        steps, kept = [Step("split", (loop, -(-extent // _COPIES)))], split_names(tree, loop)[0]
+    steps.append(Step("rfactor", (kept,), (("separate", True),)))
+    if (apart := after(*steps)) is None:
+        return []
+    partial = min(set(apart.order) - set(tree.order))
+    steps.append(Step("parallel", (f"{partial}.{short_name(Var(kept))}",)))
+    return steps if after(*steps) else []
 
 
 def _other_way(tree: Tree, step: Step, tensor: str | None) -> list[Step]:

@@ -14,23 +14,41 @@ from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
 from tcsched.expr.widening import STAND_INS
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import holding, summary, writing
 
 Items = tuple[Item, ...]
 LeafTest = Callable[[Leaf], bool]
 
 
+# Steps to take in place of a refused one. A mapping stands for that step with these options, where
+# None leaves one out; `...` as a step's last argument stands for some loop of the tensor's readers.
+Way = Sequence[Step | Mapping[str, object]]
+
+
 class Refusal(Exception):
     """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step.
 
+    A `fix` that proposes calls lists them in `ways`, and is shown only if one of those is accepted.
     `blames` names tensors and loops whose earlier steps are in the way.
     """
 
     def __init__(
-        self, reason: str, fix: str = "", example: str = "", blames: Iterable[str] = ()
+        self,
+        reason: str,
+        fix: str = "",
+        example: str = "",
+        blames: Iterable[str] = (),
+        ways: Sequence[Way] = (),
     ) -> None:
         super().__init__(reason)
         self.reason, self.fix, self.example, self.blames = reason, fix, example, frozenset(blames)
+        self.ways = ways
+
+
+def by_halves(loop: str, primitive: str, *args: str, factor: int = 2) -> Way:
+    """Splits a loop, and takes a step on its inner part."""
+    return [Step("split", (loop, factor)), Step(primitive, (f"{loop}_inner", *args))]
 
 
 def loop_names(tree: Tree) -> list[str]:
@@ -95,7 +113,9 @@ def find_producer(tree: Tree, name: str) -> tuple[Buffer, list[Stage]]:
     stages = [stage for stage in stages_of(tree) if stage.target == buffer]
     if buffer in tree.inputs:
         raise Refusal(
-            f"{name!r} is an input, so nothing computes it.", "use cache_read to copy it."
+            f"{name!r} is an input, so nothing computes it.",
+            "use cache_read to copy it.",
+            ways=[[Step("cache_read", (name,))]],
         )
     if not stages:
         raise Refusal(f"{name!r} has no statement to run at these sizes.")

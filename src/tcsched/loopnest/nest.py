@@ -186,7 +186,7 @@ class LoopNest:
                     step = positional(step)
                     longer = take(self._start, trail, step)
                 except Refusal as refusal:
-                    refusal.fix = refusal.fix or way_out(self._start, trail, step, refusal)
+                    refusal.fix = way_out(self._start, trail, step, refusal)
                     raise _refused(len(taken) + 1, step, refusal) from None
             if len(longer) != len(trail) + 1 or (trail and longer[-2] is not trail[-1]):
                 earlier[len(taken)] = trail

@@ -8,7 +8,7 @@ from tcsched.bounds.verify import Violation, verify
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.edit import Refusal, window_names
+from tcsched.loopnest.edit import Refusal, by_halves, window_names
 from tcsched.loopnest.gpu.form import check_gpu_form
 from tcsched.loopnest.size import check_size
 
@@ -36,6 +36,7 @@ def _check_kinds(path: Path, loop: Loop) -> None:
         raise Refusal(
             f"{loop.name!r} has {loop.extent} iterations, which is not a constant.",
             f"split it, and unroll '{loop.name}_inner'.",
+            ways=[by_halves(loop.name, "unroll")],
         )
     for outer in path if loop.kind in ("vector", "parallel") else ():
         if outer.kind == "vector":

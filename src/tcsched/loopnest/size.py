@@ -12,7 +12,7 @@ from tcsched.expr.nodes import Buffer, Call, Expr, Node, memo
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Item, Leaf, Loop, Tree, Window, loops
 from tcsched.loopnest import limits
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.edit import Refusal, by_halves
 from tcsched.loopnest.gpu.axes import bound_loops
 from tcsched.loopnest.region import stored_extents
 
@@ -142,6 +142,7 @@ def _check_unrolled(loop: Loop, size: _Size, most: tuple[int, int], subject: str
                 f"split it, and unroll '{loop.name}_inner'."
                 if loop.kind == "unrolled"
                 else "unroll less inside it.",
+                ways=[by_halves(loop.name, "unroll")] * (loop.kind == "unrolled"),
             )
 
 

@@ -8,7 +8,7 @@ from tcsched.errors import suggestion
 from tcsched.expr import arith
 from tcsched.expr.stmt import BLOCK_AXES, GPU_AXES, TENSOR_KINDS, THREAD_AXES
 from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.edit import Refusal, by_halves
 from tcsched.loopnest.primitives.loops import set_kind
 
 # Every CUDA device has these limits.
@@ -61,6 +61,7 @@ def check_bound(path: Path, loop: Loop) -> None:
         raise Refusal(
             f"{name!r} has {loop.extent} iterations, but a block's size must be a constant.",
             f"split it, and bind '{name}_inner'.",
+            ways=[by_halves(name, "bind", axis)],
         )
     if extent is not None and extent > MAX_EXTENTS[axis]:
         raise Refusal(

@@ -54,6 +54,7 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
                     if is_float
                     else "precision= is only for a matrix product of floats.",
                     "pass precision='tf32' to allow that." if is_float else "leave it out.",
+                    ways=[[{"precision": "tf32" if is_float else None}]],
                 )
     if len(loops) == 1:
         return set_kind(tree, loops[0], "dot")

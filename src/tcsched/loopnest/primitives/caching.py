@@ -78,6 +78,7 @@ def cache_read(
             "leave out padded=True."
             if padded
             else "name a loop, or a consumer, that has only one.",
+            ways=[[{"padded": None}]] * padded,
         )
     padding = _padding(tree, variants, buffer) if padded else None
     model = padding.buffer if padding else buffer
@@ -144,6 +145,7 @@ def _padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding:
             f"no read of {buffer.name!r} here has a condition that depends only on its subscripts "
             "and keeps them in bounds.",
             "leave out padded=True.",
+            ways=[[{"padded": None}]],
         )
     return padding
 

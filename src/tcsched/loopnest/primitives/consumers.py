@@ -11,6 +11,7 @@ from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import reading, running, summary, writing
 
 
@@ -35,6 +36,11 @@ def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
             f"{consumer!r} has no statement outside {loop!r} that reads, element by element, "
             "a tensor computed inside it.",
             f"for a stencil or a gather, use compute_at at a loop of {consumer!r}.",
+            ways=[
+                [Step("compute_at", (x.target.name, ...))]
+                for x in edit.stages_of(tree)
+                if x.name in _inside(tree, loop)
+            ],
         )
     for buffer in dict.fromkeys(sources):
         tree = _store_inside(tree, buffer, loop)

@@ -15,7 +15,8 @@ from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import excess, loads, rewrite, substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.edit import Refusal, Way
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import reading, writing
 
 MAX_TERMS = 32  # of a reduction that is written out
@@ -53,12 +54,20 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
                 f"before {old.name!r} has finished."
             )
         if problem := excess(new.value):
-            raise Refusal(f"the formula of {old.name!r} then {problem}.", "use compute_at.")
+            raise Refusal(
+                f"the formula of {old.name!r} then {problem}.",
+                "use compute_at.",
+                ways=[_placed(producer)],
+            )
         return replace(leaf, stage=new)
 
     nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, inlined))
     return edit.with_body(tree, body)
+
+
+def _placed(producer: str) -> Way:
+    return [Step("compute_at", (producer, ...))]
 
 
 def _shared(stage: Stage) -> Stage:
@@ -74,6 +83,7 @@ def _formula(tree: Tree, producer: str) -> tuple[Stage, str]:
         raise Refusal(
             f"{producer!r} is an output, so it must be stored.",
             "compute_at gives a reader a local copy of it.",
+            ways=[_placed(producer)],
         )
     formula = formula_of(stages)
     readers = [
@@ -102,6 +112,7 @@ def formula_of(stages: Sequence[Stage]) -> Stage:
         raise Refusal(
             f"the statements of {name!r} cover different elements, so it is not one formula.",
             "use compute_at.",
+            ways=[_placed(name)],
         )
     for stage in rest:
         first = replace(first, value=_after(first, stage))
@@ -116,6 +127,7 @@ def _after(before: Stage, stage: Stage) -> Expr:
         raise Refusal(
             f"{name!r} is a reduction that may have more than {MAX_TERMS} terms, not one formula.",
             "use compute_at.",
+            ways=[_placed(name)],
         )
     pairs = zip(stage.indices, before.indices, strict=True)
     own = Load(stage.target, before.indices)
@@ -129,7 +141,11 @@ def _after(before: Stage, stage: Stage) -> Expr:
             terms.insert(0, before.value)
         value = reduce(partial(arith.binary, reducer), terms)
     if problem := excess(value):
-        raise Refusal(f"the formula of {name!r} then {problem}.", "use compute_at.")
+        raise Refusal(
+            f"the formula of {name!r} then {problem}.",
+            "use compute_at.",
+            ways=[_placed(name)],
+        )
     return value
 
 
@@ -146,6 +162,7 @@ def _value_at(stage: Stage, read: Load) -> Expr:
         raise Refusal(
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
             "use compute_at.",
+            ways=[_placed(read.buffer.name)],
         )
     return value
 

@@ -23,7 +23,10 @@ from tcsched.loopnest.edit import (
     update_loops,
 )
 from tcsched.loopnest.primitives.arguments import check_positive
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import holding, summary
+
+_MARKS = {"unrolled": "unroll", "vector": "vectorize", "parallel": "parallel"}
 
 
 def split_names(tree: Tree, loop: str) -> tuple[str, str, str]:
@@ -246,7 +249,13 @@ def fuse(tree: Tree, *loops: str) -> Tree:
 def set_kind(tree: Tree, loop: str, kind: str) -> Tree:
     def change(_: Path, old: Loop) -> list[Loop]:
         if old.kind not in ("serial", kind):
-            raise Refusal(f"this loop is already {old.kind}.", "split it, and use one half each.")
+            name, args = (_MARKS[kind], ()) if kind in _MARKS else ("bind", (kind,))
+            halves = [Step(name, (half, *args)) for half in split_names(tree, loop)[:2]]
+            raise Refusal(
+                f"this loop is already {old.kind}.",
+                "split it, and use one half each.",
+                ways=[[Step("split", (loop, 2)), half] for half in halves],
+            )
         return [replace(old, kind=kind)]
 
     return update_loops(tree, loop, change)

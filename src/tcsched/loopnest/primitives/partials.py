@@ -11,8 +11,10 @@ from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
+from tcsched.loopnest.busy import plain_dimensions
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.separation import separate_partials
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import holding, running
 
 _LONG = 1024  # iterations; a shorter loop may be masked on purpose, to fill a vector or a block
@@ -32,12 +34,17 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None =
     if not loops:
         raise Refusal("it takes one or more loops.")
     if dtype is not None and not separate:
-        raise Refusal("only separate partial results can be wider.", "pass separate=True.")
+        raise Refusal(
+            "only separate partial results can be wider.",
+            "pass separate=True.",
+            ways=[[{"separate": True}]],
+        )
     for loop in loops:
         tree = _shortened(tree, loop)
 
     def folds_over(path: Path, leaf: Leaf) -> bool:
-        own = path if leaf.stage.is_scatter and separate else ()
+        # Without `separate`, only a loop whose iterations may meet counts as a scatter's own.
+        own = [x for x in path if leaf.stage.is_scatter and (separate or _may_meet(leaf, x))]
         reducing = {*dict(Walk.of(path, leaf).loops), *(loop.var for loop in own)}
         return bool(leaf.stage.reducer) and set(map(Var, loops)) <= reducing
 
@@ -47,18 +54,28 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None =
         raise Refusal("these are not the loops of one reduction.")
     if not stages:
         raise Refusal(
-            "this is not a loop of a reduction.", "it can be parallel or vector as it is."
+            "this is not a loop of a reduction.",
+            "it can be parallel as it is.",
+            ways=[[Step("parallel", loops)]],
         )
     for stage in stages.values():
         if separate:
             tree = separate_partials(tree, stage, loops, dtype)
         elif stage.is_scatter:
             raise Refusal(
-                f"{stage.name!r} is a scatter, which may write any element.", "pass separate=True."
+                f"{stage.name!r} is a scatter, which may write any element.",
+                "pass separate=True.",
+                ways=[[{"separate": True}]],
             )
         else:
             tree = factor(tree, stage, loops, None, "partial")
     return tree
+
+
+def _may_meet(leaf: Leaf, loop: Loop) -> bool:
+    """Whether no subscript of a scatter keeps the iterations of a loop apart."""
+    axes = plain_dimensions(leaf.stage).values()
+    return not any(region.coefficient(leaf.bind(axis.var), loop.var) for axis in axes)
 
 
 def _shortened(tree: Tree, name: str) -> Tree:

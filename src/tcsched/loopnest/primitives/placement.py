@@ -11,6 +11,7 @@ from tcsched.expr.traverse import replace_buffers, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import edit, region
 from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.summary import writing
 
 
@@ -34,7 +35,11 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
     stays = buffer in tree.outputs or len(region.read_sites(tree.body, buffer)) > len(readers)
     stays = stays and not keep
     if keep and (needed != stages or buffer.name in edit.window_names(tree)):
-        raise Refusal(f"{producer!r} is updated later, or is stored at a loop.", "leave out keep=.")
+        raise Refusal(
+            f"{producer!r} is updated later, or is stored at a loop.",
+            "leave out keep=.",
+            ways=[[{"keep": None}]],
+        )
     local = buffer
     names = {stage.name: stage.name for stage in needed}
     if stays:
@@ -103,6 +108,7 @@ def _readers(tree: Tree, buffer: Buffer, loop: str) -> list[region.Site]:
             raise Refusal(
                 f"{loop!r} reads {name!r} only through {reader.name!r}, which is computed outside.",
                 f"first call compute_at({reader.name!r}, {loop!r}).",
+                ways=[[Step("compute_at", (reader.name, loop)), {}]],
             )
     raise Refusal(
         f"nothing inside {loop!r} reads {name!r}.",

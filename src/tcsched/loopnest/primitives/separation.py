@@ -26,7 +26,11 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
     _check_unscheduled(stage, nests)
     *starts, (path, leaf) = leaves(nests)
     if dtype is not None and not stage.target.dtype.is_float:
-        raise Refusal(f"{stage.name!r} is exact as it is.", "leave out dtype=.")
+        raise Refusal(
+            f"{stage.name!r} is exact as it is.",
+            "leave out dtype=.",
+            ways=[[{"dtype": None}]],
+        )
     name = edit.new_tensor_name(tree, f"{stage.target.name}_partial")
     start, fold = _partial(name, wider(stage.target, dtype), path, leaf, kept)
     check_local(name, fold.target.shape)
