@@ -58,10 +58,11 @@ def test_hazard_29_the_unscheduled_loops_are_the_last_resort(miscompile):
 
 
 def test_hazard_29_with_no_right_schedule_none_is_returned(miscompile, monkeypatch):
+    """The unscheduled loops pass the check, but would add a user's 5,000 floats in a row."""
     monkeypatch.setattr("tcsched.tune.measure.local._STAND_INS", 1, raising=False)
-    miscompile(invert=True)
+    miscompile(tc.Schedule(), invert=True)
     with pytest.raises(tc.BackendError, match=r"gave a wrong result for 'C'.*found no right one"):
-        tc.autotune(product(*SIZES), **ONE | {"cache": True})
+        tc.autotune(product(4, 5000, 4), **ONE | {"cache": True})
     assert tc.Database().entries() == []
 
 

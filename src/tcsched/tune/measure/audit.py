@@ -37,10 +37,7 @@ class Audit:
         sums = [x for x in program.stages if x.target.dtype is FLOAT32 and x.reducer in ("+", "*")]
         terms = [self._count(x.axes if x.is_scatter else x.reduction_axes) for x in sums]
         # The loops as written lose the accuracy of a long sum, unless they add in doubles.
-        wide = _in_doubles(program)
-        is_long = max(terms, default=0) > MAX_CHAIN
-        self._first, self._second = (wide, program) if is_long else (program, wide)
-        self._is_second_accurate = not is_long
+        self._is_long = max(terms, default=0) > MAX_CHAIN
 
     def verdict(self, results: Sequence[Array]) -> tuple[Verdict, str]:
         """With the fault, if the results are not those of the loops."""
@@ -52,17 +49,23 @@ class Audit:
         return Verdict.UNSTABLE if is_rounding else Verdict.WRONG, fault
 
     @cached_property
+    def _first(self) -> Program:
+        return _in_doubles(self._program) if self._is_long else self._program
+
+    @cached_property
     def _truth(self) -> Truth:
         return Truth(self._program, self._run(self._first, self._inputs))
 
     @cached_property
     def _other(self) -> list[Array]:
-        return self._run(self._second, self._inputs)
+        """The results in the other precision."""
+        program = self._program if self._is_long else _in_doubles(self._program)
+        return self._run(program, self._inputs)
 
     @cached_property
     def _noise(self) -> Array:
         """How far rounding can move each output: as far as precision, order or last bits do."""
-        rng, moved = np.random.default_rng(0), [self._other] * self._is_second_accurate
+        rng, moved = np.random.default_rng(0), [] if self._is_long else [self._other]
         moved.append(self._run(_backwards(self._first), self._inputs))
         for _ in range(_SHAKES):
             inputs = shaken(self._program, self._sizes, self._inputs, rng)

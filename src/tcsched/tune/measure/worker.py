@@ -80,7 +80,8 @@ class Compiler:
             if result.steps in known:
                 return result
             nest._check_sizes({var: task.sizes[var] for var in nest._program.sizes})
-            if is_from_seed(steering.changed) and not task.nest.schedule:
+            is_foreign = is_from_seed(steering.changed) or (is_literal and not candidate)
+            if is_foreign and not task.nest.schedule:  # the schedulers keep their own sums short
                 check_chains(nest._tree, task.sizes)
             strict = bool(steering.changed) and not is_literal
             code = task.harness.compile(nest, self._hardware, strict=strict)
