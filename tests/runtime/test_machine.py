@@ -37,6 +37,7 @@ def test_a_bad_thread_count_is_refused(monkeypatch, text):
 @pytest.mark.parametrize(("quota", "threads"), [(math.inf, 6), (2.5, 3), (0.1, 1), (64, 6)])
 def test_threads_follow_affinity_and_quota(monkeypatch, quota, threads):
     monkeypatch.delenv("TCSCHED_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(10, 16)))
     monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
     assert machine.thread_count() == threads

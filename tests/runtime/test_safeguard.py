@@ -189,3 +189,23 @@ def test_hazard_38_a_later_process_loads_no_compiler_to_check(tmp_path):
     """
     printed = [run_script(script, TCSCHED_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [text.split() for text in printed] == [["False", "True"], ["False", "False"]]
+
+
+def test_hazard_38_an_overflow_keeps_the_outputs(place):
+    op = tc.define("def f(uint8(M, N) X) -> (uint8(M) S) { S(m) += X(m, n) }")
+    s = place.put(np.uint8([1, 2, 250]))
+    place.assert_refuses(op, [np.ones((3, 9), np.uint8)], [s], OverflowError)
+
+
+def test_hazard_38_memory_runs_out_before_anything_is_written():
+    n = tc.Var("N")
+    first = tc.Compute("first", (2,), lambda i: i + 1)
+    square = tc.Compute("square", (2, n, n), lambda t, i, j: t + i + j)
+    total = tc.Reduce("total", (2,), tc.Sum, lambda t, i, j: square[t, i, j], (n, n))
+    nest = tc.LoopNest([first, total]).compute_at("square", "total.t").parallel("total.t")
+    kernel = tc.build(nest)
+    outputs = [np.full_like(output, 7) for output in kernel(N=1)]
+    with pytest.raises(MemoryError):
+        kernel(N=2**26, outputs=outputs)
+    assert_array_equal(outputs, [[7, 7], [7, 7]])
+    assert_array_equal(kernel(N=50, outputs=outputs), [[1, 2], [122_500, 125_000]])

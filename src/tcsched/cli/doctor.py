@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 from argparse import Namespace
@@ -10,9 +11,9 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 from tcsched.cli.devices import reason
-from tcsched.errors import BackendError, Error
+from tcsched.errors import BackendError, Error, counted
 from tcsched.op import define
-from tcsched.runtime.machine import host
+from tcsched.runtime.machine import allowed_cpus, cpu_quota, host
 from tcsched.tune.database import Database
 from tcsched.tune.identity import hardware_key
 
@@ -31,6 +32,7 @@ def doctor(flags: Namespace) -> int:
     )
     print("\nhardware")
     _row("CPU", lambda: hardware_key(host()))
+    _row("threads", _threads)
     _row("GPU", _gpus, "none")
     print("\nback ends")
     works = _row("cpu", _cpu)
@@ -53,6 +55,15 @@ def _row(name: str, check: Callable[[], str], failure: str = "not usable") -> bo
         text, works = f"{failure}: {' '.join(reason(error).split())}", False
     print(f"  {name:9} {text}", flush=True)
     return works
+
+
+def _threads() -> str:
+    """With what decides their number."""
+    causes = [f"{counted(len(allowed_cpus()), 'CPU')} allowed"]
+    causes += [f"a quota of {quota:g}"] if (quota := cpu_quota()) < math.inf else []
+    names = ("TCSCHED_NUM_THREADS", "OMP_NUM_THREADS")
+    causes += [f"{name}={os.environ[name]!r}" for name in names if os.environ.get(name)]
+    return f"{host().threads}, with {', '.join(causes)}"
 
 
 def _gpus() -> str:

@@ -1,14 +1,14 @@
 ; Follows stop.ll on Linux, and keeps the workers on the CPUs of the process's main thread.
 ; sched_setaffinity moves one thread, so a program that narrows its mask does not move them itself.
+; openmp.ll comes next.
 
 ; The pool has a thread for each CPU of the mask, from this number up to @tcsched_threads.
 @tcsched_least_threads = global i64 1
 @mask = internal global [128 x i64] zeroinitializer
 @checked = internal global i64 0
 
+declare extern_weak ptr @dlsym(ptr, ptr)
 declare i32 @getpid()
-declare i32 @memcmp(ptr, ptr, i64)
-declare i32 @pthread_setaffinity_np(i64, i64, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)
 
 ; What kernels call in place of @tcsched_parallel.
@@ -51,10 +51,15 @@ compare:
   %order = call i32 @memcmp(ptr %mask, ptr @mask, i64 1024)
   %changed = icmp ne i32 %order, 0
   %stale = or i1 %stopped, %changed
-  br i1 %stale, label %count, label %exit
+  br i1 %stale, label %note, label %exit
+note:
+  call void @llvm.memcpy.p0.p0.i64(ptr @mask, ptr %mask, i64 1024, i1 false)
+  call i1 @unpin(ptr %mask)
+  call void @place_workers_on(ptr %mask)
+  br label %count
 count:
-  %word.number = phi i64 [0, %compare], [%word.next, %count]
-  %counted = phi i64 [0, %compare], [%cpus, %count]
+  %word.number = phi i64 [0, %note], [%word.next, %count]
+  %counted = phi i64 [0, %note], [%cpus, %count]
   %word.at = getelementptr i64, ptr %mask, i64 %word.number
   %word = load i64, ptr %word.at
   %bits = call i64 @llvm.ctpop.i64(i64 %word)
@@ -67,22 +72,9 @@ restart:
   %least = load i64, ptr @tcsched_least_threads
   %fitting = call i64 @llvm.smin.i64(i64 %cpus, i64 %most)
   %wanted = call i64 @llvm.smax.i64(i64 %fitting, i64 %least)
-  call void @llvm.memcpy.p0.p0.i64(ptr @mask, ptr %mask, i64 1024, i1 false)
   call void @stop_workers()
   call void @start_workers(i64 %wanted)
-  %slots = load ptr, ptr @slots
-  %threads = load i64, ptr @started
-  br label %loop
-loop:
-  %i = phi i64 [1, %restart], [%i.next, %move]
-  %more = icmp slt i64 %i, %threads
-  br i1 %more, label %move, label %exit
-move:  ; a worker inherits the mask of its caller, which may be pinned
-  %thread.at = getelementptr %Slot, ptr %slots, i64 %i, i32 9
-  %thread = load i64, ptr %thread.at
-  call i32 @pthread_setaffinity_np(i64 %thread, i64 1024, ptr @mask)
-  %i.next = add i64 %i, 1
-  br label %loop
+  br label %exit
 exit:
   ret void
 }

@@ -7,6 +7,8 @@ import itertools
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -39,7 +41,7 @@ class Machine:
 @cache
 def host() -> Machine:
     """This computer, as it was at the first call."""
-    caches = _darwin_caches() if sys.platform == "darwin" else linux_caches(_cpus()[0])
+    caches = _darwin_caches() if sys.platform == "darwin" else linux_caches(allowed_cpus()[0])
     known = {name: size for name, size in caches.items() if size > 0}
     return Machine(_host_target(), thread_count(), **(_TYPICAL_CACHES | known))
 
@@ -62,24 +64,49 @@ def _arm_has(feature: str) -> bool:
 
 
 def thread_count() -> int:
-    return threads_asked() or math.ceil(min(len(_cpus()), cpu_quota(), MAX_THREADS))
+    # OpenMP's variable has a count for each level of nesting. A bad one is OpenMP's to report.
+    most = _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]) or MAX_THREADS
+    return threads_asked() or math.ceil(min(len(allowed_cpus()), cpu_quota(), most))
+
+
+def _count(text: str) -> int | None:
+    text = text.strip()
+    is_sane = text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS
+    return int(text) if is_sane else None
 
 
 def threads_asked() -> int | None:
     text = os.environ.get("TCSCHED_NUM_THREADS", "").strip()
-    if not text:
-        return None
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
+    if text and not _count(text):
         raise BackendError(
             f"TCSCHED_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}"
         )
-    return int(text)
+    return _count(text)
 
 
-def _cpus() -> list[int]:
-    if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(os.getpid()))  # the calling thread may be pinned
-    return list(range(os.cpu_count() or 1))
+def allowed_cpus() -> list[int]:
+    """The main thread's, or all of OpenMP's places if that has pinned it, as openmp.ll explains."""
+    if sys.platform != "linux":
+        return list(range(os.cpu_count() or 1))
+    mask = os.sched_getaffinity(os.getpid())  # the calling thread may be pinned
+    lists = [places for places in _openmp_places() if places[:1] == [mask]]
+    return sorted(mask.union(*itertools.chain(*lists)))
+
+
+def _openmp_places() -> Iterator[list[set[int]]]:
+    """Those of each copy of GNU OpenMP that is loaded."""
+    lines = _read(Path("/proc/self/maps")).split("\n")
+    for path in {line.split(None, 5)[-1] for line in lines if "libgomp" in line}:
+        with suppress(OSError, AttributeError):  # it is no library, or is older than places
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            if not hasattr(library, "__kmpc_fork_call"):
+                yield [_place(library, number) for number in range(library.omp_get_num_places())]
+
+
+def _place(library: ctypes.CDLL, number: int) -> set[int]:
+    cpus = (ctypes.c_int * library.omp_get_place_num_procs(number))()
+    library.omp_get_place_proc_ids(number, cpus)
+    return set(cpus)
 
 
 def _read(path: Path) -> str:

@@ -25,6 +25,8 @@
 %Worker = type { $worker, ptr, i64, i64, i64, i64 }
 
 @tcsched_threads = global i64 1
+; If it is set, a function that gives each new worker's pthread_t its CPUs.
+@tcsched_place_worker = global ptr null
 @slots = internal global ptr null
 @started = internal global i64 0
 @busy = internal global i32 0, align 128
@@ -386,7 +388,7 @@ prepare:
   call i32 @pthread_sigmask(i32 $set_mask, ptr %all.signals, ptr %old.signals)
   br label %loop
 loop:
-  %i = phi i64 [1, %prepare], [%i.next, %create]
+  %i = phi i64 [1, %prepare], [%i.next, %started], [%i.next, %place]
   %more = icmp slt i64 %i, %wanted
   br i1 %more, label %create, label %finish
 create:
@@ -401,7 +403,15 @@ create:
   %refusal = call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @work, ptr %slot)
   %created = icmp eq i32 %refusal, 0
   %i.next = add i64 %i, 1
-  br i1 %created, label %loop, label %finish
+  br i1 %created, label %started, label %finish
+started:
+  %function = load ptr, ptr @tcsched_place_worker
+  %is.set = icmp ne ptr %function, null
+  br i1 %is.set, label %place, label %loop
+place:
+  %handle = load i64, ptr %thread
+  call void %function(i64 %handle)
+  br label %loop
 finish:
   store i64 %i, ptr @started
   call i32 @pthread_sigmask(i32 $set_mask, ptr %old.signals, ptr null)

@@ -75,7 +75,7 @@ def _load() -> dict[str, int]:
     threads = host().threads
     files, parallel, counts = ["stop.ll"], abi.PARALLEL, {"tcsched_threads": threads}
     if sys.platform == "linux":
-        files, parallel = [*files, "affinity.ll"], "tcsched_parallel_within_mask"
+        files, parallel = [*files, "affinity.ll", "openmp.ll"], "tcsched_parallel_within_mask"
         counts["tcsched_least_threads"] = threads if threads_asked() else 1
     stop, forget = "tcsched_stop_idle_workers", "tcsched_forget_workers"
     library = jit.load(source(host().target, *files), [parallel, abi.CLAIM, stop, forget, *counts])

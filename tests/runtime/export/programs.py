@@ -19,9 +19,10 @@ needs_gcc = pytest.mark.skipif(
 )
 
 
-def run(folder, *command, threads=None):
+def run(folder, *command, threads=None, **variables):
     """The standard output of a command that succeeds and says nothing else."""
-    env = {name: value for name, value in os.environ.items() if name != "TCSCHED_NUM_THREADS"}
+    env = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
+    env |= variables
     env |= {} if threads is None else {"TCSCHED_NUM_THREADS": str(threads)}
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=200)
     assert not (done.returncode or done.stderr), f"{done.returncode}: {done.stderr.decode()}"

@@ -50,8 +50,9 @@ def _shared_pool(target: Target) -> tuple[str, list[str]]:
     The name is a digest of the code, so objects share a pool exactly if they agree on its insides.
     """
     is_darwin = "apple" in target.triple
-    start = Path(__file__).with_name("threads.ll").read_text()
-    start += _ALL_CPUS if is_darwin else Path(__file__).with_name("linux.ll").read_text()
+    files = ["export/threads.ll", *([] if is_darwin else ["export/linux.ll", "openmp.ll"])]
+    start = "".join((Path(__file__).parents[1] / file).read_text() for file in files)
+    start += _ALL_CPUS * is_darwin
     inside = pool.source(target)
     name = f"tcsched_pool_{hashlib.sha256((inside + start).encode()).hexdigest()[:16]}"
     constants = _DARWIN if is_darwin else _LINUX

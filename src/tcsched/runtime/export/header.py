@@ -130,6 +130,7 @@ def _paragraphs(interface: Interface, hardware: Target | Gpu) -> Iterator[str]:
         needs = _listed(sorted(portable(hardware).enabled))
         yield (
             f"For {hardware.triple}, tuned for {hardware.cpu}. It needs {needs}. Link with "
-            "-pthread -lm. Parallel loops use the CPUs that the process may run on, or "
-            "TCSCHED_NUM_THREADS threads. Any thread may call it, and so may the child of a fork."
+            "-pthread -lm. Parallel loops use the CPUs that the process may run on, up to "
+            "OMP_NUM_THREADS, or else TCSCHED_NUM_THREADS threads if that is set. Any thread may "
+            "call it, and so may the child of a fork."
         )

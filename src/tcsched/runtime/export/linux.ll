@@ -1,5 +1,7 @@
 ; The end of threads.ll for Linux, where affinity and a container's quota narrow the CPUs.
+; openmp.ll comes next.
 
+@tcsched_place_worker = external global ptr
 @v2.limit = private constant [23 x i8] c"/sys/fs/cgroup/cpu.max\00"
 @v1.quota = private constant [36 x i8] c"/sys/fs/cgroup/cpu/cpu.cfs_quota_us\00"
 @v1.period = private constant [37 x i8] c"/sys/fs/cgroup/cpu/cpu.cfs_period_us\00"
@@ -50,16 +52,22 @@ exit:
   ret void
 }
 
-; The CPUs of the calling thread, which the workers inherit.
+; The CPUs of the calling thread, which the workers inherit unless OpenMP has pinned it.
 define internal i64 @affinity(i64 %online) nounwind {
 entry:
   %mask = alloca [128 x i64]
   %error = call i32 @sched_getaffinity(i32 0, i64 1024, ptr %mask)
   %known = icmp eq i32 %error, 0
-  br i1 %known, label %loop, label %exit
+  br i1 %known, label %widen, label %exit
+widen:
+  %was.pinned = call i1 @unpin(ptr %mask)
+  br i1 %was.pinned, label %place, label %loop
+place:
+  call void @place_workers_on(ptr %mask)
+  br label %loop
 loop:
-  %i = phi i64 [0, %entry], [%i.next, %loop]
-  %sum = phi i64 [0, %entry], [%sum.next, %loop]
+  %i = phi i64 [0, %widen], [0, %place], [%i.next, %loop]
+  %sum = phi i64 [0, %widen], [0, %place], [%sum.next, %loop]
   %word.at = getelementptr i64, ptr %mask, i64 %i
   %word = load i64, ptr %word.at
   %bits = call i64 @llvm.ctpop.i64(i64 %word)

@@ -4,6 +4,7 @@
 @tcsched_threads = external global i64
 @is_set_up = internal global i32 0
 @variable = private constant [20 x i8] c"TCSCHED_NUM_THREADS\00"
+@openmp.variable = private constant [16 x i8] c"OMP_NUM_THREADS\00"
 @opener = private constant [7 x i8] c"dlopen\00"
 
 declare void @tcsched_parallel(ptr, ptr, i64)
@@ -67,26 +68,36 @@ exit:
 }
 
 define internal i64 @thread_count() nounwind {
+  %online = call i64 @sysconf(i32 $online)
+  %allowed = call i64 @narrowed(i64 %online)
+  %most = call i64 @setting(ptr @openmp.variable, i1 true, i64 $max_threads)
+  %capped = call i64 @llvm.smin.i64(i64 %allowed, i64 %most)
+  %default = call i64 @llvm.smax.i64(i64 %capped, i64 1)
+  %threads = call i64 @setting(ptr @variable, i1 false, i64 %default)
+  ret i64 %threads
+}
+
+; The count in a variable of the environment, or the first of a list, if that is a sane one.
+define internal i64 @setting(ptr %name, i1 %is.list, i64 %otherwise) nounwind {
 entry:
   %end.at = alloca ptr
-  %text = call ptr @getenv(ptr @variable)
+  %text = call ptr @getenv(ptr %name)
   %unset = icmp eq ptr %text, null
-  br i1 %unset, label %count, label %parse
+  br i1 %unset, label %ignore, label %parse
 parse:
   %asked = call i64 @strtol(ptr %text, ptr %end.at, i32 10)
   %end = load ptr, ptr %end.at
   %rest = load i8, ptr %end
-  %whole = icmp ule i8 %rest, 32
+  %is.blank = icmp ule i8 %rest, 32
+  %is.comma = icmp eq i8 %rest, 44
+  %goes.on = and i1 %is.list, %is.comma
+  %whole = or i1 %is.blank, %goes.on
   %others = sub i64 %asked, 1
   %sane = icmp ult i64 %others, $max_threads
   %valid = and i1 %whole, %sane
-  br i1 %valid, label %obey, label %count
+  br i1 %valid, label %obey, label %ignore
 obey:
   ret i64 %asked
-count:
-  %online = call i64 @sysconf(i32 $online)
-  %allowed = call i64 @narrowed(i64 %online)
-  %capped = call i64 @llvm.smin.i64(i64 %allowed, i64 $max_threads)
-  %threads = call i64 @llvm.smax.i64(i64 %capped, i64 1)
-  ret i64 %threads
+ignore:
+  ret i64 %otherwise
 }

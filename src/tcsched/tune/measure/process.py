@@ -15,6 +15,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tcsched.runtime.machine import allowed_cpus
+
 # A worker outlasts a SIGTERM to a whole service or job, so as to tidy up when the search has gone.
 _MAIN = """
 import signal; signal.signal(signal.SIGTERM, lambda *_: None)
@@ -78,6 +80,9 @@ class Worker:
                     start_new_session=True,
                 )
                 self._channel, self._ready = Connection(ours.detach()), False
+                if sys.platform == "linux":  # it has this thread's mask, which OpenMP may have cut
+                    with suppress(OSError):  # it has already ended
+                        os.sched_setaffinity(self._process.pid, allowed_cpus())
 
     def ask(self, action: str, *arguments: Any, deadline: float) -> Any:
         if self._process is not None and self._channel.poll():
