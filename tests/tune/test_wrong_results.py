@@ -43,7 +43,8 @@ def test_hazard_29_a_wrong_default_is_neither_returned_nor_run_later(default, mi
     with reported():
         best = op.autotune(a, b, **ONE | {"cache": True, "progress": True})
     assert best.steps and best != default
-    assert "0 failed" in capsys.readouterr().err  # right candidates are not judged by it
+    said = capsys.readouterr().err
+    assert "stand-in" in said and "0 failed" in said  # right candidates are not judged by it
     assert op.compile(a, b).schedule == later_call() == best
     np.testing.assert_allclose(op(a, b), a @ b, atol=1e-4)
 

@@ -14,7 +14,7 @@ from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import BackendError
 from tcsched.tune.launch import launch
 from tcsched.tune.measure.jobs import Result
-from tcsched.tune.progress import Progress, verdict
+from tcsched.tune.progress import Progress
 from tcsched.tune.records import Best
 from tcsched.tune.settings import Settings, checked
 
@@ -80,7 +80,7 @@ class _Table(Progress):
 
     def conclude(self, best: Best, *, is_stored: bool) -> None:
         rate = self._rate(best.ratio * self._default)
-        self.say(f"best: {rate} {self._unit}, {verdict(best)}")
+        self.say(f"best: {rate} {self._unit}, {self.verdict(best)}")
         if is_stored:
             self.say(f"stored in {self._settings.cache}")
         else:

@@ -22,11 +22,6 @@ def shown(seconds: float) -> str:
     return f"{seconds * scale:.4g} {unit}"
 
 
-def verdict(best: Best) -> str:
-    gain = f"{1 / best.ratio:.2f} times the default's speed"
-    return gain if best.ratio < 1 else "the default schedule"
-
-
 class Progress:
     """A live bar on a terminal, and elsewhere a line for each generation."""
 
@@ -35,6 +30,7 @@ class Progress:
         self.generation = self.compiled = self.failed = 0
         self._ratios: list[float] = []
         self._defaults: list[float] = []  # the default schedule's seconds, at each trial
+        self.has_stand_in = False  # for a default schedule that is wrong
         self._bar: Any = None
         if settings.progress and sys.stderr is not None and sys.stderr.isatty():
             self._bar = _bar()
@@ -69,8 +65,14 @@ class Progress:
         if self._bar is None:
             self.say(self._status())
 
+    def verdict(self, best: Best) -> str:
+        gain = f"{1 / best.ratio:.2f} times the"
+        if self.has_stand_in:
+            return f"{gain} speed of the default's stand-in"
+        return f"{gain} default's speed" if best.ratio < 1 else "the default schedule"
+
     def conclude(self, best: Best, *, is_stored: bool) -> None:
-        self.say(f"best: {shown(best.seconds)}, {verdict(best)}")
+        self.say(f"best: {shown(best.seconds)}, {self.verdict(best)}")
 
     def say(self, message: str) -> None:
         if self._bar is not None:

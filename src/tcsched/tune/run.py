@@ -154,6 +154,7 @@ class Run:
         if default.audit is Verdict.UNKNOWN and default.steps in self._failed and self.stored:
             return None  # an earlier run found it wrong, and this one cannot tell
         if self._fault:
+            self._progress.has_stand_in = True
             warn_user(
                 f"the default schedule {self._fault}, which is a fault in tcsched. From here on a "
                 "right schedule takes its place",
