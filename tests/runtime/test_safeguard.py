@@ -192,8 +192,8 @@ def test_hazard_38_a_later_process_loads_no_compiler_to_check(tmp_path):
 
 
 def test_hazard_38_an_overflow_keeps_the_outputs(place):
-    op = tc.define("def f(uint8(M, N) X) -> (uint8(M) S) { S(m) += X(m, n) }")
-    s = place.put(np.uint8([1, 2, 250]))
+    op = tc.define("def f(uint8(M, N) X) -> (int32(M) S) { S(m) += X(m, n) }")
+    s = place.put(np.int32([1, 2, 2**31 - 5]))
     place.assert_refuses(op, [np.ones((3, 9), np.uint8)], [s], OverflowError)
 
 
