@@ -131,6 +131,10 @@ def test_a_cast_or_a_32_bit_operand_still_wraps(result, right, expected):
     assert run(source, LOUD, 65535) == expected
 
 
+def test_einsum_still_wraps():
+    assert tc.einsum("i,i", LOUD, LOUD, dtype="int32") == np.einsum("i,i", LOUD, LOUD, dtype="i4")
+
+
 @pytest.mark.parametrize(
     ("source", "shapes", "dynamic", "key"),
     [

@@ -137,13 +137,13 @@ class Formulas:
                 return self._read(map_children(expr, partial(self._child, None)))
             case Cast(_, operand) if dtype is not INDEX and dtype.is_integer:
                 return self._converted(expr, operand, wide)
-            case Cast(_, operand) if _is_narrow(operand.dtype):
+            case Cast(_, operand) if is_narrow(operand.dtype):
                 made = arith.cast(dtype, self.value(operand, wide).expr)
                 return Value(expr if made == expr else made, limits_of(dtype), origin_of(dtype))
             case Compare(op, left, right) if left.dtype.bits < 64:
                 operands = [self.value(left), self.value(right)]
                 return _operation(expr, partial(arith.compare, op), operands, None)
-            case _ if not _is_narrow(dtype):
+            case _ if not is_narrow(dtype):
                 made = map_children(expr, partial(self._child, wide))
                 return Value(made, limits_of(dtype), origin_of(dtype))
             case Binary(op, left, right):
@@ -182,12 +182,12 @@ class Formulas:
         return whole if whole and wide else found
 
 
-def _is_narrow(dtype: DType) -> bool:
+def is_narrow(dtype: DType) -> bool:
     return dtype.is_integer and dtype.bits < 64
 
 
 def _wraps(expr: Expr) -> bool:
-    if isinstance(expr, Cast) and _is_narrow(expr.dtype) and expr.value.dtype is not INDEX:
+    if isinstance(expr, Cast) and is_narrow(expr.dtype) and expr.value.dtype is not INDEX:
         source = expr.value.dtype
         if source.is_float or not fits(limits_of(source), expr.dtype):
             return True
@@ -214,7 +214,7 @@ def _operation(
         operands = [operand.unwrapped or operand for operand in operands]
     span = _span(expr, [operand.span for operand in operands])
     dtype = own
-    if is_exact and _is_narrow(own) and not fits(hull(span, *(x.span for x in operands)), own):
+    if is_exact and is_narrow(own) and not fits(hull(span, *(x.span for x in operands)), own):
         dtype = wide if wide is not None and own.kind == "u" else INT64
     made = make(*[arith.cast(dtype, operand.expr) for operand in operands])
     if expr.dtype is BOOL:

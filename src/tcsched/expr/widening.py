@@ -24,13 +24,14 @@ from tcsched.expr.magnitudes import (
     enclose_binary,
     fits,
     hull,
+    is_narrow,
     limits_of,
     origin_of,
     within,
 )
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Var, node
 from tcsched.expr.stage import Program, Stage, conversion, initializer
-from tcsched.expr.traverse import loads, substitute
+from tcsched.expr.traverse import loads, substitute, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 
 # The temporaries in which a result may be computed, each with the stage that stores the result.
@@ -91,7 +92,9 @@ def widened(
 
 
 def _may_change(stage: Stage) -> bool:
-    return stage.target.dtype.bits == 64 or (stage.reducer == "+" and _term(stage) is not None)
+    if stage.target.dtype.bits == 64:
+        return any(isinstance(x, Cast) and is_narrow(x.value.dtype) for x in walk(stage.value))
+    return stage.reducer == "+" and _term(stage) is not None
 
 
 def _term(stage: Stage) -> Expr | None:
@@ -210,7 +213,7 @@ class _Pass:
         )
         indices = tuple([formulas.value(index).expr for index in stage.indices])
         stored = value.expr
-        if dtype.is_integer and dtype.bits < 64:
+        if is_narrow(dtype):
             held = self._held[target] = self._after(stage, value, is_small_sum, is_first)
             if is_final and stage.reducer is None and target not in self._storage:
                 stored = self._checked(value, target)
