@@ -1,7 +1,9 @@
 """Measures the relative error of long float32 sums, over the CPU schedule space.
 
     python -m benchmarks.sums [--terms N] [--points N] [--threads N ...] [NAME ...]
+    python -m benchmarks.sums --scatters [NAME ...]
 
+The second form gives the error and the time of scatters, with and without their `widen` step.
 Every term is the same number, which is the hard case: its roundings do not cancel. The tests use
 the functions of this file too.
 """
@@ -11,6 +13,7 @@ import math
 import random
 import re
 import sys
+import time
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -141,13 +144,87 @@ def error(case, threads, *, dynamic=False, seed=None):
     return abs(result / exact - 1).max()
 
 
+class Scatter(NamedTuple):
+    """So many `terms`, each a `row` of elements, added into a target of `size` such rows."""
+
+    size: int
+    terms: int
+    spread: str
+    row: tuple = ()
+    resets: bool = True
+
+    def subscripts(self):
+        uniform = np.random.default_rng(0).random((2, self.terms), np.float32)
+        places = {
+            "even": lambda: uniform[0] * (self.size - 1),
+            "skewed": lambda: uniform[0] * (self.size - 1) * (uniform[1] > 0.9),
+            "words": lambda: self.size ** uniform[0] - 1,  # Zipf's law
+        }
+        return places[self.spread]().astype(np.int32)
+
+
+SCATTERS = {
+    "groups": Scatter(3 * 10**6, 2 * 10**7, "even"),
+    "skewed_groups": Scatter(3 * 10**6, 2 * 10**7, "skewed"),
+    "few_groups": Scatter(10**4, 2 * 10**6, "even"),
+    "few_skewed_groups": Scatter(10**4, 2 * 10**6, "skewed"),
+    "histogram": Scatter(256, 2 * 10**6, "even"),
+    "sparse_update": Scatter(5 * 10**7, 2 * 10**4, "even", resets=False),
+    "skewed_update": Scatter(5 * 10**7, 2 * 10**4, "skewed", resets=False),
+    "embedding": Scatter(50_000, 4096, "words", (768,)),
+    "embedding_update": Scatter(50_000, 4096, "words", (768,), resets=False),
+    "long_embedding": Scatter(50_000, 10**5, "words", (768,)),
+    "skewed_embedding": Scatter(50_000, 10**5, "skewed", (768,)),
+}
+
+
+def with_and_without_widening(case, rounds=9):
+    """The error and the least seconds of the default schedule, and of its other steps alone."""
+    extent, index = (",D", ",d") if case.row else ("", "")
+    op = tc.define(f"""def f(float(N{extent}) X, int(N) G) -> (float({case.size}{extent}) S) {{
+        S(G(n){index}) +={"!" * case.resets} X(n{index}) }}""")
+    x, groups = np.full((case.terms, *case.row), TERM, np.float32), case.subscripts()
+    nest = op.loop_nest(x, groups)
+    steps = nest_for(nest, host(), Decisions()).schedule
+    schedules = steps, tc.Schedule(step for step in steps if step.name != "widen")
+    kernels = [tc.build(nest, schedule=schedule) for schedule in schedules]
+    counts = np.bincount(groups, minlength=case.size)
+    used, errors, times = counts > 0, [], ([], [])
+    for kernel in kernels:
+        kernel(x, groups, outputs=(sums := np.full((case.size, *case.row), 0, np.float32)))
+        found = sums.reshape(case.size, -1)[used, -1]
+        errors.append(abs(found / (counts[used] * float(x.flat[0])) - 1).max())
+    for _ in range(rounds):
+        for kernel, seconds in zip(kernels, times, strict=True):
+            start = time.perf_counter()
+            kernel(x, groups, outputs=sums)
+            seconds.append(time.perf_counter() - start)
+    return errors, [min(seconds) for seconds in times]
+
+
+def report_scatters(names):
+    """Gives the greatest error of a default schedule."""
+    print("| scatter | error | without widen | ms | without widen | ratio |")
+    print("| --- |" + " ---: |" * 5)
+    worst = 0.0
+    for name in names or SCATTERS:
+        (error, in_a_row), (seconds, plain) = with_and_without_widening(SCATTERS[name])
+        figures = f"{seconds * 1e3:.3g} | {plain * 1e3:.3g} | {seconds / plain:.2f}"
+        print(f"| {name} | {error:.1e} | {in_a_row:.1e} | {figures} |", flush=True)
+        worst = max(worst, error)
+    return worst
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: every case")
     parser.add_argument("--terms", type=int, default=10**8, help="a power of ten")
     parser.add_argument("--points", type=int, default=4, help="random schedules for each column")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 48])
+    parser.add_argument("--scatters", action="store_true", help="measure what widen does")
     options = parser.parse_args()
+    if options.scatters:
+        sys.exit(bool(report_scatters(options.names) > BOUND))
     known, worst = cases(options.terms), 0.0
     print("| sum | default | dynamic | random points | dynamic |\n| --- |" + " ---: |" * 4)
     for name in options.names or known:

@@ -10,8 +10,11 @@ import tcsched as tc
 from tcsched.expr import arith
 from tcsched.loopnest import busy, wide
 from tcsched.loopnest.lower import lower
+from tcsched.runtime.cuda.devices import gpu_for
+from tcsched.tune.default import nest_for
 from tests.codegen.cuda import random_kernels
 from tests.loopnest import random_steps as steps
+from tests.tune.machines import MACHINES, RandomDecisions
 
 # With the extents of the target, for subscripts from data below 9.
 TARGETS = {
@@ -65,6 +68,19 @@ def _draw(rng):
     sizes = {var: {"B": b, "N": n, "D": d}[var.name] for var in nest._program.sizes}
     start = data.integers(-9, 10, eval(f"[{shape}]", {"B": b, "N": n, "D": d}))
     return source, nest, (sizes, inputs, [start.astype(np.float32)])
+
+
+def check_point(seed, tally, gpu=None):
+    """A random point of the tuner's space, which may refuse nothing."""
+    rng = random.Random(seed)
+    source, nest, call = _draw(rng)
+    expected = steps.evaluated(nest._program, steps.definition(nest._program), call)
+    hardware = gpu_for(gpu) if gpu else rng.choice(list(MACHINES.values()))
+    with low_limits():
+        nest = nest_for(nest, hardware, RandomDecisions(seed))
+        found = steps.compiled(tc.build(nest, gpu or "cpu", tc.Schedule()), call, device=gpu)
+    steps.assert_same(found, expected, f"seed {seed}\n{source}\n{nest.schedule}")
+    tally.accepted.update(step.name for step in nest.schedule)
 
 
 def check_scatter(seed, tally, gpu=None):

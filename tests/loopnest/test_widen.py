@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tests.loopnest.random_scatters import check_scatter
+from tests.loopnest.random_scatters import check_point, check_scatter
 from tests.loopnest.random_steps import Tally
 from tests.support import TARGETS, refusal, run
 
@@ -56,8 +56,17 @@ def test_random_scatters_keep_their_results():
     assert all(sum(word in text for text in texts) > 5 for word in ("#counts", "#double"))
 
 
+def test_random_points_of_the_space_keep_their_results():
+    tally = Tally()
+    for seed in range(12):
+        check_point(seed, tally)
+    assert tally.accepted["widen"] > 6
+
+
 def test_random_scatters_on_a_gpu(gpu_target):
     tally = Tally()
     for seed in range(8):
         check_scatter(seed, tally, gpu_target)
+    for seed in range(3):
+        check_point(seed, tally, gpu_target)
     assert tally.accepted["kernels"] > 4
