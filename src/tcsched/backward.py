@@ -12,7 +12,7 @@ from tcsched.cases import case_of, declared_strides, input_layout, size_value
 from tcsched.codegen.signature import shape_of
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
-from tcsched.expr.derivative import differentiate
+from tcsched.expr.derivative import differentiate, with_weak_borders
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import replace_buffers
@@ -21,6 +21,7 @@ from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op, define
 from tcsched.runtime.arrays import row_major, same_addresses, stand_in
+from tcsched.runtime.backends import is_cuda
 from tcsched.runtime.call import as_tuple
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.lock import compiled_property
@@ -80,6 +81,7 @@ class Pass:
     def _kernel(self, arrays: Sequence[Any], target: Any, choice: Choice, cache: Any) -> Kernel:
         target, device = placed(arrays, [repr(b.name) for b in self.program.inputs], target)
         program = self.laid_out(arrays)
+        program = with_weak_borders(program) if is_cuda(target) else program
         if choice is None and cache is True:
             choice = self._tuned.get((program, target))
         return remember(

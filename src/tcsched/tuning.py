@@ -12,10 +12,12 @@ from tcsched.cases import on_host, size_value
 from tcsched.codegen.foreign import device_name
 from tcsched.dispatch import Dispatcher, How, Values, forget
 from tcsched.errors import ArgumentError
+from tcsched.expr.derivative import with_weak_borders
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.presets import Options
 from tcsched.runtime.arrays import as_input
+from tcsched.runtime.backends import is_cuda
 from tcsched.tune import search
 from tcsched.tune.location import backward_cache
 
@@ -76,6 +78,8 @@ def tune_passes(
         settings = {**settings, "gpus": devices_like(gpu_for(target, device))}
     deadline = began + whole.budget
     for side, nest in enumerate(nests):
+        if side and is_cuda(target):  # as the backward pass is compiled there
+            nest = LoopNest(with_weak_borders(nest._program))
         own = dict(settings)
         if len(nests) > 1:
             own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)

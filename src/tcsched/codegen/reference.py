@@ -11,11 +11,12 @@ from collections.abc import Callable
 from ctypes import CDLL, CFUNCTYPE, c_double, c_float
 from fractions import Fraction
 from functools import cache, partial
-from math import copysign, inf, isfinite, isinf, nan
+from math import copysign, inf, isfinite, isinf, isnan, nan
 from typing import Any
 
 import numpy as np
 
+from tcsched.expr.builtins import STRONG
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, DType, round_short
 
 Operation = Callable[..., Any]
@@ -98,6 +99,9 @@ def builtin(name: str, dtype: DType) -> Operation:
     if name == "nextafter":
         scalar = dtype.numpy.type
         return lambda a, b: b if a == b else float(np.nextafter(scalar(a), scalar(b)))
+    if name in STRONG:
+        plain = binary(STRONG[name], dtype)
+        return lambda a, b: 0.0 if isnan(c := plain(a, b)) and not (isnan(a) or isnan(b)) else c
     function: Operation
     if name in _FROM_C:
         function = CFUNCTYPE(c_double, c_double)((name, CDLL(None)))

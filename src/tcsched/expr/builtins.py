@@ -10,3 +10,7 @@ _BY_ARITY = {
 }
 
 ARITY = {name: count for count, names in _BY_ARITY.items() for name in names.split()}
+
+# Only derivatives call these. Each is its operator, but gives 0 where that would make a NaN of two
+# numbers: 0 * inf, 0 / 0 and inf / inf.
+STRONG = {"strong_mul": "*", "strong_div": "/"}

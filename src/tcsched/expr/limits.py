@@ -29,6 +29,11 @@ def _bulk(root: Expr) -> tuple[int, int]:
     return root._bulk  # type: ignore[no-any-return]
 
 
+def operations_in(root: Expr) -> int:
+    """With a shared part counted at each use."""
+    return _bulk(root)[1]
+
+
 def require_operands(values: Iterable[Any]) -> None:
     """Refuses operands that the constructors, which recurse, could not work through."""
     for value in values:

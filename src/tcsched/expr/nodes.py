@@ -346,7 +346,7 @@ class Cast(Expr):
 
 @node
 class Call(Expr):
-    """A function of `builtins.ARITY`. Its arguments and its result have one float type."""
+    """A function that `builtins` names. Its arguments and its result have one float type."""
 
     name: str
     args: tuple[Expr, ...]

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tcsched.expr.nodes import Compare, Expr, Select
+from tcsched.expr.builtins import STRONG
+from tcsched.expr.nodes import Call, Compare, Const, Expr, Load, Node, Select, memo
 
 
 def unless_nan(term: Expr, careful: Callable[[Expr], Expr]) -> Expr:
@@ -22,3 +23,34 @@ def hoped_for(value: Expr) -> Expr:
         case Select(Compare("==", a, b), term, _) if a == b == term and term.dtype.is_float:
             return term
     return value
+
+
+def skips_zeros(item: Node) -> bool:
+    """Whether it is a derivative's `unless_nan` that only leaves out the terms of a zero border."""
+    match item:
+        case Select(_, term, Select(Compare("!=", Load(), Const(0)), same, Const(0))):
+            return hoped_for(item) is term and same == term
+    return False
+
+
+def has_rare_arm(item: Node) -> bool:
+    """Whether it is a derivative's `unless_nan`, whose careful arm seldom runs."""
+    return isinstance(item, Select) and hoped_for(item) is not item and _is_strong(item.otherwise)
+
+
+@memo
+def _is_strong(item: Node) -> bool:
+    is_call = isinstance(item, Call) and item.name in STRONG
+    return is_call or any(map(_is_strong, item.children()))
+
+
+def usual_nodes(root: Node) -> list[Node]:
+    """Every distinct node object that is outside the rare arms, and so sets the pace."""
+    found, stack = dict[int, Node](), [root]
+    while stack:
+        if has_rare_arm(item := stack.pop()):
+            stack.append(item.children()[1])
+        elif id(item) not in found:
+            found[id(item)] = item
+            stack += item.children()
+    return list(found.values())

@@ -11,7 +11,7 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.llvm import dots, pipes
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
-from tcsched.expr.speculation import hoped_for
+from tcsched.expr.speculation import has_rare_arm, hoped_for
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.tree import Leaf, Loop
@@ -22,6 +22,7 @@ from tcsched.tune.draft import Draft
 
 # Vector instructions for one operation, where that is not 1.
 _WEIGHTS = {"/": 7.0, "%": 20.0, "min": 2.0, "max": 2.0, "sqrt": 10.0, "rsqrt": 17.0}
+_WEIGHTS |= {"strong_mul": 4.0, "strong_div": 10.0}
 _CHEAP_CALLS = {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
 _CALL = 18.0
 
@@ -150,6 +151,8 @@ def _operations(value: Expr, reducer: str | None) -> dict[Expr, float]:
     found: dict[Expr, float] = {}
     while stack:
         expr, under_sum = stack.pop()
+        while has_rare_arm(expr):
+            expr = hoped_for(expr)
         if isinstance(expr, Load | Const) or expr.dtype is INDEX or expr in found:
             continue
         op = expr.op if isinstance(expr, Binary) else expr.name if isinstance(expr, Call) else ""

@@ -16,8 +16,8 @@ from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.sizes import index_value
 from tcsched.expr import nodes
 from tcsched.expr.nodes import Binary, Buffer, Call, Load, Node, Var
+from tcsched.expr.speculation import has_rare_arm, skips_zeros, usual_nodes
 from tcsched.expr.stage import Axis, Program, Stage
-from tcsched.expr.traverse import walk
 from tcsched.expr.types import INDEX, DType
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.machine import Machine
@@ -128,7 +128,10 @@ def program_key(program: Program) -> str:
         if waiting := [child for child in item.children() if id(child) not in digests]:
             pending += waiting
         else:
-            digests[id(pending.pop())] = digest(spelt(item))
+            # What a derivative does about a NaN has no bearing on its best schedule.
+            is_plain = not (has_rare_arm(item) or skips_zeros(item))
+            found = digest(spelt(item)) if is_plain else digests[id(item.children()[1])]
+            digests[id(pending.pop())] = found
     return digests[id(program)]
 
 
@@ -142,7 +145,7 @@ def _outline(stage: Stage) -> tuple[Any, ...]:
     """Leaves out numbers, and the operators that folding them can add or remove."""
     axes = {axis.var for axis in stage.axes}
     parts = set()
-    for item in (Load(stage.target, stage.indices), *walk(stage.value)):
+    for item in (Load(stage.target, stage.indices), *usual_nodes(stage.value)):
         if isinstance(item, Load):
             used = [sorted(var.name for var in index.variables & axes) for index in item.indices]
             parts.add(json.dumps([item.buffer.name, item.dtype.label, used]))

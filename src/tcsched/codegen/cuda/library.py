@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from tcsched.expr.builtins import STRONG
 from tcsched.expr.types import FLOAT64, DType
 from tcsched.loopnest.gpu.axes import WARP
 
@@ -48,6 +49,8 @@ def prelude(text: str) -> str:
 def function(name: str, dtype: DType) -> str:
     """The C++ name of a builtin, for float or double arguments."""
     if name in ("fdivide", "hypot", "log2", "log10"):  # CUDA's own break a promise of the language
+        return f"tc::{name}"
+    if name in STRONG:
         return f"tc::{name}"
     return name if dtype is FLOAT64 else f"{name}f"
 

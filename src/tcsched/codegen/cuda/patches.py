@@ -56,7 +56,7 @@ def _is_tile(stmt: Stmt) -> bool:
 
 def _branches(item: Node) -> bool:
     if isinstance(item, Call):
-        return item.name in ("sqrt", "fdivide")
+        return item.name in ("sqrt", "fdivide", "strong_div")
     return isinstance(item, Binary) and item.op == "/" and item.dtype.is_float
 
 

@@ -11,6 +11,7 @@ from tcsched.codegen.llvm.unrolling import Unrolling
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
+from tcsched.expr.speculation import usual_nodes
 from tcsched.expr.stmt import (
     EMPTY,
     Allocate,
@@ -257,7 +258,7 @@ class Expansion:
 
     def _widths(self, var: Var, body: Stmt) -> tuple[int, int, int]:
         """The lanes of a vector, and of a long loop's iteration; the longest loop to write out."""
-        touched, nodes = list(accesses(body)), list(walk(body))
+        touched, nodes = list(accesses(body)), usual_nodes(body)
         width = self._vector_bytes // max([1, *(access.buffer.dtype.size for access in touched)])
         strides = {coefficient(access.indices[0], var) for access in touched}
         heavy = any(isinstance(item, For) and item.kind != "unrolled" for item in nodes)

@@ -35,7 +35,7 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.speculation import hoped_for
+from tcsched.expr.speculation import has_rare_arm, hoped_for
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.loopnest.region import coefficient
@@ -184,6 +184,8 @@ class Values:
             case Select(condition, then, otherwise):
                 if (guarded := self._guarded(expr)) is not None:
                     return guarded
+                if has_rare_arm(expr):
+                    return self._kept(expr, self._unless_nan(then, otherwise))
                 for part in shared_parts(expr):  # or each arm would compute it under its own mask
                     self.value(part)
                 chosen = self.value(condition)
@@ -212,6 +214,19 @@ class Values:
         enclosing = (*self._enclosing, self.mask) if self.mask else self._enclosing
         with self.state(mask=self.narrowed(condition), maybe_none=True, _enclosing=enclosing):
             return self.value(expr)
+
+    def _unless_nan(self, term: Expr, careful: Expr) -> Value:
+        """Branches around `careful` unless a lane needs it."""
+        plain = self.value(term)
+        if LANE in careful.variables or (self.mask and self.mask.type.lanes):
+            plain = self.writer.splat(plain, self.width)
+        failed, slot = plain.compare("uno", plain), self.writer.slot(plain.type)
+        self.writer.line(f"store {plain}, {slot}")
+        known = self.state(_reads=dict(self._reads), _results=dict(self._results))
+        with self.writer.when(self.any(self.narrowed(failed))), known:
+            better = self.writer.splat(self._where(failed, careful), plain.type.lanes)
+            self.writer.line(f"store {failed.select(better, plain)}, {slot}")
+        return self.writer.effect(plain.type, f"load {plain.type}, {slot}")
 
     def _iota(self, scalar: str, step: int = 1) -> Value:
         return self.writer.vector([lane * step for lane in range(self.width)], scalar)

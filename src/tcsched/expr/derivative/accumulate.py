@@ -12,6 +12,7 @@ from tcsched.expr.derivative.chain import balanced, unguarded
 from tcsched.expr.derivative.terms import Term, facts_within, reach, reads_in_bounds, within
 from tcsched.expr.derivative.writer import Writer, labels_of, point, whole
 from tcsched.expr.nodes import Buffer, Checked, Const, Expr, Load, Var
+from tcsched.expr.speculation import has_rare_arm, hoped_for, unless_nan
 from tcsched.expr.stage import Axis, short_name
 from tcsched.expr.traverse import excess, loads
 
@@ -55,11 +56,21 @@ def _add(target: Buffer, element: Sequence[Axis], values: list[Expr], writer: Wr
         writer.fill(target, 0)
     while values:
         count = _TERMS_PER_STATEMENT
-        while excess(value := balanced("+", values[:count])) and count > 1:
+        while excess(value := _sum(values[:count])) and count > 1:
             count //= 2
         reducer = "+" if writer.has_written(target) else None
         writer.write(target, element, point(element), value, reducer)
         values = values[count:]
+
+
+def _sum(values: list[Expr]) -> Expr:
+    """One test for NaN serves all the terms that have careful code."""
+    careful = balanced("+", values)
+    if sum(map(has_rare_arm, values)) < 2:
+        return careful
+    plain = balanced("+", [hoped_for(x) if has_rare_arm(x) else x for x in values])
+    merged = unless_nan(plain, lambda _: careful)
+    return careful if excess(merged) else merged
 
 
 def _reduce(

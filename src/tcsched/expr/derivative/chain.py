@@ -6,9 +6,12 @@ from collections.abc import Container, Iterable
 
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
+from tcsched.expr.derivative.poles import with_limit
 from tcsched.expr.derivative.rules import differentiable_operands, flows
+from tcsched.expr.derivative.writer import Writer
+from tcsched.expr.derivative.zeros import Risk, risk_of
 from tcsched.expr.nodes import Buffer, Expr, Load
-from tcsched.expr.traverse import excess
+from tcsched.expr.traverse import excess, loads
 
 # A gradient, and the condition under which it may be evaluated. Elsewhere it is zero.
 Guarded = tuple[Expr, Expr]
@@ -38,29 +41,48 @@ def varying(root: Expr, active: Container[Buffer]) -> list[Expr]:
     return [expr for expr, varies in seen.items() if varies]
 
 
+def operands_read(root: Expr) -> list[Load]:
+    """The reads whose values can become part of the value of `root`, unlike those in conditions."""
+    every = {load.buffer for load in loads(root)}
+    return [x for x in varying(root, every) if isinstance(x, Load) and x.dtype.is_float]
+
+
 def pull_back(
-    root: Expr, result: Expr, seed: Guarded, active: Container[Buffer]
-) -> dict[Load, Guarded]:
+    root: Expr,
+    result: Expr,
+    seed: Guarded,
+    risk: Risk,
+    active: Container[Buffer],
+    writer: Writer | None,
+) -> list[tuple[Load, Guarded, Risk]]:
     """The gradient of each read of an active buffer, given the gradient `seed` of `root`.
 
-    `result` is `root`, or a read of its stored value.
+    `result` is `root`, or a read of its stored value. `risk` is that of the seed. The limits at
+    poles need the formulas in `writer`, and are left out without one.
     """
     order = varying(root, active)
     owed: dict[Expr, list[Guarded]] = {expr: [] for expr in order}
     owed.get(root, []).append(seed)
-    found = {}
+    risks = dict.fromkeys(order, risk)
+    found = []
     for expr in reversed(order):
         if not owed[expr]:
             continue
         gradient, guard = total(owed[expr])
-        within_limits(unguarded(gradient, guard))
         if isinstance(expr, Load):
-            found[expr] = gradient, guard
-        for flow in flows(expr, result if expr is root else expr):
-            if flow.operand in owed:
-                reached = arith.binary("&&", guard, flow.guard)
-                owed[flow.operand].append((flow.scale(gradient), reached))
-    return dict(reversed(found.items()))
+            # Parts whose sum is too large for one statement can go into several.
+            parts = owed[expr] if excess(unguarded(gradient, guard)) else [(gradient, guard)]
+            found += [(expr, part, risks[expr]) for part in parts]
+            continue
+        within_limits(unguarded(gradient, guard))
+        for flow in flows(expr, result if expr is root else expr, risks[expr]):
+            if (operand := flow.operand) in owed:
+                value = flow.scale(gradient)
+                if writer is not None:
+                    value = with_limit(value, gradient, expr, operand, writer)
+                owed[operand].append((value, arith.binary("&&", guard, flow.guard)))
+                risks[operand] = max(risks[operand], risks[expr], risk_of(expr))
+    return found[::-1]
 
 
 def unguarded(value: Expr, guard: Expr) -> Expr:

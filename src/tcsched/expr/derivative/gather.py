@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
-from tcsched.expr.derivative.chain import unguarded
+from tcsched.expr.derivative.chain import operands_read, unguarded
 from tcsched.expr.derivative.terms import Term, facts_within, reach, reads_in_bounds, within
 from tcsched.expr.derivative.writer import Writer, labels_of, point, whole
+from tcsched.expr.derivative.zeros import unless_zero
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Var
 from tcsched.expr.stage import Axis
@@ -22,7 +23,7 @@ from tcsched.expr.traverse import loads, rewrite, substitute, walk
 # Finite wherever their arguments are.
 _TOTAL = (
     *("ceil", "copysign", "fabs", "fdim", "floor", "fma", "fmax", "fmin", "round", "trunc"),
-    *("atan", "cos", "cospi", "erf", "erfc", "normcdf", "sin", "sinpi", "tanh"),
+    *("atan", "cos", "cospi", "erf", "erfc", "normcdf", "sin", "sinpi", "strong_mul", "tanh"),
 )
 
 
@@ -157,4 +158,7 @@ def with_padded_seed(solution: Solution, axes: Sequence[Axis], writer: Writer) -
         source[dim] = arith.add(own[dim].var, start, offset)
     value = unguarded(Load(seed.buffer, tuple(source)), arith.all_of(inside))
     writer.write(padded, own, point(own), facts_within(own).simplify(value))
-    return facts.simplify(reading(padded))
+    value = reading(padded)
+    if any(x.buffer != padded for x in operands_read(value)):  # which may be infinite or NaN
+        value = unless_zero(value, Load(padded, tuple(indices)))
+    return facts.simplify(value)

@@ -65,14 +65,19 @@ def _fold(
     return buffer
 
 
-def extreme_seeds(version: Version, gradient: Buffer, writer: Writer) -> list[Guarded]:
-    """Terms that tie share the gradient evenly. If the result is NaN, every term gets NaN."""
+def extreme_seeds(
+    version: Version, gradient: Buffer, writer: Writer, all_used: bool
+) -> list[Guarded]:
+    """Terms that tie share the gradient evenly. If a used result is NaN, every term gets NaN."""
     best = version.buffer
     ties = _fold(version, writer, "ties", "+", lambda s: equal(s.value, Load(best, s.indices)))
     share = writer.buffer(f"{best.name}_share", best.dtype, best.shape)
     axes = whole(best, labels_of(version.stages[-1].indices))
     result, owed, count = (Load(buffer, point(axes)) for buffer in (best, gradient, ties))
-    each = where(not_equal(result, result), math.nan, owed / maximum(count, 1))
+    is_nan = not_equal(result, result)
+    each = where(
+        is_nan if all_used else is_nan & not_equal(owed, 0), math.nan, owed / maximum(count, 1)
+    )
     writer.write(share, axes, point(axes), each)
     loses = "<" if version.reducer == "max" else ">"
     return [

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
-from tcsched.expr.derivative import reductions
+from tcsched.expr.derivative import care, reductions
 from tcsched.expr.derivative.accumulate import accumulate
 from tcsched.expr.derivative.chain import (
     Guarded,
@@ -20,11 +20,10 @@ from tcsched.expr.derivative.chain import (
     varying,
     within_limits,
 )
-from tcsched.expr.derivative.gather import is_total
 from tcsched.expr.derivative.terms import Term, within
 from tcsched.expr.derivative.versions import Version, dense, recompute, versions_of
 from tcsched.expr.derivative.writer import Writer, covers, labels_of, point, whole
-from tcsched.expr.functions import equal, not_equal, where
+from tcsched.expr.derivative.zeros import Risk, weakened, with_weak_borders
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import loads
@@ -55,11 +54,11 @@ def differentiate(
     writer = Writer([*[b.name for b in tensors], *[var.name for var in program.sizes]])
     results = [_gradient_buffer(buffer, writer) for buffer in inputs]
     seeds = [_gradient_buffer(buffer, writer) for buffer in program.outputs]
-    plain = versions_of(program, writer)
+    plain = versions_of(with_weak_borders(program), writer)
     versions = [v for one in plain for v in reductions.with_repeatable_terms(one, writer)]
     outputs = [dense(buffer) for buffer in program.outputs]
 
-    sweep = _Sweep(writer, inputs)
+    sweep = _Sweep(writer, inputs, program.inputs)
     for version in versions:
         sweep.go_forward(version)
     for position in range(len(outputs)) if seeded is None else seeded:
@@ -89,11 +88,12 @@ def _gradient_buffer(buffer: Buffer, writer: Writer) -> Buffer:
 
 
 class _Sweep:
-    def __init__(self, writer: Writer, inputs: Sequence[Buffer]) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, inputs: Sequence[Buffer], given: Sequence[Buffer]) -> None:
+        self._writer, self._given = writer, frozenset(given)
         self._owed: dict[Buffer, list[Term]] = {buffer: [] for buffer in inputs}
         # Tensors whose every element is used. In the others, a zero gradient may mean "unused".
         self._used: set[Buffer] = set()
+        self._risks: dict[Buffer, Risk] = {}
 
     def go_forward(self, version: Version) -> None:
         recompute(version, self._writer)
@@ -118,7 +118,7 @@ class _Sweep:
         elif version.reducer == "*":
             seeds = reductions.product_seeds(version, gradient, writer)
         else:
-            seeds = reductions.extreme_seeds(version, gradient, writer)
+            seeds = reductions.extreme_seeds(version, gradient, writer, buffer in self._used)
         for stage, seed in zip(version.stages, seeds, strict=True):
             is_stored = stage.reducer is None and stage is version.stages[-1]
             with _naming(stage):
@@ -127,12 +127,12 @@ class _Sweep:
     def _pull(self, stage: Stage, result: Expr, seed: Guarded) -> None:
         read = loads(seed[0])[0]
         all_used = stage.target in self._used
-        for load, (value, guard) in pull_back(stage.value, result, seed, self._owed).items():
-            can_be_nan = loads(value) != loads(read) and not (stage.reducer and is_total(value))
-            if can_be_nan and not all_used:
-                # An unused element owes nothing, though its slope be infinite or NaN.
-                value = where(equal(value, value) | not_equal(read, 0), value, 0.0)
-            within_limits(unguarded(value, guard))
+        try:
+            found = self._terms(stage, result, seed, self._writer)
+        except (TooLargeError, SourceError):  # careful code must not get a statement refused
+            found = self._terms(replace(stage, value=weakened(stage.value)), result, seed, None)
+        for load, (value, guard), risk in found:
+            self._risks[load.buffer] = max(risk, self._risks.get(load.buffer, risk))
             term = Term.over(stage.axes, load.indices, value, guard, read.buffer)
             self._owed[load.buffer].append(term)
             if (
@@ -141,6 +141,18 @@ class _Sweep:
                 and covers(Stage("", load.buffer, stage.axes, load.indices, load))
             ):
                 self._used.add(load.buffer)
+
+    def _terms(
+        self, stage: Stage, result: Expr, seed: Guarded, formulas: Writer | None
+    ) -> list[tuple[Load, Guarded, Risk]]:
+        seed_risk, terms = self._risks.get(stage.target, Risk.NONE), []
+        found = pull_back(stage.value, result, seed, seed_risk, self._owed, formulas)
+        for load, (value, guard), risk in found:
+            site = care.Site(stage, load, loads(seed[0])[0], risk, stage.target in self._used)
+            value = care.term(site, value, self._given)
+            within_limits(unguarded(value, guard))
+            terms.append((load, (value, guard), risk))
+        return terms
 
     def finish(self, buffer: Buffer, result: Buffer) -> None:
         terms, writer, total = self._owed[buffer], self._writer, result

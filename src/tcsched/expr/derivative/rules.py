@@ -10,16 +10,24 @@ from typing import Any
 
 from tcsched.expr import arith, sugar
 from tcsched.expr.arith import TRUE
+from tcsched.expr.derivative import zeros
+from tcsched.expr.derivative.zeros import Risk
 from tcsched.expr.functions import equal, not_equal, where
 from tcsched.expr.nodes import Binary, Call, Cast, Const, Expr, Select, Unary
 
 _ROOT_PI, _ROOT_2_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
 _STEPS = ("ceil", "floor", "logb", "round", "trunc")
+_LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
+_BOUNDED_SLOPE = (
+    *("abs", "asinh", "atan", "copysign", "cos", "cospi", "erf", "erfc", "fabs", "hypot", "j0"),
+    *("j1", "norm3d", "norm4d", "normcdf", "sin", "sinpi", "tanh"),
+)
 # B(2k) / 2k, for the asymptotic series of digamma.
 _BERNOULLI = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 _DIGAMMA_SHIFT = 10  # from here on, the first term left out is under 5e-17
 
 _f = sugar.call
+_plain = partial(arith.binary, "*")
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ def differentiable_operands(expr: Expr) -> tuple[Expr, ...]:
             return (first,)
         case Call(_, args):
             return args
+        case Select() if (careful := zeros.careful_arm(expr)) is not None:
+            return careful[:1]
         case Binary(_, left, right) | Select(_, left, right):
             return left, right
         case Unary(_, value) | Cast(_, value) if value.dtype.is_float:
@@ -49,20 +59,33 @@ def differentiable_operands(expr: Expr) -> tuple[Expr, ...]:
     return ()
 
 
-def flows(expr: Expr, result: Expr) -> list[Flow]:
-    """One for each differentiable operand. `result` is `expr`, or a read of its stored value."""
+def flows(expr: Expr, result: Expr, risk: Risk) -> list[Flow]:
+    """One for each differentiable operand. `result` is `expr`, or a read of its stored value.
+
+    `risk` is that of the gradient of `expr`.
+    """
     operands = differentiable_operands(expr)
+    product = zeros.times if _needs_strong_zeros(expr, risk) else _plain
     match expr:
+        case Select() if (careful := zeros.careful_arm(expr)) is not None:
+            return [Flow(careful[0], _same, careful[1])]
         case Select(condition, then, otherwise):
             return [Flow(then, _same, condition), Flow(otherwise, _same, ~condition)]
         case Cast(_, value):
             return [Flow(value, partial(arith.cast, value.dtype.widened))]
         case Binary("*", left, right) if left == right:
-            return [Flow(left, lambda gradient: gradient * 2 * left)]
-        case Binary("/", a, b) | Call("fdivide", (a, b)):
-            return [Flow(a, lambda g: g / b), Flow(b, lambda g: _negated(g) * (result / b))]
+            return [Flow(left, lambda gradient: product(gradient * 2, left))]
+        case Binary("/", a, b) | Call("fdivide" | "strong_div", (a, b)):
+            # In this order, since `result / b` can underflow where the product does not.
+            by_a = partial(_over, b)
+            return [Flow(a, by_a), Flow(b, lambda g: zeros.times(by_a(g), -result))]
+        case Call("log1p", (x,)):
+            return [Flow(x, partial(_over, 1 + x))]
+        case Call(name, (x,)) if name in _LOGARITHMS:  # `1 / x` can overflow
+            factor = sugar.as_expr(_LOGARITHMS[name], x.dtype)
+            return [Flow(x, lambda g: _over(x, _times(zeros.times, factor, g)))]
         case Binary("min" | "max" as op, a, b):
-            share = partial(_times, sugar.as_expr(where(equal(a, b), 0.5, 1.0), expr.dtype))
+            share = partial(_times, _plain, sugar.as_expr(where(equal(a, b), 0.5, 1.0), expr.dtype))
             loses = (a < b, b < a) if op == "max" else (b < a, a < b)
             return [Flow(a, share, ~loses[0]), Flow(b, share, ~loses[1])]
         case Call("fmin" | "fmax" as name, (a, b)):
@@ -74,10 +97,18 @@ def flows(expr: Expr, result: Expr) -> list[Flow]:
             slopes = _SLOPES[name](result, *expr.children())
             slopes = slopes if isinstance(slopes, tuple) else (slopes,)
             return [
-                Flow(operand, partial(_times, sugar.as_expr(slope, expr.dtype)))
+                Flow(operand, partial(_times, product, sugar.as_expr(slope, expr.dtype)))
                 for operand, slope in zip(operands, slopes, strict=True)
             ]
     return []
+
+
+def _needs_strong_zeros(expr: Expr, risk: Risk) -> bool:
+    """Whether, in the product with a slope, one factor may be zero and the other infinite."""
+    name = getattr(expr, "name", None) or getattr(expr, "op", None)
+    if name in _BOUNDED_SLOPE:
+        return risk is Risk.STEEP
+    return max(risk, zeros.risk_of(expr)) > Risk.NONE
 
 
 def _same(gradient: Expr) -> Expr:
@@ -91,13 +122,19 @@ def _negated(value: Expr) -> Expr:
             return inner
         case Binary("*", left, right):
             return Binary("*", arith.unary("-", left), right)
+        case Call("strong_mul", (left, right)):
+            return zeros.times(arith.unary("-", left), right)
     return arith.unary("-", value)
 
 
-def _times(slope: Expr, gradient: Expr) -> Expr:
+def _over(divisor: Expr, gradient: Expr) -> Expr:
+    return zeros.over(gradient, divisor)
+
+
+def _times(product: Callable[[Expr, Expr], Expr], slope: Expr, gradient: Expr) -> Expr:
     if isinstance(slope, Const) and abs(slope.value) == 1:
         return gradient if slope.value == 1 else _negated(gradient)
-    return arith.binary("*", gradient, slope)
+    return product(gradient, slope)
 
 
 def _number_extreme(name: str, a: Expr, b: Expr, result: Expr) -> list[Flow]:
@@ -134,18 +171,25 @@ def _digamma(x: Expr) -> Expr:
 
 def _power(y: Expr, base: Expr, exponent: Expr) -> tuple[Expr, Expr]:
     if isinstance(exponent, Const):
-        lower = exponent.value - 1
-        by_base = exponent if lower == -1 else exponent * _f("pow", base, lower)
-        by_base = exponent * base if lower == 1 else by_base
+        less = exponent.value - 1
+        by_base = exponent if less == -1 else exponent * _f("pow", base, less)
+        by_base = exponent * base if less == 1 else by_base
     else:
-        by_base = where(equal(exponent, 0), 0.0, exponent * _f("pow", base, exponent - 1))
-    return by_base, where(equal(base, 0) & (exponent >= 0), 0.0, y * _f("log", base))
+        lower = _f("pow", base, exponent - 1)
+        by_base = where(equal(exponent, 0), 0.0, zeros.times(exponent, lower))
+    return by_base, where(equal(base, 0) & (exponent >= 0), 0.0, zeros.times(y, _f("log", base)))
 
 
 def _atan2(_: Expr, y: Expr, x: Expr) -> tuple[Expr, Expr]:
     length = _f("hypot", x, y)
     origin = equal(length, 0)
-    return where(origin, 0.0, x / length / length), where(origin, 0.0, -y / length / length)
+    cosine, sine = zeros.over(x, length), zeros.over(y, length)
+    return where(origin, 0.0, cosine / length), where(origin, 0.0, -sine / length)
+
+
+def _bessel_i1(y: Expr, x: Expr) -> Expr:
+    slope = where(abs(y) < math.inf, _f("cyl_bessel_i0", x) - y / x, abs(y))
+    return where(equal(x, 0), 0.5, slope)
 
 
 def _remainder(y: Expr, a: Expr, b: Expr) -> tuple[int, Expr]:
@@ -154,11 +198,11 @@ def _remainder(y: Expr, a: Expr, b: Expr) -> tuple[int, Expr]:
 
 
 def _norm(y: Expr, *args: Expr) -> tuple[Expr, ...]:
-    return tuple([where(equal(y, 0), 0.0, x / y) for x in args])
+    return tuple([where(equal(y, 0), 0.0, zeros.over(x, y)) for x in args])
 
 
 def _reciprocal_norm(y: Expr, *args: Expr) -> tuple[Expr, ...]:
-    return tuple([-(x * y) * y * y for x in args])
+    return tuple([-zeros.times(x, y) * y * y for x in args])
 
 
 # The slope along each differentiable operand, given the result and all the operands.
@@ -180,11 +224,11 @@ _SLOPES: dict[str, Callable[..., Any]] = {
     "cosh": lambda y, x: _f("sinh", x),
     "cospi": lambda y, x: -math.pi * _f("sinpi", x),
     "cyl_bessel_i0": lambda y, x: _f("cyl_bessel_i1", x),
-    "cyl_bessel_i1": lambda y, x: where(equal(x, 0), 0.5, _f("cyl_bessel_i0", x) - y / x),
+    "cyl_bessel_i1": _bessel_i1,
     "erf": lambda y, x: 2 / _ROOT_PI * _f("exp", -x * x),
     "erfc": lambda y, x: -2 / _ROOT_PI * _f("exp", -x * x),
     "erfcinv": lambda y, x: -_ROOT_PI / 2 * _f("exp", y * y),
-    "erfcx": lambda y, x: 2 * x * y - 2 / _ROOT_PI,
+    "erfcx": lambda y, x: where(equal(y, 0), 0.0, 2 * x * y - 2 / _ROOT_PI),
     "erfinv": lambda y, x: _ROOT_PI / 2 * _f("exp", y * y),
     "exp": lambda y, x: y,
     "exp10": lambda y, x: y * math.log(10),
@@ -194,10 +238,6 @@ _SLOPES: dict[str, Callable[..., Any]] = {
     "j0": lambda y, x: -_f("j1", x),
     "j1": lambda y, x: where(equal(x, 0), 0.5, _f("j0", x) - y / x),
     "lgamma": lambda y, x: _digamma(x),
-    "log": lambda y, x: 1 / x,
-    "log10": lambda y, x: 1 / math.log(10) / x,
-    "log1p": lambda y, x: 1 / (1 + x),
-    "log2": lambda y, x: 1 / math.log(2) / x,
     "nextafter": lambda y, a, b: 1,
     "normcdf": lambda y, x: 1 / _ROOT_2_PI * _f("exp", -0.5 * x * x),
     "normcdfinv": lambda y, x: _ROOT_2_PI * _f("exp", 0.5 * y * y),
@@ -208,6 +248,7 @@ _SLOPES: dict[str, Callable[..., Any]] = {
     "sinh": lambda y, x: _f("cosh", x),
     "sinpi": lambda y, x: math.pi * _f("cospi", x),
     "sqrt": lambda y, x: 0.5 / y,
+    "strong_mul": lambda y, a, b: (b, a),
     "tan": lambda y, x: 1 + y * y,
     "tanh": lambda y, x: (1 - y) * (1 + y),
     "tgamma": lambda y, x: y * _digamma(x),

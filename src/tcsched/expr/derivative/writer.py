@@ -53,6 +53,7 @@ class Writer:
         self.stages: list[Stage] = []
         self._taken = set(taken)
         self._written: Counter[Buffer] = Counter()
+        self._last: dict[Buffer, Stage] = {}
 
     def buffer(self, name: str, dtype: DType, shape: Sequence[Expr]) -> Buffer:
         name = unused(name, self._taken)
@@ -61,6 +62,14 @@ class Writer:
 
     def has_written(self, buffer: Buffer) -> bool:
         return buffer in self._written
+
+    def formula(self, read: Load) -> Expr | None:
+        """The value of an element, if one assignment gives every element its value."""
+        stage = self._last.get(read.buffer)
+        if stage is None or stage.reducer or not covers(stage):
+            return None
+        pairs = zip(stage.indices, read.indices, strict=True)
+        return substitute(stage.value, {var: index for var, index in pairs if isinstance(var, Var)})
 
     def write(
         self,
@@ -84,6 +93,7 @@ class Writer:
             Stage(name, target, ordered, tuple(indices), value, reducer),
             {var: Var(f"{name}.{label}") for label, var in labels.items()},
         )
+        self._last[target] = stage
         if reducer is not None and count == 1:
             self.stages.append(initializer(stage))
         self.stages.append(stage)

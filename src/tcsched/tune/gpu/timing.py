@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tcsched.codegen.cuda.target import Gpu
 from tcsched.expr.nodes import Binary, Call
+from tcsched.expr.speculation import usual_nodes
 from tcsched.expr.stage import Stage
-from tcsched.expr.traverse import walk
 from tcsched.expr.types import FLOAT64, INDEX
 from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
 from tcsched.tune import band
@@ -93,7 +93,7 @@ def work_of(gpu: Gpu, stage: Stage) -> float:
     """Issue slots for the arithmetic of one point."""
     work, dtype = band.work_of(stage.value, stage.reducer), stage.value.dtype
     work -= 2 * (stage.reducer in ("min", "max"))
-    work -= sum(_SAVED.get(x.name, 0) for x in set(walk(stage.value)) if isinstance(x, Call))
+    work -= sum(_SAVED.get(x.name, 0) for x in set(usual_nodes(stage.value)) if isinstance(x, Call))
     if dtype is FLOAT64:
         work *= 2 if gpu.architecture in (80, 90, 100) else 32
     return max(work, 0.5) * (2 if dtype.is_integer else 1)
@@ -104,7 +104,7 @@ def branches(stage: Stage) -> bool:
     return any(
         (isinstance(x, Call) and x.name not in _STRAIGHT)
         or (isinstance(x, Binary) and x.op in ("/", "%") and x.dtype is not INDEX)
-        for x in walk(stage.value)
+        for x in usual_nodes(stage.value)
     )
 
 

@@ -43,6 +43,10 @@ def _extreme(relation: str, intrinsic: str) -> Emitter:
     return emit
 
 
+def _strong(result: Value, a: Value, b: Value) -> Value:
+    return (result.compare("uno", result) & a.compare("ord", b)).select(0.0, result)
+
+
 _EMITTERS: dict[str, Emitter] = {
     **{
         name: _intrinsic(name)
@@ -55,6 +59,8 @@ _EMITTERS: dict[str, Emitter] = {
     "fmax": _extreme(">", "maximumnum"),
     "fmin": _extreme("<", "minimumnum"),
     "rsqrt": lambda target, x: 1.0 / x.intrinsic("sqrt"),
+    "strong_div": lambda target, a, b: _strong(a / b, a, b),
+    "strong_mul": lambda target, a, b: _strong(a * b, a, b),
     "cosh": exponential.cosh,
     "erf": exponential.erf,
     "exp": exponential.exp,
