@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import struct
 import sys
-from collections.abc import Hashable, Iterator
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,10 +33,22 @@ class Region(NamedTuple):
 
 def regions(start: int, stop: int) -> tuple[Region, ...]:
     """Those that meet the addresses from `start` up to `stop`."""
+    if sys.platform == "darwin":
+        return tuple(_on_darwin(start, stop))
     try:
-        return tuple((_on_darwin if sys.platform == "darwin" else _on_linux)(start, stop))
+        first, current_break = _heap()
+        return () if first <= start and stop <= current_break() else tuple(_on_linux(start, stop))
     except (FileNotFoundError, PermissionError):  # a sandbox with no /proc
         return ()
+
+
+@cache
+def _heap() -> tuple[float, Callable[[], int]]:
+    """Where the heap starts, and a function for where it ends. Most small arrays lie in it."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()  # from the third on
+    sbrk = ctypes.PyDLL(None).sbrk
+    sbrk.restype = ctypes.c_ssize_t
+    return int(fields[47 - 3]) or math.inf, partial(sbrk, ctypes.c_ssize_t(0))
 
 
 def _on_linux(start: int, stop: int) -> Iterator[Region]:

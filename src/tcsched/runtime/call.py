@@ -119,8 +119,10 @@ class Call:
             self.results.warn(outputs_given=True)
         known = self._runs_into.get(key)
         for output in outputs if known else ():
-            if not output.flags.writeable or (
-                output.base is not None and is_mapped_twice(output, inputs + outputs)
+            flags, owner = output.flags, output.base
+            is_ordinary = flags.owndata or (type(owner) is np.ndarray and owner.flags.owndata)
+            if not flags.writeable or (
+                not is_ordinary and is_mapped_twice(output, inputs + outputs)
             ):
                 known = None
         if not (known and known[0](inputs, outputs, known[1])):

@@ -109,16 +109,16 @@ class TensorCall(Converting):
         if self._call.results.unreset:
             self._call.results.warn(outputs_given=True)
         known = self._runs_into.get(key)
-        if not (known and self._repeat(*known, inputs, outputs)):
+        if not (known and self._repeat(known, inputs, outputs)):
             new = self._call.check_and_run(self._arrays(inputs), outputs)
             if new and all(map(_is_plain, outputs)):
                 remember(self._runs_into, key, lambda: new)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _repeat(
-        self, run: Run, spans: bytes, inputs: tuple[Any, ...], outputs: tuple[Any, ...]
+        self, known: tuple[Run, bytes], inputs: tuple[Any, ...], outputs: tuple[Any, ...]
     ) -> bool:
-        """False if the outputs need a closer look. It is `Writing` and `run`, but quicker."""
+        """False if the outputs need a closer look. It tells autograd, as `Writing` would."""
         try:
             for output in outputs:
                 if output.requires_grad and torch.is_grad_enabled():
@@ -130,7 +130,7 @@ class TensorCall(Converting):
         except RuntimeError:
             return False
         try:
-            return run(self._addresses(inputs), addresses, spans)
+            return known[0](self._addresses(inputs), addresses, known[1])
         except REFUSALS:
             outputs = ()
             raise
