@@ -3,6 +3,7 @@
 Run it from the repository's root: python -m benchmarks.fuzz programs --seeds 10000 --workers 2
 
   programs      defs from the grammar, on views, against an interpreter in NumPy
+  large         operators at real sizes, for every named processor, against NumPy
   mutants       damaged sources and stored schedules: each is accepted or raises tc.Error
   steps         random primitives, with the nest checked after each
   points        points of the CPU's schedule space
@@ -33,6 +34,10 @@ def check(options: argparse.Namespace, seed: int, counts: Counter[tuple[str, str
         from tests.fuzz.programs import check_program
 
         check_program(seed, counts, options.gpu, options.gpu_share)
+    elif options.mode == "large":
+        from tests.fuzz.large.runs import check_case
+
+        check_case(seed, counts, options.slow)
     elif options.mode == "mutants":
         from tests.fuzz import mutants
 
@@ -87,6 +92,7 @@ def main() -> int:
     add("--workers", type=int, default=1, help="processes")
     add("--threads", type=int, default=3, help="threads of a kernel, in each process")
     add("--patience", type=float, default=120, help="seconds after which a seed is a hang")
+    add("--slow", type=float, default=2, help="seconds to compile a statement of a large case")
     add("--gpu", default="cuda-sim", help="the GPU target: cuda-sim, or cuda for a real one")
     add("--gpu-share", type=float, help="of programs; 0.15 on the simulator and 1 on a GPU")
     options = parser.parse_args()

@@ -103,6 +103,17 @@ class TileCosts:
         accumulators = math.prod(sizes) if self.band.reducing else 0
         return accumulators + max(live + self.band.temporaries, 1)
 
+    def instructions(self, tiling: Tiling) -> float:
+        """The arithmetic that is written out for the tile, and for its ragged versions."""
+        band, sizes = self.band, self._vectors(tiling, tiling.tile)
+        tiled = [
+            (axis, size) for axis, size in zip(band.axes, tiling.tile, strict=True) if size > 1
+        ]
+        versions = 2 ** sum(not axis.exact or axis.extent % size > 0 for axis, size in tiled)
+        if not all(axis.exact for axis, _ in tiled):  # rows that each have a guard share nothing
+            return versions * math.prod(sizes) * band.work
+        return versions * sum(n * math.prod(sizes[a] for a in along) for n, along in band.efforts)
+
     def _access(self, operand: Operand, tiling: Tiling, packed: bool) -> tuple[float, float]:
         """Loads and other instructions to fetch (or store) one vector."""
         if tiling.vector not in operand.strides:

@@ -24,12 +24,14 @@ from tcsched.tune.scatters import share_scatters
 from tcsched.tune.statements import schedule_statement
 from tcsched.tune.tiled import Setting
 from tcsched.tune.traffic import Traffic, traffic_of
+from tcsched.tune.unrolling import limit_unrolling
 
 _INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake
 
 
 def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
     """Consumers are scheduled before their producers, whose regions then follow from them."""
+    start = draft.tree
     inline(draft)
     shared = share_scatters(draft)
     for group, members in fusion.groups(draft, fuse=fuse):
@@ -62,6 +64,7 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
             prefetch_tiles(draft, root.stage.name, setting.around[-1], traffic)
         else:
             prefetch_operands(draft, root.stage.name, traffic)
+    limit_unrolling(draft, start)
 
 
 def _schedule(draft: Draft, phase: Phase, setting: Setting) -> None:

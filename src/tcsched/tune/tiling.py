@@ -15,6 +15,7 @@ from tcsched.tune.register_tile import Tiling
 _SEEDS = 3  # register tiles, for each vector axis, whose blocks are worked out
 _OFFERED = 24  # and those that a search is offered
 _SHARED_WORK = 7  # instructions, as in one division
+_MAX_CODE = 2000  # instructions in a tile, which then compiles in about a second
 _SHORT_PASS = 256
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 4096)
 _CUTS = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
@@ -132,8 +133,10 @@ def _register_tiles(model: Model, vector: int | None) -> Iterator[Tiling]:
                 break
             sized = shape | {vector: min(count * lanes, extents[vector])}
             tiling = _seed(model, vector, tuple([sized.get(n, 1) for n in range(len(extents))]))
+            fits = model.tiles.registers(tiling) <= registers
+            fits = fits and model.tiles.instructions(tiling) <= _MAX_CODE
             # The least tile is offered even if it spills, so that there always is one.
-            if model.tiles.registers(tiling) <= registers or (count == counts[0] and not shape):
+            if fits or (count == counts[0] and not shape):
                 yield tiling
 
 
