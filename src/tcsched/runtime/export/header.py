@@ -18,7 +18,7 @@ _MEANINGS = {
     Status.BAD_SIZE: "the sizes break a rule; nothing ran",
     Status.BAD_POINTER: "an array is null, misaligned or overlaps an output; nothing ran",
     Status.BAD_SUBSCRIPT: "a subscript was out of range; the outputs are undefined",
-    Status.NO_MEMORY: "a temporary could not be allocated; the outputs are undefined",
+    Status.NO_MEMORY: "memory ran out; on the CPU, nothing was written",
     Status.WRONG_PROCESSOR: "this processor lacks an instruction; nothing ran",
     Status.CUDA_ERROR: "a CUDA call failed, and cudaGetLastError() says why",
     Status.OVERFLOW: "a result does not fit in its type; the outputs are undefined",
