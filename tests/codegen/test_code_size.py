@@ -33,11 +33,8 @@ def check(op, inputs, processor, expected):
     ],
 )
 def test_hazard_41_pooling_of_bytes_with_dynamic_sizes(processor, size, stride, order):
-    op = tc.define(
-        f"""def f(uint8(H,W) X) -> (Y) {{
-            Y(y,x) max=! X({stride} * y + r, {stride} * x + s) where r in 0:{size}, s in 0:{size} }}""",
-        dynamic=("H", "W"),
-    )
+    term = f"X({stride} * y + r, {stride} * x + s) where r in 0:{size}, s in 0:{size}"
+    op = tc.define(f"def f(uint8(H,W) X) -> (Y) {{ Y(y,x) max=! {term} }}", dynamic=("H", "W"))
     image = np.random.default_rng(0).integers(0, 256, (480, 650)).astype("uint8", order)
     windows = np.lib.stride_tricks.sliding_window_view(image, (size, size))
     check(op, [image], processor, windows[::stride, ::stride].max((2, 3)))

@@ -40,6 +40,6 @@ def test_hazard_28_llvm_adds_no_dot_instruction_of_its_own(term, processor):
         nest = op.loop_nest(a, x).split("y.m", 24).split("y.k", lanes)
         nest.reorder("y.m_outer", "y.k_outer", "y.m_inner", "y.k_inner")
         kernel = tc.build(nest.unroll("y.m_inner").vectorize("y.k_inner"), f"cpu:{processor}")
-        assert not unasked(kernel)
+        assert not unasked(kernel.assembly, kernel.source)
         if way_to_run(f"cpu:{processor}") == "natively":
             np.testing.assert_array_equal(kernel(a, x), expected)

@@ -31,14 +31,14 @@ ACROSS_LANES = {
 }
 
 
-def unasked(kernel):
+def unasked(assembly, source):
     """The dot and absolute-difference instructions in a kernel's assembly, but not its source."""
-    used = set(re.findall(r"^\s+(?:\{vex\}\s+)?(\w+)", kernel.assembly, re.M))
+    used = set(re.findall(r"^\s+(?:\{vex\}\s+)?(\w+)", assembly, re.M))
     return {
         name
         for pattern, intrinsic in ACROSS_LANES.items()
         for name in used
-        if re.fullmatch(pattern, name) and not (intrinsic and intrinsic in kernel.source)
+        if re.fullmatch(pattern, name) and not (intrinsic and intrinsic in source)
     }
 
 
@@ -67,11 +67,11 @@ def check_case(seed, counts, slow=math.inf, target=None):
         ("sampled", RandomDecisions(seed), SAMPLED),
     ):
         try:
-            kernel, program, seconds = _compiled(case, inputs, target, decisions)
+            kernel, assembly, program, seconds = _compiled(case, inputs, target, decisions)
             counts.update((f"{kind} schedules with", x) for x in {y.name for y in kernel.schedule})
             counts[f"{kind} schedules, by whole seconds to compile", f"{int(seconds):2}"] += 1
             assert seconds <= slow * factor * case.statements, f"it compiled in {seconds:.1f} s"
-            assert not (found := unasked(kernel)), f"LLVM chose {found}"
+            assert not (found := unasked(assembly, kernel.source)), f"LLVM chose {found}"
             if way == "natively":
                 _compare(kernel(*inputs), case.expected)
             elif way:
@@ -85,7 +85,7 @@ def check_case(seed, counts, slow=math.inf, target=None):
 
 
 def _compiled(case, inputs, target, decisions):
-    """The kernel, its program, and the seconds from the text to machine code."""
+    """The kernel, its assembly, its program, and the seconds from the text to machine code."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # as when a default schedule is refused
         start = time.thread_time()
@@ -93,9 +93,10 @@ def _compiled(case, inputs, target, decisions):
         if decisions is not None:
             nest = nest_for(nest, machine_for(target), decisions)
         kernel = tc.build(nest, target, cache=False)
-        if target != "cpu":  # whose code is made only when it is needed
-            assert kernel.assembly
-        return kernel, nest._program, time.thread_time() - start
+        built, assembly = time.thread_time(), kernel.assembly
+        # `build` makes machine code for this computer, but only LLVM IR for a named processor.
+        end = built if target == "cpu" else time.thread_time()
+        return kernel, assembly, nest._program, end - start
 
 
 def _placed(rng, array, oddness, *, aligned):

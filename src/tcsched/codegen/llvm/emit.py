@@ -181,7 +181,8 @@ class _Function:
                 near = values.neighbours or _neighbours([stmt])
                 facts = values.facts.within(LANE, 0, count)
                 with values.state(lanes=stmt, facts=facts, neighbours=near):
-                    self.statement(body)
+                    if not self.stores.interleave(body):
+                        self.statement(body)
             case Together(body):
                 with self.stores.held(analysis.uses(body, None)):
                     self.statement(body)
