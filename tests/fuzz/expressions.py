@@ -175,7 +175,7 @@ class Scope:
         found = self._operated(node, "int64", active)
         is_exact = self.wide or marks == {widths.SUM}
         if not is_exact or not (reads_a_tensor(node) or any(x[0] in "ik" for x in names(node))):
-            operands = [self.value(arg, active) for arg in args[op == "?:" :]]
+            operands = [] if op == "?:" else [self.value(arg, active) for arg in args]
             for value in (found, *operands):
                 widths.require_fit(value.data, dtype)
         if op in COMPARISONS:
