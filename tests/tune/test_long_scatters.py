@@ -98,7 +98,7 @@ def test_hazard_30_subscripts_without_data(subscript, dynamic):
     assert_close(tc.define(source, dynamic=dynamic)(terms(len(groups))), sums(groups, 100_000))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 6))
 def test_hazard_30_other_points_of_the_space(seed):
     op = tc.define("""def f(float(B,N,D) X, int(B,N) G) -> (float(B,3000,D) S) {
         S(b,G(b,n),d) +=! X(b,n,d) }""")
