@@ -99,6 +99,13 @@ def test_hazard_32_a_result_that_is_too_small_names_the_declaration(
     assert tc.define(source.format(declaration, body))(LOUD, target=target).tolist() == expected
 
 
+def test_hazard_32_an_extreme_of_no_sums_is_the_limit_of_its_own_type():
+    source = """def f(uint16(N) X) -> (Y) {
+        S(g) +=! X(i) * X(i) where g in 0:2  M(j) min=! S(g) where j in 1:2  Y(j) = M(j) / 100
+    }"""
+    assert_same(run(source, LOUD), [(2**31 - 1) // 100, ENERGY // 100], "i4")
+
+
 def test_hazard_32_only_the_final_value_must_fit():
     source = "def f(uint16(N) X) -> (s) { s +=! X(i) * X(i)  s = s / 100 }"
     assert_same(run(source, LOUD), ENERGY // 100, "i4")

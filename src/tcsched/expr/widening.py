@@ -221,22 +221,25 @@ class _Pass:
                 self.overflowing.add(target)
         storage = self._storage.get(target, target)
         stored = arith.cast(storage.dtype, stored)
-        self.stages.append(replace(stage, target=storage, indices=indices, value=stored))
+        made = replace(stage, target=storage, indices=indices, value=stored)
+        if is_narrow(dtype) and self._passes_start(stage, value.span):
+            self._add_extreme(made)
+        else:
+            self.stages.append(made)
 
     def _after(self, stage: Stage, value: Value, is_small_sum: bool, is_first: bool) -> _Held:
         """What the target may hold once the stage has run."""
         before, dtype = self._held[stage.target], stage.target.dtype
-        is_whole = stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
+        is_whole = self._is_filled(stage)
         if stage.reducer is None and (is_whole or is_first):
             return _Held(value.span, value.origin)
         origin = max(before.origin, value.origin)
         if stage.reducer is None:
             return _Held(hull(before.span, value.span), origin)
         if stage.reducer in ("min", "max"):
-            before = before._replace(span=self._start_of_extreme(stage, before.span, value.span))
             span = enclose_binary(stage.reducer, before.span, value.span)
-            has_terms = all(self._sizes.lower(axis.extent) > 0 for axis in stage.axes)
-            return _Held(span if is_whole and has_terms else hull(span, before.span), origin)
+            span = value.span if self._passes_start(stage, value.span) else span
+            return _Held(span if is_whole else hull(span, before.span), origin)
         is_wide = not fits(hull(before.span, value.span), dtype)
         span = limits_of(INT64)
         if stage.reducer == "+":
@@ -248,17 +251,26 @@ class _Pass:
             is_wide |= is_small_sum and not fits(added, dtype)
         return _Held(span if is_wide else within(span, dtype), Origin.FULL)
 
-    def _start_of_extreme(self, stage: Stage, start: Interval, terms: Interval) -> Interval:
-        """Makes the starting value that of int64, if terms can lie beyond the target's own."""
-        assert stage.reducer is not None
-        beyond = terms[stage.reducer == "min"]
+    def _is_filled(self, stage: Stage) -> bool:
+        """Whether every element of the target gets a value or a term, at all sizes."""
+        has_terms = all(self._sizes.lower(axis.extent) > 0 for axis in stage.reduction_axes)
+        return has_terms and stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
+
+    def _passes_start(self, stage: Stage, terms: Interval) -> bool:
+        """Whether a minimum or a maximum starts from a value that its terms can lie beyond."""
         is_reset = bool(self.stages) and self.stages[-1].name == f"{stage.name}#init"
-        if not is_reset or stage.target.dtype.holds(beyond):
-            return start
-        neutral = arith.neutral(stage.reducer, INT64)
-        if stage.target in self._storage:
-            self.stages[-1] = replace(self.stages[-1], value=neutral)
-        return neutral.value, neutral.value
+        is_extreme = is_reset and stage.reducer in ("min", "max")
+        return is_extreme and not stage.target.dtype.holds(terms[stage.reducer == "min"])
+
+    def _add_extreme(self, stage: Stage) -> None:
+        """Starts from int64's limit. An element with no terms then gets that of its own type."""
+        assert stage.reducer is not None
+        init, start = self.stages.pop(), arith.neutral(stage.reducer, stage.target.dtype)
+        self.stages += [replace(init, value=start), stage]
+        if not self._is_filled(stage):
+            mend = conversion(f"{stage.name}#empty", stage.target, stage.target, stage)
+            value = arith.select(arith.compare("==", mend.value, start), init.value, mend.value)
+            self.stages.append(replace(mend, value=value))
 
     def _count(self, stage: Stage, term: Interval | None) -> int:
         """The most terms that one element gets.
