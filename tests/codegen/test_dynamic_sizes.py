@@ -1,5 +1,7 @@
 """Code for dynamic sizes stays short, and is right at every remainder."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -31,14 +33,16 @@ def test_a_ragged_strided_read_stops_at_the_last_element(dtype, stride):
 
 
 @pytest.mark.usefixtures("width")
-def test_a_ragged_tile_that_holds_nothing_in_registers_is_a_loop():
-    op = tc.define("def f(float(M,N) X) -> Y { Y(n,m) = X(m,n) }", dynamic=("M", "N"))
+@pytest.mark.parametrize(("read", "copies"), [("n,m", 16), ("m,n", 1)])
+def test_a_ragged_tile_that_holds_nothing_in_registers_is_a_loop(read, copies):
+    """So is one with all its rows, if each is a gather."""
+    op = tc.define(f"def f(float(M,N) X) -> Y {{ Y(n,m) = X({read}) }}", dynamic=("M", "N"))
     nest = op.loop_nest((50, 50)).tile("Y.n", "Y.m", 16, 4)
     kernel = tc.build(nest.unroll("Y.n_inner").vectorize("Y.m_inner"))
-    assert kernel.source.count("call void @llvm.masked.store") == 16 + 1
+    assert kernel.source.count("call void @llvm.masked.store") == copies + 1
     for shape in (1, 1), (3, 15), (4, 16), (7, 35):
         x = at_a_fence(numbers(*shape))
-        np.testing.assert_array_equal(kernel(x), x.T)
+        np.testing.assert_array_equal(kernel(x), x.T if read == "m,n" else x)
 
 
 def shrinking():
@@ -67,5 +71,5 @@ def test_a_fused_loop_over_polynomial_strides_needs_no_division():
     nest = tc.define(source, dynamic=("B", "C", "D")).loop_nest((5, 6, 7))
     nest.fuse("Z.b", "Z.c", "Z.d")
     kernel, x = tc.build(nest), numbers(3, 4, 6)
-    assert "div " not in kernel.source
+    assert not re.search(r"\b[su](div|rem) ", kernel.source)
     np.testing.assert_array_equal(kernel(x)[1], x[:, 1:, 1:] * 2)

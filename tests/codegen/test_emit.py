@@ -130,16 +130,16 @@ def test_operators_at_other_vector_widths(number, monkeypatch):
 
 @pytest.mark.parametrize("types", [("int8", "int8"), ("uint8", "int8"), ("int16", "int16")])
 def test_sums_of_small_products_wrap_like_int32(types):
-    op = tc.define(
-        "def f({}(M,K) A, {}(N,K) B) -> C".format(*types) + "{ C(m,n) +=! A(m,k) * B(n,k) }"
-    )
+    head = "def f({}(M,K) A, {}(N,K) B) -> C".format(*types)
+    op = tc.define(head + "{ C(m,n) +=! int32(A(m,k) * B(n,k)) }")
     rng = np.random.default_rng(0)
     a, b = (
         rng.choice(edge_values(t), (rows, 131)) for t, rows in zip(types, (50, 77), strict=True)
     )
     np.testing.assert_array_equal(op(a, b), a.astype("i4") @ b.astype("i4").T)
-    if host().target.has_pair_sums:
-        assert "pmadd" in op.compile(a, b).source
+    assert "pmadd" in op.compile(a, b, target="cpu:haswell").source
+    with_vnni = "vpdpbusd" if types[0] == "uint8" else "pmadd"
+    assert with_vnni in op.compile(a, b, target="cpu:cascadelake").source
 
 
 def test_a_temporary_too_large_for_memory_is_a_memory_error():

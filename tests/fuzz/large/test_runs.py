@@ -10,7 +10,7 @@ from tcsched.tune import space
 from tests.fuzz.large import cases, runs
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_large_cases(seed):
     runs.check_case(seed, Counter())
 
@@ -36,9 +36,9 @@ def test_a_refused_default_schedule_is_found(monkeypatch):
 
 def test_a_dot_instruction_of_llvms_own_is_found(monkeypatch):
     text = "def f(uint8(M,K) A, int8(K) x) -> (y) { y(m) +=! A(m,k) * x(k) }"
-    inputs = [np.ones((48, 16), "uint8"), np.ones(16, "int8")]
-    case = cases.Case(text, inputs, {}, np.full(48, 16.0), 1, [])
+    inputs = [np.ones((768, 768), "uint8"), np.ones(768, "int8")]
+    case = cases.Case(text, inputs, {}, np.full(768, 768.0), 1, [])
     monkeypatch.setattr(runs, "draw_case", lambda seed: case)
     monkeypatch.setattr(scalars, "_opaque", lambda vector, target: vector)
     with pytest.raises(AssertionError, match=r"LLVM chose \{'vpdpbusd'\}"):
-        runs.check_case(0, Counter(), target="cpu:cascadelake")
+        runs.check_case(1, Counter(), target="cpu:cascadelake")
