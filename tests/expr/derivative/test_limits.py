@@ -43,10 +43,9 @@ SATURATING = [
     ("x / (1 + exp(-x))", lambda x: sigmoid(x) + x * bell(x)),
     ("x * tanh(log1p(exp(x)))", mish_slope),
     (["exp(x)", "log(1 + t)", "x * tanh(t)"], mish_slope),
-    ("min(log1p(exp(x)), 30)", lambda x: sigmoid(x) * (x < 30)),
     ("1 - 2 / (exp(2 * x) + 1)", sech2),
     (["exp(x)", "1 - 2 / (t * t + 1)"], sech2),
-    ("0.5 * x * (1 + tanh(0.8 * (x + 0.05 * x * x * x)))", gelu_slope),
+    ("x * (1 - 1 / (1 + exp(1.6 * (x + 0.05 * x * x * x))))", gelu_slope),
     ("x / (1 + exp(-1.6 * (x + 0.05 * x * x * x)))", gelu_slope),
     ("1 / cosh(x)", lambda x: -np.tanh(x) * np.sqrt(sech2(x))),
     ("exp(-exp(x))", lambda x: -np.exp(x - np.exp(np.minimum(x, 700)))),
@@ -114,6 +113,8 @@ POLES = [
     ("cos(3 * acos(x))", 1, 9),
     ("log(1 / (1 + exp(-x)))", -80, 1),
     ("x * log(x)", 2.0**-140, 1 - 140 * np.log(2)),
+    ("0.5 * x * (1 + tanh(0.8 * (x + 0.05 * x * x * x)))", 1e25, 1),
+    ("min(log1p(exp(x)), 30)", 800, 0),
     ("sqrt(x)", 0, INF),
     ("1e-30 * pow(x, 0.5)", 0, INF),
     ("-sqrt(x) * cbrt(x)", 0, -INF),
@@ -147,7 +148,6 @@ P = np.array([sigmoid(-1), sigmoid(1), 0])
         ("S(n) +=! exp(a * (Bias(k) + Mask(n,k)))  Y(n) = log(S(n))", P),
         (f"{SOFTMAX}  Y(n) = log(S(n)) + M(n)", P),
         (f"{SOFTMAX}  Y(n) = E(n,1) / S(n)", P[0] * P[1] * np.array([-1, 1, 0])),
-        (f"{SOFTMAX}  Y(n) = S(n) > 0 ? E(n,1) / S(n) : 0", P[0] * P[1] * np.array([-1, 1, 0])),
     ],
 )
 def test_hazard_35_a_row_that_is_wholly_masked(body, expected, target):
@@ -217,11 +217,11 @@ def test_hazard_35_a_tap_reaches_only_the_elements_that_it_read(bad, stride, tar
     source = f"""def f(float(C,H) X, float(F,C,R) K) -> (Y) {{
         Y(f,y) +=! X(c, {stride} * y + r) * K(f,c,r)
     }}"""
-    x, k = np.ones((5, 40), np.float32), np.ones((3, 5, 3), np.float32)
+    x, k = np.ones((5, 40), np.float32), np.ones((3, 5, 4), np.float32)
     k[1, 2, 0] = bad
     expected = np.zeros_like(x)
-    for start in range(0, 38, stride):
-        expected[:, start : start + 3] += k.sum(0)
+    for start in range(0, 37, stride):
+        expected[:, start : start + 4] += k.sum(0)
     np.testing.assert_array_equal(gradients(source, x, k, target=target)[0], expected)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, dots, pipes, scalars, short_floats
@@ -185,7 +186,8 @@ class Values:
                 if (guarded := self._guarded(expr)) is not None:
                     return guarded
                 if has_rare_arm(expr):
-                    return self._kept(expr, self._unless_nan(then, otherwise))
+                    careful = partial(self.value, otherwise)
+                    return self._kept(expr, self._unless_nan(expr, self.value(then), careful))
                 for part in shared_parts(expr):  # or each arm would compute it under its own mask
                     self.value(part)
                 chosen = self.value(condition)
@@ -215,17 +217,16 @@ class Values:
         with self.state(mask=self.narrowed(condition), maybe_none=True, _enclosing=enclosing):
             return self.value(expr)
 
-    def _unless_nan(self, term: Expr, careful: Expr) -> Value:
-        """Branches around `careful` unless a lane needs it."""
-        plain = self.value(term)
-        if LANE in careful.variables or (self.mask and self.mask.type.lanes):
+    def _unless_nan(self, expr: Select, plain: Value, careful: Callable[[], Value]) -> Value:
+        """Branches around `careful`, a value for all lanes, unless a lane of `plain` is NaN."""
+        if LANE in expr.variables or (self.mask and self.mask.type.lanes):
             plain = self.writer.splat(plain, self.width)
-        failed, slot = plain.compare("uno", plain), self.writer.slot(plain.type)
+        failed, slot = self.narrowed(plain.compare("uno", plain)), self.writer.slot(plain.type)
         self.writer.line(f"store {plain}, {slot}")
         known = self.state(_reads=dict(self._reads), _results=dict(self._results))
-        with self.writer.when(self.any(self.narrowed(failed))), known:
-            better = self.writer.splat(self._where(failed, careful), plain.type.lanes)
-            self.writer.line(f"store {failed.select(better, plain)}, {slot}")
+        with self.writer.when(self.any(failed)), known:
+            chosen, a, b = self._alike(self.value(expr.condition), plain, careful())
+            self.writer.line(f"store {chosen.select(a, b)}, {slot}")
         return self.writer.effect(plain.type, f"load {plain.type}, {slot}")
 
     def _iota(self, scalar: str, step: int = 1) -> Value:
@@ -315,8 +316,10 @@ class Values:
         """`old op term`, as one multiply-add if it can be."""
         if isinstance(term, Select) and (plain := hoped_for(term)) is not term:
             # It rounds as the plain term does, so the result is the same whichever loop gave it.
-            hoped, careful = self.fold(op, old, plain), self.fold(op, old, term.otherwise)
-            chosen, hoped, careful = self._alike(self.value(term.condition), hoped, careful)
+            hoped, later = self.fold(op, old, plain), partial(self.fold, op, old, term.otherwise)
+            if has_rare_arm(term):
+                return self._unless_nan(term, hoped, later)
+            chosen, hoped, careful = self._alike(self.value(term.condition), hoped, later())
             return chosen.select(hoped, careful)
         if op in ("+", "-") and term.dtype.is_float and isinstance(term, Binary) and term.op == "*":
             a, b, c = self._alike(*self.operands(term.left, term.right), old)
