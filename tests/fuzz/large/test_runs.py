@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-import numpy as np
 import pytest
 
+import tcsched as tc
 from tcsched.codegen.llvm import scalars
 from tcsched.tune import space
 from tests.fuzz.large import cases, runs
@@ -35,10 +35,7 @@ def test_a_refused_default_schedule_is_found(monkeypatch):
 
 
 def test_a_dot_instruction_of_llvms_own_is_found(monkeypatch):
-    text = "def f(uint8(M,K) A, int8(K) x) -> (y) { y(m) +=! A(m,k) * x(k) }"
-    inputs = [np.ones((768, 768), "uint8"), np.ones(768, "int8")]
-    case = cases.Case(text, inputs, {}, np.full(768, 768.0), 1, [])
-    monkeypatch.setattr(runs, "draw_case", lambda seed: case)
     monkeypatch.setattr(scalars, "_opaque", lambda vector, target: vector)
-    with pytest.raises(AssertionError, match=r"LLVM chose \{'vpdpbusd'\}"):
-        runs.check_case(1, Counter(), target="cpu:cascadelake")
+    op = tc.define("def f(uint8(M,K) A, int8(K) x) -> (y) { y(m) +=! A(m,k) * x(k) }")
+    kernel = op.compile((768, 768), (768,), target="cpu:cascadelake")
+    assert runs.unasked(kernel.assembly, kernel.source) == {"vpdpbusd"}
