@@ -118,7 +118,9 @@ class Run:
                 results = self._call()
             except ERRORS[self.case.error]:
                 self.counts["predicted errors", self.case.error] += 1
-                self._fetch()
+                for view in self.inputs + (self.outputs or []):
+                    if type(view) is Placed:
+                        view.fetch(is_written=False)
                 return
         assert not self.case.error, f"no error, though the documents demand {self.case.error!r}"
         self._check_warnings([str(x.message) for x in caught])

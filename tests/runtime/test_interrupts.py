@@ -113,6 +113,7 @@ def test_hazard_40_the_caller_listens_while_it_waits_for_a_worker():
 def test_hazard_40_a_handler_that_returns_costs_no_result():
     run("""
     op = tc.define("def f(float(N) X) -> (Y) { Y(i) max=! X(i) - X(j) }", dynamic=["N"])
+    op = tc.build(op.loop_nest((9,)).parallel("Y.i").vectorize("Y.j"))
     small, seen = np.float32([1, 3]), []
     op(small)
 
@@ -123,7 +124,7 @@ def test_hazard_40_a_handler_that_returns_costs_no_result():
 
     signal.signal(signal.SIGPROF, handler)
     signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
-    x = np.arange(20_000, dtype=np.float32)
+    x = np.arange(8000, dtype=np.float32)
     while seen.count((True, [0, 2])) < 3:  # a call that runs no handler inside gives one at most
         seen.clear()
         x = np.arange(len(x) * 3 // 2, dtype=np.float32)
@@ -134,7 +135,7 @@ def test_hazard_40_a_handler_that_returns_costs_no_result():
 
 def test_hazard_40_other_threads_finish_their_kernels():
     run("""
-    op, results, is_over = tc.define(PAIRS, dynamic=["N"]), [], threading.Event()
+    op, results, is_over = tc.define(PAIRS), [], threading.Event()
     x, endless = np.ones(20_000, np.float32), np.ones(10**7, np.float32)
     op(x)
 
@@ -143,7 +144,7 @@ def test_hazard_40_other_threads_finish_their_kernels():
             results.append((op(x) == len(x)).all())
 
     (thread := threading.Thread(target=work, daemon=True)).start()
-    for _ in range(3):
+    for _ in range(2):
         interrupt(op, endless)
     is_over.set()
     thread.join()

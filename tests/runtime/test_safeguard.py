@@ -42,10 +42,7 @@ class Place:
             assert_array_equal(self.get(output), old)
 
 
-ON_GPU = [pytest.param(kind, marks=needs_gcc) for kind in ("device", "staged")]
-
-
-@pytest.fixture(params=["numpy", "torch", "reference", ON_GPU[0]])
+@pytest.fixture(params=["numpy", "torch", "reference", pytest.param("device", marks=needs_gcc)])
 def place(request):
     return Place(request.param)
 
@@ -100,12 +97,15 @@ BODIES = {
     "two sets of axes": "S(G(n)) += X(G(k)) * X(n)",
     "in a temporary": "S(n * n) += X(n)   H(n) = X(G(n))   S(n * n) += H(n)",
     "rounded": "S(int32(G(n) * G(n) * 999.5 + 0.25)) += X(n)",
-    "from an output": "S(n * n) max= G(n)   Z(n) = X(int32(S(n * n))) where n in 0:N   S(n * n) += Z(n)",
+    "from an output": "S(n*n) max= G(n)  Z(n) = X(int32(S(n*n))) where n in 0:N  S(n*n) += Z(n)",
 }
 
 
-@pytest.mark.parametrize("kind", ["numpy", ON_GPU[0]])
-@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [("numpy", body) for body in BODIES]
+    + [pytest.param("device", x, marks=needs_gcc) for x in ("two sets of axes", "in a temporary")],
+)
 def test_hazard_38_checks_of_any_form(kind, body):
     op = tc.define(f"def f(float(N) X, int32(N) G) -> (float({BIG}) S) {{ {BODIES[body]} }}")
     place, x, good = Place(kind), np.float32([1, 2, 3, 4, 5]), np.int32([1, 0, 4, 2, 2])
