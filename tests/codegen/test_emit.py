@@ -131,7 +131,7 @@ def test_operators_at_other_vector_widths(number, monkeypatch):
 @pytest.mark.parametrize("types", [("int8", "int8"), ("uint8", "int8"), ("int16", "int16")])
 def test_sums_of_small_products_wrap_like_int32(types):
     head = "def f({}(M,K) A, {}(N,K) B) -> C".format(*types)
-    op = tc.define(head + "{ C(m,n) +=! int32(A(m,k) * B(n,k)) }")
+    op = tc.define(head + "{ C(m,n) +=! A(m,k) * B(n,k) }")
     rng = np.random.default_rng(0)
     a, b = (
         rng.choice(edge_values(t), (rows, 131)) for t, rows in zip(types, (50, 77), strict=True)
