@@ -109,7 +109,7 @@ class TileCosts:
         tiled = [
             (axis, size) for axis, size in zip(band.axes, tiling.tile, strict=True) if size > 1
         ]
-        versions = 2 ** sum(not axis.exact or axis.extent % size > 0 for axis, size in tiled)
+        versions = 1 << sum(not axis.exact or axis.extent % size > 0 for axis, size in tiled)
         if not all(axis.exact for axis, _ in tiled):  # rows that each have a guard share nothing
             return versions * math.prod(sizes) * band.work
         return versions * sum(n * math.prod(sizes[a] for a in along) for n, along in band.efforts)

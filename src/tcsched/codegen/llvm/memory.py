@@ -49,7 +49,7 @@ class Memory:
     def _displaced(self, base: Value, distance: int) -> Value:
         """Constant offsets are added up, so that two ways to one address share their loads."""
         if isinstance(base, _Displaced):
-            base, distance = base.base, base.bytes + distance
+            distance, base = base.bytes + distance, base.base
         if distance == 0:
             return base
         made = self.writer.pure(PTR, f"getelementptr i8, {base}, i64 {distance}", base)
