@@ -45,7 +45,7 @@ def _bucket_size(keys, terms):
 def low_limits():
     lower.cache_clear()
     with (
-        mock.patch.multiple(busy, FEW=2, BUSY=4, SAMPLE=2, bucket_size=_bucket_size),
+        mock.patch.multiple(busy, FEW=2, FEW_SUMS=2, BUSY=4, SAMPLE=2, bucket_size=_bucket_size),
         mock.patch.multiple(wide, _STRIP=4, _DENSE=3),
     ):
         try:

@@ -55,8 +55,8 @@ def test_hazard_30_most_terms_fall_on_one_group(count, size):
 def test_hazard_30_any_pattern_of_subscripts():
     n, size = np.arange(2**20, dtype=np.int32), 2**20
     random = np.random.default_rng(0).random(len(n))
-    patterns = [n % period * 1001 for period in (1, 2, 3, 16, 63, 64, 65)]
-    patterns += [np.where(n % 64 == phase, 5, n) for phase in (0, 1, 31, 63)]
+    patterns = [n % period * 1001 for period in (1, 2, 3, 16, 127, 128, 129)]
+    patterns += [np.where(n % 128 == phase, 5, n) for phase in (0, 1, 63, 127)]
     patterns += [n // 50_000, size - 1 - n % 2, (size**random - 1).astype(np.int32)]
     op = tc.define(SUM.format(size=size, add="+=!"))
     for groups in patterns:

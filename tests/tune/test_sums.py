@@ -95,7 +95,7 @@ def test_hazard_30_a_gpu_product_of_dynamic_depth(gpu_target, monkeypatch):
     )
     nest = nest_for(op.loop_nest((9, 9), (9, 9)), named_gpu("sm_90"), Decisions())
     assert longest_chain(nest._tree, dict.fromkeys(nest._tree.sizes, 10**9)) <= MAX_ROW
-    monkeypatch.setattr(busy, "BUSY", 1)  # a sum that is really long would take minutes
+    monkeypatch.setattr(busy, "FEW_SUMS", 1)  # a sum that is really long would take minutes
     a, b = numbers(3, 4100), numbers(4100, 5)
     nest = nest_for(op.loop_nest(a, b), gpu_for(gpu_target), Decisions())
     assert np.array_equal(tc.build(nest, gpu_target)(a, b), a @ b)

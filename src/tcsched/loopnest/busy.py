@@ -17,11 +17,12 @@ from tcsched.expr.types import FLOAT32, INT64
 from tcsched.loopnest.edit import stages_of
 from tcsched.loopnest.region import coefficient
 
-FEW = 2048  # terms of one element, which may be added in a row
-BUSY = 512  # counted terms of a bucket, after which it needs doubles
+FEW = 2048  # terms of one element of a scatter, which may be added in a row
+FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy
+BUSY = 768  # counted terms of a bucket, after which it needs doubles
 # A count of every term would slow a scatter of single elements by half. One term is picked at
-# random from each run of this many. FEW terms are then missed once in 10^7, twice as many in 10^18.
-SAMPLE = 64
+# random from each run of this many, so that 4,096 terms go unnoticed about once in 10^8.
+SAMPLE = 128
 _BUCKETS = (4, 16, 64, 256, 1024, 4096)  # elements, or rows of them
 
 
@@ -55,8 +56,7 @@ def plain_dimensions(stage: Stage) -> dict[int, Axis]:
 
 def is_long(stage: Stage) -> Expr:
     """The condition on the sizes under which one element may get more than a few terms."""
-    # The terms of any other sum may be partial sums, which have lost some accuracy already.
-    return arith.less(FEW if stage.is_scatter else BUSY, most_terms(stage))
+    return arith.less(FEW if stage.is_scatter else FEW_SUMS, most_terms(stage))
 
 
 def most_terms(stage: Stage) -> Expr:

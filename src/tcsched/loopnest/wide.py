@@ -22,8 +22,8 @@ from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
 from tcsched.loopnest import busy, edit, region
 from tcsched.loopnest.partition import clip
 
-_STRIP = 512  # iterations, whose terms are added before any of them is counted
-_DENSE = busy.BUSY // 2  # terms for each element, from which most buckets would be busy
+_STRIP = 1024  # iterations, whose terms are added before any of them is counted
+_DENSE = 256  # terms for each element, from which a whole copy costs next to nothing
 
 Localize = Callable[[Expr], Expr]  # gives an access in the storage around the sum
 

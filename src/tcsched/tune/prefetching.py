@@ -38,7 +38,9 @@ def prefetch(draft: Draft, stage: str, tiling: Tiling, loops: Sequence[str]) -> 
         moving = [name for name in loops if name in used]
         if moving and not lanes & used and can_prefetch(draft.tree, access):
             row = max(math.prod(tiling.tile) * buffer.dtype.size, draft.machine.line)
-            ahead = min(ceil_div(_IN_FLIGHT, row), 64 if access is leaf.write else 32)
+            # A scatter of single elements takes only a few cycles for each.
+            most = 64 if access is leaf.write and math.prod(tiling.tile) == 1 else 32
+            ahead = min(ceil_div(_IN_FLIGHT, row), most)
             options = (0, ceil_div(ahead, 4), ceil_div(ahead, 2), 2 * ahead, 4 * ahead)
             if ahead := draft.decisions.pick(decision, options, ahead):
                 draft.do("prefetch", buffer.name, moving[0], ahead)
