@@ -49,3 +49,11 @@ def test_hazard_43_questions_to_isl_leave_no_context():
     before = heap_bytes()
     ask(range(1000))
     assert heap_bytes() - before < 400_000  # a context takes 1,500 bytes
+
+
+def test_hazard_43_a_name_is_kept_only_while_it_is_in_use():
+    kept = tc.Var("passing kept")
+    for n in range(100):
+        assert tc.Var(f"passing {n}").variables
+    assert living(tc.Var, lambda var: var.name.startswith("passing")) == 1
+    assert tc.Var("passing kept") is kept

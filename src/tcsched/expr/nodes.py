@@ -5,11 +5,14 @@ Passes build expressions with `arith`, which keeps index arithmetic in one canon
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from operator import attrgetter, index
 from typing import Any, ClassVar, TypeVar, dataclass_transform
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -236,13 +239,17 @@ class Const(Expr):
         return self.type
 
 
+class _Weak(Expr):
+    __slots__ = ("__weakref__",)
+
+
 @node
-class Var(Expr):
+class Var(_Weak):
     """A symbolic size or a loop variable. Two with one name are the same variable."""
 
     name: str
 
-    # There is one object for each name, because these are the keys of the busiest tables.
+    # There is one object for each name in use, because these are the keys of the busiest tables.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __new__(cls, name: str) -> Var:
@@ -251,7 +258,8 @@ class Var(Expr):
         if (var := _VARIABLES.get(name)) is None:
             var = object.__new__(cls)
             _set(var, "name", name)
-            var = _VARIABLES.setdefault(name, var)
+            with _naming:  # a weak table's setdefault is not atomic
+                var = _VARIABLES.setdefault(name, var)
         return var
 
     def __init__(self, name: str) -> None:
@@ -262,7 +270,16 @@ class Var(Expr):
         return INDEX
 
 
-_VARIABLES: dict[str, Var] = {}
+_VARIABLES = WeakValueDictionary[str, Var]()
+_naming = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _naming
+    _naming = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)  # its owner may not be in the child
 
 
 @node
