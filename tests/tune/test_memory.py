@@ -139,7 +139,8 @@ def test_ragged_tiles_of_a_fused_loop_have_constant_sizes():
 def test_a_producer_that_is_first_needed_in_a_later_row(middle):
     op = tc.define(f"""def f(float(A,B) X) -> Y {{ T(i,j) = X(i,j) + 1  T(i,j) = T(i,j) * 2
         U(i,j) {middle}
-        Y(i,j) = U(i,j) * (i >= 1 ? U(i - 1,j) : 1) + (i + 1 < A ? U(i + 1,j) : 2) }}""")
+        Y(i,j) = U(i,j) * (i >= 1 ? U(i - 1,j) : 1) + (i + 1 < A ? U(i + 1,j) : 2)
+            where i in 0:A }}""")
     x = numbers(480, 400)
     nest = nest_for(op.loop_nest(x), MACHINES["tiny"], Decisions())
     assert "store_at" in str(nest.schedule)
