@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tcsched.expr.builtins import STRONG
-from tcsched.expr.nodes import Call, Compare, Const, Expr, Load, Node, Select, memo
+from tcsched.expr.nodes import Binary, Call, Compare, Const, Expr, Load, Node, Select, Unary, memo
 
 
 def unless_nan(term: Expr, careful: Callable[[Expr], Expr]) -> Expr:
@@ -42,6 +42,23 @@ def has_rare_arm(item: Node) -> bool:
 def _is_strong(item: Node) -> bool:
     is_call = isinstance(item, Call) and item.name in STRONG
     return is_call or any(map(_is_strong, item.children()))
+
+
+@memo
+def without_rare_arms(expr: Expr) -> Expr:
+    """The same value, or else NaN. It looks only where a NaN would reach the result."""
+    if not _is_strong(expr):
+        return expr
+    match expr:
+        case Select(_, plain, _) if has_rare_arm(expr):
+            return without_rare_arms(plain)
+        case Select(condition, then, otherwise):
+            return Select(condition, without_rare_arms(then), without_rare_arms(otherwise))
+        case Binary("+" | "-" | "*" | "/" as op, a, b) if expr.dtype.is_float:
+            return Binary(op, without_rare_arms(a), without_rare_arms(b))
+        case Unary(op, value) if expr.dtype.is_float:
+            return Unary(op, without_rare_arms(value))
+    return expr
 
 
 def usual_nodes(root: Node) -> list[Node]:

@@ -36,7 +36,7 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.speculation import has_rare_arm, hoped_for
+from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.loopnest.region import coefficient
@@ -81,6 +81,7 @@ class Values:
         self.mask: Value | None = None
         self.maybe_none = False
         self._enclosing: tuple[Value, ...] = ()  # the masks of the arms around this one
+        self._is_rare = False  # the code runs only after a NaN, so it needs no more such branches
         self.branched = False  # the mask is a statement's, so `facts` hold only in its lanes
         self.flagged = False  # a fold may drop a NaN, if it raises the processor's flag
         # Buffers that the innermost loop leaves alone, and where their loads can be hoisted to.
@@ -185,9 +186,8 @@ class Values:
             case Select(condition, then, otherwise):
                 if (guarded := self._guarded(expr)) is not None:
                     return guarded
-                if has_rare_arm(expr):
-                    careful = partial(self.value, otherwise)
-                    return self._kept(expr, self._unless_nan(expr, self.value(then), careful))
+                if has_rare_arm(expr) and not self._is_rare:
+                    return self._kept(expr, self._unless_nan(expr, self.value))
                 for part in shared_parts(expr):  # or each arm would compute it under its own mask
                     self.value(part)
                 chosen = self.value(condition)
@@ -217,16 +217,17 @@ class Values:
         with self.state(mask=self.narrowed(condition), maybe_none=True, _enclosing=enclosing):
             return self.value(expr)
 
-    def _unless_nan(self, expr: Select, plain: Value, careful: Callable[[], Value]) -> Value:
-        """Branches around `careful`, a value for all lanes, unless a lane of `plain` is NaN."""
+    def _unless_nan(self, expr: Select, emit: Callable[[Expr], Value]) -> Value:
+        """`emit(expr)`, with one branch around all its rare arms, taken unless a lane is NaN."""
+        plain = emit(without_rare_arms(expr))
         if LANE in expr.variables or (self.mask and self.mask.type.lanes):
             plain = self.writer.splat(plain, self.width)
         failed, slot = self.narrowed(plain.compare("uno", plain)), self.writer.slot(plain.type)
         self.writer.line(f"store {plain}, {slot}")
-        known = self.state(_reads=dict(self._reads), _results=dict(self._results))
-        with self.writer.when(self.any(failed)), known:
-            chosen, a, b = self._alike(self.value(expr.condition), plain, careful())
-            self.writer.line(f"store {chosen.select(a, b)}, {slot}")
+        inside = self.state(_reads=dict(self._reads), _results=dict(self._results), _is_rare=True)
+        with self.writer.when(self.any(failed)), inside:
+            careful = self.writer.splat(emit(expr), plain.type.lanes)
+            self.writer.line(f"store {failed.select(careful, plain)}, {slot}")
         return self.writer.effect(plain.type, f"load {plain.type}, {slot}")
 
     def _iota(self, scalar: str, step: int = 1) -> Value:
@@ -315,11 +316,11 @@ class Values:
     def fold(self, op: str, old: Value, term: Expr) -> Value:
         """`old op term`, as one multiply-add if it can be."""
         if isinstance(term, Select) and (plain := hoped_for(term)) is not term:
+            if has_rare_arm(term) and not self._is_rare:
+                return self._unless_nan(term, partial(self.fold, op, old))
             # It rounds as the plain term does, so the result is the same whichever loop gave it.
-            hoped, later = self.fold(op, old, plain), partial(self.fold, op, old, term.otherwise)
-            if has_rare_arm(term):
-                return self._unless_nan(term, hoped, later)
-            chosen, hoped, careful = self._alike(self.value(term.condition), hoped, later())
+            hoped, careful = self.fold(op, old, plain), self.fold(op, old, term.otherwise)
+            chosen, hoped, careful = self._alike(self.value(term.condition), hoped, careful)
             return chosen.select(hoped, careful)
         if op in ("+", "-") and term.dtype.is_float and isinstance(term, Binary) and term.op == "*":
             a, b, c = self._alike(*self.operands(term.left, term.right), old)
