@@ -148,11 +148,11 @@ def test_a_newly_tuned_schedule_takes_effect_and_spares_other_programs():
         return tc.define(MATMUL).compile((40, 50), (50, 60), **how)
 
     untuned = kernel().schedule
-    first = store(True, product(40, 50, 60), {"C.block.m": 8, "C.cut": 32})
+    first = store(True, product(40, 50, 60), {"C.unroll": 4, "C.cut": 32})
     assert untuned != first == kernel().schedule == kernel().schedule
     assert is_stored(kernel()) and kernel(cache=False).schedule == untuned
     tc.define(ADD).compile(X)
-    store(True, product(48, 50, 60), {"C.block.m": 8})
+    store(True, product(48, 50, 60), {"C.unroll": 2})
     assert is_stored(tc.define(ADD).compile(X)) and not is_stored(kernel())
     tc.Database().path.unlink()
     assert kernel().schedule == untuned

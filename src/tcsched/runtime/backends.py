@@ -116,35 +116,6 @@ class Cpu:
         return self._declared
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
-        code, values = self._variant(sizes, strides)
-        return code.bind(values)
-
-    def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
-        code, values = self._variant(sizes, strides)
-        run, count = code.bind(values), len(self._inputs)
-        if not code.object.checked:
-            return run  # it takes all its memory before it writes
-        written = zip(self._outputs, strides[count:], strict=True)
-        restored = restoring(run, [(shape_of(b, sizes), x, b.dtype.size) for b, x in written])
-        if self.precheck is None or not self.precheck.beats_a_copy(self._outputs, sizes):
-            return restored
-        check = self._checker.bind(sizes, [*strides[:count], ()])
-        return prechecked(run, check, None if self.precheck.is_final else restored)
-
-    @compiled_property
-    def _checker(self) -> Cpu:
-        precheck, inputs, machine = self.precheck, self._inputs, host()
-        assert precheck is not None
-        if not self.object.uses_pool:
-            machine = replace(machine, threads=1)
-        lower = cache(lambda: precheck.nest(machine)._prepare_for_cpu())
-        code = self.recall(lambda: Object.of(self._emit(lower())))
-        return Cpu(inputs, (Buffer("#unused", INT32, ()),), lower, stored=code)
-
-    def _variant(
-        self, sizes: Mapping[Var, int], strides: Sequence[Shape]
-    ) -> tuple[NativeCode, dict[str, int]]:
-        """The code for these strides, and the values of its variables."""
         declared, buffers = self._loaded(), self._inputs + self._outputs
         steps, in_bytes = [], set()
         for buffer, actual in zip(buffers, strides, strict=True):
@@ -166,7 +137,28 @@ class Cpu:
         while not code.object.polls_enough(values):
             number += 1
             code = remember(self._variants, (layout, number), make)
-        return code, values
+        return code.bind(values)
+
+    def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
+        run, count = self.bind(sizes, strides), len(self._inputs)
+        if not self.object.checked:
+            return run  # it takes all its memory before it writes
+        written = zip(self._outputs, strides[count:], strict=True)
+        restored = restoring(run, [(shape_of(b, sizes), x, b.dtype.size) for b, x in written])
+        if self.precheck is None or not self.precheck.beats_a_copy(self._outputs, sizes):
+            return restored
+        check = self._checker.bind(sizes, [*strides[:count], ()])
+        return prechecked(run, check, None if self.precheck.is_final else restored)
+
+    @compiled_property
+    def _checker(self) -> Cpu:
+        precheck, inputs, machine = self.precheck, self._inputs, host()
+        assert precheck is not None
+        if not self.object.uses_pool:
+            machine = replace(machine, threads=1)
+        lower = cache(lambda: precheck.nest(machine)._prepare_for_cpu())
+        code = self.recall(lambda: Object.of(self._emit(lower())))
+        return Cpu(inputs, (Buffer("#unused", INT32, ()),), lower, stored=code)
 
     def _emit(
         self,
