@@ -23,7 +23,7 @@ def after_the_kernel(monkeypatch):
     def plant(action):
         def planted(*args):
             run = bind(*args)
-            return lambda inputs, outputs: (run(inputs, outputs), action(inputs, outputs))
+            return lambda inputs, outputs, *_: (run(inputs, outputs), action(inputs, outputs))
 
         monkeypatch.setattr(backends.Cpu, "bind", planted)
 
