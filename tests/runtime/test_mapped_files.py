@@ -121,6 +121,7 @@ def test_the_system_is_asked_once_for_a_map_and_never_for_ordinary_arrays(path, 
     monkeypatch.setattr(overlap, "regions", lambda *ends: asked.append(ends) or ())
     for _ in range(3):
         TRANSPOSE(mapped(path), outputs=np.empty((2, N, N), np.float32)[1])
+        TRANSPOSE(VALUES, outputs=mapped(path))
     assert not asked
     source, target = mapped(path), mapped(path)
     for _ in range(3):

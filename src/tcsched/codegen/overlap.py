@@ -27,8 +27,7 @@ _known: dict[int, tuple[object, int, Regions]] = {}
 def may_overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
     if addresses_meet(a, b):
         return True
-    shifts = set(_shifts(ours, _files_under(a))) if (ours := _files_under(b)) else ()
-    return any(addresses_meet(a, _moved(b, shift)) for shift in shifts)
+    return any(addresses_meet(a, _moved(b, shift)) for shift in set(_shifts(b, a)))
 
 
 def addresses_meet(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -40,15 +39,18 @@ def addresses_meet(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 def is_mapped_twice(output: Any, others: Sequence[Any]) -> bool:
     """A quick test of arrays or tensors. If it is false, their addresses tell all."""
-    if not (ours := _files_under(output)):
-        return False
-    return any(any(_shifts(ours, _files_under(other))) for other in others)
+    return any(any(_shifts(output, other)) for other in others if other is not output)
 
 
-def _shifts(ours: Regions, theirs: Regions) -> Iterator[int]:
-    """The distances from a byte of a file in our regions to the same byte in theirs."""
-    for a in ours:
-        for b in theirs:
+def _shifts(ours: Any, theirs: Any) -> Iterator[int]:
+    """The distances from a byte of a file under our array to the same byte under theirs.
+
+    Asking the system is slow, so it is not done if either lies in an allocator's memory.
+    """
+    if (other := _block_of(theirs)) is None or (own := _block_of(ours)) is None:
+        return
+    for a in _files_under(own):
+        for b in _files_under(other):
             if a.file == b.file and (a.is_shared or b.is_shared):
                 shift = b.origin - a.origin
                 if a.start + shift < b.stop and b.start < a.stop + shift:
@@ -63,27 +65,21 @@ def _moved(array: NDArray[Any], shift: int) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _files_under(value: Any) -> Regions:
-    """The regions of the whole block that `value` is a view of.
-
-    Asking the system is slow, so it is done once for a block, and not for an allocator's memory.
-    """
+def _block_of(value: Any) -> Any:
+    """The array or the storage that `value` is a view of, or None for an allocator's memory."""
     block = None
     while value is not None:
         if isinstance(value, ndarray):
             if value.base is None and value.flags.owndata:
-                return ()
+                return None
             block, value = value, value.base
         elif is_tensor(value):
-            return _files_of_storage(value.untyped_storage())
+            return None if is_allocated(storage := value.untyped_storage()) else storage
         elif isinstance(value, bytes | bytearray):
-            return ()
+            return None
         else:
             value = getattr(value, "obj" if isinstance(value, memoryview) else "base", None)
-    if block is None:
-        return ()
-    known = _known.get(id(block))
-    return known[2] if known else _look_up(block, 0, *byte_bounds(block))
+    return block
 
 
 def is_allocated(storage: Any) -> bool:
@@ -91,16 +87,13 @@ def is_allocated(storage: Any) -> bool:
     return storage.resizable() and not storage.is_shared()
 
 
-def _files_of_storage(storage: Any) -> Regions:
-    if is_allocated(storage):
-        return ()
-    known, address = _known.get(id(storage)), storage.data_ptr()
+def _files_under(block: Any) -> Regions:
+    """The system is asked once for each block."""
+    is_array = isinstance(block, ndarray)
+    known, address = _known.get(id(block)), 0 if is_array else block.data_ptr()
     if known and known[1] == address:
         return known[2]
-    return _look_up(storage, address, address, address + storage.nbytes())
-
-
-def _look_up(block: Any, address: int, start: int, stop: int) -> Regions:
+    start, stop = byte_bounds(block) if is_array else (address, address + block.nbytes())
     key, forget, found = id(block), _known.pop, regions(start, stop) if start < stop else ()
     _known[key] = weakref.ref(block, lambda _: forget(key, None)), address, found
     return found
