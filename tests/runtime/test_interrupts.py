@@ -172,6 +172,18 @@ def test_hazard_40_an_interrupt_leaks_nothing_and_undoes_what_can_fail():
     """)
 
 
+def test_hazard_40_an_interrupt_spares_totals_and_inputs():
+    run("""
+    x, y = np.ones(10**6, np.float32), np.full(10**6, 100, np.float32)
+    for _ in range(2):  # the second kernel comes from the disk
+        op = tc.define(PAIRS.replace("+=!", "+="))
+        interrupt(op, x, outputs=y)
+        assert (y == 100).all()
+    interrupt(tc.define(PAIRS), y, outputs=y)
+    assert (y == 100).all()
+    """)
+
+
 def polls_of(nest, inputs, **sizes):
     """The results of a nest, and how many times it polled."""
     calls = []

@@ -20,7 +20,14 @@ from tcsched.runtime.entry import NativeCode, Object, Run
 from tcsched.runtime.lock import compiled_property
 from tcsched.runtime.machine import host
 from tcsched.runtime.processors import check_runs_here, machine_for
-from tcsched.runtime.safeguard import Precheck, prechecked, restoring
+from tcsched.runtime.safeguard import (
+    Extents,
+    Precheck,
+    dwarfs_a_copy,
+    extents_of,
+    prechecked,
+    restoring,
+)
 from tcsched.runtime.strides import restrided
 from tcsched.runtime.table import remember
 
@@ -77,6 +84,7 @@ class Cpu:
     Code for a `named` processor is loaded only when it is called, as it may not run here. With
     `stored` code, `lower` runs only for a variant or for the source.
 
+    `updating` has the program's extents if it accumulates into an output, and otherwise none.
     `recall` gives the code of the precheck: what its argument makes, or what that made before.
     """
 
@@ -86,11 +94,12 @@ class Cpu:
         outputs: tuple[Buffer, ...],
         lower: Callable[[], Function],
         precheck: Precheck | None = None,
+        updating: Extents = (),
         named: Target | None = None,
         stored: Object | None = None,
     ) -> None:
         self._inputs, self._outputs, self._lower, self._named = inputs, outputs, lower, named
-        self.precheck = precheck
+        self.precheck, self.updating = precheck, updating
         self.recall: Callable[[Callable[[], Object]], Object] = lambda make: make()
         code = stored or self._module
         self._declared = None if named else NativeCode(code)
@@ -141,10 +150,12 @@ class Cpu:
 
     def bind_into(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
         run, count = self.bind(sizes, strides), len(self._inputs)
-        if not self.object.checked:
-            return run  # it takes all its memory before it writes
         written = zip(self._outputs, strides[count:], strict=True)
         restored = restoring(run, [(shape_of(b, sizes), x, b.dtype.size) for b, x in written])
+        if dwarfs_a_copy(self.updating, self._outputs, sizes, host().threads):
+            return restored
+        if not self.object.checked:
+            return run  # it takes all its memory before it writes
         if self.precheck is None or not self.precheck.beats_a_copy(self._outputs, sizes):
             return restored
         check = self._checker.bind(sizes, [*strides[:count], ()])
@@ -176,7 +187,8 @@ def backend_for(target: str, function: Function, program: Program) -> Backend:
     if target == "reference":
         return Reference(function, program.accumulated)
     named = None if target == "cpu" else machine_for(target).target
-    return Cpu(function.inputs, function.outputs, lambda: function, Precheck.of(program), named)
+    precheck, updating = Precheck.of(program), extents_of(program) if program.accumulated else ()
+    return Cpu(function.inputs, function.outputs, lambda: function, precheck, updating, named)
 
 
 _TARGETS = ("cpu", "reference", "cuda", "cuda-sim")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tcsched.codegen.arguments import Array
-from tcsched.codegen.overlap import is_mapped_twice, may_overlap
+from tcsched.codegen.overlap import addresses_meet, is_mapped_twice, may_overlap
 from tcsched.codegen.signature import Signature
 from tcsched.codegen.sizes import shape_of
 from tcsched.errors import warn_user
@@ -141,7 +141,11 @@ class Call:
             self._bound_into, tuple(strides), lambda: self._backend.bind_into(self.sizes, strides)
         )
         with Writing(outputs):
-            run(read, written)
+            try:
+                run(read, written)
+            except BaseException:
+                _put_back(inputs, read, views)
+                raise
             for view, copy in zip(views, written, strict=True):
                 if copy is not view:
                     view[...] = copy
@@ -177,3 +181,14 @@ def _separated(inputs: Arrays, outputs: Arrays) -> tuple[Arrays, Arrays]:
     if smaller is read:
         return tuple([copies.get(id(a), a) for a in inputs]), outputs
     return inputs, tuple([copies.get(id(b), b) for b in outputs])
+
+
+def _put_back(inputs: Arrays, copies: Arrays, outputs: Arrays) -> None:
+    """Mends the inputs that an interrupted kernel has partly written.
+
+    Another map of an output's file is left, since PyTorch calls even a read-only one writeable.
+    """
+    for array, copy in zip(inputs, copies, strict=True):
+        is_written = copy is not array and any(addresses_meet(array, x) for x in outputs)
+        if is_written and array.flags.writeable:
+            array[...] = copy

@@ -1,4 +1,4 @@
-"""Keeps a call that is refused from changing the caller's `outputs=`.
+"""Keeps a call that is refused or interrupted from changing the caller's `outputs=`.
 
 Either a small kernel makes the checks first, or the outputs are saved and put back.
 """
@@ -27,7 +27,13 @@ if TYPE_CHECKING:
     from tcsched.runtime.machine import Machine
 
 _QUICK_COPY = 64 << 10  # bytes, which take no longer than a second kernel's call
+# With fewer points, a kernel ends before it looks for signals.
+_LONG_KERNEL = 1 << 24
+# Points for each byte and thread. A copy then takes a few percent of the fastest kernel's time.
+_CHEAP_COPY = 1024
 _MEMORY: Any = ctypes.c_char * (1 << 62)
+
+Extents = Sequence[Sequence[Expr]]  # those of the axes of each stage
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Precheck:
     """
 
     program: Callable[[], Program]
-    extents: Sequence[Sequence[Expr]]
+    extents: Extents
     is_final: bool
 
     @staticmethod
@@ -48,19 +54,38 @@ class Precheck:
         checking = list(filter(has_checks, program.stages))
         if not checking or (found := precheck_of(program)) is None:
             return None
-        extents = [[axis.extent for axis in stage.axes] for stage in found.stages]
-        return Precheck(lambda: found, extents, all(x.target in program.outputs for x in checking))
+        is_final = all(stage.target in program.outputs for stage in checking)
+        return Precheck(lambda: found, extents_of(found), is_final)
 
     def beats_a_copy(self, outputs: Sequence[Buffer], sizes: Mapping[Var, int]) -> bool:
-        size = sum(math.prod(shape_of(b, sizes)) * b.dtype.size for b in outputs)
-        steps = sum(math.prod(index_value(x, sizes) for x in stage) for stage in self.extents)
-        return size > _QUICK_COPY and size >= steps
+        size = _bytes(outputs, sizes)
+        return size > _QUICK_COPY and size >= _points(self.extents, sizes)
 
     def nest(self, hardware: Machine | Gpu) -> LoopNest:
         from tcsched.loopnest.nest import LoopNest
         from tcsched.tune.default import default_nest
 
         return default_nest(LoopNest(self.program()), hardware)
+
+
+def extents_of(program: Program) -> Extents:
+    return [[axis.extent for axis in stage.axes] for stage in program.stages]
+
+
+def dwarfs_a_copy(
+    extents: Extents, outputs: Sequence[Buffer], sizes: Mapping[Var, int], threads: int
+) -> bool:
+    """Whether a kernel may be interrupted, and takes far longer than a copy of its outputs."""
+    least = max(_LONG_KERNEL, _CHEAP_COPY * threads * _bytes(outputs, sizes))
+    return _points(extents, sizes) >= least
+
+
+def _points(extents: Extents, sizes: Mapping[Var, int]) -> int:
+    return sum(math.prod(index_value(x, sizes) for x in stage) for stage in extents)
+
+
+def _bytes(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
+    return sum(math.prod(shape_of(b, sizes)) * b.dtype.size for b in buffers)
 
 
 def prechecked(run: Run, check: Run, otherwise: Run | None) -> Run:

@@ -15,7 +15,7 @@ from tcsched.runtime.call import Results
 from tcsched.runtime.entry import Object
 from tcsched.runtime.kernel import Kernel
 from tcsched.runtime.lock import COMPILING
-from tcsched.runtime.safeguard import Precheck
+from tcsched.runtime.safeguard import Extents, Precheck
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
@@ -36,8 +36,16 @@ def _buffers_from(data: Sequence[Any]) -> tuple[Buffer, ...]:
     )
 
 
+def _extents_data(extents: Extents) -> list[Any]:
+    return [[*map(index_data, stage)] for stage in extents]
+
+
+def _extents_from(data: Sequence[Any]) -> Extents:
+    return [[*map(index_from, stage)] for stage in data]
+
+
 def _precheck_data(precheck: Precheck) -> list[Any]:
-    return [[[*map(index_data, stage)] for stage in precheck.extents], precheck.is_final]
+    return [_extents_data(precheck.extents), precheck.is_final]
 
 
 def _precheck_from(data: Sequence[Any], program: Callable[[], Program]) -> Precheck:
@@ -46,7 +54,7 @@ def _precheck_from(data: Sequence[Any], program: Callable[[], Program]) -> Prech
         assert precheck is not None
         return precheck.program()
 
-    return Precheck(made, [[*map(index_from, stage)] for stage in data[0]], data[1])
+    return Precheck(made, _extents_from(data[0]), data[1])
 
 
 def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
@@ -64,6 +72,7 @@ def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
         "is_proved": not nest._unproved_sizes(),
         "object": backend.object[1:],
         "precheck": backend.precheck and _precheck_data(backend.precheck),
+        "updating": _extents_data(backend.updating),
     }
     return data, backend.object.code
 
@@ -111,8 +120,9 @@ class StoredKernel(Kernel):
         self._start(Results(signature, data["neutral"], data["unreset"]), "cpu")
         stored = Object(code, *data["object"])
         precheck = data["precheck"] and _precheck_from(data["precheck"], built)
+        updating = _extents_from(data["updating"])
         self._backend = Cpu(
-            inputs, outputs, lambda: nest()._prepare_for_cpu(), precheck, stored=stored
+            inputs, outputs, lambda: nest()._prepare_for_cpu(), precheck, updating, stored=stored
         )
 
     @property
