@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Iterable
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# The files that are not the user's. Our context managers are entered through contextlib.
+_OURS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 _LONGEST_COMPARED = 60  # characters; the time to compare two names grows as their product
 _warnings = 0
 
@@ -61,7 +63,7 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     global _warnings
     _warnings += 1
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -15,7 +15,7 @@ from tests.tune.tuning import MATMUL, product, store
 PRELUDE = f"""
 import sys, warnings, numpy as np, tcsched as tc
 warnings.simplefilter("always")
-warnings.showwarning = lambda message, *_: print("warning:", message)
+warnings.showwarning = lambda message, _, file, *rest: print("warning:", message, "at", file)
 op, a, b = tc.define({MATMUL!r}), np.ones((12, 20), "f"), np.ones((20, 16), "f")
 """
 
@@ -81,6 +81,7 @@ def test_hazard_44_a_named_database_keeps_its_records(run, home, tmp_path):
     """
     *steps, warning, refusal = run(script, 1)
     assert steps == str(ours).splitlines() and "no file locks" in warning
+    assert warning.endswith(" at <string>")
     assert "another process has just written it" in refusal
     assert [entry.schedule for entry in tc.Database(home / "db").entries()] == [ours, theirs]
     assert [path.name for path in home.iterdir() if path.is_file()] == ["db.cuda"]
