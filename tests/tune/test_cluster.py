@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.runtime.machine import host
+from tcsched.runtime.machine import MAX_THREADS, host, threads_asked, threads_up_to
 from tcsched.tune.measure import remote
 from tcsched.tune.measure.cluster import ClusterBench
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random
@@ -81,6 +81,19 @@ def test_work_is_spread_over_like_workers_and_survives_the_loss_of_one(dask, tmp
     assert {parent for _, parent, _, _ in log} == alike
     for timing in (item for item in log if item[0] == "time"):
         assert [x for x in log if x is not timing and x[2] < timing[3] and timing[2] < x[3]] == []
+
+
+def test_hazard_45_a_worker_tunes_for_its_cores_though_dask_limits_openmp(dask, tmp_path):
+    threads = threads_up_to(MAX_THREADS)
+    if threads == 1 or threads_asked():
+        pytest.skip("needs several CPUs, and no TCSCHED_NUM_THREADS")
+    dask.start("worker", "--no-nanny", "--nthreads=1", OMP_NUM_THREADS="1")  # as a nanny would
+    settings = {"generations": 1, "pop_size": 1, "progress": False, "cache": tmp_path / "db"}
+    with distributed.Client(dask.address(), set_as_default=False) as client:
+        client.wait_for_workers(1, timeout=60)
+        tc.autotune(product(4, 5, 6), cluster=client, **settings)
+    (entry,) = tc.Database(tmp_path / "db").entries()
+    assert f" {threads} threads" in entry.hardware
 
 
 def test_an_unreachable_cluster_is_an_error(tmp_path, monkeypatch):

@@ -66,6 +66,11 @@ def _arm_has(feature: str) -> bool:
 def thread_count() -> int:
     # OpenMP's variable has a count for each level of nesting. A bad one is OpenMP's to report.
     most = _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]) or MAX_THREADS
+    return threads_up_to(most)
+
+
+def threads_up_to(most: int) -> int:
+    """The threads that the CPUs and the quota allow. TCSCHED_NUM_THREADS overrides all three."""
     return threads_asked() or math.ceil(min(len(allowed_cpus()), cpu_quota(), most))
 
 

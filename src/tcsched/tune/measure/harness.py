@@ -6,7 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from tcsched.codegen.cuda.target import Gpu
@@ -71,6 +71,10 @@ def harness_for(target: Any, gpus: Sequence[int] = ()) -> Harness:
             f"tuning runs kernels, so its targets are {known}, not {target!r}{hint}"
         )
     return Cpu() if target == "cpu" else Cuda(target, tuple(gpus))
+
+
+def with_threads(hardware: Hardware, threads: int) -> Hardware:
+    return replace(hardware, threads=threads) if isinstance(hardware, Machine) else hardware
 
 
 class Cpu:

@@ -22,7 +22,7 @@ from tcsched.runtime.machine import host
 from tcsched.tune.identity import digest
 from tcsched.tune.locks import can_lock, warn_of_no_locks
 from tcsched.tune.measure.guards import lock_file
-from tcsched.tune.measure.harness import CORES
+from tcsched.tune.measure.harness import CORES, with_threads
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.process import Late, Lost, Worker
 from tcsched.tune.measure.worker import Compiler, Timer
@@ -62,10 +62,17 @@ class _Crew:
 
 
 class LocalBench:
-    def __init__(self, task: Task, compilers: int | None = None, unset: Sequence[str] = ()) -> None:
-        hardware, stations = task.harness.hardware(), task.harness.stations()
+    def __init__(
+        self,
+        task: Task,
+        compilers: int | None = None,
+        unset: Sequence[str] = (),
+        threads: int | None = None,
+    ) -> None:
+        threads = threads or host().threads
+        hardware, stations = with_threads(task.harness.hardware(), threads), task.harness.stations()
         self._shares_cores = CORES in stations
-        self.width = max(min(compilers or _MAX_COMPILERS, host().threads), 1)
+        self.width = max(min(compilers or _MAX_COMPILERS, threads), 1)
         self._default: Result | None = None
         self._verdict: Verdict | None = None
         self._known, self._fault = task.default, ""
@@ -83,7 +90,7 @@ class LocalBench:
             warn_of_no_locks(shared)
         environment = {
             **{name: value for name, value in os.environ.items() if name not in unset},
-            "TCSCHED_NUM_THREADS": str(host().threads),
+            "TCSCHED_NUM_THREADS": str(threads),
             "OPENBLAS_NUM_THREADS": "1",
         }
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from tcsched.errors import BackendError
+from tcsched.runtime.machine import MAX_THREADS, threads_up_to
 from tcsched.tune.identity import Hardware
-from tcsched.tune.measure.harness import Harness
+from tcsched.tune.measure.harness import Harness, with_threads
 from tcsched.tune.measure.jobs import Result, Task, Verdict
 from tcsched.tune.measure.local import LocalBench
 
@@ -27,7 +29,7 @@ class Expired(BackendError):
 
 class _Session:
     def __init__(self, key: Key, task: Task, compilers: int) -> None:
-        self.key, self.bench = key, LocalBench(task, compilers, unset=_DASK_VARIABLES)
+        self.key, self.bench = key, LocalBench(task, compilers, _DASK_VARIABLES, _threads())
         self.default: Result | None = None
         self.expiry: threading.Timer | None = None
 
@@ -44,8 +46,14 @@ _sessions: dict[Key, _Session] = {}
 _ended: deque[str] = deque(maxlen=1000)  # `end` can overtake a task that is still queued
 
 
+@cache
+def _threads() -> int:
+    """Dask sets OMP_NUM_THREADS=1 for its many small tasks, but a timing has the whole machine."""
+    return threads_up_to(MAX_THREADS)
+
+
 def describe(harness: Harness) -> tuple[str, Hardware]:
-    return version("tcsched"), harness.hardware()
+    return version("tcsched"), with_threads(harness.hardware(), _threads())
 
 
 def perform(
