@@ -118,3 +118,14 @@ def test_hazard_36_the_backward_operator_takes_them_too():
         known = [x, w, None, None, seed, torch.zeros(4)]
         (found,) = torch.ops.tcsched.backward(key, [0], known, [2, 4, 4])
         torch.testing.assert_close(found, 2 * x * w * seed.to_dense().clone().float())
+
+
+def test_hazard_36_batched_gradients_of_a_compiled_function():
+    op, (x, w) = tc.define(SOURCE, "f"), inputs()
+    compiled = torch.compile(lambda x, w: op(x, w)[0], backend="aot_eager", fullgraph=True)
+    seeds = torch.arange(24.0).view(3, 2, 4)
+    found, expected = (
+        torch.autograd.grad(y, (x, w), seeds, is_grads_batched=True)
+        for y in (compiled(x, w), plain(x, w)[0])
+    )
+    torch.testing.assert_close(found, expected)

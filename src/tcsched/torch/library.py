@@ -250,6 +250,13 @@ def _formula(run: Operator, ctx: Any, seeds: Gradients) -> Gradients:
     return [every[position] for position in found.positions]
 
 
+def _batched(
+    run: Operator, key: str, wanted: list[int], known: Gradients, extents: list[int]
+) -> Gradients:
+    """A compiled backward graph hands the seeds of `is_grads_batched=True` to the operator."""
+    return pulled_back(lambda items: run(key, wanted, items, extents), known)
+
+
 def _register(prefix: str, tags: list[torch.Tag]) -> Operator:
     """Defines a forward operator and its backward one, and returns the first."""
     define = partial(torch.library.custom_op, mutates_args=(), tags=tags)
@@ -257,6 +264,7 @@ def _register(prefix: str, tags: list[torch.Tag]) -> Operator:
     backward = define(f"tcsched::{prefix}backward")(_run_backward)
     forward.register_fake(_fake_forward)
     backward.register_fake(_fake_backward)
+    torch.library.impl(f"tcsched::{prefix}backward", "Batched", partial(_batched, backward))
     forward.register_autograd(partial(_gradients, backward), setup_context=_setup)
     return forward
 
