@@ -115,6 +115,9 @@ POLES = [
     ("x * log(x)", 2.0**-140, 1 - 140 * np.log(2)),
     ("0.5 * x * (1 + tanh(0.8 * (x + 0.05 * x * x * x)))", 1e25, 1),
     ("min(log1p(exp(x)), 30)", 800, 0),
+    ("acos(max(min(x, 1), -1))", 1, 0),
+    ("sqrt(1 + max(x, 0))", 0, 0.25),
+    ("sqrt(min(x, 4))", 4, 0.125),
     ("sqrt(x)", 0, INF),
     ("1e-30 * pow(x, 0.5)", 0, INF),
     ("-sqrt(x) * cbrt(x)", 0, -INF),
@@ -158,7 +161,16 @@ def test_hazard_35_a_row_that_is_wholly_masked(body, expected, target):
         np.testing.assert_allclose(gradient, truth, atol=1e-6)
 
 
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_hazard_35_a_mixture_with_a_weight_of_zero(target):
+    source = "def f(float(K) W, float(N,K) P) -> (L) { L(n) logsumexp=! log(W(k)) + P(n,k) }"
+    w, p = np.float32([0, 0.25, 0.75]), np.float32([[1, 2, 3], [0, -1, 1]])
+    expected = (np.exp(p) / (np.exp(p) @ w)[:, None]).sum(0)
+    np.testing.assert_allclose(gradients(source, w, p, target=target)[0], expected, rtol=1e-5)
+
+
 SQUARES = "S(i,j) +=! (X(i,d) - X(j,d)) * (X(i,d) - X(j,d))"
+GRAM = "G(i,j) +=! X(i,d) * X(j,d)"
 DISTANCES = f"def f(float(N,D) X) -> (Y) {{ {SQUARES}  Y +=! sqrt(S(i,j)) }}"
 
 
@@ -171,6 +183,8 @@ DISTANCES = f"def f(float(N,D) X) -> (Y) {{ {SQUARES}  Y +=! sqrt(S(i,j)) }}"
         "S(i,j) +=! pow(fabs(X(i,d) - X(j,d)), 2)  Y(i,j) = sqrt(S(i,j))",
         "T(i,j,d) = X(i,d) - X(j,d)  S(i,j) +=! T(i,j,d) * T(i,j,d)  Y(i,j) = sqrt(S(i,j))",
         "Y(i,j) = sqrt(a * a + b * b) where a = X(i,0) - X(j,0), b = X(i,1) - X(j,1)",
+        f"{GRAM}  Y +=! sqrt(max(G(i,i) + G(j,j) - 2 * G(i,j), 0))",
+        f"{GRAM}  S(i,j) = max(0, G(i,i) + G(j,j) - 2 * G(i,j))  Y(i,j) = pow(S(i,j), 0.5)",
     ],
 )
 def test_hazard_35_the_distance_of_a_point_from_itself(body, target):

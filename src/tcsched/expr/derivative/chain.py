@@ -9,7 +9,7 @@ from tcsched.expr.arith import TRUE
 from tcsched.expr.derivative.poles import with_limit
 from tcsched.expr.derivative.rules import differentiable_operands, flows
 from tcsched.expr.derivative.writer import Writer
-from tcsched.expr.derivative.zeros import Risk, risk_of
+from tcsched.expr.derivative.zeros import Risk, risk_below
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.traverse import excess, loads
 
@@ -63,7 +63,7 @@ def pull_back(
     order = varying(root, active)
     owed: dict[Expr, list[Guarded]] = {expr: [] for expr in order}
     owed.get(root, []).append(seed)
-    risks = dict.fromkeys(order, risk)
+    risks = dict.fromkeys(order, min(risk, Risk.STEEP)) | {root: risk}
     found = []
     for expr in reversed(order):
         if not owed[expr]:
@@ -81,7 +81,7 @@ def pull_back(
                 if writer is not None:
                     value = with_limit(value, gradient, expr, operand, writer)
                 owed[operand].append((value, arith.binary("&&", guard, flow.guard)))
-                risks[operand] = max(risks[operand], risks[expr], risk_of(expr))
+                risks[operand] = max(risks[operand], risk_below(expr, risks[expr]))
     return found[::-1]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import FLOAT32, FLOAT64
 
 _AT_ZERO = ("cbrt", "log", "log10", "log2", "pow", "rcbrt", "rsqrt", "sqrt")
+_AT_ONE = ("acos", "acosh", "asin")
 # The nearer point's distance from a pole at 0, whose cube is still a normal number, and at 1.
 _FROM_ZERO = {FLOAT32: 2.0**-40, FLOAT64: 2.0**-76}
 _FROM_ONE = {FLOAT32: 2.0**-23, FLOAT64: 2.0**-52}
@@ -43,10 +45,12 @@ def with_limit(owed: Expr, gradient: Expr, operation: Expr, operand: Expr, write
     if (pole := _pole(operation, operand)) is None or operations_in(owed) > _MAX_OPERATIONS:
         return owed
     read = {load.buffer for load in loads(owed)}
+    # Quotients are too common to pay for following a gradient that far.
+    kept = cache(lambda: read if _is_quotient(operation) else read | writer.kept_for(read))
 
     def is_free(load: Load) -> bool:
         """A rare case must not make the backward pass compute or keep one more temporary."""
-        return load.buffer in read or not writer.has_written(load.buffer)
+        return not writer.has_written(load.buffer) or load.buffer in kept()
 
     def beside(expr: Expr, steps: float) -> Expr:
         return _moved(expr, pole.part, pole.beside(steps), writer.formula, is_free)
@@ -62,10 +66,14 @@ def with_limit(owed: Expr, gradient: Expr, operation: Expr, operand: Expr, write
     return unless_nan(weakened(owed), lambda _: careful)
 
 
+def _is_quotient(operation: Expr) -> bool:
+    return not isinstance(operation, Call) or operation.name not in (*_AT_ZERO, *_AT_ONE)
+
+
 def _pole(operation: Expr, operand: Expr) -> _Pole | None:
     dtype = operand.dtype
     match operation:
-        case Call("acos" | "acosh" | "asin" as name):
+        case Call(name) if name in _AT_ONE:
             step = _FROM_ONE[dtype] * (1 if name == "acosh" else -1)
             at_one = equal(abs(operand), 1)
             return _Pole(at_one, operand, lambda n: sugar.call("copysign", 1 + n * step, operand))

@@ -13,6 +13,7 @@ from tcsched.expr.arith import TRUE
 from tcsched.expr.derivative import zeros
 from tcsched.expr.derivative.zeros import Risk
 from tcsched.expr.functions import equal, not_equal, where
+from tcsched.expr.limits import operations_in
 from tcsched.expr.nodes import Binary, Call, Cast, Const, Expr, Select, Unary
 
 _ROOT_PI, _ROOT_2_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
@@ -25,6 +26,7 @@ _BOUNDED_SLOPE = (
 # B(2k) / 2k, for the asymptotic series of digamma.
 _BERNOULLI = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
 _DIGAMMA_SHIFT = 10  # from here on, the first term left out is under 5e-17
+_MAX_TESTED = 200  # operations in a gradient that is written out again to test it
 
 _f = sugar.call
 _plain = partial(arith.binary, "*")
@@ -85,7 +87,7 @@ def flows(expr: Expr, result: Expr, risk: Risk) -> list[Flow]:
             factor = sugar.as_expr(_LOGARITHMS[name], x.dtype)
             return [Flow(x, lambda g: _over(x, _times(zeros.times, factor, g)))]
         case Binary("min" | "max" as op, a, b):
-            share = partial(_times, _plain, sugar.as_expr(where(equal(a, b), 0.5, 1.0), expr.dtype))
+            share = partial(_shared, a, b, risk)
             loses = (a < b, b < a) if op == "max" else (b < a, a < b)
             return [Flow(a, share, ~loses[0]), Flow(b, share, ~loses[1])]
         case Call("fmin" | "fmax" as name, (a, b)):
@@ -107,7 +109,7 @@ def _needs_strong_zeros(expr: Expr, risk: Risk) -> bool:
     """Whether, in the product with a slope, one factor may be zero and the other infinite."""
     name = getattr(expr, "name", None) or getattr(expr, "op", None)
     if name in _BOUNDED_SLOPE:
-        return risk is Risk.STEEP
+        return risk >= Risk.STEEP
     return max(risk, zeros.risk_of(expr)) > Risk.NONE
 
 
@@ -135,6 +137,16 @@ def _times(product: Callable[[Expr, Expr], Expr], slope: Expr, gradient: Expr) -
     if isinstance(slope, Const) and abs(slope.value) == 1:
         return gradient if slope.value == 1 else _negated(gradient)
     return product(gradient, slope)
+
+
+def _shared(a: Expr, b: Expr, risk: Risk, gradient: Expr) -> Expr:
+    """Operands that tie get half each. A literal takes all of an infinite gradient, so a clamp
+    like that in `sqrt(max(x, 0))` is flat at its corner."""
+    is_clamp = isinstance(a, Const) or isinstance(b, Const)
+    if not (is_clamp and risk is Risk.POLE) or operations_in(gradient) > _MAX_TESTED:
+        return gradient * sugar.as_expr(where(equal(a, b), 0.5, 1.0), gradient.dtype)
+    half = where(abs(zeros.weakened(gradient)) < math.inf, 0.5, 0.0)
+    return zeros.times(gradient, sugar.as_expr(where(equal(a, b), half, 1.0), gradient.dtype))
 
 
 def _number_extreme(name: str, a: Expr, b: Expr, result: Expr) -> list[Flow]:

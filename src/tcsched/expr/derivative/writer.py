@@ -71,6 +71,19 @@ class Writer:
         pairs = zip(stage.indices, read.indices, strict=True)
         return substitute(stage.value, {var: index for var, index in pairs if isinstance(var, Var)})
 
+    def kept_for(self, buffers: Iterable[Buffer]) -> set[Buffer]:
+        """Of all that these are computed from, what a schedule stores in any case: a reduction's
+        result, a tensor that is broadcast, and one that a reduction shares with another reader."""
+        kept, reduced, readers = set[Buffer](), set[Buffer](), Counter[Buffer]()
+        for stage in self.needed(buffers, ()):
+            reads = loads(stage.value)
+            kept |= {x.buffer for x in reads if len(x.indices) < len(stage.axes)}
+            readers.update({x.buffer for x in reads})
+            if stage.reducer:
+                kept.add(stage.target)
+                reduced |= {x.buffer for x in reads}
+        return kept | {buffer for buffer in reduced if readers[buffer] > 1}
+
     def write(
         self,
         target: Buffer,

@@ -18,7 +18,7 @@ from tcsched.expr.speculation import has_rare_arm, hoped_for, skips_zeros, unles
 from tcsched.expr.stage import Program
 
 _PIECEWISE_POLYNOMIAL = ("copysign", "fabs", "fdim", "fma", "fmax", "fmin", "nextafter")
-_STEEP = ("acos", "acosh", "asin", "cbrt", "pow", "sqrt", *STRONG)
+_ROOTS = ("acos", "acosh", "asin", "cbrt", "pow", "sqrt")
 
 
 class Risk(IntEnum):
@@ -27,6 +27,7 @@ class Risk(IntEnum):
     NONE = 0  # it has passed only polynomials, so an infinity that it meets reached a result
     FLAT = 1  # zero, for a value that is infinite
     STEEP = 2  # infinite
+    POLE = 3  # infinite because of the value itself, which goes into a root
 
 
 def risk_of(expr: Expr) -> Risk:
@@ -35,10 +36,16 @@ def risk_of(expr: Expr) -> Risk:
         case Call("pow", (_, Const(power))) if not 0 < power < 1:
             return Risk.NONE if power >= 0 else Risk.FLAT
         case Call(name) if name not in _PIECEWISE_POLYNOMIAL:
-            return Risk.STEEP if name in _STEEP else Risk.FLAT
+            return Risk.POLE if name in _ROOTS else Risk.STEEP if name in STRONG else Risk.FLAT
         case Binary("/", _, divisor) if not isinstance(divisor, Const):
             return Risk.FLAT
     return Risk.NONE
+
+
+def risk_below(expr: Expr, risk: Risk) -> Risk:
+    """That of an operand's gradient, given that of the operation's."""
+    is_choice = isinstance(expr, Binary) and expr.op in ("min", "max")
+    return max(risk if is_choice else min(risk, Risk.STEEP), risk_of(expr))
 
 
 def times(a: Expr, b: Expr) -> Expr:
