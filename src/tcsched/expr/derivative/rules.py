@@ -144,7 +144,7 @@ def _shared(a: Expr, b: Expr, risk: Risk, gradient: Expr) -> Expr:
     like that in `sqrt(max(x, 0))` is flat at its corner."""
     is_clamp = isinstance(a, Const) or isinstance(b, Const)
     if not (is_clamp and risk is Risk.POLE) or operations_in(gradient) > _MAX_TESTED:
-        return gradient * sugar.as_expr(where(equal(a, b), 0.5, 1.0), gradient.dtype)
+        return _plain(gradient, sugar.as_expr(where(equal(a, b), 0.5, 1.0), gradient.dtype))
     half = where(abs(zeros.weakened(gradient)) < math.inf, 0.5, 0.0)
     return zeros.times(gradient, sugar.as_expr(where(equal(a, b), half, 1.0), gradient.dtype))
 
