@@ -204,6 +204,7 @@ class _Function:
         with ExitStack() as stack:
             for buffer in buffers:
                 values.pointers[buffer] = self._scratch.pointers[buffer]
+                values.private.add(buffer)
                 values.versions[buffer] += 1
                 if cells := resident_cells(uses.get(buffer), local=True):
                     stack.enter_context(self.stores.local(buffer, cells))

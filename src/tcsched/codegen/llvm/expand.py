@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
-from tcsched.codegen.llvm.unrolling import Unrolling
+from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
@@ -89,8 +89,8 @@ class Expansion:
     """Expands flattened statements for vectors of `vector_bytes`."""
 
     def __init__(self, vector_bytes: int, sizes: Collection[Var], *, has_tests: bool) -> None:
-        self._vector_bytes, self._has_tests = vector_bytes, has_tests
-        self._unrolling = Unrolling(vector_bytes, sizes)
+        self._vector_bytes, self._sizes, self._has_tests = vector_bytes, sizes, has_tests
+        self._serial: Var | None = None  # the innermost loop that is being expanded
         self._tile = _WRITTEN_OUT * vector_bytes // 4  # elements, if they are floats
 
     def run(self, stmt: Stmt, values: dict[Var, Expr], facts: Facts) -> Stmt:
@@ -120,7 +120,8 @@ class Expansion:
                     return sequence(self._pieces(loop, facts, _MAX_PIECES))
                 if kind == "vector":
                     return self._vector(stmt, start, count, values, facts)
-                if kind == "unrolled" and self._unrolling.pays(stmt, count, values, facts):
+                around = Around(values, self._serial)
+                if kind == "unrolled" and pays_to_unroll(stmt, count, around, self._sizes, facts):
                     return sequence(
                         self._branch(
                             facts.simplify(arith.less(n, count)),
@@ -133,7 +134,10 @@ class Expansion:
                     )
                 stop = arith.add(start, count) if count.variables <= stop.variables else stop
                 kind = "parallel" if kind == "parallel" else "serial"
-                return self._loop(For(var, start, stop, body, kind), values, facts)
+                self._serial = var
+                made = self._loop(For(var, start, stop, body, kind), values, facts)
+                self._serial = around.serial
+                return made
         raise TypeError(f"unknown statement {type(stmt).__name__}")
 
     def _loop(self, loop: For, values: dict[Var, Expr], facts: Facts) -> Stmt:

@@ -8,13 +8,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tcsched.codegen.llvm.expand import LANE, Lanes, Together, certain_loads
-from tcsched.codegen.llvm.unrolling import MAX_HELD
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
 from tcsched.expr.traverse import loads
 
-_MAX_SUMS = 16
+_MAX_CELLS, _MAX_SUMS = 40, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +144,7 @@ def resident_cells(uses: list[Use] | None, *, local: bool = False) -> dict[Cell,
     cells: dict[Cell, bool] = {}
     for use in uses or ():
         cells[use.cell] = cells.get(use.cell, False) or use.writes
-    if not uses or len(cells) > MAX_HELD or not any(cells.values()):
+    if not uses or len(cells) > _MAX_CELLS or not any(cells.values()):
         return {}
     if not local and cells.keys() != {use.cell for use in uses if use.certain}:
         return {}
@@ -153,6 +152,13 @@ def resident_cells(uses: list[Use] | None, *, local: bool = False) -> dict[Cell,
         if a.base != b.base or a.offset + (arith.constant(a.count) or a.width) > b.offset:
             return {}
     return cells
+
+
+def lie_inside(uses: list[Use], buffer: Buffer) -> bool:
+    """Whether the cells are at constant places in the buffer, and so valid even if never used."""
+    size = arith.constant(buffer.shape[0]) or 0
+    cells = (use.cell for use in uses)
+    return all(c.base == arith.ZERO and 0 <= c.offset <= size - (c.width or 1) for c in cells)
 
 
 def lane_sums(uses: list[Use] | None) -> list[Use]:

@@ -8,7 +8,15 @@ from contextlib import ExitStack, contextmanager
 from tcsched.codegen.llvm import scalars, streaming
 from tcsched.codegen.llvm.expand import LANE, Lanes
 from tcsched.codegen.llvm.ir import Type, Value
-from tcsched.codegen.llvm.registers import Cell, Use, Uses, cell_of, lane_sums, resident_cells
+from tcsched.codegen.llvm.registers import (
+    Cell,
+    Use,
+    Uses,
+    cell_of,
+    lane_sums,
+    lie_inside,
+    resident_cells,
+)
 from tcsched.codegen.llvm.values import Values
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load
@@ -123,6 +131,10 @@ class Stores:
         count = arith.constant(values.lanes.count) if values.lanes else None
         if values.lanes is None:
             memory.store(values.address(buffer, index), value)
+        elif count is None and (whole := values.whole_vector(buffer, index)) is not None:
+            active = values.active()
+            assert active is not None
+            memory.store(whole, active.select(value, memory.load(whole, values.width)))
         elif stride is None or count is None or values.mask is not None:
             pointer = values.address(buffer, index - LANE if stride == 1 else index)
             active = values.active() or writer.const(1, value.type.of("i1"))
@@ -187,7 +199,8 @@ class Stores:
                     keys = [(use.cell, use.lanes) for use in sums]
                     stack.enter_context(self._summed(buffer, keys, sums[0].reducer or ""))
                 elif buffer not in self.values.registers:
-                    cells = resident_cells(uses)
+                    is_own = buffer in self.values.private and lie_inside(uses, buffer)
+                    cells = resident_cells(uses, local=is_own)
                     if cells and not (once and len(cells) == len(uses)):
                         stack.enter_context(self._resident(buffer, cells))
             yield

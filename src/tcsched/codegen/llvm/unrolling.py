@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -14,41 +14,38 @@ from tcsched.loopnest.region import coefficient
 
 MAX_SPANNED = 4  # the longest stride at which loading the whole span beats a gather
 _MAX_GUARDED = 64  # iterations of an unrolled loop whose count is known only at run time
-MAX_HELD = 40  # vectors of a buffer that may live in registers
+_MAX_TILE = 512  # iterations of a vector loop that is part of a tile
 
 
-@dataclass(frozen=True)
-class Unrolling:
-    vector_bytes: int
-    sizes: Collection[Var]
+class Around(NamedTuple):
+    """The loops around one: those that were written out, and the innermost that was not."""
 
-    def pays(self, loop: For, count: Expr, gone: Collection[Var], facts: Facts) -> bool:
-        """`gone` has the variables of the loops around it that were written out."""
-        is_guarded = arith.constant(count) is None
-        if facts.upper(count) > 1 and any(_gathers(loop, gone, facts, is_guarded=is_guarded)):
-            return False
-        if not is_guarded:
-            return True
-        if facts.upper(count) > _MAX_GUARDED:
-            return False
-        return count.variables.isdisjoint(self.sizes) or self._may_hold(loop, facts)
-
-    def _may_hold(self, loop: For, facts: Facts) -> bool:
-        """Copies that each test a dynamic size gain only if they can keep values in registers."""
-        lanes = [inner.var for inner in _loops(loop, "vector")]
-        room = MAX_HELD * self.vector_bytes
-        return any(
-            (isinstance(access, Store) and access.reducer)
-            or facts.upper(access.buffer.shape[0] * access.buffer.dtype.size) <= room
-            for access in walk(loop.body)
-            if isinstance(access, Load | Store)
-            if isinstance(access, Store) or loop.var in access.variables
-            if all(coefficient(access.indices[0], var) in (0, 1) for var in lanes)
-        )
+    gone: Collection[Var]
+    serial: Var | None
 
 
-def _loops(root: For, kind: str) -> list[For]:
-    return [item for item in walk(root) if isinstance(item, For) and item.kind == kind]
+def pays_to_unroll(
+    loop: For, count: Expr, around: Around, sizes: Collection[Var], facts: Facts
+) -> bool:
+    is_guarded = arith.constant(count) is None
+    if facts.upper(count) > 1 and any(_gathers(loop, around.gone, facts, is_guarded=is_guarded)):
+        return False
+    if is_guarded and facts.upper(count) > _MAX_GUARDED:
+        return False
+    # A dynamic size gives each tile ragged versions. In those, only a sum's steps are worth copies.
+    counts = (facts.value(arith.sub(x.stop, x.start)) for x in _loops(loop, "unrolled", "vector"))
+    if all(x.variables.isdisjoint(sizes) or facts.upper(x) > _MAX_TILE for x in counts):
+        return True
+    return any(
+        isinstance(store, Store)
+        and store.reducer
+        and around.serial not in store.indices[0].variables
+        for store in walk(loop.body)
+    )
+
+
+def _loops(root: For, *kinds: str) -> list[For]:
+    return [item for item in walk(root) if isinstance(item, For) and item.kind in kinds]
 
 
 def _gathers(loop: For, gone: Collection[Var], facts: Facts, *, is_guarded: bool) -> Iterator[bool]:

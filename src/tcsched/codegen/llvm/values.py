@@ -18,6 +18,7 @@ from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
 from tcsched.codegen.llvm.registers import Cell, cell_of
 from tcsched.codegen.llvm.target import Target
+from tcsched.codegen.llvm.unrolling import MAX_SPANNED
 from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -42,7 +43,6 @@ from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.loopnest.region import coefficient
 
 NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
-_MAX_SPANNED = 4  # the longest stride at which loading the whole span beats a gather
 _FAIL = f"""\
 define internal void @fail(ptr %report, i32 %status, i64 %value, i64 %extent) cold nounwind {{
   %outcome = cmpxchg ptr %report, i32 {abi.OK}, i32 %status monotonic monotonic
@@ -73,6 +73,7 @@ class Values:
         self.pointers: dict[Buffer, Value] = {}
         self.in_bytes: frozenset[str] = frozenset()
         self.strided: frozenset[str] = frozenset()
+        self.private: set[Buffer] = set()  # the function's scratch, which no other thread sees
         self.registers: dict[Buffer, dict[Cell, Value]] = {}
         self.versions: Counter[Buffer] = Counter()
         self.facts = Facts()
@@ -427,16 +428,32 @@ class Values:
             pointer = self.address(buffer, pattern[0])
             if (value := memory.scattered(pointer, pattern[1], self.width)) is not None:
                 return value
+        if count is None and (whole := self.whole_vector(buffer, index)) is not None:
+            active, value = self.active(), memory.load(whole, self.width)
+            assert active is not None
+            return active.select(value, 0)
         active = self.active() or self.writer.const(1, Type("i1", self.width))
         # Dynamic sizes give every tile a ragged version, and where LLVM uses no gather
         # instruction, a mask costs it a branch for each lane.
         is_ragged = not self.lanes.count.variables.isdisjoint(self.sizes)
-        if is_ragged and stride is not None and 1 < stride <= _MAX_SPANNED and memory.has_masks:
+        if is_ragged and stride is not None and 1 < stride <= MAX_SPANNED and memory.has_masks:
             first = self.address(buffer, index - LANE * stride)
             return memory.masked_strided(first, stride, active)
         return memory.masked_load(
             self.address(buffer, index - LANE if stride == 1 else index), active
         )
+
+    def whole_vector(self, buffer: Buffer, index: Expr) -> Value | None:
+        """The address of a ragged vector in scratch memory, if all its lanes may be touched.
+
+        That spares a processor with no masked loads and stores a branch for each lane.
+        """
+        if buffer not in self.private or self.memory(buffer).has_masks or self.mask is not None:
+            return None
+        ends = (Load(buffer, (index - LANE + lane,)) for lane in (0, self.width - 1))
+        if coefficient(index, LANE) == 1 and all(is_inside(end, self.facts) for end in ends):
+            return self.address(buffer, index - LANE)
+        return None
 
     def _guarded(self, expr: Select) -> Value | None:
         count = arith.constant(self.lanes.count) if self.lanes else 1
