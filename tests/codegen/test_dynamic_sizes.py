@@ -33,13 +33,12 @@ def test_a_ragged_strided_read_stops_at_the_last_element(dtype, stride):
 
 
 @pytest.mark.usefixtures("width")
-@pytest.mark.parametrize(("read", "copies"), [("n,m", 16), ("m,n", 1)])
-def test_a_ragged_tile_that_holds_nothing_in_registers_is_a_loop(read, copies):
-    """So is one with all its rows, if each is a gather."""
+@pytest.mark.parametrize("read", ["n,m", "m,n"])
+def test_a_ragged_tile_that_holds_nothing_in_registers_is_a_loop(read):
     op = tc.define(f"def f(float(M,N) X) -> Y {{ Y(n,m) = X({read}) }}", dynamic=("M", "N"))
     nest = op.loop_nest((50, 50)).tile("Y.n", "Y.m", 16, 4)
     kernel = tc.build(nest.unroll("Y.n_inner").vectorize("Y.m_inner"))
-    assert kernel.source.count("call void @llvm.masked.store") == copies + 1
+    assert kernel.source.count("call void @llvm.masked.store") == 2  # with all its rows, and with fewer
     for shape in (1, 1), (3, 15), (4, 16), (7, 35):
         x = at_a_fence(numbers(*shape))
         np.testing.assert_array_equal(kernel(x), x.T if read == "m,n" else x)
@@ -73,3 +72,13 @@ def test_a_fused_loop_over_polynomial_strides_needs_no_division():
     kernel, x = tc.build(nest), numbers(3, 4, 6)
     assert not re.search(r"\b[su](div|rem) ", kernel.source)
     np.testing.assert_array_equal(kernel(x)[1], x[:, 1:, 1:] * 2)
+
+
+@pytest.mark.parametrize("target", ["cpu:haswell", "cpu:znver5", "cpu:neoverse-v1"])
+def test_every_version_of_a_tile_sums_in_registers(target):
+    source = "def f(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
+    kernel = tc.define(source, dynamic=("M", "K", "N")).compile((5, 9), (9, 7), target=target)
+    innermost = re.findall(r"^(for\d+):\n((?:(?!for\d+:).*\n)*?)\1\.latch:", kernel.source, re.M)
+    sums = [body for _, body in innermost if "fmuladd" in body]
+    assert len(sums) >= 4  # whole or ragged, along two axes
+    assert not any(re.search(r"store .*align 1$|masked\.store", body, re.M) for body in sums)

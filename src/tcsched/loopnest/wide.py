@@ -129,6 +129,9 @@ class Copy:
             else:
                 self._loops += _ranges([x for x in wide.plain if x.var in index.variables])
         self._loops = list(dict.fromkeys(self._loops))
+        if not self._keys:  # in the order of the nest, so that a tile's vectors are contiguous
+            order = [loop.var for loop in wide.plain]
+            self._loops.sort(key=lambda loop: order.index(loop.var))
         self._sums = wide.buffer("double", FLOAT64, *(x.stop for x in self._loops), used=used)
 
     def is_all_of(self, item: Item, path: Path) -> bool:
