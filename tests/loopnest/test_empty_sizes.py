@@ -48,6 +48,27 @@ def test_hazard_48_a_saved_schedule_gives_the_empty_result(body, m, k):
     np.testing.assert_array_equal(op(x, w, schedule=saved), BODIES[body](x, w))
 
 
+@pytest.mark.parametrize(("named", "target"), [("cpu:haswell", "cpu"), ("cuda:sm_90", "cuda-sim")])
+@pytest.mark.parametrize("body", ["Y(m) +=! X(m,k) * X(m,k)", "Y(m,n) +=! X(m,k) * X(n,k)"])
+def test_hazard_48_a_schedule_for_a_sum_that_may_overflow_serves_one_that_cannot(
+    body, named, target
+):
+    op = tc.define(f"def f(uint16(M,K) X) -> (Y) {{ {body} }}")
+    saved = tc.Schedule(op.compile((256, 256), target=named).schedule.steps)
+    assert "Y#check" in str(saved)
+    assert not op(np.ones((40, 0), "u2"), schedule=saved, target=target).any()
+
+
+def test_hazard_48_a_step_may_name_the_check_of_a_sum_that_needs_none():
+    op = tc.define("""def f(uint8(M,K) X) -> (Y, Z) {
+        Y(m) +=! X(m,k)  Z(m) +=! X(m,k) * Y(m)  Y(m) = Y(m) / 2
+    }""")
+    x = np.arange(40, dtype="u1").reshape(8, 5)
+    nest = op.loop_nest(x).split("Y.k", 2).vectorize("Y#check.m").unroll("Z#check.m")
+    y, z = op(x, schedule=nest.schedule)
+    assert y.tolist() == (x.sum(1) // 2).tolist() and z.tolist() == (x.sum(1) ** 2).tolist()
+
+
 @on_each_target
 def test_hazard_48_an_empty_loop_can_be_split_fused_and_shared(target):
     op = tc.define("def f(float(N,J,K) X) -> (L) { L(n) +=! X(n,j,k) }")

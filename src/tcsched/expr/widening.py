@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,9 +29,9 @@ from tcsched.expr.magnitudes import (
     origin_of,
     within,
 )
-from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Var, node
+from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
 from tcsched.expr.stage import Program, Stage, conversion, initializer
-from tcsched.expr.traverse import loads, substitute, walk
+from tcsched.expr.traverse import loads, rewrite, substitute, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 
 # The temporaries in which a result may be computed, each with the stage that stores the result.
@@ -89,6 +89,39 @@ def widened(
     if done.overflowing:  # their earlier stages must store 64 bits too
         done = _Pass(program, greatest, advice, frozenset(done.overflowing))
     return replace(program, stages=tuple(done.stages)), TermLimits(done.limits)
+
+
+def with_stand_ins(program: Program, named: Container[str]) -> Program:
+    """With `C_int64` and `C#check` for each result C of which one is `named`, though C cannot
+    overflow. A schedule that was made for larger sizes names them."""
+    for result in program.outputs:
+        wide, check = f"{result.name}_int64", f"{result.name}#check"
+        if is_narrow(result.dtype) and (wide in named or check in named):
+            taken = {x.name for stage in program.stages for x in (stage, stage.target)}
+            taken |= {x.name for x in program.inputs}
+            is_reduced = any(x.reducer and x.target == result for x in program.stages)
+            if is_reduced and taken.isdisjoint((wide, check)):
+                stages = _through(Buffer(wide, INT64, result.shape), result, program)
+                program = replace(program, stages=tuple(stages))
+    return program
+
+
+def _through(wide: Buffer, result: Buffer, program: Program) -> Iterator[Stage]:
+    def read(item: Node) -> Node:
+        if isinstance(item, Load) and item.buffer == result:
+            return arith.cast(result.dtype, Load(wide, item.indices))
+        return item
+
+    own = [place for place, stage in enumerate(program.stages) if stage.target == result]
+    for place, stage in enumerate(program.stages):
+        if place == own[0] and result in program.accumulated:
+            yield conversion(f"{result.name}#start", wide, result, stage)
+        made = rewrite(stage, read) if place <= own[-1] else stage
+        if place in own:
+            made = replace(made, target=wide, value=arith.cast(INT64, made.value))
+        yield made
+        if place == own[-1]:
+            yield conversion(f"{result.name}#check", result, wide, stage)
 
 
 def _may_change(stage: Stage) -> bool:

@@ -18,6 +18,7 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
 from tcsched.expr.tree import Tree
+from tcsched.expr.widening import with_stand_ins
 from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal, loop_names
@@ -179,6 +180,11 @@ class LoopNest:
         taken, trail, earlier = list(self._steps), self._trail, dict(self._earlier)
         if len(taken) + len(steps) > MAX_STEPS:
             raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
+        if (start := self._start_for(steps)) is not self._start:
+            twin = self.copy()
+            twin._start, twin._steps, twin._trail, twin._earlier = start, (), (), {}
+            vars(self).update(vars(twin._take([*taken, *steps])))
+            return self
         for step in steps:
             statements = len((trail[-1][1] if trail else self._start).order)
             with allowance(max(STEP_SECONDS, SECONDS_A_STATEMENT * statements)):
@@ -194,6 +200,14 @@ class LoopNest:
             trail = longer
         self._steps, self._trail, self._earlier = tuple(taken), trail, earlier
         return self
+
+    def _start_for(self, steps: Sequence[Step]) -> Tree:
+        """The unscheduled loops, with the statements that the steps name and these sizes lack."""
+        values = [x for step in steps for x in (*step.args, *dict(step.options).values())]
+        named = {x.partition(".")[0] for x in values if isinstance(x, str)}
+        program = with_stand_ins(self._program, named.union(self._start.order))
+        is_same = program is self._program or len(program.stages) == len(self._start.order)
+        return self._start if is_same else unscheduled(program)
 
     def _adopt(self, history: Sequence[tuple[Step, Tree]]) -> LoopNest:
         """Takes on the scheduler's own steps. Proving only the last keeps first calls quick."""
