@@ -38,7 +38,9 @@ def test_a_ragged_tile_that_holds_nothing_in_registers_is_a_loop(read):
     op = tc.define(f"def f(float(M,N) X) -> Y {{ Y(n,m) = X({read}) }}", dynamic=("M", "N"))
     nest = op.loop_nest((50, 50)).tile("Y.n", "Y.m", 16, 4)
     kernel = tc.build(nest.unroll("Y.n_inner").vectorize("Y.m_inner"))
-    assert kernel.source.count("call void @llvm.masked.store") == 2  # with all its rows, and with fewer
+    assert (
+        kernel.source.count("call void @llvm.masked.store") == 2
+    )  # with all its rows, and with fewer
     for shape in (1, 1), (3, 15), (4, 16), (7, 35):
         x = at_a_fence(numbers(*shape))
         np.testing.assert_array_equal(kernel(x), x.T if read == "m,n" else x)

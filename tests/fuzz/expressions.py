@@ -167,7 +167,8 @@ class Scope:
             dtype = "int64"
         elif own.is_free and own.dtype == "float" and beside == "double":
             dtype = "double"
-        if op in COMPARISONS and self.wide is not False and widths.bits(dtype) < 64:
+        is_narrow_test = op in COMPARISONS and widths.bits(dtype) < 64
+        if self.wide is not False and (is_narrow_test or widths.is_modular(self, node)):
             return self.widened(False)._applied(node, active, beside)
         marks = widths.operand_marks(self, node) if widths.is_narrow(dtype) else ()
         if not widths.is_narrow(dtype) or (self.wide is False and widths.SUM not in marks):

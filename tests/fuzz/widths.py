@@ -28,6 +28,15 @@ def only_widens(scope, cast):
     return cast.op == "int32" and not marks_of_type(scope.type(cast.args[0]).dtype)
 
 
+def is_modular(scope, node):
+    """Whether it is uint32 arithmetic on a cast to that type."""
+    if not isinstance(node, Apply) or scope.type(node).dtype != "uint32":
+        return False
+    if node.op == "uint32" and not reads_a_tensor(node) and scope.wide is not False:
+        raise Unclear("a cast that the sizes may make a constant")
+    return node.op == "uint32" or any(is_modular(scope, x) for x in node.args)
+
+
 def marks(scope, node):
     dtype = scope.type(node).dtype
     if dtype == "bool":

@@ -47,6 +47,15 @@ def test_hazard_32_all_arithmetic_for_a_64_bit_target(result, right, expected):
 
 
 @on_each_target
+@pytest.mark.parametrize("result", ["int64", "uint64", "double"])
+@pytest.mark.parametrize("seed", ["i", "X(i)"])
+def test_a_hash_on_a_cast_to_uint32_wraps_for_any_target(target, result, seed):
+    source = f"def f(int(N) X) -> ({result}(N) Y) {{ Y(i) = (uint32({seed}) * 2654435761 + 7) // 3 "
+    found = tc.define(source + "where i in 0:N }")(np.arange(9, dtype="i4"), target=target)
+    assert found.tolist() == [(i * 2654435761 + 7) % 2**32 // 3 for i in range(9)]
+
+
+@on_each_target
 @pytest.mark.parametrize("dynamic", [(), ("N",)])
 def test_hazard_32_what_is_made_of_a_sum_does_not_wrap(target, dynamic):
     source = """def f(uint16(N) X, int n) -> (mean, Share, least, low, at, spread) {

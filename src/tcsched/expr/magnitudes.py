@@ -21,6 +21,7 @@ from tcsched.expr.nodes import (
     Unary,
     assign,
     fresh,
+    memo,
 )
 from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import BOOL, INDEX, INT32, INT64, DType
@@ -123,7 +124,7 @@ class Formulas:
                 arith.cast(dtype, inner.expr), within(inner.span, dtype), origin_of(dtype)
             )
         else:
-            found = self._value(expr, None if dtype is INDEX else wide)
+            found = self._value(expr, None if dtype is INDEX or _is_modular(expr) else wide)
         self._done[id(expr), wide] = expr, found  # the key holds only while `expr` lives
         return found
 
@@ -192,6 +193,15 @@ def _wraps(expr: Expr) -> bool:
         if source.is_float or not fits(limits_of(source), expr.dtype):
             return True
     return hasattr(expr, "_wraps")
+
+
+@memo
+def _is_modular(expr: Expr) -> bool:
+    """Whether it is uint32 arithmetic on a cast to that type, which is how a hash is written."""
+    if expr.dtype is not DType.UINT32:
+        return False
+    operands = expr.children() if isinstance(expr, Binary | Unary | Select) else ()
+    return _wraps(expr) or any(_is_modular(x) for x in operands if isinstance(x, Expr))
 
 
 def _settled(value: Value, dtype: DType) -> Value:
