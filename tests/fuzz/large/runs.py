@@ -70,12 +70,12 @@ def check_case(seed, counts, slow=math.inf, target=None):
             kernel, assembly, program, seconds = _compiled(case, inputs, target, decisions)
             counts.update((f"{kind} schedules with", x) for x in {y.name for y in kernel.schedule})
             counts[f"{kind} schedules, by whole seconds to compile", f"{int(seconds):2}"] += 1
-            assert seconds <= slow * factor * case.statements, f"it compiled in {seconds:.1f} s"
             assert not (found := unasked(assembly, kernel.source)), f"LLVM chose {found}"
             if way == "natively":
                 _compare(kernel(*inputs), case.expected)
             elif way:
                 _compare(emulator.emulated(kernel, program, inputs, case.dynamic), case.expected)
+            assert seconds <= slow * factor * case.statements, f"it compiled in {seconds:.1f} s"
         except Exception as error:
             shown = [f"{x.dtype}{x.shape} strides {x.strides}" for x in inputs]
             error.add_note(f"{case.text}\n{kind} schedule for {target}, {case.dynamic}, {shown}")
