@@ -243,7 +243,11 @@ class Values:
             terms.append(self.writer.const(expr.offset, I64))
         # Outer loops' terms first, so that the partial sums leave the inner loops.
         total, *rest = sorted(terms, key=lambda term: (term.type.lanes, term.depth))
+        is_symbolic = not expr.variables.isdisjoint(self.sizes)
         for term in rest:
+            if is_symbolic and 0 < total.depth < term.depth and not total.type.lanes:
+                # Frozen, it is one value to LLVM, which would take seconds over all its formulas.
+                total = self.writer.pure(total.type, f"freeze {total}", total)
             a, b = self._alike(total, term)
             total = a + b
         return total
