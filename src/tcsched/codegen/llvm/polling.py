@@ -130,4 +130,6 @@ def _runs_at_most_once(loop: For, facts: Facts) -> bool:
     """As the loop over the last, ragged tile does."""
     started = facts.assume(arith.at_least(loop.var, loop.start))
     stops = arith.operands("min", loop.stop)
-    return loop.kind == "serial" and any(started.proves(arith.at_least(loop.var, x - 1)) for x in stops)
+    return loop.kind == "serial" and any(
+        started.proves(arith.at_least(loop.var, x - 1)) for x in stops
+    )
