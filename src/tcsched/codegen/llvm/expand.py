@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
-from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll
+from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll, runs_at_most_once
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
@@ -134,8 +134,9 @@ class Expansion:
                     )
                 stop = arith.add(start, count) if count.variables <= stop.variables else stop
                 kind = "parallel" if kind == "parallel" else "serial"
-                self._serial = var
-                made = self._loop(For(var, start, stop, body, kind), values, facts)
+                loop = For(var, start, stop, body, kind)
+                self._serial = None if runs_at_most_once(loop, facts) else var
+                made = self._loop(loop, values, facts)
                 self._serial = around.serial
                 return made
         raise TypeError(f"unknown statement {type(stmt).__name__}")

@@ -244,6 +244,14 @@ class Writer:
         self.regions[depth].known[key] = value
         return value
 
+    def shared(self, key: object, make: Callable[[], Value]) -> Value:
+        """What `make` gave for this key at a place that always runs earlier, or else gives now."""
+        for region in reversed(self.regions):
+            if key in region.known:
+                return region.known[key]
+        value = self.regions[-1].known[key] = make()
+        return value
+
     def is_first(self, key: object, value: Value) -> bool:
         """False if the same was asked at a place that always runs before this one."""
         if any(key in region.known for region in self.regions):

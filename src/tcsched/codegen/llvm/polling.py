@@ -15,9 +15,9 @@ from contextlib import contextmanager
 
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value
+from tcsched.codegen.llvm.unrolling import runs_at_most_once
 from tcsched.codegen.llvm.values import Values
 from tcsched.codegen.llvm.work import Intervals, Meter, Work, times
-from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Var
 from tcsched.expr.stmt import For
@@ -60,7 +60,7 @@ class Polling:
         polls, around, writer = self.polls, self.around, self._values.writer
         if (work := self._enter(loops)) is None:
             self.polls = None
-        if len(loops) == 1 and _runs_at_most_once(loops[0], self._values.facts):
+        if len(loops) == 1 and runs_at_most_once(loops[0], self._values.facts):
             # LLVM can take seconds to reduce the strength of a ragged tile's many addresses.
             with writer.region(is_loop=True):
                 yield start
@@ -124,12 +124,3 @@ class Polling:
             writer.line(f"%{name}.next = add {last}, {step.ref}")
             writer.line(f"br label %{name}")
             writer.label(f"{name}.end")
-
-
-def _runs_at_most_once(loop: For, facts: Facts) -> bool:
-    """As the loop over the last, ragged tile does."""
-    started = facts.assume(arith.at_least(loop.var, loop.start))
-    stops = arith.operands("min", loop.stop)
-    return loop.kind == "serial" and any(
-        started.proves(arith.at_least(loop.var, x - 1)) for x in stops
-    )

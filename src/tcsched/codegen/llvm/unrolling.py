@@ -18,7 +18,10 @@ _MAX_TILE = 512  # iterations of a vector loop that is part of a tile
 
 
 class Around(NamedTuple):
-    """The loops around one: those that were written out, and the innermost that was not."""
+    """The loops around one: those that were written out, and the innermost that was not.
+
+    A loop that runs at most once has no steps to keep a sum across, and gives no `serial`.
+    """
 
     gone: Collection[Var]
     serial: Var | None
@@ -36,12 +39,21 @@ def pays_to_unroll(
     counts = (facts.value(arith.sub(x.stop, x.start)) for x in _loops(loop, "unrolled", "vector"))
     if all(x.variables.isdisjoint(sizes) or facts.upper(x) > _MAX_TILE for x in counts):
         return True
-    return any(
+    return around.serial is not None and any(
         isinstance(store, Store)
         and store.reducer
         and around.serial not in store.indices[0].variables
         for store in walk(loop.body)
     )
+
+
+def runs_at_most_once(loop: For, facts: Facts) -> bool:
+    """As the loop over the last, ragged tile does."""
+    if loop.kind != "serial" or not loop.start.variables:
+        return False
+    started = facts.assume(arith.at_least(loop.var, loop.start))
+    stops = arith.operands("min", loop.stop)
+    return any(started.proves(arith.at_least(loop.var, x - 1)) for x in stops)
 
 
 def _loops(root: For, *kinds: str) -> list[For]:

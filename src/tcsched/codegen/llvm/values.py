@@ -36,6 +36,7 @@ from tcsched.expr.nodes import (
     Select,
     Unary,
     Var,
+    memo,
 )
 from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
 from tcsched.expr.traverse import walk
@@ -168,6 +169,9 @@ class Values:
                 first = self.value(left)
                 a, b = self._alike(first, self._where(first if op == "&&" else ~first, right))
                 return a.select(b, 0) if op == "&&" else a.select(1, b)
+            case Binary() if expr.dtype is INDEX and _is_uniform(expr):
+                # The rows of a tile repeat these, and each division asks the facts for a sign.
+                return self.writer.shared(expr, lambda: self._binary(expr))
             case Binary():
                 return self._kept(expr, self._binary(expr))
             case Compare(op, left, right):
@@ -493,3 +497,11 @@ class Values:
         while offset + high in offsets:
             high += 1
         return range(low, high)
+
+
+@memo
+def _is_uniform(index: Expr) -> bool:
+    """Whether it has one value wherever its variables do: it has no lane, read or check."""
+    return LANE not in index.variables and not any(
+        isinstance(x, Load | Checked) for x in walk(index)
+    )
