@@ -112,7 +112,10 @@ def test_hazard_29_magnified_rounding_is_told_from_a_fault(dtype, offset):
         S(m) +=! exp(X(m,n)) + {offset}
         Y(m) = S(m) - N * {dtype}({offset})
     }}"""
-    audit, y, _ = audit_of(source, (50, 1000))
+    audit, _, inputs = audit_of(source, (50, 1000))
+    # Whether the default schedule adds in another order than the loops depends on the processor.
+    nest = tc.define(source).loop_nest(*inputs).split("S.n", 8).rfactor("S.n_inner")
+    y = tc.build(nest)(*inputs)
     assert audit.verdict([y])[0].name == "UNSTABLE"
     y[7] = 0
     assert audit.verdict([y])[0].name == "WRONG"
