@@ -20,7 +20,7 @@ from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.expr.types import FLOAT64
 from tcsched.loopnest import region
 from tcsched.loopnest.edit import facts_at, owner_depth, stages_of
-from tcsched.loopnest.partition import clip, partition, specialized
+from tcsched.loopnest.partition import clip, guarded, is_linear, partition, specialized
 from tcsched.loopnest.prefetch import is_gather, prefetches
 from tcsched.loopnest.wide import Copy, Counts, WideSum, in_strips, versions, wide_sums
 
@@ -173,7 +173,7 @@ class Lowering:
 
         facts = facts_at(self.tree, path)
         lanes = {outer.var for outer in path if outer.kind == "vector"}
-        bounds = [c for c in own if not c.variables & lanes and _is_linear(c, loop)]
+        bounds = [c for c in own if not c.variables & lanes and is_linear(c, var)]
         made = For(
             var, 0, loop.extent, guarded(body, [c for c in own if c not in bounds]), loop.kind
         )
@@ -196,11 +196,6 @@ class Lowering:
 def lower(tree: Tree) -> Function:
     """The statements that the evaluator and the emitters run."""
     return Function(tree.inputs, tree.outputs, Lowering(tree, for_running=True).statement())
-
-
-def _is_linear(condition: Expr, loop: Loop) -> bool:
-    slack = arith.slack(condition)
-    return slack is not None and bool(region.coefficient(slack, loop.var))
 
 
 def _is_staggered(wish: Expr, loop: Loop) -> bool:
@@ -227,10 +222,6 @@ def unproved(facts: Facts, conditions: Sequence[Expr | None]) -> tuple[Expr, ...
     """The conditions that the facts do not prove."""
     simplified = (facts.simplify(c) for c in conditions if c is not None)
     return tuple(c for c in dict.fromkeys(simplified) if c != arith.TRUE)
-
-
-def guarded(stmt: Stmt, guard: Sequence[Expr]) -> Stmt:
-    return If(arith.all_of(guard), stmt) if guard else stmt
 
 
 def _kept_entries(window: Window) -> list[tuple[int, int, Expr]]:

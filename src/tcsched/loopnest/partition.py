@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Expr
+from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import (
     EMPTY,
     Allocate,
@@ -20,6 +20,16 @@ from tcsched.expr.stmt import (
 )
 from tcsched.expr.traverse import map_children, substitute
 from tcsched.loopnest.region import coefficient
+
+
+def guarded(stmt: Stmt, guard: Sequence[Expr]) -> Stmt:
+    return If(arith.all_of(guard), stmt) if guard else stmt
+
+
+def is_linear(condition: Expr, var: Var) -> bool:
+    """Whether `clip` can turn the condition into a bound of the loop over `var`."""
+    slack = arith.slack(condition)
+    return slack is not None and bool(coefficient(slack, var))
 
 
 def clip(loop: For, condition: Expr) -> For:

@@ -20,7 +20,7 @@ from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
 from tcsched.loopnest import busy, edit, region
-from tcsched.loopnest.partition import clip
+from tcsched.loopnest.partition import clip, guarded, is_linear
 
 _STRIP = 1024  # iterations, whose terms are added before any of them is counted
 _DENSE = 256  # terms for each element, from which a whole copy costs next to nothing
@@ -76,11 +76,11 @@ class WideSum:
         for loop in reversed(loops):
             own = [c for c in guard if loop.var in c.variables]
             guard = [c for c in guard if c not in own]
-            bounds = [c for c in own if not outside and _is_linear(c, loop.var)]
+            bounds = [c for c in own if not outside and is_linear(c, loop.var)]
             kind = "vector" if loop is loops[-1] and not outside else "serial"
-            body = _when([c for c in own if c not in bounds], body)
+            body = guarded(body, [c for c in own if c not in bounds])
             body = reduce(clip, bounds, For(loop.var, loop.start, loop.stop, body, kind))
-        return _when(guard, body)
+        return guarded(body, guard)
 
     def over_elements(self, loops: Sequence[For], body: Stmt) -> Stmt:
         return self.sweep(loops, body, self._guard)
@@ -221,7 +221,7 @@ class Counts:
         ]
         row = {loop.var for loop in wide.rows}
         guard = [c for c in wide.leaf.guard if c.variables.isdisjoint(row)]
-        return _when([*guard, *(arith.less(0, loop.extent) for loop in wide.rows)], Block(body))
+        return guarded(Block(body), [*guard, *(arith.less(0, loop.extent) for loop in wide.rows)])
 
     def _owner(self, slot: Expr, number: int) -> Load:
         return Load(self._owners, (slot, arith.add(number)))
@@ -307,17 +307,8 @@ def _unread(item: Node) -> Node:
     return arith.const(0, item.dtype) if isinstance(item, Load) else item
 
 
-def _is_linear(condition: Expr, var: Var) -> bool:
-    slack = arith.slack(condition)
-    return slack is not None and bool(region.coefficient(slack, var))
-
-
 def _ranges(loops: Sequence[Loop]) -> list[For]:
     return [For(loop.var, 0, loop.extent, EMPTY) for loop in loops]
-
-
-def _when(guard: Sequence[Expr], stmt: Stmt) -> Stmt:
-    return If(arith.all_of(guard), stmt) if guard else stmt
 
 
 def _index(value: Expr) -> Expr:

@@ -22,7 +22,8 @@ from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest import busy, region
 from tcsched.loopnest.edit import facts_at, owner_depth, reads, window_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
-from tcsched.loopnest.lower import Lowered, Lowering, Windows, guarded, localized
+from tcsched.loopnest.lower import Lowered, Lowering, Windows, localized
+from tcsched.loopnest.partition import guarded
 
 
 def lower(tree: Tree) -> Stmt:
