@@ -44,11 +44,11 @@ def check(options: argparse.Namespace, seed: int, counts: Counter[tuple[str, str
         counts["sources", mutants.check_source(seed) or "checked"] += 1
         counts["schedules", mutants.check_schedule(seed) or "checked"] += 1
     elif options.mode == "points":
-        from tests.tune.test_space import check_random_program
+        from tests.autoschedule.cpu.test_space import check_random_program
 
         check_random_program(seed)
     elif options.mode == "gpu-points":
-        from tests.tune.gpu import points
+        from tests.autoschedule.gpu import points
 
         points.check_random_program(seed, options.gpu)
         if seed % 4 == 0:

@@ -34,7 +34,7 @@ from tcsched.expr.nodes import (
     Var,
 )
 from tcsched.expr.types import INDEX
-from tcsched.runtime.machine import host
+from tcsched.hardware.host import host
 
 # For one autoscheduler and the compiler. On some convolutions, Adams2019 would fill any memory.
 MOST_SECONDS, MOST_BYTES = 120, 4 << 30

@@ -96,7 +96,7 @@ def run_main(main):
 
 
 def describe_system(*packages):
-    from tcsched.runtime.machine import host
+    from tcsched.hardware.host import host
 
     info, machine = Path("/proc/cpuinfo"), host()
     lines = info.read_text().splitlines() if info.exists() else []

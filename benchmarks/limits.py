@@ -23,7 +23,7 @@ from functools import partial
 import numpy as np
 
 import tcsched as tc
-from tcsched.lang import limits as source_limits
+from tcsched.frontend.tc import limits as source_limits
 from tcsched.loopnest import limits
 
 SECONDS, MEBIBYTES, RATIO = 2, 1024, 15

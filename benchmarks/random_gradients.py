@@ -7,7 +7,7 @@ import argparse
 import sys
 import traceback
 
-from tests.expr.derivative.random_programs import check_seed
+from tests.autodiff.random_programs import check_seed
 
 
 def main():

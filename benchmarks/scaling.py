@@ -23,7 +23,7 @@ from benchmarks.pages import figure
 from benchmarks.peers import mismatch
 from benchmarks.work import program_of, work_of
 from tcsched.cli import roofline
-from tcsched.runtime.machine import host
+from tcsched.hardware.host import host
 
 BY_NAME = {operator.name: operator for operator in OPERATORS}
 

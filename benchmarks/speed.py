@@ -36,7 +36,7 @@ from benchmarks.results import (
 )
 from benchmarks.work import program_of, work_of
 from tcsched.cli import chart, roofline
-from tcsched.runtime.machine import host
+from tcsched.hardware.host import host
 
 BY_NAME = {each.name: each for each in (*operators.OPERATORS, *held_out.OPERATORS)}
 CHART = pages.PAGE.with_suffix(".svg")

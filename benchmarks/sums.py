@@ -21,9 +21,9 @@ from typing import NamedTuple
 import numpy as np
 
 import tcsched as tc
-from tcsched.runtime.machine import host
-from tcsched.tune.default import nest_for
-from tcsched.tune.draft import Decisions
+from tcsched.autoschedule.builder import Decisions
+from tcsched.autoschedule.default import nest_for
+from tcsched.hardware.host import host
 
 BOUND = 1e-4
 TERM = 0.123  # with 0.1, sums of 2,000 terms would be whole numbers, which add exactly

@@ -13,7 +13,7 @@ def private_kernel_cache(tmp_path_factory):
 def own_stored_kernels(request):
     """A test may patch the compiler, so no other test may recall what it compiled."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tcsched.recall._code", lambda: request.node.nodeid)
+        patch.setattr("tcsched.driver.cache._code", lambda: request.node.nodeid)
         yield
 
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tests.support import on_each_target, refusal, replay, run
+from tests.helpers import on_each_target, refusal, replay, run
 
 NAN, INF = np.nan, np.inf
 

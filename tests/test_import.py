@@ -21,7 +21,12 @@ def test_importing_loads_no_compiler():
 
 def test_a_call_loads_only_what_it_uses():
     loaded = loaded_by("tc.define('def f(float(N) X) -> (Y) { Y(i) = X(i) }')([1.0])")
-    unused = {"torch", "sqlite3", "tcsched.codegen.evaluator", "tcsched.runtime.cuda.kernel"}
+    unused = {
+        "torch",
+        "sqlite3",
+        "tcsched.codegen.reference.evaluator",
+        "tcsched.driver.cuda_kernel",
+    }
     assert "llvmlite" in loaded and not loaded & unused
 
 

@@ -6,8 +6,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.runtime import table
-from tests.runtime.modules import run_script
+from tcsched.support import table
+from tests.runtime.cpu.modules import run_script
 
 ROWS = "def rows(float(M,K) X) -> (Y) { Y(m) +=! X(m,k) }"
 DOUBLE = "def twice(float(N) X) -> (Y) { Y(i) = 2 * X(i) }"
@@ -219,8 +219,8 @@ def test_a_repeated_call_checks_nothing_again(monkeypatch):
     calls = [{}, {"schedule": schedule}, {"outputs": y}, {"target": "cpu"}]
     for how in calls:
         op(x, **how)
-    monkeypatch.delattr("tcsched.dispatch.Dispatcher.first_call")
-    monkeypatch.delattr("tcsched.codegen.signature.Signature.check_outputs")
+    monkeypatch.delattr("tcsched.driver.dispatch.Dispatcher.first_call")
+    monkeypatch.delattr("tcsched.runtime.arrays.signature.Signature.check_outputs")
     for how in calls:
         assert_array_equal(op(x + 1, **how), 2 * x + 2)
 

@@ -12,15 +12,16 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from benchmarks.endurance import kinds_of_call, repeat, small_objects
-from tcsched.runtime import entry, table
-from tcsched.runtime.lock import COMPILING
-from tests.runtime.modules import HAS_MALLINFO, run_script
-from tests.support import numbers
+from tcsched.runtime.cpu import entry
+from tcsched.support import table
+from tcsched.support.lock import COMPILING
+from tests.helpers import numbers
+from tests.runtime.cpu.modules import HAS_MALLINFO, run_script
 
 ROWS = "def rows(float(M,K) X) -> (Y) { Y(m) +=! X(m,k) }"
 START = f"""
         import numpy as np, tcsched as tc, threading
-        from tests.runtime.modules import *
+        from tests.runtime.cpu.modules import *
         op, x = tc.define({ROWS!r}), np.ones((512, 512), np.float32)
         parallel = op.loop_nest(x).parallel("Y.m").schedule
         def check(rows=512):
@@ -150,7 +151,7 @@ def test_a_child_forked_while_other_threads_compile_and_call():
 
 def test_a_child_forked_while_another_thread_waits_to_bind_its_kernel():
     script = """
-        from tcsched.runtime.lock import COMPILING
+        from tcsched.support.lock import COMPILING
         kernel = op.compile(x)
         kernel(x.T, outputs=np.empty(1024, np.float32)[::2])
         with COMPILING:

@@ -13,7 +13,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.nvrtc import Usage
-from tcsched.tune.database import Entry
+from tcsched.tune.db.database import Entry
 
 ROOT = Path(__file__).parents[1]
 MADE_BY_FUNCTIONS = (tc.Op, tc.Kernel)  # so their constructors are internal

@@ -3,9 +3,9 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tcsched as tc
-from tcsched.runtime import backends
+from tcsched.driver import targets as backends
+from tests.helpers import numbers
 from tests.loopnest.programs import GATHER, MATMUL, ROWS, TWICE
-from tests.support import numbers
 
 check = tc.testing.check
 N, K = tc.Var("N"), tc.Var("K")

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tests.runtime.modules import run_script
-from tests.support import numbers
+from tests.helpers import numbers
+from tests.runtime.cpu.modules import run_script
 
 COPY = tc.define("def copy(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) }")
 SQUARE = [

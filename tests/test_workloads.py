@@ -3,7 +3,7 @@ import pytest
 
 import tcsched as tc
 from benchmarks.operators import OPERATORS
-from tests.support import replay
+from tests.helpers import replay
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
 

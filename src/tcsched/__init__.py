@@ -13,34 +13,34 @@ import sys as _sys
 import typing as _typing
 from importlib import import_module as _import_module
 
-from tcsched.runtime import fingerprint as _fingerprint  # noqa: F401 (before any other code)
-from tcsched.runtime.lock import COMPILING as _COMPILING
+from tcsched.support import fingerprint as _fingerprint  # noqa: F401 (before any other code)
+from tcsched.support.lock import COMPILING as _COMPILING
 
 if _typing.TYPE_CHECKING:
     from tcsched import mapping_options, ops, testing
     from tcsched import math as math
     from tcsched.bounds.infer import infer_bounds
-    from tcsched.building import build
-    from tcsched.codegen.evaluator import SimpleIREvaluator
+    from tcsched.codegen.reference.evaluator import SimpleIREvaluator
     from tcsched.compat import (
         GlobalDebugInit,
         Options,
         autotuner_default_options,
         small_size_autotuner_options,
     )
-    from tcsched.contraction import einsum
+    from tcsched.driver.compile import build
+    from tcsched.driver.kernel import Kernel
+    from tcsched.driver.tuning import autotune
     from tcsched.errors import ArgumentError, BackendError, Error, ScheduleError, SourceError
-    from tcsched.expr.builder import Compute, Max, Min, Product, Reduce, Sum
-    from tcsched.expr.functions import cast, equal, maximum, minimum, not_equal, where
     from tcsched.expr.nodes import Buffer, Var
     from tcsched.expr.stmt import Block, For, Store
-    from tcsched.loopnest.flatten import flatten_indexes
+    from tcsched.frontend.builder.compute import Compute, Max, Min, Product, Reduce, Sum
+    from tcsched.frontend.builder.functions import cast, equal, maximum, minimum, not_equal, where
     from tcsched.loopnest.nest import LoopNest
     from tcsched.loopnest.schedule import Schedule
+    from tcsched.lower.flatten import flatten_indexes
     from tcsched.op import Op, define
-    from tcsched.runtime.kernel import Kernel
-    from tcsched.tune.database import Database
-    from tcsched.tuning import autotune
+    from tcsched.ops.contraction import einsum
+    from tcsched.tune.db.database import Database
 
     __version__: str
 
@@ -92,21 +92,21 @@ __all__ = [
 # A name is imported at its first use, so that a program loads only the parts that it needs.
 _EXPORTS = {
     "bounds.infer": "infer_bounds",
-    "building": "build",
-    "codegen.evaluator": "SimpleIREvaluator",
+    "driver.compile": "build",
+    "codegen.reference.evaluator": "SimpleIREvaluator",
     "compat": "GlobalDebugInit Options autotuner_default_options small_size_autotuner_options",
-    "contraction": "einsum",
+    "ops.contraction": "einsum",
     "errors": "ArgumentError BackendError Error ScheduleError SourceError",
-    "expr.builder": "Compute Max Min Product Reduce Sum",
-    "expr.functions": "cast equal maximum minimum not_equal where",
+    "frontend.builder.compute": "Compute Max Min Product Reduce Sum",
+    "frontend.builder.functions": "cast equal maximum minimum not_equal where",
     "expr.nodes": "Buffer Var",
     "expr.stmt": "Block For Store",
-    "loopnest.flatten": "flatten_indexes",
+    "lower.flatten": "flatten_indexes",
     "loopnest.nest": "LoopNest Schedule",
     "op": "Op define",
-    "runtime.kernel": "Kernel",
-    "tune.database": "Database",
-    "tuning": "autotune",
+    "driver.kernel": "Kernel",
+    "tune.db.database": "Database",
+    "driver.tuning": "autotune",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

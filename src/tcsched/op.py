@@ -7,17 +7,17 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tcsched.dispatch import Dispatcher, How
+from tcsched.driver.cache import definitions_of
+from tcsched.driver.dispatch import Dispatcher, How
+from tcsched.driver.kernel import Kernel
+from tcsched.driver.training import hand_written, is_recorded
 from tcsched.errors import ArgumentError, SourceError, counted, suggestion
-from tcsched.lang import Definition, choose
-from tcsched.lang.source import prepare
+from tcsched.frontend.tc import Definition, choose
+from tcsched.frontend.tc.source import prepare
 from tcsched.loopnest.schedule import Schedule
-from tcsched.recall import definitions_of
-from tcsched.runtime.arrays import layouts
+from tcsched.runtime.arrays.layout import layouts
 from tcsched.runtime.call import as_tuple
-from tcsched.runtime.kernel import Kernel
-from tcsched.runtime.lock import COMPILING
-from tcsched.training import hand_written, is_recorded
+from tcsched.support.lock import COMPILING
 
 if TYPE_CHECKING:
     from tcsched.loopnest.nest import LoopNest
@@ -174,7 +174,7 @@ class Op:
         Derived loops give the gradients of the inputs that require one or, if none does, of all
         the float inputs.
         """
-        from tcsched.backward import backward_nest
+        from tcsched.driver.gradients import backward_nest
 
         return backward_nest(self, self._in_order(inputs, named), reorder_function)
 
@@ -212,7 +212,7 @@ class Op:
         With `training`, it returns a pair, for the forward and the backward pass. `schedule` or
         `options` is where the search starts. `settings` are those of `tc.autotune`.
         """
-        from tcsched.tuning import tune_passes
+        from tcsched.driver.tuning import tune_passes
 
         left = self._names[len(inputs) :]
         inputs = self._in_order(inputs, {x: settings.pop(x) for x in left if x in settings})

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.building import build, chosen, scheduled
-from tcsched.codegen.evaluator import evaluate
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.codegen.signature import Array, Signature, shape_of
+from tcsched.codegen.reference.evaluator import evaluate
+from tcsched.driver.compile import build, chosen, scheduled
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stage import Program
@@ -23,7 +22,8 @@ from tcsched.loopnest.gpu.axes import bound_loops
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op
-from tcsched.runtime.arrays import addressable, stand_in
+from tcsched.runtime.arrays.layout import addressable, stand_in
+from tcsched.runtime.arrays.signature import Array, Signature, shape_of
 from tcsched.tune.measure.inputs import subscript_limits
 
 __all__ = ["check"]

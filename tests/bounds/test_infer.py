@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tcsched.bounds.infer import infer_bounds
-from tcsched.codegen.evaluator import evaluate
+from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.arith import maximum, minimum
@@ -16,8 +16,8 @@ from tcsched.expr.nodes import Buffer, Select, Var, as_index
 from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Store
 from tcsched.expr.sugar import as_expr
 from tcsched.expr.traverse import walk
-from tests.bounds.brute import value
-from tests.bounds.trees import buffer
+from tests.verify.brute import value
+from tests.verify.trees import buffer
 
 i, j, k, m, n, x, y = map(Var, "ijkmnxy")
 a, b = buffer("a", 200), buffer("b", 200)

@@ -7,9 +7,9 @@ import pytest
 import tcsched as tc
 from tcsched.cli import roofline
 from tcsched.cli.roofline import Limits, Work
-from tcsched.codegen.llvm.target import Target
-from tcsched.runtime import jit
-from tcsched.runtime.machine import host
+from tcsched.hardware.cpu import Target
+from tcsched.hardware.host import host
+from tcsched.runtime.cpu import jit
 
 # The rate of 4,000 bytes was measured too low: a larger set cannot be faster.
 LIMITS = Limits(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Compare, Const, Select, Unary, Var
-from tests.bounds.brute import value
+from tests.verify.brute import value
 
 X, Y, N = VARIABLES = Var("t.x"), Var("t.y"), Var("N")
 RANGE = range(-3, 8)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tcsched as tc
-from tests.support import assert_prints
+from tests.helpers import assert_prints
 
 N, i, j = map(tc.Var, "Nij")
 X, Y = tc.Buffer("X", "float32", (N,)), tc.Buffer("Y", "float32", (N,))

@@ -7,7 +7,7 @@ import tcsched as tc
 from tcsched.expr import arith
 from tcsched.expr.stmt import allocated, allocations
 from tcsched.expr.traverse import specialize, substitute
-from tests.support import numbers
+from tests.helpers import numbers
 
 N, i = tc.Var("N"), tc.Var("i")
 X, J = tc.Buffer("X", "float32", (N,)), tc.Buffer("J", "int32", (N,))

@@ -24,7 +24,7 @@ from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import PRIMITIVES, Origin
 from tests.fuzz import generator, mutations
-from tests.support import numbers, replay
+from tests.helpers import numbers, replay
 
 SECONDS = 2  # of CPU time for one mutant
 GENERATED = 500  # random programs in the corpus

@@ -9,11 +9,13 @@ from functools import cache, partial
 import numpy as np
 
 import tcsched as tc
+from tcsched.autoschedule.builder import Decisions
+from tcsched.autoschedule.default import nest_for
 from tcsched.expr.tree import leaves
+from tcsched.hardware.processors import check_runs_here, machine_for
 from tcsched.runtime.cuda.devices import gpu_for
-from tcsched.runtime.processors import check_runs_here, machine_for
-from tcsched.tune.default import nest_for
-from tcsched.tune.draft import Decisions
+from tests.autoschedule.gpu.points import some_gpu
+from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.codegen.cuda.random_kernels import gpu_steps, random_steps
 from tests.fuzz import values
 from tests.fuzz.dtypes import FLOATS, NUMPY
@@ -21,8 +23,6 @@ from tests.fuzz.features import features
 from tests.fuzz.generator import draw
 from tests.fuzz.views import Placed
 from tests.loopnest.random_steps import CPU_CHOICES, Tally
-from tests.tune.gpu.points import some_gpu
-from tests.tune.machines import MACHINES, RandomDecisions
 
 EVALUATOR_POINTS, SIMULATOR_POINTS = 3000, 150_000
 KINDS = ["default"] * 8 + ["sampled"] * 6 + ["steps"] * 6

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import tcsched as tc
-from tests.runtime.export import programs as c
-from tests.runtime.export.test_cuda import kernels
+from tests.driver.export import programs as c
+from tests.driver.export.test_cuda import kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tcsched as tc
-from tests.support import assert_gives, numbers, replay
+from tests.helpers import assert_gives, numbers, replay
 
 
 @dataclass(frozen=True)

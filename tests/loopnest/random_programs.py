@@ -9,7 +9,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.expr import arith
 from tcsched.expr.traverse import specialize
-from tcsched.lang import parse
+from tcsched.frontend.tc import parse
 
 TYPES = ["bool", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "double"]
 TYPES += ["int32", "float"] * 4

@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 
 import tcsched as tc
+from tcsched.autoschedule.default import nest_for
 from tcsched.expr import arith
-from tcsched.loopnest import busy, wide
-from tcsched.loopnest.lower import lower
+from tcsched.lower import busy, wide
+from tcsched.lower.passes import lower
 from tcsched.runtime.cuda.devices import gpu_for
-from tcsched.tune.default import nest_for
+from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.codegen.cuda import random_kernels
 from tests.loopnest import random_steps as steps
-from tests.tune.machines import MACHINES, RandomDecisions
 
 # With the extents of the target, for subscripts from data below 9.
 TARGETS = {

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 import tcsched as tc
-from tcsched.codegen.evaluator import evaluate
+from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.expr import arith
 from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
-from tcsched.loopnest.busy import rounds
 from tcsched.loopnest.schedule import PRIMITIVES, Step
+from tcsched.lower.busy import rounds
 from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tests.support import assert_gives, numbers, refusal, replay
+from tests.helpers import assert_gives, numbers, refusal, replay
 
 HISTOGRAM = "def f(float(N,D) X, int(N) G) -> (float(4,D) S) { S(G(n),d) +=! X(n,d) }"
 X, G = numbers(40, 3), np.arange(40, dtype=np.int32) % 4

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tests.helpers import assert_gives, assert_prints, numbers, refusal
 from tests.loopnest.programs import (
     LAYER,
     MATMUL,
     ROWS,
     Example,
 )
-from tests.support import assert_gives, assert_prints, numbers, refusal
 
 
 def test_cache_read_with_a_new_layout():

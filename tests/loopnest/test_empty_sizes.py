@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.building import scheduled
-from tests.support import numbers, on_each_target
+from tcsched.driver.compile import scheduled
+from tests.helpers import numbers, on_each_target
 
 HEAD = "def f(float(M,K) X, float(K,3) W) -> (Y)"
 BODIES = {

@@ -8,10 +8,10 @@ from tcsched.codegen.llvm.emit import emit
 from tcsched.expr import arith
 from tcsched.expr.stmt import Allocate, Block, For, If, Prefetch
 from tcsched.expr.traverse import substitute
-from tcsched.loopnest.flatten import flatten_indexes
-from tcsched.runtime.jit import assembly
-from tests.support import assert_gives, numbers, refusal, replay
-from tests.tune.machines import AVX2, AVX512, NEON
+from tcsched.lower.flatten import flatten_indexes
+from tcsched.runtime.cpu.jit import assembly
+from tests.autoschedule.machines import AVX2, AVX512, NEON
+from tests.helpers import assert_gives, numbers, refusal, replay
 
 TWICE = tc.define("def f(float(M,N) X) -> Y { Y(i,j) = 2 * X(i,j) }")
 BAG = tc.define("def f(float(V,D) T, int32(N,L) I) -> Y { Y(n,d) +=! T(I(n,l),d) }")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tests.support import assert_gives, numbers, refusal
+from tests.helpers import assert_gives, numbers, refusal
 
 X, P = numbers(5, 3), numbers(7, 3)
 GAPS = ((X[:, None] - P) ** 2).sum(-1)

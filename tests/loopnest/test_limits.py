@@ -11,8 +11,8 @@ import tcsched as tc
 from tcsched.bounds import effort
 from tcsched.loopnest import limits
 from tcsched.loopnest import nest as nest_module
+from tests.helpers import assert_gives, numbers, refusal, run
 from tests.loopnest.programs import BLUR, MATMUL, ROWS, TWICE
-from tests.support import assert_gives, numbers, refusal, run
 
 
 def doubling(*shape, formula="2 * {}"):

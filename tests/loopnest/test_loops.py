@@ -4,6 +4,7 @@ from itertools import permutations
 
 import pytest
 
+from tests.helpers import assert_prints
 from tests.loopnest.programs import (
     COUNTS,
     GATHER,
@@ -12,7 +13,6 @@ from tests.loopnest.programs import (
     ROWS,
     TWICE,
 )
-from tests.support import assert_prints
 
 
 def test_split_masks_the_remainder():

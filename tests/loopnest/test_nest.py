@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tests.helpers import TARGETS, assert_prints, numbers, replay, run
 from tests.loopnest.programs import LAYER, MATMUL, OUTER, TWICE
-from tests.support import TARGETS, assert_prints, numbers, replay, run
 
 
 def test_a_primitive_returns_the_nest_and_a_copy_goes_its_own_way():

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tests.support import assert_gives, numbers, on_each_target, run
+from tests.helpers import assert_gives, numbers, on_each_target, run
 
 
 def paraboloid(rows):

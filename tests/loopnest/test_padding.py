@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tests.helpers import assert_prints, numbers, refusal, run
 from tests.loopnest.programs import Example
 from tests.loopnest.random_padded import check_seed
-from tests.support import assert_prints, numbers, refusal, run
 
 X, K = numbers(11), numbers(3)
 INSIDE = "i + k >= 1 && i + k <= N"

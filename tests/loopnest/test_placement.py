@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.codegen.evaluator import evaluate
+from tcsched.codegen.reference.evaluator import evaluate
+from tests.helpers import assert_gives, assert_prints, numbers
 from tests.loopnest.programs import BLUR, LAYER, SHIFTED, SQUARES, STENCIL
-from tests.support import assert_gives, assert_prints, numbers
 
 
 def test_compute_inline():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import tcsched as tc
+from tests.helpers import assert_gives, numbers, refusal
 from tests.loopnest.programs import (
     BLUR,
     COUNTS,
@@ -16,7 +17,6 @@ from tests.loopnest.programs import (
     TWICE,
     Example,
 )
-from tests.support import assert_gives, numbers, refusal
 
 LONG_SUMS = replace(SQUARES, inputs=[numbers(3, 33)])
 

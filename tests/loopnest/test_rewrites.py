@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tests.helpers import assert_gives, numbers, on_each_target, refusal, run
 from tests.loopnest.programs import COUNTS, ROWS
-from tests.support import assert_gives, numbers, on_each_target, refusal, run
 
 
 def test_a_padded_copy_keeps_a_cast_that_rounds():

@@ -10,8 +10,8 @@ import pytest
 import tcsched as tc
 from tcsched.loopnest.limits import MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
 from tcsched.loopnest.schedule import PRIMITIVES
+from tests.helpers import assert_gives, numbers, replay
 from tests.loopnest.programs import MATMUL, Example
-from tests.support import assert_gives, numbers, replay
 
 # Written by release 0.1. Every later release must read it, so never write it again.
 VERSION_1 = Path(__file__).with_name("schedule_v1.json")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tests.helpers import assert_prints, numbers, refusal
 from tests.loopnest.programs import Example
-from tests.support import assert_prints, numbers, refusal
 
 SUMS = Example(
     "(float(M,K) X) -> Y { Y(m) +=! X(m,k)  Y(m) = 2 * Y(m) }",

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.driver.stored import StoredKernel, kernel_data
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load, Var
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.types import INDEX, INT32, INT64
-from tcsched.runtime.stored import StoredKernel, kernel_data
-from tests.runtime.export import programs as c
+from tests.driver.export import programs as c
 
 TARGETS = ["reference", "cpu", pytest.param("cuda-sim", marks=c.needs_gcc)]
 MESSAGE = 'Y */ "is\\ too large\n'

@@ -107,7 +107,7 @@ def test_the_key_in_a_graph_of_the_first_release_is_still_read():
 
 def test_a_tuned_schedule_keeps_its_decisions_in_a_graph(monkeypatch):
     from tcsched.loopnest.schedule import Origin
-    from tcsched.tune import stored
+    from tcsched.tune.db import stored
 
     origin = Origin("program", "family", (("tile", (4, (2, None))), ("pack", True)))
     schedule, seen = OP.loop_nest(X, X).split("Y.i", 2).schedule._from(origin), []

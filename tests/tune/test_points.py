@@ -6,10 +6,10 @@ from contextlib import suppress
 import pytest
 
 import tcsched as tc
-from tcsched.codegen.cuda.target import named_gpu
-from tcsched.runtime.machine import host
+from tcsched.autoschedule.nearest import Steering
+from tcsched.hardware.gpu import named_gpu
+from tcsched.hardware.host import host
 from tcsched.tune.points import Space
-from tcsched.tune.steering import Steering
 from tests.loopnest.random_programs import draw_case
 from tests.loopnest.random_steps import (
     Tally,

@@ -328,7 +328,7 @@ def test_training_passes_share_the_budget_and_not_the_plot(tmp_path, monkeypatch
         budgets.append(run._settings.budget)
         now[0] += 8
 
-    monkeypatch.setattr("tcsched.tuning.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("tcsched.driver.tuning.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("tcsched.tune.run.Run.search", search)
     op = tc.define(MATMUL, training=True)
     op.autotune((4, 5), (5, 6), budget=20, plot=tmp_path / "run.svg", **QUICK)

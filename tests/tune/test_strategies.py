@@ -5,9 +5,9 @@ import statistics
 
 import pytest
 
+from tcsched.autoschedule.nearest import Steering
 from tcsched.tune.measure.jobs import Result, Timing
 from tcsched.tune.settings import Settings
-from tcsched.tune.steering import Steering
 from tcsched.tune.strategies import strategy_for
 
 SIZES = [2**n for n in range(10)]

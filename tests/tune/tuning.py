@@ -6,14 +6,14 @@ from functools import cache
 import numpy as np
 
 import tcsched as tc
+from tcsched.autoschedule.nearest import Steering
+from tcsched.hardware.host import host
 from tcsched.loopnest.schedule import Origin
-from tcsched.runtime.machine import host
-from tcsched.tune.identity import problem_of, steps_key
-from tcsched.tune.location import database_path
+from tcsched.tune.db.identity import problem_of, steps_key
+from tcsched.tune.db.location import database_path
+from tcsched.tune.db.records import Best, Trial
+from tcsched.tune.db.store import opened
 from tcsched.tune.points import Space
-from tcsched.tune.records import Best, Trial
-from tcsched.tune.steering import Steering
-from tcsched.tune.store import opened
 from tests.tune.planted import Planted
 
 MATMUL = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"

@@ -1,1 +1,1 @@
-"""Everything that uses isl: access regions and proofs."""
+"""Bounds inference, and the interface to isl."""

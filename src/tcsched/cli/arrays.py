@@ -11,9 +11,9 @@ from typing import IO
 import numpy as np
 from numpy.lib.format import read_array
 
-from tcsched.codegen.arguments import Array
 from tcsched.errors import ArgumentError, suggestion
-from tcsched.runtime.writing import reported
+from tcsched.runtime.arrays.arguments import Array
+from tcsched.support.writing import reported
 
 _ZIP = b"PK"  # how an .npz starts, whatever its name
 

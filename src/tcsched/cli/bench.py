@@ -23,9 +23,9 @@ from tcsched.cli.problems import load
 from tcsched.cli.schedules import Chooser, wanted
 from tcsched.cli.suites import DEEPBENCH
 from tcsched.codegen.faults import BAD_DATA
+from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, BackendError, counted
-from tcsched.runtime.kernel import Kernel
-from tcsched.runtime.machine import host
+from tcsched.hardware.host import host
 
 _COPIES = 3  # a second result, and room for the check or for the vendor's workspace
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from tcsched.cli.parser import UsageError
 from tcsched.errors import ArgumentError, counted
 from tcsched.runtime import cache as kernels
-from tcsched.runtime.writing import reported
-from tcsched.tune.database import Database
-from tcsched.tune.store import opened
+from tcsched.support.writing import reported
+from tcsched.tune.db.database import Database
+from tcsched.tune.db.store import opened
 
 
 def show(flags: Namespace) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tcsched.cli.roofline import Limits, Work
 from tcsched.errors import ArgumentError, BackendError
-from tcsched.runtime.writing import write_whole
+from tcsched.support.writing import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,10 +7,10 @@ from argparse import Namespace
 from dataclasses import dataclass
 
 from tcsched.cli.parser import UsageError
-from tcsched.codegen.cuda.target import Gpu, named_gpu
 from tcsched.errors import BackendError
-from tcsched.runtime.machine import Machine, host
-from tcsched.runtime.processors import machine_for
+from tcsched.hardware.gpu import Gpu, named_gpu
+from tcsched.hardware.host import Machine, host
+from tcsched.hardware.processors import machine_for
 
 _OLDEST = 75  # the first architecture that every supported CUDA compiler has
 

@@ -12,10 +12,10 @@ from importlib.metadata import PackageNotFoundError, version
 
 from tcsched.cli.devices import reason
 from tcsched.errors import BackendError, Error, counted
+from tcsched.hardware.host import allowed_cpus, cpu_quota, host
 from tcsched.op import define
-from tcsched.runtime.machine import allowed_cpus, cpu_quota, host
-from tcsched.tune.database import Database
-from tcsched.tune.identity import hardware_key
+from tcsched.tune.db.database import Database
+from tcsched.tune.db.identity import hardware_key
 
 _PROBE = "def probe(float(N) X) -> (Y) { Y(i) = 2 * X(i) + 1 }"
 _EXTRAS = {

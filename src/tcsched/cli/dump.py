@@ -11,7 +11,7 @@ from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.codegen.llvm.abi import ENTRY
 from tcsched.errors import ArgumentError
-from tcsched.runtime.machine import Machine
+from tcsched.hardware.host import Machine
 
 _FOR_CPU, _FOR_GPU = ("llvm", "asm"), ("cuda", "ptx")
 
@@ -41,7 +41,7 @@ def _text(form: str, chooser: Chooser, problem: Problem) -> str:
 
 def _renamed(code: str, form: str, name: str, source: str) -> str:
     """With `name` for its entry point, or NAME_0, NAME_1 and so on for several."""
-    from tcsched.runtime.export.names import checked_name
+    from tcsched.driver.export.names import checked_name
 
     # Mach-O puts an underscore before a symbol, and PTX names parameters after their kernel.
     entry = rf"{ENTRY}()\b" if form in _FOR_CPU else r"\bkernel([0-9]+)(?=\b|_param_)"

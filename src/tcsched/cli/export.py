@@ -12,8 +12,8 @@ from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import ArgumentError, SourceError
+from tcsched.hardware.host import Machine
 from tcsched.op import define
-from tcsched.runtime.machine import Machine
 
 
 def export(flags: Namespace) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 
 from tcsched.errors import ArgumentError
-from tcsched.runtime.writing import reported
+from tcsched.support.writing import reported
 
 _MAX_BYTES = 1 << 24
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from tcsched.autoschedule.default import nest_for
+from tcsched.autoschedule.nearest import Choices, Steering, distance
 from tcsched.errors import ScheduleError, suggestion
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import decisions_from
-from tcsched.tune.default import nest_for
-from tcsched.tune.identity import Hardware, digest, family_key, hardware_key, program_key
-from tcsched.tune.steering import Choices, Steering, distance
+from tcsched.tune.db.identity import Hardware, digest, family_key, hardware_key, program_key
 
 FORMAT, VERSION = "tcsched.params", 1
 _LISTED = 6  # options, in a message

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import index_value, shape_of
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
+from tcsched.expr.sizes import index_value, shape_of
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.op import Op
-from tcsched.runtime.arrays import allocator
+from tcsched.runtime.arrays.layout import allocator
+from tcsched.runtime.arrays.signature import Array
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _CHUNK = 1 << 20

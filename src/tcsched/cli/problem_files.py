@@ -13,15 +13,15 @@ import numpy as np
 
 from tcsched.cli.files import read_text
 from tcsched.cli.problem import Problem, by_name, filled
-from tcsched.codegen.arguments import Array, as_array
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.nodes import Buffer, Call
 from tcsched.expr.traverse import walk
-from tcsched.lang import Definition, choose, parse
-from tcsched.lang.limits import ELEMENTS
-from tcsched.lang.syntax import Name
+from tcsched.frontend.tc import Definition, choose, parse
+from tcsched.frontend.tc.limits import ELEMENTS
+from tcsched.frontend.tc.syntax import Name
 from tcsched.op import Op, define
+from tcsched.runtime.arrays.arguments import Array, as_array
 from tcsched.runtime.call import as_tuple
 from tcsched.tune.measure.inputs import subscript_limits
 from tcsched.tune.measure.truth import Truth

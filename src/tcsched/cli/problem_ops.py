@@ -13,11 +13,11 @@ import numpy as np
 
 from tcsched import ops
 from tcsched.cli.problem import Problem, Vendor, by_name
-from tcsched.codegen.arguments import Array
 from tcsched.errors import ArgumentError
-from tcsched.lang.limits import ELEMENTS
+from tcsched.frontend.tc.limits import ELEMENTS
+from tcsched.hardware.host import host
 from tcsched.ops.product import LAYOUTS
-from tcsched.runtime.machine import host
+from tcsched.runtime.arrays.arguments import Array
 
 Shape = tuple[int, ...]
 

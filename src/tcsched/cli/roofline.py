@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tcsched.codegen.llvm import abi
-from tcsched.codegen.llvm.target import Target
 from tcsched.errors import BackendError
-from tcsched.runtime import jit, pool
-from tcsched.runtime.machine import host
+from tcsched.hardware.cpu import Target
+from tcsched.hardware.host import host
+from tcsched.runtime.cpu import jit, pool
 
 DTYPES = ("float32", "float64", "int8")
 

@@ -15,12 +15,12 @@ from numpy.lib.format import write_array
 from tcsched.cli.arrays import read_arrays
 from tcsched.cli.files import is_same, refuse_to_replace
 from tcsched.cli.schedules import Chooser, problem_of
-from tcsched.codegen.arguments import Array
 from tcsched.codegen.faults import BAD_DATA
+from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, suggestion
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.call import as_tuple
-from tcsched.runtime.kernel import Kernel
-from tcsched.runtime.writing import writing
+from tcsched.support.writing import writing
 
 
 def run(flags: Namespace) -> None:

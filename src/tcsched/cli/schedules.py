@@ -9,22 +9,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched.building import build
+from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.autoschedule.nearest import Choices, Steering
 from tcsched.cli import params
 from tcsched.cli.devices import Device, device_of
 from tcsched.cli.files import read_bytes
 from tcsched.cli.params import Params
 from tcsched.cli.problems import Problem, load
+from tcsched.driver.compile import build
+from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest import schedule as saved
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Origin, Schedule
-from tcsched.runtime.kernel import Kernel
-from tcsched.tune.default import default_nest, nest_for
-from tcsched.tune.identity import family_key, program_key
-from tcsched.tune.location import database_path
-from tcsched.tune.steering import Choices, Steering
-from tcsched.tune.stored import best_nest, fitted, portable, recalled
+from tcsched.tune.db.identity import family_key, program_key
+from tcsched.tune.db.location import database_path
+from tcsched.tune.db.stored import best_nest, fitted, portable, recalled
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from tcsched.cli.metrics import UNITS, in_metric
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import BackendError
+from tcsched.tune.db.records import Best
 from tcsched.tune.launch import launch
 from tcsched.tune.measure.jobs import Result
 from tcsched.tune.progress import Progress
-from tcsched.tune.records import Best
 from tcsched.tune.settings import Settings, checked
 
 # Of the arrays that the timing process holds, with the right results and a poisoned set.

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from tcsched.errors import SourceError
-from tcsched.expr.builder import Tensor
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
 from tcsched.expr.sugar import stored
+from tcsched.frontend.builder.compute import Tensor
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")

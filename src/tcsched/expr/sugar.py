@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tcsched.errors import SourceError, suggestion
-from tcsched.expr import arith, limits, quotients
+from tcsched.expr import arith, limits
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign, fresh
 from tcsched.expr.types import (
@@ -24,6 +24,7 @@ from tcsched.expr.types import (
     as_dtype,
     promote,
 )
+from tcsched.frontend.builder import quotients
 
 
 def as_expr(value: Any, beside: DType = INDEX) -> Expr:

@@ -9,8 +9,8 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import Axis, Program, Stage
-from tcsched.expr.tables import count_program
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
+from tcsched.support.memo import count_program
 
 
 def unscheduled(program: Program) -> Tree:

@@ -11,11 +11,11 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, short_name
+from tcsched.expr.summary import holding, summary, writing
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
-from tcsched.expr.widening import STAND_INS
+from tcsched.frontend.widening import STAND_INS
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import holding, summary, writing
 
 Items = tuple[Item, ...]
 LeafTest = Callable[[Leaf], bool]

@@ -10,22 +10,19 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from tcsched.bounds.effort import allowance
-from tcsched.bounds.reads import out_of_bounds
-from tcsched.bounds.verify import nonlinear_sizes
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
-from tcsched.expr.builder import Tensor, program_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
 from tcsched.expr.tree import Tree
-from tcsched.expr.widening import with_stand_ins
+from tcsched.frontend.builder.compute import Tensor, program_of
+from tcsched.frontend.widening import with_stand_ins
 from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal, loop_names
 from tcsched.loopnest.gpu import axes, doubling, tensorize
 from tcsched.loopnest.history import Trail, take
 from tcsched.loopnest.limits import MAX_ARGUMENTS, MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
-from tcsched.loopnest.lower import Lowering, lower
 from tcsched.loopnest.primitives import (
     accumulators,
     caching,
@@ -41,6 +38,9 @@ from tcsched.loopnest.proof import prove
 from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step, fault_in
 from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import positional, signature_of
+from tcsched.lower.passes import Lowering, lower
+from tcsched.verify.reads import out_of_bounds
+from tcsched.verify.verifier import nonlinear_sizes
 
 P = ParamSpec("P")
 Named = str | Tensor | Buffer | Store

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Cast, Checked, Const, Expr, Load, Node, Select, Unary
@@ -19,7 +20,6 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads, map_children, rewrite, substitute, walk
 from tcsched.expr.tree import Tree
 from tcsched.expr.types import INDEX, promote
-from tcsched.loopnest import region
 from tcsched.loopnest.coordinates import Coordinates, coordinates_of, is_linear, position
 
 Rebuild = Callable[[Expr], Expr]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tcsched.bounds.verify import Violation, verify
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Loop, Path, Tree, loops
 from tcsched.loopnest.edit import Refusal, by_halves, window_names
 from tcsched.loopnest.gpu.form import check_gpu_form
 from tcsched.loopnest.size import check_size
+from tcsched.verify.verifier import Violation, verify
 
 
 class Disproved(Refusal):

@@ -8,18 +8,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tcsched.codegen.arguments import Array
-from tcsched.codegen.overlap import addresses_meet, is_mapped_twice, may_overlap
-from tcsched.codegen.signature import Signature
-from tcsched.codegen.sizes import shape_of
+from tcsched.driver.targets import Backend, Cpu
 from tcsched.errors import warn_user
 from tcsched.expr.nodes import Var
-from tcsched.runtime.arrays import Arrays, allocator, as_input, row_major
-from tcsched.runtime.backends import Backend, Cpu
-from tcsched.runtime.entry import Run, spans_of
-from tcsched.runtime.kinds import Writing, refuse_recorded, wrapper_for
-from tcsched.runtime.lock import compiled_property
-from tcsched.runtime.table import remember
+from tcsched.expr.sizes import shape_of
+from tcsched.runtime.arrays.arguments import Array
+from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
+from tcsched.runtime.arrays.layout import Arrays, allocator, as_input, row_major
+from tcsched.runtime.arrays.overlap import addresses_meet, is_mapped_twice, may_overlap
+from tcsched.runtime.arrays.signature import Signature
+from tcsched.runtime.cpu.entry import Run, spans_of
+from tcsched.support.lock import compiled_property
+from tcsched.support.table import remember
 
 _SEQUENCES = (list, tuple)
 

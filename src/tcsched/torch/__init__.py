@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from tcsched.driver.training import is_traced
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.torch import autograd, library
-from tcsched.training import is_traced
 
 __all__: list[str] = []
 

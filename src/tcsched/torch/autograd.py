@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from tcsched.backward import Pass, Positions, Sizes, floats, passes_of
-from tcsched.codegen.foreign import device_name, host_view
+from tcsched.driver.gradients import Pass, Positions, Sizes, floats, passes_of
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
+from tcsched.runtime.arrays.foreign import device_name, host_view
 from tcsched.runtime.call import as_tuple
 from tcsched.torch.gradients import Settings, converted, run_derived, run_hand_written, zeros
 from tcsched.torch.seeds import pulled_back

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tcsched.backward import Pass, Sizes
-from tcsched.building import Choice, chosen
-from tcsched.codegen.signature import shape_of
+from tcsched.driver.compile import Choice, chosen
+from tcsched.driver.gradients import Pass, Sizes
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import DType
 from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op
-from tcsched.tune.location import backward_cache
+from tcsched.runtime.arrays.signature import shape_of
+from tcsched.tune.db.location import backward_cache
 
 
 class Settings(NamedTuple):

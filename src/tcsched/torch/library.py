@@ -21,20 +21,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcsched.backward import floats, passes_of
+from tcsched.compat.options import Options
+from tcsched.driver.gradients import floats, passes_of
+from tcsched.driver.training import is_traced, reordered
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Checked, memo
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import Origin, Schedule, Step
 from tcsched.op import Op, define
-from tcsched.presets import Options
 from tcsched.runtime.call import as_tuple
 from tcsched.torch import autograd
 from tcsched.torch.gradients import Settings, converted, run_hand_written, torch_type, zeros
 from tcsched.torch.seeds import Gradients, dense, pulled_back
 from tcsched.torch.shapes import general_program, result_layouts
-from tcsched.training import is_traced, reordered
 
 _VERSION = 1  # of the key, which saved graphs hold
 _TENSOR, _NUMBER = "tensor", "number"

@@ -1,1 +1,1 @@
-"""The schedule space and the cost model that picks the default schedule from it."""
+"""The autotuner: a search of the schedule space that measures its candidates."""

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tcsched.codegen.cuda.target import Gpu
+from tcsched.autoschedule.builder import Decisions, Draft
+from tcsched.autoschedule.cpu.statements import schedule_statement
+from tcsched.autoschedule.cpu.tiled import Setting
 from tcsched.errors import ScheduleError
 from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Path, leaves
+from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
-from tcsched.tune.draft import Decisions, Draft
-from tcsched.tune.identity import Hardware
-from tcsched.tune.statements import schedule_statement
-from tcsched.tune.stored import widened
-from tcsched.tune.tiled import Setting
+from tcsched.tune.db.identity import Hardware
+from tcsched.tune.db.stored import widened
 
 
 def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> LoopNest:
@@ -33,7 +33,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
         return False
 
     if isinstance(hardware, Gpu):
-        from tcsched.tune.gpu.plain import schedule_plainly
+        from tcsched.autoschedule.gpu.plain import schedule_plainly
 
         attempt(schedule_plainly)
         with suppress(ScheduleError):

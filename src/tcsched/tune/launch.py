@@ -9,13 +9,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from tcsched.codegen.signature import index_value
+from tcsched.autoschedule.nearest import Choices, Steering
 from tcsched.errors import ScheduleError
-from tcsched.loopnest.busy import long_scatters
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.lock import COMPILING
-from tcsched.tune.identity import Hardware, Problem, problem_of
+from tcsched.lower.busy import long_scatters
+from tcsched.runtime.arrays.signature import index_value
+from tcsched.support.lock import COMPILING
+from tcsched.tune.db.identity import Hardware, Problem, problem_of
+from tcsched.tune.db.stored import fitted, remainder, widened
 from tcsched.tune.measure.harness import harness_for
 from tcsched.tune.measure.inputs import bind
 from tcsched.tune.measure.jobs import Bench, ClusterLost, Task
@@ -24,8 +26,6 @@ from tcsched.tune.points import Space
 from tcsched.tune.progress import Progress
 from tcsched.tune.run import Restart, Run
 from tcsched.tune.settings import Settings
-from tcsched.tune.steering import Choices, Steering
-from tcsched.tune.stored import fitted, remainder, widened
 from tcsched.tune.strategies import strategy_for
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tcsched.autoschedule.builder import Decisions
+from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.autoschedule.nearest import FROM_SEED, Steering
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule, Step
 from tcsched.tune.completion import completed
-from tcsched.tune.default import default_nest, nest_for
-from tcsched.tune.draft import Decisions
-from tcsched.tune.identity import Hardware, steps_key
-from tcsched.tune.steering import FROM_SEED, Steering
-from tcsched.tune.stored import remainder
+from tcsched.tune.db.identity import Hardware, steps_key
+from tcsched.tune.db.stored import remainder
 
 _SIZED = ("split", "split_with_mask", "split_with_tail", "tile", "prefetch")
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tcsched.tune.db.records import Best
 from tcsched.tune.measure.jobs import Result
-from tcsched.tune.records import Best
 from tcsched.tune.settings import Settings
 
 _LOG = logging.getLogger("tcsched.tune")

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from tcsched.codegen.signature import Array
-from tcsched.tune.records import Trial
-from tcsched.tune.steering import Choices
+from tcsched.autoschedule.nearest import Choices
+from tcsched.runtime.arrays.signature import Array
+from tcsched.tune.db.records import Trial
 
 _MOST_TRIALS = 1000
 _ABSENT = -1.0  # below every feature's values

@@ -10,17 +10,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from tcsched.autoschedule.nearest import Choices, is_from_seed
 from tcsched.errors import ArgumentError, BackendError, warn_user
 from tcsched.loopnest.schedule import Origin, Schedule
-from tcsched.tune.identity import Problem
-from tcsched.tune.location import database_path
+from tcsched.tune.db.identity import Problem
+from tcsched.tune.db.location import database_path
+from tcsched.tune.db.predict import predictions
+from tcsched.tune.db.records import Best, Trial
+from tcsched.tune.db.store import opened
 from tcsched.tune.measure.jobs import Bench, Result, Timing, Verdict
-from tcsched.tune.predict import predictions
 from tcsched.tune.progress import Progress
-from tcsched.tune.records import Best, Trial
 from tcsched.tune.settings import Settings
-from tcsched.tune.steering import Choices, is_from_seed
-from tcsched.tune.store import opened
 from tcsched.tune.strategies import Strategy
 
 _FINALISTS, _ROUNDS = 6, 8

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsched.errors import ArgumentError, suggestion, warn_user
-from tcsched.tune.location import NO_HOME, database_path, file_name
+from tcsched.tune.db.location import NO_HOME, database_path, file_name
 
 STRATEGIES = ("evolution", "random", "exhaustive")
 _DEFAULT_BUDGET = 30.0

@@ -9,12 +9,12 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from importlib import import_module
 
+from tcsched.autoschedule.nearest import Choices, distance
 from tcsched.tune import ranking
+from tcsched.tune.db.records import Trial
 from tcsched.tune.measure.jobs import Result
 from tcsched.tune.ranking import Point
-from tcsched.tune.records import Trial
 from tcsched.tune.settings import Settings
-from tcsched.tune.steering import Choices, distance
 
 _POOL = 40  # children that the model ranks for each one that is measured
 _MOST_CHILDREN = 1500

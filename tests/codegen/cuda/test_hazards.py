@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tcsched as tc
 from tcsched.codegen.cuda.emit import emit
-from tcsched.codegen.cuda.target import named_gpu
+from tcsched.hardware.gpu import named_gpu
+from tests.helpers import numbers, refusal, replay, run
 from tests.runtime.cuda.launching import launch
-from tests.support import numbers, refusal, replay, run
 from tests.test_hazards import define, floats, ones, result
 
 SM90 = named_gpu("sm_90")

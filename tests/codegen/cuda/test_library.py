@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tcsched.codegen import reference
 from tcsched.codegen.cuda import library
 from tcsched.codegen.cuda.values import TYPES
+from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
+from tests.helpers import numbers
 from tests.runtime.cuda.launching import kernel, launch
-from tests.support import numbers
 
 REDUCERS = {"Sum": np.add, "Product": np.multiply, "Min": np.minimum, "Max": np.maximum}
 

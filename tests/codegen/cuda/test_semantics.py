@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.codegen import reference
+from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import as_dtype
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tcsched.codegen.sizes import shape_of
-from tcsched.runtime.strides import restrided
+from tcsched.expr.sizes import shape_of
+from tcsched.runtime.arrays.strides import restrided
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 IS_INSTALLED = bool(shutil.which(COMPILER) and shutil.which(EMULATOR))

@@ -9,12 +9,12 @@ import warnings
 import numpy as np
 
 import tcsched as tc
-from tcsched.runtime.processors import NAMES, check_runs_here, machine_for
-from tcsched.tune.default import nest_for
+from tcsched.autoschedule.default import nest_for
+from tcsched.hardware.processors import NAMES, check_runs_here, machine_for
+from tests.autoschedule.machines import RandomDecisions
 from tests.fuzz.large import emulator
 from tests.fuzz.large.cases import draw_case
 from tests.fuzz.views import Placed
-from tests.tune.machines import RandomDecisions
 
 TARGETS = ["cpu", *(f"cpu:{name}" for name in NAMES)]
 SAMPLED = 4  # times as long as the default schedule may take to compile

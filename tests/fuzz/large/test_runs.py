@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 import tcsched as tc
+from tcsched.autoschedule.cpu import space
 from tcsched.codegen.llvm import scalars
-from tcsched.tune import space
 from tests.fuzz.large import cases, runs
 
 

@@ -21,8 +21,8 @@ import tcsched as tc
 from tcsched.runtime.cuda import devices
 from tcsched.runtime.cuda.arrays import describe, to_device
 from tcsched.runtime.cuda.device_array import upload
-from tcsched.runtime.cuda.inject import Injection
-from tcsched.runtime.cuda.kernel import CudaKernel
+from tcsched.compat.inject import Injection
+from tcsched.driver.cuda_kernel import CudaKernel
 
 if sys.argv[1] == "pycuda":
     devices.has_bindings = lambda: False
@@ -76,7 +76,7 @@ def section(log, name):
 @pytest.mark.parametrize("library", ["bindings", "pycuda"])
 def test_a_driver_runs_times_and_fails(run, library):
     script = """
-    from tcsched.codegen.cuda.target import Gpu
+    from tcsched.hardware.gpu import Gpu
     assert devices.device_count() == 2
     assert devices.gpu_for("cuda", 1) == Gpu(80, 132, 232448, 233472, 2048, 32, 1000, "Fake 1")
     with pytest.raises(tc.BackendError, match="no GPU 2"):
@@ -266,7 +266,7 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     monkeypatch.setenv("FAKE_GPU_1", "75=13 106=20")
     script = """
     from tcsched.tune import search
-    from tcsched.tune.gpu.timing import resident_blocks
+    from tcsched.autoschedule.gpu.timing import resident_blocks
     assert [resident_blocks(devices.gpu_for("cuda", n), 32, 8, 0) for n in (0, 1)] == [16, 20]
     op = tc.define("def mm(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
     a = upload(np.zeros((1024, 1024), np.float16), 1)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tcsched.runtime.arrays import element_strides
+from tcsched.runtime.arrays.layout import element_strides
 
 
 def view(whole, host, part):

@@ -10,13 +10,13 @@ from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
 from tcsched.codegen.cuda.lower import lower
 from tcsched.codegen.cuda.nodes import Names, Setting
 from tcsched.codegen.cuda.plan import plan
-from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.cuda.writer import CHECKED, Writer
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY
 from tcsched.expr.tree import Tree, loops
+from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.edit import facts_at
 from tcsched.loopnest.gpu.axes import MAX_EXTENTS
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tcsched.bounds import region
 from tcsched.codegen.cuda.matrix import Product
 from tcsched.codegen.cuda.nodes import Fold, holds, when
 from tcsched.codegen.cuda.wide import Compensated, WideScatter
@@ -19,11 +20,11 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
-from tcsched.loopnest import busy, region
 from tcsched.loopnest.edit import facts_at, owner_depth, reads, window_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
-from tcsched.loopnest.lower import Lowered, Lowering, Windows, localized
-from tcsched.loopnest.partition import guarded
+from tcsched.lower import busy
+from tcsched.lower.partition import guarded
+from tcsched.lower.passes import Lowered, Lowering, Windows, localized
 
 
 def lower(tree: Tree) -> Stmt:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names, allocating, map_statements, when
 from tcsched.codegen.cuda.tiles import for_every
 from tcsched.expr import arith
@@ -18,7 +19,6 @@ from tcsched.expr.stmt import For, If, Stmt, Store, sequence
 from tcsched.expr.traverse import substitute, walk
 from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.gpu.tensorize import GROUP, PAIR, Tile
-from tcsched.loopnest.region import coefficient
 
 _ROW_BYTES = 16  # of one of ldmatrix's rows, and of half of an operand's terms
 

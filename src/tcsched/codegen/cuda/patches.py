@@ -21,7 +21,7 @@ from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, V
 from tcsched.expr.stmt import For, Stmt, Store
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import FLOAT32, FLOAT64
-from tcsched.loopnest.flatten import offset
+from tcsched.lower.flatten import offset
 
 _MAX_ELEMENTS, _MAX_BOX, _MAX_POINTS = 64, 256, 4096
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tcsched.bounds import region
 from tcsched.codegen.cuda.nodes import map_statements, needs_whole_warps, when
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import EMPTY, For, If, Stmt
-from tcsched.loopnest import region
-from tcsched.loopnest.partition import clip
+from tcsched.lower.partition import clip
 
 _TILE_KINDS = ("unrolled", "vector", "dot")
 Ranges = Sequence[tuple[Var, int]]

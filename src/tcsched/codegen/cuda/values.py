@@ -33,7 +33,7 @@ from tcsched.expr.nodes import (
 from tcsched.expr.printer import ATOM, BINDING, COMPARE, CONDITIONAL, PRODUCT, SUM, UNARY, balanced
 from tcsched.expr.stmt import For
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, DType
-from tcsched.loopnest.flatten import offset
+from tcsched.lower.flatten import offset
 
 TYPES = {
     "bool": "bool",

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.checks import needs_care
 from tcsched.codegen.cuda.nodes import (
@@ -25,9 +26,8 @@ from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
 from tcsched.expr.stmt import For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, map_children, substitute
 from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.flatten import offset
 from tcsched.loopnest.gpu.tensorize import DOT_TERMS, narrow_factors
-from tcsched.loopnest.region import coefficient
+from tcsched.lower.flatten import offset
 
 _MAX_LANES = 32
 _Read = tuple[Load, tuple[Expr, ...]]  # and the conditions under which it is made

@@ -29,8 +29,8 @@ from tcsched.expr.stmt import (
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT32, INT64
-from tcsched.loopnest import busy
 from tcsched.loopnest.edit import owner_depth
+from tcsched.lower import busy
 
 _THREADS = 256
 _THREAD = Var("#.t")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 
+from tcsched.bounds import region
 from tcsched.codegen.cuda import banks, library
 from tcsched.codegen.cuda.abi import ALIGNMENT, Check, Launch
 from tcsched.codegen.cuda.nodes import (
@@ -19,7 +20,6 @@ from tcsched.codegen.cuda.nodes import (
     thread_facts,
 )
 from tcsched.codegen.cuda.plan import Plan
-from tcsched.codegen.cuda.target import Gpu
 from tcsched.codegen.cuda.values import FAULT, Text, Values, identifier, type_name
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
@@ -29,7 +29,7 @@ from tcsched.expr.printer import SUM
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
-from tcsched.loopnest import region
+from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.gpu.axes import REGISTER_FILE
 
 _MAX_STATIC_SHARED = 48 << 10

@@ -30,8 +30,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.sizes import index_value
 from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.sizes import index_value
 
 ENTRY, PARAMETERS = "kernel", "ptr %arguments, ptr %report"
 PARALLEL, CLAIM = "tcsched_parallel", "tcsched_claim"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Checked, Compare, Expr, Load, Node, Select, Unary, Var
 from tcsched.expr.stmt import For, Stmt, Store
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import INDEX
-from tcsched.loopnest.region import coefficient
 
 
 def index_tests(root: Node) -> list[Expr]:

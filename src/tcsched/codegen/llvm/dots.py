@@ -6,11 +6,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from tcsched.codegen.llvm.ir import Type, Value
-from tcsched.codegen.llvm.target import Target
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Cast, Expr, Load
 from tcsched.expr.stmt import Block, Stmt, Store
 from tcsched.expr.types import INT32, DType
+from tcsched.hardware.cpu import Target
 
 _PAIRS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 _INT8, _UINT8 = DType.INT8, DType.UINT8

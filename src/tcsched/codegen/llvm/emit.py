@@ -7,19 +7,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
 from tcsched.codegen.llvm.borders import index_tests
 from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_parts
 from tcsched.codegen.llvm.guarded import guarded_read
-from tcsched.codegen.llvm.hopes import Hopes, is_hopeful
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
 from tcsched.codegen.llvm.polling import Polling, Polls
 from tcsched.codegen.llvm.registers import Analysis, resident_cells
 from tcsched.codegen.llvm.scratch import Scratch
+from tcsched.codegen.llvm.speculation import Hopes, is_hopeful
 from tcsched.codegen.llvm.stores import Stores
 from tcsched.codegen.llvm.strides import with_named_strides
-from tcsched.codegen.llvm.target import Target
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -37,8 +37,8 @@ from tcsched.expr.stmt import (
     allocations,
 )
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.flatten import flatten_indexes
-from tcsched.loopnest.region import coefficient
+from tcsched.hardware.cpu import Target
+from tcsched.lower.flatten import flatten_indexes
 
 # A frame that is larger than the stack's guard page must not step over it.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
@@ -27,9 +28,8 @@ from tcsched.expr.stmt import (
 )
 from tcsched.expr.traverse import map_children, rewrite, substitute, walk
 from tcsched.expr.types import BOOL
-from tcsched.loopnest.partition import clip
-from tcsched.loopnest.prefetch import LINE
-from tcsched.loopnest.region import coefficient
+from tcsched.lower.partition import clip
+from tcsched.lower.prefetch import LINE
 
 LANE = Var("#lane")
 _WRITTEN_OUT = 8  # vectors; a loop up to this long is a register tile, and gets no loop

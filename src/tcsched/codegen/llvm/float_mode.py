@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.ir import I32, I64, VOID, Value, Writer
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 BODY = "body"
 _MXCSR_FLAGS, _MXCSR_DEFAULT = 0x3F, 0x1F80

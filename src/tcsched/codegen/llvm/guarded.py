@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import scalars
 from tcsched.codegen.llvm.expand import LANE
 from tcsched.codegen.llvm.ir import PTR, Value, Writer
@@ -17,7 +18,6 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Cast, Checked, Const, Expr, Load, Select
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.region import coefficient
 
 ROW = 256  # offsets that share a chosen address
 _MAX_STRIDE = 4

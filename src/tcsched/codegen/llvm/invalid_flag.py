@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tcsched.codegen.llvm.float_mode import read_control, write_control
 from tcsched.codegen.llvm.ir import I32, Type, Value, Writer
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 _INVALID = 1  # its bit in MXCSR
 _ROUNDING_AS_SET = 4  # an operand of the AVX-512 intrinsics; 8 would suppress the flag

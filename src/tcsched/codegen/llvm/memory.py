@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcsched.codegen.llvm.ir import PTR, VOID, Type, Value, Writer
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 _ROW_BYTES = 16  # shuffles are cheap only within groups of this size
 _MAX_RUNS = 4

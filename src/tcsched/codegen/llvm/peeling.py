@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import streaming
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, substitute
-from tcsched.loopnest.prefetch import LINE
-from tcsched.loopnest.region import coefficient
+from tcsched.lower.prefetch import LINE
 
 Piece = Callable[[Expr, Expr, int, Facts], Stmt]  # from its first iteration, lanes and width
 

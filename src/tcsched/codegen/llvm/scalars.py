@@ -5,9 +5,9 @@ from __future__ import annotations
 from tcsched.codegen.llvm import short_floats
 from tcsched.codegen.llvm.ir import Type, Value, Writer
 from tcsched.codegen.llvm.math.pieces import constant
-from tcsched.codegen.llvm.target import Target
 from tcsched.expr.nodes import Const
 from tcsched.expr.types import BOOL, INT32, DType
+from tcsched.hardware.cpu import Target
 
 _UNSIGNED = {"<": "ult", "<=": "ule", ">": "ugt", ">=": "uge", "==": "==", "!=": "!="}
 _LEAST_BYTES = 16  # of a vector register, on any processor

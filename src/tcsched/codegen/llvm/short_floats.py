@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 
 from tcsched.codegen.llvm.ir import Value
-from tcsched.codegen.llvm.target import Target
 from tcsched.expr.types import BFLOAT16, DType
+from tcsched.hardware.cpu import Target
 
 _REBIAS = 127 - 15 << 23  # from a half's exponent to a float's
 _LEAST_NORMAL = 127 - 14 << 23  # of a half, as the bits of a float

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import scalars, streaming
 from tcsched.codegen.llvm.expand import LANE, Lanes
 from tcsched.codegen.llvm.ir import Type, Value
@@ -23,7 +24,6 @@ from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stmt import EMPTY, Block, Stmt, Store
 from tcsched.expr.traverse import loads
 from tcsched.expr.types import BOOL
-from tcsched.loopnest.region import coefficient
 
 
 class Stores:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tcsched.codegen.llvm.ir import I64, VOID, Value, Writer
-from tcsched.codegen.llvm.target import Target
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.loopnest.prefetch import LINE
+from tcsched.hardware.cpu import Target
+from tcsched.lower.prefetch import LINE
 
 LEAST_BYTES = 16  # of a vector that can be streamed
 

@@ -9,7 +9,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
 from tcsched.expr.stmt import Function, Store
 from tcsched.expr.traverse import replace_buffers, walk
-from tcsched.loopnest.flatten import strides_of
+from tcsched.lower.flatten import strides_of
 
 
 def with_named_strides(function: Function) -> tuple[Function, dict[Expr, Var]]:

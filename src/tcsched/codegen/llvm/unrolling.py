@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Load, Var
 from tcsched.expr.stmt import For, Store
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.region import coefficient
 
 MAX_SPANNED = 4  # the longest stride at which loading the whole span beats a gather
 _MAX_GUARDED = 64  # iterations of an unrolled loop whose count is known only at run time

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from tcsched.bounds.region import coefficient
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.llvm import abi, dots, pipes, scalars, short_floats
+from tcsched.codegen.llvm import abi, dots, scalars, short_floats
+from tcsched.codegen.llvm import ports as pipes
 from tcsched.codegen.llvm.expand import LANE, Lanes, lane_pattern
 from tcsched.codegen.llvm.guarded import ROW, guarded_read, is_inside, load_guarded, table
 from tcsched.codegen.llvm.invalid_flag import flagging
@@ -17,7 +19,6 @@ from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
 from tcsched.codegen.llvm.registers import Cell, cell_of
-from tcsched.codegen.llvm.target import Target
 from tcsched.codegen.llvm.unrolling import MAX_SPANNED
 from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
@@ -41,7 +42,7 @@ from tcsched.expr.nodes import (
 from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
-from tcsched.loopnest.region import coefficient
+from tcsched.hardware.cpu import Target
 
 NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
 _FAIL = f"""\

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
+from tcsched.expr.summary import summary, summary_of, writing
 from tcsched.expr.tree import Loop, Path, Tree, leaves, loops
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.summary import summary, summary_of, writing
 
 
 def double_buffer(tree: Tree, tensor: str) -> Tree:

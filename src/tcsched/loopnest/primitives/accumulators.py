@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
+from tcsched.expr.summary import reading, running, writing
 from tcsched.expr.traverse import loads, replace_buffers
 from tcsched.expr.tree import Leaf, Path, Tree, Window, leaves
-from tcsched.loopnest import busy, edit, region
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.partials import (
     Walk,
@@ -19,7 +21,7 @@ from tcsched.loopnest.primitives.partials import (
     homes_of,
     spatial_axes,
 )
-from tcsched.loopnest.summary import reading, running, writing
+from tcsched.lower import busy
 
 
 def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.summary import reading
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
-from tcsched.loopnest import edit, region
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.padding import Padding, find_padding
 from tcsched.loopnest.primitives.arguments import wider
-from tcsched.loopnest.summary import reading
 
 Layout = str | Sequence[int | Sequence[int]] | None
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stage import Stage, short_name
+from tcsched.expr.summary import reading, running, summary, writing
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
-from tcsched.loopnest import edit, region
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import reading, running, summary, writing
 
 
 def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tcsched.bounds.region import read_sites, write_sites
 from tcsched.expr.tree import Hint, Loop, Path, Tree, loops
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.prefetch import can_prefetch, is_gather
 from tcsched.loopnest.primitives.arguments import check_positive
-from tcsched.loopnest.region import read_sites, write_sites
+from tcsched.lower.prefetch import can_prefetch, is_gather
 
 
 def prefetch(

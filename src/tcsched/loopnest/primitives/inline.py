@@ -12,12 +12,12 @@ from tcsched.bounds.accesses import ALWAYS, guarded_loads
 from tcsched.expr import arith
 from tcsched.expr.nodes import Checked, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage
+from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import excess, loads, rewrite, substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Refusal, Way
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import reading, writing
 
 MAX_TERMS = 32  # of a reduction that is written out
 

@@ -9,6 +9,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import GPU_AXES
+from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
 from tcsched.loopnest.edit import (
@@ -24,7 +25,6 @@ from tcsched.loopnest.edit import (
 )
 from tcsched.loopnest.primitives.arguments import check_positive
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import holding, summary
 
 _MARKS = {"unrolled": "unroll", "vector": "vectorize", "parallel": "parallel"}
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
-from tcsched.loopnest import edit, region
-from tcsched.loopnest.busy import plain_dimensions
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.separation import separate_partials
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import holding, running
+from tcsched.lower.busy import plain_dimensions
 
 _LONG = 1024  # iterations; a shorter loop may be masked on purpose, to fill a vector or a block
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.summary import writing
 from tcsched.expr.traverse import replace_buffers, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
-from tcsched.loopnest import edit, region
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.schedule import Step
-from tcsched.loopnest.summary import writing
 
 
 def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> Tree:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Program, Stage, initializer, short_name
+from tcsched.expr.summary import running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
 from tcsched.expr.types import DType
@@ -15,7 +16,6 @@ from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.primitives.arguments import wider
 from tcsched.loopnest.size import check_local
-from tcsched.loopnest.summary import running
 
 
 def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: str | None) -> Tree:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, loops
-from tcsched.loopnest import edit, region
+from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 
 

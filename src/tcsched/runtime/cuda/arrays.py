@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
-from tcsched.codegen.foreign import host_view
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import ELEMENT_TYPES
-from tcsched.runtime.arrays import Shape, row_major
+from tcsched.runtime.arrays.foreign import host_view
+from tcsched.runtime.arrays.layout import Shape, row_major
 from tcsched.runtime.cuda import dlpack
 from tcsched.runtime.cuda.device_array import DeviceArray, upload
 from tcsched.runtime.cuda.devices import (

@@ -17,7 +17,7 @@ import numpy as np
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
 from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Hardware, Loaded, read_gpu
-from tcsched.runtime.lock import compiled_property
+from tcsched.support.lock import compiled_property
 
 cu: Any = import_module("cuda.bindings.driver")
 

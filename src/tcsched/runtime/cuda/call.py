@@ -13,11 +13,12 @@ import numpy as np
 
 from tcsched.codegen.cuda.abi import ALIGNMENT, REPORT
 from tcsched.codegen.faults import REFUSALS
-from tcsched.codegen.overlap import addresses_meet
-from tcsched.codegen.signature import shape_of
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Var
-from tcsched.runtime.arrays import Shape, as_input, row_major, stand_in
+from tcsched.runtime.arrays.kinds import Writing, refuse_recorded
+from tcsched.runtime.arrays.layout import Shape, as_input, row_major, stand_in
+from tcsched.runtime.arrays.overlap import addresses_meet
+from tcsched.runtime.arrays.signature import shape_of
 from tcsched.runtime.call import Results, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
 from tcsched.runtime.cuda.device_array import DeviceArray
@@ -25,9 +26,8 @@ from tcsched.runtime.cuda.devices import device_name
 from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
 from tcsched.runtime.cuda.plan import Plan, Variants
-from tcsched.runtime.kinds import Writing, refuse_recorded
-from tcsched.runtime.lock import compiled_property
-from tcsched.runtime.table import remember
+from tcsched.support.lock import compiled_property
+from tcsched.support.table import remember
 
 _PROFILE_SECONDS = 0.015
 _MAX_BYTES = 1 << 62

@@ -9,8 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.arguments import Array, new_array
-from tcsched.runtime.arrays import Shape, addressable, element_strides, row_major, same_addresses
+from tcsched.runtime.arrays.arguments import Array, new_array
+from tcsched.runtime.arrays.layout import (
+    Shape,
+    addressable,
+    element_strides,
+    row_major,
+    same_addresses,
+)
 from tcsched.runtime.cuda import dlpack
 from tcsched.runtime.cuda.devices import driver_for, pycuda_driver
 from tcsched.runtime.cuda.driver import Driver, Stream

@@ -9,13 +9,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tcsched.codegen.cuda.target import Gpu, named_gpu
-from tcsched.codegen.foreign import SIMULATOR as SIMULATOR
 from tcsched.errors import ArgumentError, BackendError
+from tcsched.hardware.gpu import Gpu, named_gpu
+from tcsched.runtime.arrays.foreign import SIMULATOR as SIMULATOR
 from tcsched.runtime.cuda.driver import Driver
 from tcsched.runtime.cuda.hardware import FORKED, NO_GPU
 from tcsched.runtime.cuda.nvrtc import INSTALL, has_bindings
-from tcsched.runtime.lock import COMPILING
+from tcsched.support.lock import COMPILING
 
 _drivers: dict[Hashable, Any] = {}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.arguments import Array
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import ELEMENT_TYPES
+from tcsched.runtime.arrays.arguments import Array
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 LEGACY_STREAM = 1  # how DLPack and __cuda_array_interface__ write the default stream

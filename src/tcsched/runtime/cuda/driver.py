@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import BackendError
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
+from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.gpu.axes import MAX_EXTENTS, MAX_THREADS
 
 _SPIN_SECONDS = 0.01  # after which a sleep's lateness no longer counts

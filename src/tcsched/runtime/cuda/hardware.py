@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from tcsched.codegen.cuda.target import Gpu
 from tcsched.errors import BackendError
+from tcsched.hardware.gpu import Gpu
 from tcsched.runtime.cache import key
 from tcsched.runtime.cuda.driver import Launcher, Stream
 from tcsched.runtime.cuda.nvrtc import compile_cuda
-from tcsched.runtime.lock import COMPILING
+from tcsched.support.lock import COMPILING
 
 NO_GPU = "with no GPU, target='cuda-sim' simulates one and target='cuda:sm_90' only compiles"
 FORKED = (

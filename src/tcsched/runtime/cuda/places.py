@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.runtime.arrays import Shape
+from tcsched.runtime.arrays.layout import Shape
 from tcsched.runtime.cuda.device_array import DeviceArray, empty
 from tcsched.runtime.cuda.driver import Driver, Stream
 

@@ -7,18 +7,18 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from tcsched.codegen.cuda.abi import REPORT, Module, Repeat, Step
-from tcsched.codegen.cuda.target import Gpu
-from tcsched.codegen.signature import index_value
+from tcsched.compat.inject import Injection
+from tcsched.driver.safeguard import Precheck
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
 from tcsched.expr.tree import Tree
-from tcsched.runtime.arrays import Shape
+from tcsched.hardware.gpu import Gpu
+from tcsched.runtime.arrays.layout import Shape
+from tcsched.runtime.arrays.signature import index_value
+from tcsched.runtime.arrays.strides import restrided
 from tcsched.runtime.cuda import debug
 from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
-from tcsched.runtime.cuda.inject import Injection
-from tcsched.runtime.safeguard import Precheck
-from tcsched.runtime.strides import restrided
-from tcsched.runtime.table import remember
+from tcsched.support.table import remember
 
 # A call with more launches than this works them out as it goes.
 _MAX_LISTED = 1 << 14

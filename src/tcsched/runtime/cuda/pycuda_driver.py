@@ -15,7 +15,7 @@ from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
 from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Hardware, Loaded, read_gpu
 from tcsched.runtime.cuda.nvrtc import INSTALL
-from tcsched.runtime.lock import compiled_property
+from tcsched.support.lock import compiled_property
 
 try:
     cu: Any = import_module("pycuda.driver")

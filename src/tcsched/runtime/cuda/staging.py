@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.arguments import is_lossless
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer, Var
+from tcsched.runtime.arrays.arguments import is_lossless
+from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
 from tcsched.runtime.call import Results, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
 from tcsched.runtime.cuda.call import Bound, Expendable, Values
 from tcsched.runtime.cuda.device_array import DeviceArray, empty, upload
 from tcsched.runtime.cuda.devices import default_device, driver_for
 from tcsched.runtime.cuda.places import Place, place_of
-from tcsched.runtime.kinds import Writing, refuse_recorded, wrapper_for
 
 # Finds the call for some inputs that runs at a place.
 Resolve = Callable[[Values, Place], Bound]

@@ -9,16 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
-from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import index_value
+from tcsched.autoschedule.summation import MAX_CHAIN
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Expr, Node, Var
+from tcsched.expr.sizes import index_value
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.types import FLOAT32, FLOAT64
+from tcsched.hardware.host import host
 from tcsched.loopnest.nest import LoopNest
-from tcsched.runtime.machine import host
-from tcsched.tune.chains import MAX_CHAIN
+from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.measure.harness import Cpu
 from tcsched.tune.measure.inputs import shaken
 from tcsched.tune.measure.jobs import Verdict

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from tcsched.autoschedule.nearest import Choices
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.loopnest.schedule import Schedule
-from tcsched.tune.identity import Hardware, hardware_key
+from tcsched.tune.db.identity import Hardware, hardware_key
 from tcsched.tune.measure import remote
 from tcsched.tune.measure.harness import Harness
 from tcsched.tune.measure.jobs import ClusterLost, Result, Task, Timing
-from tcsched.tune.steering import Choices
 
 _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 20.0  # for a worker to import tcsched and name its hardware

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tcsched.tune.identity import digest
-from tcsched.tune.locks import can_lock
+from tcsched.tune.db.identity import digest
+from tcsched.tune.db.locks import can_lock
 
 _WATCH_SECONDS = 0.25
 

@@ -9,18 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from tcsched.codegen.cuda.target import Gpu
-from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import shape_of
 from tcsched.errors import ArgumentError, ScheduleError, suggestion
 from tcsched.expr.nodes import Var
+from tcsched.expr.sizes import shape_of
 from tcsched.expr.stage import Program
+from tcsched.hardware.gpu import Gpu
+from tcsched.hardware.host import Machine, host
 from tcsched.loopnest.nest import LoopNest
-from tcsched.runtime import jit
-from tcsched.runtime.arrays import allocator
-from tcsched.runtime.entry import NativeCode
-from tcsched.runtime.machine import Machine, host
-from tcsched.tune.identity import Hardware
+from tcsched.runtime.arrays.layout import allocator
+from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.cpu import jit
+from tcsched.runtime.cpu.entry import NativeCode
+from tcsched.tune.db.identity import Hardware
 
 CORES = "cpu"  # the resource that compiling takes
 _TARGETS = ("cpu", "cuda", "cuda-sim")
@@ -81,7 +81,7 @@ class Cpu:
     patience, timers = 1.0, 1
 
     def modules(self, *, to_compile: bool) -> list[str]:
-        own = "tcsched.tune.space" if to_compile else "numpy.random"
+        own = "tcsched.autoschedule.cpu.space" if to_compile else "numpy.random"
         return ["llvmlite.binding", "tcsched.codegen.llvm.emit", own]
 
     def hardware(self) -> Hardware:
@@ -145,8 +145,8 @@ class Cuda:
         return 3 if self.target == "cuda" else 1
 
     def modules(self, *, to_compile: bool) -> list[str]:
-        own = "tcsched.tune.gpu.space" if to_compile else "numpy.random"
-        return ["tcsched.runtime.cuda.kernel", "tcsched.codegen.cuda.emit", own]
+        own = "tcsched.autoschedule.gpu.space" if to_compile else "numpy.random"
+        return ["tcsched.driver.cuda_kernel", "tcsched.codegen.cuda.emit", own]
 
     def hardware(self) -> Gpu:
         from tcsched.runtime.cuda.devices import gpu_for
@@ -165,8 +165,8 @@ class Cuda:
 
     def compile(self, nest: LoopNest, hardware: Hardware, *, strict: bool) -> Any:
         from tcsched.codegen.cuda.emit import emit
+        from tcsched.driver.cuda_kernel import CudaKernel
         from tcsched.runtime.cuda.devices import SIMULATOR, driver_for
-        from tcsched.runtime.cuda.kernel import CudaKernel
         from tcsched.runtime.cuda.nvrtc import compile_cuda
 
         assert isinstance(hardware, Gpu)
@@ -195,7 +195,7 @@ class CudaRig:
         self._sizes = {var.name: sizes[var] for var in program.sizes}
 
     def load(self, code: Any) -> Any:
-        from tcsched.runtime.cuda.kernel import CudaKernel
+        from tcsched.driver.cuda_kernel import CudaKernel
 
         return CudaKernel(pickle.loads(code), self._target)
 

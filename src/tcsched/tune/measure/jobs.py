@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import shape_of
+from tcsched.autoschedule.nearest import Choices, Steering
 from tcsched.errors import BackendError
 from tcsched.expr.nodes import Var
+from tcsched.expr.sizes import shape_of
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
-from tcsched.tune.identity import Hardware
-from tcsched.tune.records import Trial
-from tcsched.tune.steering import Choices, Steering
+from tcsched.runtime.arrays.signature import Array
+from tcsched.tune.db.identity import Hardware
+from tcsched.tune.db.records import Trial
 
 if TYPE_CHECKING:
     from tcsched.tune.measure.harness import Harness

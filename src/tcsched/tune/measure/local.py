@@ -16,17 +16,17 @@ from pathlib import Path
 from queue import LifoQueue
 from typing import Any
 
+from tcsched.autoschedule.nearest import Choices, is_from_seed
 from tcsched.errors import ArgumentError, BackendError
+from tcsched.hardware.host import host
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.machine import host
-from tcsched.tune.identity import digest
-from tcsched.tune.locks import can_lock, warn_of_no_locks
+from tcsched.tune.db.identity import digest
+from tcsched.tune.db.locks import can_lock, warn_of_no_locks
 from tcsched.tune.measure.guards import lock_file
 from tcsched.tune.measure.harness import CORES, with_threads
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.process import Late, Lost, Worker
 from tcsched.tune.measure.worker import Compiler, Timer
-from tcsched.tune.steering import Choices, is_from_seed
 
 _MAX_COMPILERS, _KEPT = 32, 16
 _SLOW_COMPILE, _LEAST_COMPILE_SECONDS = 8, 4.0  # times the default's, and whatever that is

@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tcsched.runtime.machine import allowed_cpus
+from tcsched.hardware.host import allowed_cpus
 
 # A worker outlasts a SIGTERM to a whole service or job, so as to tidy up when the search has gone.
 _MAIN = """

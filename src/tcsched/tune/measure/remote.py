@@ -10,8 +10,8 @@ from importlib.metadata import version
 from typing import Any
 
 from tcsched.errors import BackendError
-from tcsched.runtime.machine import MAX_THREADS, threads_up_to
-from tcsched.tune.identity import Hardware
+from tcsched.hardware.host import MAX_THREADS, threads_up_to
+from tcsched.tune.db.identity import Hardware
 from tcsched.tune.measure.harness import Harness, with_threads
 from tcsched.tune.measure.jobs import Result, Task, Verdict
 from tcsched.tune.measure.local import LocalBench

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tcsched.codegen.signature import Array
-from tcsched.codegen.sizes import shape_of
 from tcsched.expr.nodes import Expr, Load, Var
+from tcsched.expr.sizes import shape_of
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
+from tcsched.runtime.arrays.signature import Array
 
 # By the least precise float in the program. A reordered sum stays well within these.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-11}

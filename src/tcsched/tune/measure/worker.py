@@ -20,22 +20,22 @@ from typing import Any
 
 import numpy as np
 
+from tcsched.autoschedule.nearest import Steering, is_from_seed
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.codegen.signature import Array
 from tcsched.errors import ArgumentError, ScheduleError
+from tcsched.hardware.host import Machine
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.machine import Machine
-from tcsched.tune.identity import Hardware, digest, steps_key
+from tcsched.runtime.arrays.signature import Array
+from tcsched.tune.db.identity import Hardware, digest, steps_key
+from tcsched.tune.db.stored import remainder
 from tcsched.tune.measure.audit import Audit
-from tcsched.tune.measure.chains import check_chains
 from tcsched.tune.measure.guards import be_expendable, follow, leave, time_limit, using
 from tcsched.tune.measure.harness import CORES, Rig
 from tcsched.tune.measure.inputs import attempts
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.race import rounds, winners
+from tcsched.tune.measure.summation import check_chains
 from tcsched.tune.measure.truth import Truth, blank_outputs
-from tcsched.tune.steering import Steering, is_from_seed
-from tcsched.tune.stored import remainder
 
 _WINDOW, _RACE_WINDOW = 0.003, 0.01  # seconds of calls that make one sample
 # A candidate gets another round while it is within these factors of the best so far.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.math import exponential, library, logarithm, special, trigonometric
 from tcsched.codegen.llvm.math.pieces import Emitter, constant, in_double
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 
 def builtin(name: str, args: Sequence[Value], target: Target) -> Value:

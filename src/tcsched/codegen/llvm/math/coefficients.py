@@ -1,4 +1,4 @@
-"""Minimax polynomials, lowest power first. Written by `fit.py`; do not edit."""
+"""Minimax polynomials, lowest power first, written by scripts/fit_polynomials.py."""
 
 # fmt: off
 

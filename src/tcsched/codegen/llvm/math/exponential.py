@@ -20,7 +20,7 @@ from tcsched.codegen.llvm.math.pieces import (
     split,
     steps,
 )
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 
 def _remainder(x: Value, n: Value, step: Fraction) -> Value:

@@ -24,7 +24,7 @@ from tcsched.codegen.llvm.math.pieces import (
     split,
     steps,
 )
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 
 def _decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from tcsched.codegen.llvm.ir import Value
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 T = TypeVar("T")
 Emitter = Callable[..., Value]  # takes the target, then the arguments

@@ -12,7 +12,7 @@ from tcsched.codegen.llvm.math import library
 from tcsched.codegen.llvm.math.coefficients import ERFINV_FAR, ERFINV_NEAR, I0_FAR, I1_FAR
 from tcsched.codegen.llvm.math.logarithm import log
 from tcsched.codegen.llvm.math.pieces import at_most, clamp, fabs, fitted, madd, polynomial, split
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 _SQRT_HALF = Fraction(math.isqrt(1 << 255), 1 << 128)
 

@@ -19,7 +19,7 @@ from tcsched.codegen.llvm.math.pieces import (
     madd,
     split,
 )
-from tcsched.codegen.llvm.target import Target
+from tcsched.hardware.cpu import Target
 
 
 def _quarter_turns(x: Value, per_unit: float, ahead: int) -> tuple[Value, Value]:

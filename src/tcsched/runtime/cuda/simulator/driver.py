@@ -16,8 +16,8 @@ from functools import partial
 
 import numpy as np
 
-from tcsched.codegen.cuda.target import named_gpu
 from tcsched.errors import BackendError, suggestion
+from tcsched.hardware.gpu import named_gpu
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, check_launch, needing_the_system
 from tcsched.runtime.cuda.simulator import build
 

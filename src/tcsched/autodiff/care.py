@@ -1,0 +1,103 @@
+"""How much a term of a gradient spends on keeping out a NaN that does not belong to it."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from tcsched.autodiff.chain import unguarded
+from tcsched.autodiff.gather import is_total
+from tcsched.autodiff.zeros import Risk, weakened
+from tcsched.expr import arith
+from tcsched.expr.arith import TRUE
+from tcsched.expr.limits import MAX_OPERATIONS, operations_in
+from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select
+from tcsched.expr.speculation import has_rare_arm, unless_nan
+from tcsched.expr.stage import Stage
+from tcsched.expr.traverse import loads, walk
+from tcsched.frontend.builder.functions import equal, not_equal, where
+
+# Operations in a term that is written out three times. The next derivative needs room to grow.
+_MAX_QUICK = MAX_OPERATIONS // 10
+_MAX_SHORT = 100  # in a term whose test the next derivative cannot set aside
+
+
+class Site(NamedTuple):
+    """A read in a forward statement. `seed` reads the gradient of the statement's target."""
+
+    stage: Stage
+    read: Load
+    seed: Load
+    risk: Risk  # of the gradient of the read
+    all_used: bool  # or else a zero seed may mean that a branch was not chosen
+
+
+def term(site: Site, value: Expr, inputs: Container[Buffer]) -> Expr:
+    """What the read is owed, given the chain rule's `value` with its strong zeros."""
+    if loads(value) == loads(site.seed):
+        return value
+    plain, stage = weakened(value), site.stage
+    is_sum_of_products = stage.reducer is not None and is_total(plain)
+    is_matrix_product = _factors(stage.value) == 2  # which must keep a GPU's matrix instructions
+    is_exempt = site.risk < Risk.STEEP or is_matrix_product
+    if is_sum_of_products and is_exempt and _is_tiled(site, plain):
+        return plain
+    is_owed = TRUE if is_sum_of_products else _is_owed(site, value, inputs)
+    if plain != value:  # an emitter then runs the careful code only where the plain gives NaN
+        has_limit = is_owed != TRUE and any(map(has_rare_arm, walk(value)))  # owed for a zero seed
+        counts = equal(value, value) | is_owed if has_limit else is_owed
+        quick = unless_nan(plain, lambda _: unguarded(value, counts))
+        if operations_in(quick) <= _MAX_QUICK:
+            return quick
+    if is_owed == TRUE or (site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)):
+        return value
+    return where(equal(value, value) | is_owed, value, 0.0)
+
+
+def _is_owed(site: Site, value: Expr, inputs: Container[Buffer]) -> Expr:
+    """When a NaN counts. An element with a zero gradient owes nothing, though its slope be NaN.
+
+    Where no branch has left the element out, a NaN in an input still shows.
+    """
+    is_used = not_equal(site.seed, 0)
+    if not site.all_used:
+        return is_used
+    given = [x for x in _always_read(value) if x.buffer in inputs]
+    only_inputs = all(x.buffer in inputs for x in loads(site.stage.value))
+    if site.risk is Risk.NONE or (only_inputs and not given):
+        return TRUE
+    return arith.any_of([is_used, *[not_equal(x, x) for x in given]])
+
+
+def _always_read(root: Expr) -> list[Load]:
+    found, stack = dict[Expr, None](), [root]
+    while stack:
+        if (expr := stack.pop()) not in found and expr.dtype.is_float:
+            found[expr] = None
+            if not isinstance(expr, Load | Select):
+                stack += [child for child in expr.children() if isinstance(child, Expr)]
+    return [expr for expr in found if isinstance(expr, Load)]
+
+
+def _spans(read: Load, stage: Stage) -> bool:
+    """Whether each point of the statement reads an element of its own."""
+    axes = {axis.var for axis in stage.axes if axis.extent != arith.ONE}
+    return axes <= read.variables and len(axes) <= sum(bool(i.variables) for i in read.indices)
+
+
+def _is_tiled(site: Site, value: Expr) -> bool:
+    """Whether every element serves many terms, so that arithmetic and not memory sets the pace."""
+    return not any(_spans(read, site.stage) for read in (site.read, *loads(value)))
+
+
+def _factors(value: Expr) -> int | None:
+    """How many reads, padded or not, a value multiplies; None if it does anything else."""
+    match value:
+        case Load() | Const():
+            return int(isinstance(value, Load))
+        case Cast(_, inner) | Select(_, inner, Const()) | Select(_, Const(), inner):
+            return _factors(inner)
+        case Binary("*", left, right) | Call("strong_mul", (left, right)) if left != right:
+            counts = [count for count in map(_factors, (left, right)) if count is not None]
+            return sum(counts) if len(counts) == 2 else None
+    return None

@@ -1,0 +1,190 @@
+"""The backward pass over a program's statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from tcsched.autodiff import care, reductions
+from tcsched.autodiff.accumulate import accumulate
+from tcsched.autodiff.chain import (
+    Guarded,
+    TooLargeError,
+    balanced,
+    pull_back,
+    unguarded,
+    varying,
+    within_limits,
+)
+from tcsched.autodiff.terms import Term, within
+from tcsched.autodiff.versions import Version, dense, recompute, versions_of
+from tcsched.autodiff.writer import Writer, covers, labels_of, point, whole
+from tcsched.autodiff.zeros import Risk, weakened, with_weak_borders
+from tcsched.errors import ArgumentError, SourceError
+from tcsched.expr import arith
+from tcsched.expr.arith import TRUE
+from tcsched.expr.nodes import Buffer, Expr, Load
+from tcsched.expr.stage import Program, Stage
+from tcsched.expr.traverse import loads
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A program with one output for each input whose gradient is wanted.
+
+    It takes only what it reads. `sources` gives the position of each of its inputs in the list
+    of the forward inputs, then the forward outputs, then the gradients of those outputs.
+    """
+
+    program: Program
+    sources: tuple[int, ...]
+
+
+def differentiate(
+    program: Program, wanted: Sequence[int], seeded: Sequence[int] | None = None
+) -> Backward:
+    """The gradients of the inputs at the positions `wanted`, given those of the outputs at the
+    positions `seeded` (all the float ones by default). Temporaries are computed again."""
+    inputs = [program.inputs[position] for position in wanted]
+    for buffer in inputs:
+        if not buffer.dtype.is_float:
+            raise ArgumentError(f"{buffer.name!r} has no gradient, since it is {buffer.dtype}")
+    tensors = [*program.inputs, *program.outputs, *[stage.target for stage in program.stages]]
+    writer = Writer([*[b.name for b in tensors], *[var.name for var in program.sizes]])
+    results = [_gradient_buffer(buffer, writer) for buffer in inputs]
+    seeds = [_gradient_buffer(buffer, writer) for buffer in program.outputs]
+    plain = versions_of(with_weak_borders(program), writer)
+    versions = [v for one in plain for v in reductions.with_repeatable_terms(one, writer)]
+    outputs = [dense(buffer) for buffer in program.outputs]
+
+    sweep = _Sweep(writer, inputs, program.inputs)
+    for version in versions:
+        sweep.go_forward(version)
+    for position in range(len(outputs)) if seeded is None else seeded:
+        sweep.seed(outputs[position], seeds[position])
+    for version in reversed(versions):
+        sweep.go_back(version)
+    for buffer, result in zip(inputs, results, strict=True):
+        sweep.finish(buffer, result)
+
+    # The result of a maximum must be compared with the very terms that it came from.
+    again = {
+        version.buffer
+        for version in versions
+        if version.reducer in ("min", "max")
+        and any(x.buffer not in program.inputs for s in version.stages for x in loads(s.value))
+    }
+    offered = [*program.inputs, *outputs, *seeds]
+    stages = writer.needed(results, set(offered) - again)
+    read = {load.buffer for stage in stages for load in loads(stage)} - again
+    sources = tuple([position for position, buffer in enumerate(offered) if buffer in read])
+    taken = tuple([offered[position] for position in sources])
+    return Backward(Program(taken, tuple(results), stages), sources)
+
+
+def _gradient_buffer(buffer: Buffer, writer: Writer) -> Buffer:
+    return writer.buffer(f"{buffer.name}_grad", buffer.dtype, buffer.shape)
+
+
+class _Sweep:
+    def __init__(self, writer: Writer, inputs: Sequence[Buffer], given: Sequence[Buffer]) -> None:
+        self._writer, self._given = writer, frozenset(given)
+        self._owed: dict[Buffer, list[Term]] = {buffer: [] for buffer in inputs}
+        # Tensors whose every element is used. In the others, a zero gradient may mean "unused".
+        self._used: set[Buffer] = set()
+        self._risks: dict[Buffer, Risk] = {}
+
+    def go_forward(self, version: Version) -> None:
+        recompute(version, self._writer)
+        if any(varying(stage.value, self._owed) for stage in version.stages):
+            self._owed[version.buffer] = []
+
+    def seed(self, output: Buffer, gradient: Buffer) -> None:
+        if output in self._owed:
+            axes = whole(output)
+            value = arith.cast(output.dtype.widened, Load(gradient, point(axes)))
+            self._owed[output].append(Term.over(axes, point(axes), value, TRUE, gradient))
+            self._used.add(output)
+
+    def go_back(self, version: Version) -> None:
+        buffer, writer = version.buffer, self._writer
+        if not (terms := self._owed.get(buffer)):
+            return
+        total = writer.buffer(f"{buffer.name}_grad", buffer.dtype.widened, buffer.shape)
+        gradient = accumulate(total, terms, writer)
+        if version.reducer is None:
+            seeds = _linear_seeds(version, gradient)
+        elif version.reducer == "*":
+            seeds = reductions.product_seeds(version, gradient, writer)
+        else:
+            seeds = reductions.extreme_seeds(version, gradient, writer, buffer in self._used)
+        for stage, seed in zip(version.stages, seeds, strict=True):
+            is_stored = stage.reducer is None and stage is version.stages[-1]
+            with _naming(stage):
+                self._pull(stage, Load(buffer, stage.indices) if is_stored else stage.value, seed)
+
+    def _pull(self, stage: Stage, result: Expr, seed: Guarded) -> None:
+        read = loads(seed[0])[0]
+        all_used = stage.target in self._used
+        try:
+            found = self._terms(stage, result, seed, self._writer)
+        except (TooLargeError, SourceError):  # careful code must not get a statement refused
+            found = self._terms(replace(stage, value=weakened(stage.value)), result, seed, None)
+        for load, (value, guard), risk in found:
+            self._risks[load.buffer] = max(risk, self._risks.get(load.buffer, risk))
+            term = Term.over(stage.axes, load.indices, value, guard, read.buffer)
+            self._owed[load.buffer].append(term)
+            if (
+                all_used
+                and guard == TRUE
+                and covers(Stage("", load.buffer, stage.axes, load.indices, load))
+            ):
+                self._used.add(load.buffer)
+
+    def _terms(
+        self, stage: Stage, result: Expr, seed: Guarded, formulas: Writer | None
+    ) -> list[tuple[Load, Guarded, Risk]]:
+        seed_risk, terms = self._risks.get(stage.target, Risk.NONE), []
+        found = pull_back(stage.value, result, seed, seed_risk, self._owed, formulas)
+        for load, (value, guard), risk in found:
+            site = care.Site(stage, load, loads(seed[0])[0], risk, stage.target in self._used)
+            value = care.term(site, value, self._given)
+            within_limits(unguarded(value, guard))
+            terms.append((load, (value, guard), risk))
+        return terms
+
+    def finish(self, buffer: Buffer, result: Buffer) -> None:
+        terms, writer, total = self._owed[buffer], self._writer, result
+        if result.dtype.is_short_float:
+            total = writer.buffer(f"{result.name}_float", result.dtype.widened, result.shape)
+        gradient = accumulate(total, terms, writer)
+        if gradient != result:
+            writer.copy(result, gradient, labels_of(terms[0].indices) if terms else ())
+
+
+def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
+    """Each stage gets the gradient of the elements that no later assignment replaces."""
+    seeds: list[Guarded] = []
+    for number, stage in enumerate(version.stages, 1):
+        kept = []
+        for later in (s for s in version.stages[number:] if s.reducer is None):
+            spans = {axis.var: axis for axis in later.axes}
+            box = [spans[var] for index in later.indices for var in index.variables]
+            pairs = zip(stage.indices, box, strict=True)
+            kept.append(~arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop)))
+        seeds.append((Load(gradient, stage.indices), balanced("&&", kept) if kept else TRUE))
+    return seeds
+
+
+@contextmanager
+def _naming(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except (TooLargeError, SourceError) as error:  # an operator refuses an operand that is deep
+        problem = error if isinstance(error, TooLargeError) else f"is refused, as {error}"
+        tensor, _, number = stage.name.partition("#")
+        raise ArgumentError(
+            f"cannot derive the gradient of statement {number or 1} on {tensor!r}: its derivative "
+            f"{problem}; split the statement, or write the gradient as a def and pass backward="
+        ) from None

@@ -1,0 +1,110 @@
+"""Decides whether a large tensor is written past the caches, and lines its stores up for that."""
+
+from __future__ import annotations
+
+from tcsched.autoschedule.accesses import Band, merged
+from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.cpu.traffic import Traffic
+from tcsched.autoschedule.footprint import footprint
+from tcsched.autoschedule.fusion import Phase
+from tcsched.bounds.region import coefficient
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Var
+from tcsched.expr.tree import Leaf, Loop, Path
+from tcsched.loopnest.edit import stages_of
+from tcsched.lower.flatten import offset
+from tcsched.lower.prefetch import LINE
+
+_LONG = 1024  # bytes of a run in which the partial lines at its ends matter little
+_INTENSITY = 2.0
+
+
+def wants_streaming(draft: Draft, phase: Phase, traffic: Traffic) -> bool:
+    target, machine = traffic.target, draft.machine
+    if target not in traffic.large or phase.stage.is_scatter:
+        return False
+    names = {stage.name for stage in phase.stages}
+    first = draft.place(phase.stage.name)[0][:1]
+    for stage in stages_of(draft.tree):
+        if stage.target != target or stage.name in names:
+            continue
+        if not stage.name.endswith("#init") or draft.place(stage.name)[0][:1] != first:
+            return False
+    # A temporary is read again soon, and a result that is nearly all the traffic has L3 to itself.
+    room = 1.5 if traffic.written > 2 / 3 else 0 if target in draft.tree.outputs else 0.5
+    evicted = traffic.large[target] > room * machine.l3
+    pays = traffic.past_l3 and traffic.written >= 1 / 8 and traffic.intensity < _INTENSITY
+    # Arm cores notice a run of whole lines by themselves.
+    preferred = pays and evicted and machine.target.is_x86
+    return draft.decisions.pick(f"{target.name}.stream", (False, True), preferred)
+
+
+def is_turned(band: Band) -> bool:
+    """Whether a read of every point runs across the target's rows."""
+    whole = [op for op in band.operands[1:] if op.strides.keys() >= set(band.spatial)]
+    return any(abs(op.strides[n] or 0) > 4 for op in whole for n in band.spatial[-1:])
+
+
+def writes_lines(band: Band) -> bool:
+    """Whether the statement's own vector loop is likely to fill one line after another."""
+    if band.reducing or not band.spatial or is_turned(band):
+        return False
+    size = band.operands[0].buffer.dtype.size
+    while (row := band.axes[band.spatial[-1]].extent * size) < _LONG and row % LINE:
+        if len(band.spatial) == 1 or (longer := merged(band, *band.spatial[-2:])) is None:
+            return False
+        band = longer
+    return True
+
+
+def needs_copy(band: Band) -> bool:
+    """Whether a tile's stores would not fill whole lines, but those of a copy of it would."""
+    run = footprint(band.operands[0], [axis.extent for axis in band.axes], LINE).run
+    return run >= _LONG and not writes_lines(band)
+
+
+def copy_out(draft: Draft, stage: str) -> None:
+    """Makes the statement that writes a block out as few and long vector loops as it can be."""
+    loops = [x for x in draft.place(stage)[0] if x.name.startswith(f"{stage}.")]
+    steps = {loop.name: _step(draft, stage, loop) for loop in loops}
+    loops.sort(key=lambda loop: -abs(steps[loop.name] or 0))
+    draft.reorder(stage, [loop.name for loop in loops])
+    run: list[str] = []
+    length = 1
+    for loop in reversed(loops):
+        if run and steps[loop.name] != length:
+            break
+        run.insert(0, loop.name)
+        length *= draft.estimate(loop.extent)
+    if run:
+        draft.do("vectorize", draft.fuse(*run) if len(run) > 1 else run[0])
+
+
+def stream(draft: Draft, target: Buffer) -> None:
+    """Streams the target, if its statements did come to write whole lines, and each only once."""
+    stages = [stage for stage in stages_of(draft.tree) if stage.target == target]
+    path, leaf = draft.place(stages[-1].name)
+    if not path or path[-1].kind != "vector" or _step(draft, stages[-1].name, path[-1]) != 1:
+        return
+    if any(_has_passes(*draft.place(stage.name)) for stage in stages):
+        return
+    if any(x.kind == "unrolled" and x.var in leaf.write.variables for x in path):
+        return  # memory takes lines slowly unless they follow one another
+    size, run = leaf.write.dtype.size, draft.estimate(path[-1].extent)
+    terms, start = arith.terms_of(offset(leaf.write.buffer, leaf.write.indices))
+    jumps = [step for atom, step in terms.items() if atom != Var(path[-1].name)]
+    if run * size >= _LONG or not any(n * size % LINE for n in (run, start, *jumps)):
+        draft.do("stream", target.name)
+
+
+def _has_passes(path: Path, leaf: Leaf) -> bool:
+    """Whether a loop over terms lies outside one over elements, other than a register tile's."""
+    real = [x for x in path if x.extent != arith.ONE and x.kind != "unrolled"]
+    tiles = [x for x in real if x.kind != "vector" or (arith.constant(x.extent) or 0) > LINE]
+    moves = [loop.var in leaf.write.variables for loop in tiles]
+    return moves != sorted(moves, reverse=True)
+
+
+def _step(draft: Draft, stage: str, loop: Loop) -> int | None:
+    write = draft.place(stage)[1].write
+    return coefficient(offset(write.buffer, write.indices), loop.var)

@@ -1,0 +1,39 @@
+"""Takes back a draft's `unroll` steps until the CPU accepts it. Nothing else depends on them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tcsched.autoschedule.builder import Draft
+from tcsched.expr.tree import Item, Tree, loops
+from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.size import check_size_on_cpu
+
+
+def limit_unrolling(draft: Draft, start: Tree) -> None:
+    """`start` is the tree before the draft's first step."""
+    while _is_too_large(draft.tree, draft.tree.body):
+        steps = [step for step, _ in draft.history]
+        if (outermost := _step_to_drop(draft.tree, steps)) is None:
+            return
+        draft.tree, draft.history = start, []
+        for step in steps:
+            if step != outermost:
+                draft.do(step.name, *step.args, **dict(step.options))
+
+
+def _step_to_drop(tree: Tree, steps: list[Step]) -> Step | None:
+    for _, loop in loops(tree.body):
+        if loop.kind in ("unrolled", "vector") and _is_too_large(tree, (loop,)):
+            unrolls = (Step("unroll", (inner.name,)) for _, inner in loops((loop,)))
+            return next((step for step in unrolls if step in steps), None)
+    return None
+
+
+def _is_too_large(tree: Tree, body: tuple[Item, ...]) -> bool:
+    try:
+        check_size_on_cpu(replace(tree, body=body))
+    except Refusal:
+        return True
+    return False

@@ -1,0 +1,43 @@
+"""The default schedule: the cost model's pick from the schedule space, with no measurement."""
+
+from __future__ import annotations
+
+from tcsched.autoschedule.builder import Decisions, Draft
+from tcsched.errors import ScheduleError, warn_user
+from tcsched.hardware.gpu import Gpu
+from tcsched.hardware.host import Machine
+from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.nest import LoopNest
+from tcsched.lower.busy import long_scatters
+
+
+def nest_for(
+    unscheduled: LoopNest, hardware: Machine | Gpu, decisions: Decisions, *, fuse: bool = True
+) -> LoopNest:
+    """The point of the space that `decisions` names, proved."""
+    if isinstance(hardware, Gpu):
+        from tcsched.autoschedule.gpu.space import schedule_program
+    else:
+        from tcsched.autoschedule.cpu.space import schedule_program
+
+    nest = unscheduled.copy()
+    draft = Draft(nest._tree, hardware, decisions)
+    try:
+        schedule_program(draft, fuse=fuse)
+        for name in long_scatters(draft.tree):  # no decision, so the tuner cannot leave it out
+            draft.do("widen", name)
+    except Refusal as refusal:
+        raise ScheduleError(f"after {len(draft.history)} steps: {refusal.reason}") from refusal
+    return nest._adopt(draft.history)
+
+
+def default_nest(unscheduled: LoopNest, hardware: Machine | Gpu) -> LoopNest:
+    """A refusal here is a gap in the scheduler, not the user's mistake, so the call goes on."""
+    for fuse in (True, False):
+        try:
+            return nest_for(unscheduled, hardware, Decisions(), fuse=fuse)
+        except ScheduleError as error:
+            slower = "without fusion" if fuse else "unscheduled"
+            message = f"the default schedule was refused, so this operator runs {slower}: {error}"
+            warn_user(message, RuntimeWarning)
+    return unscheduled

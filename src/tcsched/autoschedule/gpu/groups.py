@@ -1,0 +1,307 @@
+"""Decides which statements share a kernel.
+
+A kernel's threads are dealt *rows*: values of some dimensions of its root statement. Each row
+computes what it needs of the members, so no block ever waits for another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tcsched.autoschedule import fusion
+from tcsched.autoschedule.accesses import work_of
+from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.fusion import Group, Phase, Reach, points, reads_of
+from tcsched.autoschedule.gpu.timing import LAUNCH
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Load, Var
+from tcsched.expr.stage import Stage
+from tcsched.loopnest.edit import stages_of
+
+_MAX_MEMBERS = 16
+_LANES = 128  # of a multiprocessor
+_ACCESS = 12  # instructions that take as long as moving an element to or from L2
+_LARGE_PRODUCT = 2e6  # points, past which a product wants tiles of its own
+_REUSE = 8  # and points for each element of its largest operand
+_SHORT = 32  # terms of a reduction that one thread adds for each point of its reader
+_REPEATED_WORK = 64  # instructions that are cheaper to repeat than to store and load
+_REPEATS = 4  # times that any member may be computed
+_ROW_BYTES, _L1_BYTES = 48 << 10, 64 << 10
+
+
+@dataclass
+class Kernel(Group):
+    """`rows` are dimensions of the root's target. A member that lacks one is computed again."""
+
+    rows: list[int] = field(default_factory=list)
+    own: dict[Buffer, list[Stage]] = field(default_factory=dict)  # the members' statements
+    users: dict[Buffer, list[Stage]] = field(default_factory=dict)
+    kept: frozenset[Buffer] = frozenset()  # members that are needed afterwards too, so are stored
+
+    def row_axes(self, stage: Stage) -> dict[Var, int]:
+        """The root's dimension for each of a statement's axes that follows one."""
+        along = {stage.indices[r.dim]: d for d, r in self.reach[stage.target].items()}
+        return {a.var: along[a.var] for a in stage.axes if along.get(a.var) in self.rows}
+
+
+def kernels_of(draft: Draft, partials: Collection[str]) -> list[Kernel]:
+    """From the end of the program backwards. The `partials` of split sums are stored whole."""
+    stages = stages_of(draft.tree)
+    needed = fusion.needed_tensors(stages, draft.tree.outputs)
+    movable = fusion.movable(stages, ())
+    left = [run for phase in fusion.phases_of(stages, needed) for run in _runs(phase)]
+    found = []
+    while left:
+        root = left.pop()
+        while left and root.stage.target in needed and _finishes(root, left[-1], stages):
+            earlier = left.pop()
+            root = Phase(earlier.stage, (*earlier.epilogues, *root.stages))
+        kernel, target = Kernel(root, stages=list(root.stages)), root.stage.target
+        if not root.stage.is_scatter:
+            spans = {axis.var: axis.extent for axis in root.stage.axes}
+            sizes = [spans[var] for var in root.stage.indices if isinstance(var, Var)]
+            kernel.rows = [dim for dim, size in enumerate(sizes) if size != arith.ONE]
+        kernel.reach = {s.target: {d: Reach(d) for d in kernel.rows} for s in root.stages}
+        is_open = target in needed and not root.stage.is_scatter
+        if is_open and not is_large_product(draft, root.stage):
+            for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left)):
+                has_room = len(kernel.members) < _MAX_MEMBERS and buffer not in kernel.reach
+                if buffer in movable and buffer.name not in partials and has_room:
+                    _join(draft, kernel, *movable[buffer], partials)
+        found.append(kernel)
+        left = [phase for phase in left if phase.stage.target not in kernel.members]
+    return found
+
+
+def _runs(phase: Phase) -> list[Phase]:
+    """Cuts a phase before each statement that does not update the last one's elements in place."""
+    runs = [Phase(phase.stage)]
+    for stage in phase.epilogues:
+        last = runs[-1]
+        in_place = stage.reducer or Load(stage.target, stage.indices) in reads_of(stage)
+        if in_place and stage.target == last.stage.target:
+            runs[-1] = Phase(last.stage, (*last.epilogues, stage))
+        else:
+            runs.append(Phase(stage))
+    return runs
+
+
+def _finishes(phase: Phase, earlier: Phase, stages: Sequence[Stage]) -> bool:
+    """Whether `phase` can run on each element of `earlier` as soon as that is complete."""
+    first, before = phase.stage, earlier.stage
+    if first.reducer or before.is_scatter or before.name.endswith("#init"):
+        return False
+    made, making = ({stage.target for stage in x.stages} for x in (earlier, phase))
+    names = {stage.name for stage in phase.stages}
+    reads = [(s, load) for s in phase.stages for load in reads_of(s) if load.buffer in made]
+    return (
+        _spans(first) == _spans(before)
+        and any(stage is first for stage, _ in reads)
+        and all(load.indices == stage.indices for stage, load in reads)
+        and all(stage.name in names for stage in stages if stage.target in making)
+        and not any(load.buffer in making for s in earlier.stages for load in reads_of(s))
+    )
+
+
+def _spans(stage: Stage) -> list[tuple[object, object]]:
+    by_var = {axis.var: (axis.start, axis.stop) for axis in stage.axes}
+    return [by_var[index] for index in stage.indices if isinstance(index, Var)]
+
+
+def is_large_product(draft: Draft, stage: Stage) -> bool:
+    sizes = (math.prod(map(draft.estimate, load.buffer.shape)) for load in reads_of(stage))
+    least = max(_LARGE_PRODUCT, _REUSE * max(sizes, default=0))
+    return fusion.reuses(draft, stage) and points(draft, stage) > least
+
+
+def _terms(draft: Draft, stage: Stage) -> int:
+    return math.prod(draft.estimate(axis.extent) for axis in stage.reduction_axes)
+
+
+def host_of(draft: Draft, kernel: Kernel, buffer: Buffer) -> Stage | None:
+    """The statement that computes a member for each of its own points, if there is one."""
+    if buffer not in kernel.users:
+        return None
+    user, *others = kernel.users[buffer]
+    reads = {load for load in reads_of(user) if load.buffer == buffer}
+    if buffer in kernel.kept or others or len(reads) > 1 or user in kernel.root.epilogues:
+        return None
+    (read,) = reads
+    rows = kernel.row_axes(user)
+    inner = [a for a in user.axes if a.var not in rows and a.extent != arith.ONE]
+    apart = [a for a in user.axes if a.var in rows and a.var not in read.variables]
+    repeats = points(draft, user) / math.prod(max(draft.estimate(a.extent), 1) for a in apart)
+    repeats /= max(math.prod(map(draft.estimate, buffer.shape)), 1)
+    short = all(
+        all(arith.constant(axis.extent) for axis in stage.reduction_axes)
+        and _terms(draft, stage) <= _SHORT
+        for stage in kernel.own[buffer]
+    )
+    moves = any(axis.var in read.variables for axis in inner)
+    linear = all(isinstance(x, Var) for index in read.indices for x in arith.terms_of(index)[0])
+    return user if linear and moves and short and repeats <= _REPEATS else None
+
+
+def _join(
+    draft: Draft, kernel: Kernel, own: list[Stage], readers: list[Stage], partials: Collection[str]
+) -> None:
+    """Adds a producer if that saves more than it costs in threads and in repeated work."""
+    buffer, order = own[0].target, draft.tree.order
+    users = [reader for reader in readers if reader in kernel.stages]
+    end = order.index(kernel.root.stages[-1].name)
+    if not users or own[0].reducer:
+        return
+    if any(order.index(reader.name) < end for reader in readers if reader not in users):
+        return
+    is_kept = buffer in draft.tree.outputs or len(users) < len(readers)
+    known = [d for d in kernel.rows if all(d in kernel.reach[user.target] for user in users)]
+    reach = {d: r for d in known if (r := fusion.reach_of(draft, kernel, d, buffer, users))}
+    if len({along.dim for along in reach.values()}) < len(reach):
+        return
+
+    def with_rows(rows: list[int]) -> Kernel:
+        return Kernel(
+            kernel.root,
+            [*kernel.members, buffer],
+            kernel.reach | {buffer: reach},
+            [*kernel.stages, *own],
+            rows,
+            kernel.own | {buffer: own},
+            kernel.users | {buffer: users},
+            kernel.kept | {buffer} if is_kept else kernel.kept,
+        )
+
+    options = [with_rows(kernel.rows), with_rows(list(reach))]
+    lost = _count(draft, kernel, kernel.rows) / _count(draft, kernel, reach)
+    if any(stage.reduction_axes for stage in own) and lost > _REPEATS:
+        options.reverse()
+    # With too few rows left, each of some more computes the member again.
+    spare = [dim for dim in kernel.rows if dim not in reach]
+    options += [with_rows(sorted([*reach, *spare[:count]])) for count in range(1, len(spare))]
+    possible = [option for option in options if _fits(draft, option)]
+    good = [option for option in possible if _pays(draft, option, buffer)]
+    if not possible:
+        return
+    # Kernels are formed again after a split, and each question must keep its answer.
+    combines = any(load.buffer.name in partials for stage in own for load in reads_of(stage))
+    name = f"{kernel.root.stage.name}.{'combine' if combines else 'fuse'}.{buffer.name}"
+    if name not in draft.decisions.taken:
+        draft.decisions.pick(name, (False, True), bool(good))
+    if draft.decisions.taken[name]:
+        vars(kernel).update(vars((good or possible)[0]))
+
+
+def _count(draft: Draft, kernel: Kernel, dims: Collection[int]) -> int:
+    return max(math.prod(draft.estimate(kernel.root.stage.target.shape[d]) for d in dims), 1)
+
+
+def _elements(draft: Draft, kernel: Kernel) -> int:
+    return _count(draft, kernel, kernel.reach[kernel.root.stage.target])
+
+
+def _window(kernel: Kernel, buffer: Buffer) -> int | None:
+    """How many elements of a member one row needs, if that is a constant."""
+    along = {r.dim: r.scale + r.halo for d, r in kernel.reach[buffer].items() if d in kernel.rows}
+    return arith.constant(arith.product(along.get(n, x) for n, x in enumerate(buffer.shape)))
+
+
+def _fits(draft: Draft, kernel: Kernel) -> bool:
+    """Whether a block can hold a row, and the work that is repeated has some bound."""
+    total = 0
+    for buffer in kernel.members:
+        if buffer in kernel.kept:
+            if not _is_dealt_out(draft, kernel, buffer):
+                return False
+        elif host_of(draft, kernel, buffer) is None:
+            if (window := _window(kernel, buffer)) is None:
+                return False
+            total += window * buffer.dtype.size
+    buffer = kernel.members[-1]
+    once, repeated = _work(draft, kernel.own[buffer]), _repeated(draft, kernel, buffer)
+    small = _repeated_work(draft, kernel, buffer) <= 8 * _REPEATED_WORK
+    # What is repeated must not grow with a symbolic size.
+    fixed = all(arith.constant(a.extent) for s in kernel.own[buffer] for a in s.reduction_axes)
+    small = small and fixed
+    slow = _crowding(draft, kernel) > 30 * LAUNCH
+    return (
+        total <= min(_ROW_BYTES, draft.gpu.shared_per_block / 3)
+        and (small or repeated <= _REPEATS or not once)
+        and not slow
+    )
+
+
+def _is_dealt_out(draft: Draft, kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether each element of a tensor belongs to exactly one row."""
+    if any(kernel.reach[buffer].get(d, Reach(0, 0)).scale != 1 for d in kernel.rows):
+        return False
+    if buffer not in kernel.members:
+        return True
+
+    def is_whole(user: Stage, read: Load) -> bool:
+        spans = {axis.var: (axis.start, axis.stop) for axis in user.axes}
+        ranges = [spans.pop(x, None) if isinstance(x, Var) else None for x in read.indices]
+        is_hosted = host_of(draft, kernel, user.target) is not None
+        return not is_hosted and ranges == [(arith.ZERO, extent) for extent in buffer.shape]
+
+    return all(
+        is_whole(user, read) and _is_dealt_out(draft, kernel, user.target)
+        for user in kernel.users[buffer]
+        for read in reads_of(user)
+        if read.buffer == buffer
+    )
+
+
+def _work(draft: Draft, stages: Sequence[Stage]) -> float:
+    def access(load: Load) -> int:
+        return _ACCESS if draft.bytes_of(load.buffer) > _L1_BYTES else 1
+
+    each = (work_of(s.value, s.reducer) + max(map(access, reads_of(s)), default=0) for s in stages)
+    return sum(points(draft, stage) * work for stage, work in zip(stages, each, strict=True))
+
+
+def _repeated(draft: Draft, kernel: Kernel, buffer: Buffer) -> float:
+    """How often each element of a member is computed, if a thread has 4 rows along a stencil."""
+    reach: Mapping[int, Reach] = kernel.reach[buffer]
+    halos = math.prod(1 + reach[d].halo / (4 * reach[d].scale) for d in kernel.rows if d in reach)
+    return halos * _count(draft, kernel, [d for d in kernel.rows if d not in reach])
+
+
+def _repeated_work(draft: Draft, kernel: Kernel, buffer: Buffer) -> float:
+    """For each element of the root."""
+    extra = _work(draft, kernel.own[buffer]) * (_repeated(draft, kernel, buffer) - 1)
+    return extra / _elements(draft, kernel)
+
+
+def _crowding(draft: Draft, kernel: Kernel) -> float:
+    """The cycles that are lost because there are too few rows to go round."""
+    rows: float = _count(draft, kernel, kernel.rows)
+    total = 0.0
+    for stage in kernel.stages:
+        axes, reads = kernel.row_axes(stage), [*reads_of(stage), Load(stage.target, stage.indices)]
+        stored = [x for x in reads if x.indices and x.buffer not in kernel.members]
+        largest = max(stored or reads, key=lambda load: draft.bytes_of(load.buffer))
+        # Neighbours in memory have to stay in one block.
+        blocks = max(rows / 8, 1) if stored and largest.indices[-1] in axes else rows
+        work = work_of(stage.value, stage.reducer) + _ACCESS * bool(stored)
+        idle = max(1 / blocks - 1 / draft.gpu.multiprocessors, 0)
+        total += points(draft, stage) * work / _LANES * idle
+    return total
+
+
+def _pays(draft: Draft, kernel: Kernel, buffer: Buffer) -> bool:
+    own, lanes = kernel.own[buffer], _LANES * draft.gpu.multiprocessors
+    hosted = host_of(draft, kernel, buffer) is not None
+    if not hosted and any(is_large_product(draft, stage) for stage in own):
+        return False
+    saved = LAUNCH + 2 * draft.bytes_of(buffer) / 4 * _ACCESS / lanes
+    repeated = _repeated_work(draft, kernel, buffer)
+    lost = repeated * _elements(draft, kernel) / lanes / 2
+    # A member that is computed point by point leaves the root free to be split among blocks.
+    whole = len(kernel.rows) == len(kernel.reach[kernel.root.stage.target])
+    rows = _count(draft, kernel, kernel.reach[buffer])
+    light = hosted or _work(draft, own) <= _REPEATED_WORK * rows
+    if not (whole and light):
+        lost += _crowding(draft, kernel) / 2
+    return lost <= saved and (hosted or repeated <= 2 * _REPEATED_WORK)

@@ -1,0 +1,102 @@
+"""Decides which guarded reads of a statement are served from a padded copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tcsched.autoschedule.accesses import Band, describe
+from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.fusion import points
+from tcsched.codegen.llvm.borders import index_tests
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Cast, Const, Expr, Load, Select
+from tcsched.expr.stage import Stage
+from tcsched.expr.traverse import loads, rewrite, walk
+from tcsched.expr.tree import Leaf, Loop
+from tcsched.loopnest.coordinates import is_linear
+from tcsched.loopnest.padding import find_padding
+from tcsched.lower.flatten import strides_of
+
+# Reads of each element that pay for copying it, and that do so though the guards cost little.
+_REUSE, _HEAVY_REUSE = 2, 32
+_THIN = 1.01  # a copy that is at most this much larger has so little border that it needs 4x that
+
+
+def padded_band(
+    draft: Draft, leaf: Leaf, loops: Sequence[Loop], local: Mapping[Buffer, Sequence[int]]
+) -> Band:
+    """The statement's band as it will be. Each operand that is `unpadded` calls for a step."""
+    stage, sources, in_place = leaf.stage, dict[Buffer, Buffer](), list[Buffer]()
+    if not _has_guards(stage):
+        return describe(draft, leaf, loops, local)
+    for buffer in dict.fromkeys(read.buffer for read in loads(stage.value)):
+        padding = None if buffer == stage.target else find_padding(draft.tree, [stage], buffer)
+        if padding is None:
+            continue
+        copy = _stand_in(draft, padding.buffer, buffer)
+        size, bare_size = (draft.count(x.shape) for x in (copy, buffer))
+        cheap = all(_is_cheap(site.node, stage) for site in padding.sites)
+        reuse = _HEAVY_REUSE * (4 if size <= _THIN * bare_size else 1) if cheap else _REUSE
+        worth = points(draft, stage) >= reuse * size and bool(stage.reduction_axes)
+        if draft.decisions.pick(f"{stage.name}.pad.{buffer.name}", (False, True), worth):
+            stage, sources[copy] = padding.apply(stage, copy), buffer
+        elif cheap:
+            in_place.append(buffer)
+            bare = {site.node: _read_of(site.node) for site in padding.sites}
+            stage = rewrite(stage, partial(_looked_up, bare))
+    band = describe(draft, replace(leaf, stage=stage), loops, local, sources)
+    if not all(band.operands[n].packable for n in band.padded):
+        return describe(draft, leaf, loops, local)
+    operands = [
+        replace(op, guarded=True, packable=False) if op.buffer in in_place else op
+        for op in band.operands
+    ]
+    axes = describe(draft, leaf, loops, local).axes if in_place else band.axes
+    return replace(band, axes=axes, operands=tuple(operands))
+
+
+def _looked_up(table: Mapping[Expr, Expr], item: Expr) -> Expr:
+    return table.get(item, item)
+
+
+def _read_of(node: Expr) -> Expr:
+    if not isinstance(node, Select):
+        return node
+    return node.then if isinstance(node.otherwise, Const) else node.otherwise
+
+
+def _is_cheap(node: Expr, stage: Stage) -> bool:
+    """Whether the emitter can make a read in place with no mask, but at the ends of a row."""
+    axes = frozenset(axis.var for axis in stage.axes)
+    read = _read_of(node)
+    read = read.value if isinstance(read, Cast) else read
+    if not isinstance(read, Load) or not all(is_linear(index, axes) for index in read.indices):
+        return False
+    if not isinstance(node, Select):
+        return True
+    slacks = [arith.slack(test) for test in index_tests(node)]
+    linear = all(x is not None and is_linear(x, axes) and x.variables <= axes for x in slacks)
+    return linear and any(isinstance(arm, Const) for arm in (node.then, node.otherwise))
+
+
+def _has_guards(stage: Stage) -> bool:
+    axes = frozenset(axis.var for axis in stage.axes)
+    return any(
+        isinstance(item, Select)
+        or (isinstance(item, Load) and not all(is_linear(index, axes) for index in item.indices))
+        for item in walk(stage.value)
+    )
+
+
+def _stand_in(draft: Draft, padded: Buffer, source: Buffer) -> Buffer:
+    """Laid out in the order of the source's memory, which is what copying it has to walk."""
+    steps = [abs(draft.estimate(stride)) for stride in strides_of(source)]
+    order = sorted(range(len(steps)), key=lambda dim: (steps[dim], -dim))
+    shape = arith.as_factors(padded.shape)
+    strides = [
+        arith.product(shape[inner] for inner in order[: order.index(dim)])
+        for dim in range(len(steps))
+    ]
+    return Buffer(f"{source.name}#padded", padded.dtype, padded.shape, strides)

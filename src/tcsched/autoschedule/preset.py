@@ -1,0 +1,35 @@
+"""The point of the schedule space that a preset's answers name."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from tcsched.autoschedule.builder import Decisions, T
+from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.errors import ScheduleError
+from tcsched.loopnest.nest import LoopNest
+
+if TYPE_CHECKING:
+    from tcsched.tune.db.identity import Hardware
+
+
+class _ByKind(Decisions):
+    """Gives one answer to all decisions of a kind, such as `C.pack.A` and `C.pack.B`."""
+
+    def __init__(self, answers: Mapping[str, Hashable]) -> None:
+        super().__init__()
+        self._answers = answers
+
+    def pick(self, name: str, options: Iterable[T], preferred: T) -> T:
+        known, kind = tuple(options), name.partition(".")[2].partition(".")[0]
+        wanted = self._answers.get(kind, preferred)
+        return super().pick(name, known, next((x for x in known if x == wanted), preferred))
+
+
+def preset_nest(nest: LoopNest, hardware: Hardware, answers: Mapping[str, Hashable]) -> LoopNest:
+    """The cost model's pick for every other decision, and for all if the answers are refused."""
+    try:
+        return nest_for(nest, hardware, _ByKind(answers))
+    except ScheduleError:
+        return default_nest(nest, hardware)

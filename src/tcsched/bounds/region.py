@@ -1,0 +1,239 @@
+"""The box of elements that some accesses touch, by interval arithmetic.
+
+This is a quick estimate from above. The verifier proves each window that comes of it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import permutations
+
+from tcsched.expr import arith
+from tcsched.expr.facts import Bound, Facts
+from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
+from tcsched.expr.stmt import BLOCK_AXES
+from tcsched.expr.summary import reading, writing
+from tcsched.expr.traverse import substitute, walk
+from tcsched.expr.tree import Item, Leaf, Path, Tree, Window
+from tcsched.loopnest.edit import facts_at, leaves_where
+
+_OVERHANG = 32
+_LONG = 1024  # elements along one dimension, past which a span or a block may dwarf the tensor
+_SMALL = 1 << 18  # elements of a window that keeps a constant size, which a GPU needs
+
+
+@dataclass(frozen=True)
+class Site:
+    """An access, and the loops between it and the place where the region is wanted."""
+
+    loops: Path
+    leaf: Leaf
+    access: Load
+
+
+def read_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
+    """The reads of `buffer` by the stages that compute other tensors."""
+    return [
+        Site(path, leaf, load)
+        for path, leaf in leaves_where(items, lambda some: reading(some, buffer))
+        if leaf.stage.target != buffer
+        for load in leaf.reads
+        if load.buffer == buffer
+    ]
+
+
+def write_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
+    found = leaves_where(items, lambda some: writing(some, buffer))
+    return [Site(path, leaf, leaf.write) for path, leaf in found]
+
+
+def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:
+    """The window that holds what `sites` touch in one iteration of the loops of `path`."""
+    buffer = sites[0].access.buffer
+    spans = [_span(tree, path, sites, dim) for dim in range(len(buffer.shape))]
+    starts, counts = tuple(start for start, _ in spans), tuple(count for _, count in spans)
+    if any(count.variables for count in counts) or math.prod(map(int, counts)) > _SMALL:
+        counts = tuple(map(partial(_clamped, facts_at(tree, path)), starts, counts, buffer.shape))
+    return Window(buffer, starts, counts)
+
+
+def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
+    """A long split of a symbolic loop is mostly masked off, and must not be stored whole."""
+    is_long = extent.variables and facts.upper(count) > _LONG
+    if is_long and facts.lower(start) >= 0 and not facts.proves(arith.at_least(extent, count)):
+        return arith.minimum(count, extent)
+    return count
+
+
+def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr, Expr]:
+    whole = arith.ZERO, sites[0].access.buffer.shape[dim]
+    outer = facts_at(tree, path)
+    indices, lows, highs = [], [], []
+    fewest = 1
+    for site in sites:
+        facts = facts_at(tree, path + site.loops)
+        index = facts.simplify(site.access.indices[dim])
+        if isinstance(index, Checked):
+            index, fewest = arith.unchecked(index), 2  # with 1, the check would not be kept
+        low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
+        is_plain = not any(isinstance(part, Load | Checked) for part in walk(index))
+        if low is None or high is None or not is_plain:
+            return whole
+        indices.append((facts.assume(*site.leaf.guard), index))
+        lows.append(low)
+        highs.append(high)
+    start = outer.simplify(arith.minimum(*lows))
+    count = outer.simplify(arith.maximum(*(arith.sub(high, start) + 1 for high in highs)))
+    most = max(_greatest(arith.sub(index, start), facts) for facts, index in indices) + 1
+    tile = _greatest(count, outer)
+    most = min(most, tile)
+    # A block's tile may overhang the tensor, so that its threads need no masks at the edge.
+    overhangs = isinstance(tile, int) and fewest <= tile <= 2 * most + _OVERHANG
+    if overhangs and any(loop.kind in BLOCK_AXES for loop in path):
+        return start, arith.add(tile)
+    if isinstance(most, int):
+        count = arith.add(max(most, fewest))
+    elif not count.variables <= set(tree.sizes):
+        return whole
+    return whole if outer.proves(arith.at_least(count, whole[1])) else (start, count)
+
+
+def _greatest(index: Expr, facts: Facts) -> Bound:
+    """An upper bound that sees how near two quotients are, as the rows of a fused loop's tile."""
+    best = facts.upper(index)
+    terms, _ = arith.terms_of(index)
+    for (a, weight), (b, other) in permutations(terms.items(), 2):
+        match a, b:
+            case Binary("/", x, divisor), Binary("/", y, same) if (
+                divisor == same and weight == -other > 0 and facts.lower(divisor) >= 0
+            ):
+                gap = facts.upper(arith.sub(x, y))
+                if isinstance(gap, int):
+                    steps = -(-max(gap, 0) // max(facts.lower(divisor), 1))
+                    rest = arith.combination([(index, 1), (a, -weight), (b, weight)])
+                    best = min(best, facts.upper(rest) + weight * steps)
+    return best
+
+
+def bound(index: Expr, loops: Path, facts: Facts, *, upper: bool) -> Expr | None:
+    """The least or greatest value of `index` over `loops`, in terms of the other variables."""
+    if all(loop.var not in index.variables for loop in loops):
+        return index
+
+    def of(part: Expr, *, flipped: bool = False) -> Expr | None:
+        return bound(part, loops, facts, upper=upper != flipped)
+
+    def both(op: str, left: Expr | None, right: Expr | None) -> Expr | None:
+        return None if left is None or right is None else arith.binary(op, left, right)
+
+    def fixed(part: Expr) -> bool:
+        return of(part) is part and facts.lower(part) >= 0
+
+    match index:
+        case Var():
+            extent = next(loop.extent for loop in loops if loop.var == index)
+            return arith.sub(extent, 1) if upper else arith.ZERO
+        case Affine(atoms, coefs, offset):
+            parts = [(of(a, flipped=c < 0), c) for a, c in zip(atoms, coefs, strict=True)]
+            known = [(part, coef) for part, coef in parts if part is not None]
+            return arith.combination(known, offset) if len(known) == len(parts) else None
+        case Binary("min" | "max" as op, left, right):
+            return both(op, of(left), of(right))
+        case Binary("/" | "*" as op, left, right) if fixed(right):
+            return both(op, of(left), right)
+        case Binary("*", left, right) if fixed(left):
+            return both("*", left, of(right))
+        case Binary("%", _, right) if fixed(right):
+            return arith.maximum(arith.sub(right, 1), 0) if upper else arith.ZERO
+        case Select(_, then, otherwise):
+            return both("max" if upper else "min", of(then), of(otherwise))
+    return None
+
+
+def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
+    return arith.at_least(index, start), arith.less(index, arith.add(start, count))
+
+
+def coefficient(index: Expr, var: Var) -> int | None:
+    """The c in `index = c * var + rest`, or None if the rest depends on `var`."""
+    terms, _ = arith.terms_of(index)
+    if any(atom != var and var in atom.variables for atom in terms):
+        return None
+    return terms.get(var, 0)
+
+
+def for_some(condition: Expr, var: Var, extent: Expr, *, every: bool = False) -> Expr | None:
+    """The condition for some (or every) 0 <= var < extent to meet `condition`, if it is linear."""
+    if var not in condition.variables:
+        return condition
+    slack = arith.slack(condition)
+    if slack is None or (coef := coefficient(slack, var)) is None:
+        return None
+    return substitute(condition, {var: arith.sub(extent, 1) if (coef > 0) != every else arith.ZERO})
+
+
+def shared_guard(sites: Sequence[Site]) -> list[Expr]:
+    """Conditions on the outer loops without which none of the sites runs."""
+    shared: list[Expr] | None = None
+    for site in sites:
+        guard = list(site.leaf.guard)
+        for loop in reversed(site.loops):
+            weaker = (for_some(condition, loop.var, loop.extent) for condition in guard)
+            guard = [condition for condition in weaker if condition is not None]
+        shared = guard if shared is None else [c for c in shared if c in guard]
+    return shared or []
+
+
+def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], ...]:
+    """The layout in which the loops around `site` walk through memory in order."""
+    facts = facts_at(tree, path + site.loops)
+    entries: list[tuple[int, int, int]] = []
+    for dim, index in enumerate(map(facts.simplify, site.access.indices)):
+        moving = [
+            (depth, loop)
+            for depth, loop in enumerate(site.loops)
+            if loop.var in index.variables and loop.extent != arith.ONE
+        ]
+        levels = [(moving[-1][0] if moving else -1, dim, 1)]
+        for count in range(len(moving) - 1, 0, -1):
+            depth, loop = moving[count - 1]
+            step = coefficient(index, loop.var) or 0
+            inner = tuple(loop for _, loop in moving[count:])
+            low, high = (bound(index, inner, facts, upper=upper) for upper in (False, True))
+            if low is None or high is None or step <= levels[-1][2] or step % levels[-1][2]:
+                break
+            if facts.upper(arith.sub(high, low)) >= step:
+                break
+            levels.append((depth, dim, step))
+        entries += levels
+    entries.sort()
+    following = [dim for _, dim, _ in entries[1:]] + [None]
+    return tuple((d, step) for (_, d, step), n in zip(entries, following, strict=False) if n != d)
+
+
+def stored_extents(window: Window) -> list[Expr]:
+    """The extent of each entry of a window's layout. A long block stops where the window does."""
+    spans, extents = list(window.extent), []
+    for dim, step in layout_of(window):
+        extents.append(arith.ceil_div(spans[dim], step))
+        spans[dim] = arith.minimum(step, spans[dim]) if step > _LONG else arith.add(step)
+    return extents
+
+
+def layout_of(window: Window) -> tuple[tuple[int, int], ...]:
+    return window.layout or tuple((dim, 1) for dim in range(len(window.extent)))
+
+
+def loop_order_layout(site: Site) -> tuple[tuple[int, int], ...]:
+    """The dimensions in the order of the innermost loop that moves along each."""
+
+    def depth(dim: int) -> int:
+        variables = site.access.indices[dim].variables
+        return max((n for n, loop in enumerate(site.loops) if loop.var in variables), default=-1)
+
+    dims = range(len(site.access.indices))
+    order = sorted(dims, key=depth)
+    return () if order == list(dims) else tuple((dim, 1) for dim in order)

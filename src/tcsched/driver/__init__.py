@@ -1,0 +1,1 @@
+"""From a call to a kernel, for every target, fresh or from disk."""

@@ -1,0 +1,135 @@
+"""Keeps a call that is refused or interrupted from changing the caller's `outputs=`.
+
+Either a small kernel makes the checks first, or the outputs are saved and put back.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tcsched.codegen.faults import REFUSALS
+from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.expr.sizes import index_value, shape_of
+from tcsched.runtime.arrays.arguments import Array
+from tcsched.runtime.arrays.layout import Shape, span_of
+from tcsched.runtime.cpu.entry import Arguments, Run
+
+if TYPE_CHECKING:
+    from tcsched.expr.stage import Program
+    from tcsched.hardware.gpu import Gpu
+    from tcsched.hardware.host import Machine
+    from tcsched.loopnest.nest import LoopNest
+
+_QUICK_COPY = 64 << 10  # bytes, which take no longer than a second kernel's call
+# With fewer points, a kernel ends before it looks for signals.
+_LONG_KERNEL = 1 << 24
+# Points for each byte and thread. A copy then takes a few percent of the fastest kernel's time.
+_CHEAP_COPY = 1024
+_MEMORY: Any = ctypes.c_char * (1 << 62)
+
+Extents = Sequence[Sequence[Expr]]  # those of the axes of each stage
+
+
+@dataclass(frozen=True)
+class Precheck:
+    """The `program` that makes a kernel's checks, with the `extents` of each of its stages.
+
+    It `is_final` unless the kernel's schedule may skip a check, along with an unused temporary.
+    """
+
+    program: Callable[[], Program]
+    extents: Extents
+    is_final: bool
+
+    @staticmethod
+    def of(program: Program) -> Precheck | None:
+        from tcsched.codegen.precheck import has_checks, precheck_of
+
+        checking = list(filter(has_checks, program.stages))
+        if not checking or (found := precheck_of(program)) is None:
+            return None
+        is_final = all(stage.target in program.outputs for stage in checking)
+        return Precheck(lambda: found, extents_of(found), is_final)
+
+    def beats_a_copy(self, outputs: Sequence[Buffer], sizes: Mapping[Var, int]) -> bool:
+        size = _bytes(outputs, sizes)
+        return size > _QUICK_COPY and size >= _points(self.extents, sizes)
+
+    def nest(self, hardware: Machine | Gpu) -> LoopNest:
+        from tcsched.autoschedule.default import default_nest
+        from tcsched.loopnest.nest import LoopNest
+
+        return default_nest(LoopNest(self.program()), hardware)
+
+
+def extents_of(program: Program) -> Extents:
+    return [[axis.extent for axis in stage.axes] for stage in program.stages]
+
+
+def dwarfs_a_copy(
+    extents: Extents, outputs: Sequence[Buffer], sizes: Mapping[Var, int], threads: int
+) -> bool:
+    """Whether a kernel may be interrupted, and takes far longer than a copy of its outputs."""
+    least = max(_LONG_KERNEL, _CHEAP_COPY * threads * _bytes(outputs, sizes))
+    return _points(extents, sizes) >= least
+
+
+def _points(extents: Extents, sizes: Mapping[Var, int]) -> int:
+    return sum(math.prod(index_value(x, sizes) for x in stage) for stage in extents)
+
+
+def _bytes(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
+    return sum(math.prod(shape_of(b, sizes)) * b.dtype.size for b in buffers)
+
+
+def prechecked(run: Run, check: Run, otherwise: Run | None) -> Run:
+    """`run`, if `check` passes. If it fails, `otherwise` has the last word."""
+
+    def checked_first(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
+        try:
+            may_run = check(inputs, (np.empty((), np.int32),))
+        except REFUSALS:
+            if otherwise is None:
+                raise
+        else:
+            return may_run and run(inputs, outputs, spans)
+        return otherwise(inputs, outputs, spans)
+
+    return checked_first
+
+
+def restoring(run: Run, layouts: Sequence[tuple[Shape, Shape, int]]) -> Run:
+    """`run`, undone if it raises. Each output has a shape, strides and an item size, in bytes."""
+    viewers = [_viewer(*layout) for layout in layouts]
+
+    def restored(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
+        saved = []
+        for number, output in enumerate(outputs):
+            if type(output) is int and not output:
+                return False
+            array = viewers[number](output) if type(output) is int else output
+            saved.append((array, array.copy("K")))
+        try:
+            return run(inputs, outputs, spans)
+        except BaseException:
+            while saved:  # which leaves no copy for the traceback to hold
+                np.copyto(*saved.pop())
+            raise
+
+    return restored
+
+
+def _viewer(shape: Shape, strides: Shape, itemsize: int) -> Callable[[int], Array]:
+    """From the address of an array to a view of its bits."""
+    start, bits = span_of(shape, strides, itemsize)[0], np.dtype(f"u{itemsize}")
+
+    def view(address: int) -> Array:
+        return np.ndarray(shape, bits, _MEMORY.from_address(address + start), -start, strides)
+
+    return view

@@ -1,0 +1,120 @@
+"""Tuning, as operators need it: with their arguments, and with older kernels dropped after it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tcsched.autodiff import with_weak_borders
+from tcsched.compat.options import Options
+from tcsched.driver.compile import chosen, scheduled
+from tcsched.driver.dispatch import Dispatcher, How, Values, forget
+from tcsched.driver.specialization import on_host, size_value
+from tcsched.driver.targets import is_cuda
+from tcsched.errors import ArgumentError
+from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.schedule import Schedule
+from tcsched.runtime.arrays.foreign import device_name
+from tcsched.runtime.arrays.layout import as_input
+from tcsched.tune import search
+from tcsched.tune.db.location import backward_cache
+
+_NO_TIME = 1e-9  # a budget that gives the stored or the default schedule, unmeasured
+
+
+def autotune(
+    nest: LoopNest,
+    *,
+    target: str = "cpu",
+    arrays: Any = None,
+    schedule: Schedule | None = None,
+    **settings: Any,
+) -> Schedule:
+    """Measures schedules for `nest`, and gives the fastest. Steps that it already has are kept.
+
+    `arrays` has the inputs, or their shapes, as a list or as a dict that may also give symbolic
+    sizes. `schedule` is one more to start from. The settings:
+
+    - `budget`: seconds in all; 30, unless `generations` is given.
+    - `generations`, `pop_size`: how many rounds, of how many candidates.
+    - `strategy`: "evolution", "random" or "exhaustive". `seed` seeds it.
+    - `cache`: True for the default database, a path P for the file `P.cuda`, or False for none.
+    - `progress`: False to print nothing. `plot`: a file to draw time against trials in.
+    - `cluster`: a Dask client, or a scheduler's address.
+    - `threads`: the most processes that compile at once. `gpus`: the devices to time on.
+    - `number_elites`, `crossover_rate`, `mutation_rate`: how evolution breeds; rates are percent.
+
+    Ctrl-C ends the search and gives the best so far.
+    """
+    best, _ = search.tune(nest, target=target, arrays=arrays, schedule=schedule, **settings)
+    forget(nest._program)
+    return best
+
+
+def tune_passes(
+    dispatcher: Dispatcher,
+    nests: Sequence[LoopNest],
+    inputs: Values,
+    outputs: Any,
+    how: How,
+    settings: Mapping[str, Any],
+) -> tuple[Schedule, ...]:
+    """Tunes an operator's forward nest, and its backward one if there is one."""
+    from tcsched.tune.settings import checked
+
+    began = time.monotonic()
+    if dispatcher.injected:
+        raise ArgumentError("an injected kernel has no schedule to tune")
+    if "arrays" in settings:
+        raise ArgumentError("an operator is tuned on its inputs, so it takes no arrays=")
+    target, device = dispatcher.placed(inputs, outputs, how)
+    samples, found = _samples(dispatcher, inputs), []
+    whole = checked(settings)
+    if target == "cuda" and device is not None and not whole.gpus and whole.cluster is None:
+        from tcsched.runtime.cuda.devices import devices_like, gpu_for
+
+        settings = {**settings, "gpus": devices_like(gpu_for(target, device))}
+    deadline = began + whole.budget
+    for side, nest in enumerate(nests):
+        if side and is_cuda(target):  # as the backward pass is compiled there
+            nest = LoopNest(with_weak_borders(nest._program))
+        own = dict(settings)
+        if len(nests) > 1:
+            own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)
+        if side and whole.plot:
+            own["plot"] = whole.plot.with_stem(f"{whole.plot.stem}_backward")
+        start, program = chosen(how.schedule, how.options, side), nest._program
+        if isinstance(start, Options):
+            start = scheduled(nest, start, target, False, device).schedule
+        names = {buffer.name for buffer in program.inputs} | {var.name for var in program.sizes}
+        best, interrupted = search.tune(
+            nest,
+            target=target,
+            arrays={name: value for name, value in samples.items() if name in names},
+            schedule=start,
+            cache=backward_cache(how.cache) if side else how.cache,
+            **own,
+        )
+        if interrupted:
+            deadline = -math.inf
+        found.append(best)
+        dispatcher.tuned[program, target] = best
+        forget(program)
+    return tuple(found)
+
+
+def _samples(dispatcher: Dispatcher, inputs: Values) -> dict[str, Any]:
+    """The inputs and the dynamic sizes by name. Only the shapes of floats leave a GPU."""
+    definition, samples = dispatcher.definition, {}
+    for value, parameter in zip(inputs, definition.parameters, strict=True):
+        if device_name(value) != "cpu" and parameter.dtype.is_float and math.prod(value.shape) > 1:
+            value = tuple(value.shape)
+        if not isinstance(value, tuple):
+            value = as_input(on_host(value), parameter.name, parameter.dtype)
+        samples[parameter.name] = value
+    shapes = [x if isinstance(x, tuple) else x.shape for x in samples.values()]
+    values = {p.name: size_value(samples[p.name], p) for p in definition.parameters if p.is_size}
+    sizes = definition.sizes_of(shapes, values)
+    return samples | {name: sizes[name] for name in dispatcher.dynamic}

@@ -1,0 +1,1 @@
+"""The front ends, which turn what a user writes into a `Program`."""

@@ -1,0 +1,1 @@
+"""`Compute` and `Reduce`: programs written as Python functions."""

@@ -1,0 +1,138 @@
+"""What names mean: syntax trees of expressions to typed terms."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from tcsched.errors import counted, suggestion
+from tcsched.expr.builtins import ARITY
+from tcsched.expr.types import ELEMENT_TYPES, DType
+from tcsched.frontend.tc import limits, terms
+from tcsched.frontend.tc.model import Tensor
+from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.syntax import Apply, Chain, Expression, Extent, Name, Number
+from tcsched.frontend.tc.terms import Term
+
+BUILTINS = ARITY | {"abs": 1, "min": 2, "max": 2}
+_OPERATORS = {"-": terms.negate, "!": terms.invert, "abs": terms.absolute}
+
+
+@dataclass(slots=True)
+class Scope:
+    """The names of one def, as they stand before some statement."""
+
+    defs: Collection[str]
+    targets: Collection[str]  # every tensor that the def writes, sooner or later
+    real: DType  # the type of a float that is made of literals and integers
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    sizes: set[str] = field(default_factory=set)
+    scalars: set[str] = field(default_factory=set)  # the integer scalar parameters
+    # Tensors whose type is left to their next statement, each with the literal that it holds.
+    untyped: dict[str, Term] = field(default_factory=dict)
+    untyped_reads: set[str] = field(default_factory=set)
+    lets: dict[str, Term] = field(default_factory=dict)
+    built: int = 0  # terms, those of unused let names included
+
+    def is_taken(self, name: str) -> bool:
+        return any(name in names for names in (self.tensors, self.sizes, self.targets, self.lets))
+
+    def require_new(self, name: Name) -> None:
+        if self.is_taken(name.text):
+            raise already_defined(name)
+
+    def nearest_value(self, name: str) -> str:
+        """A suggestion for a bare name that became an index by mistake."""
+        rank_0 = [tensor.name for tensor in self.tensors.values() if not tensor.rank]
+        return suggestion(name, [*sorted(self.sizes), *rank_0, *self.lets])
+
+    def term(self, tree: Expression) -> Term:
+        self.built += 1
+        match tree:
+            case Number():
+                return terms.literal(tree.value, tree.at, self.real)
+            case Name():
+                return self._bare(tree)
+            case Extent():
+                return self._extent(tree)
+            case Chain():
+                term = self.term(tree.operands[0])
+                for (op, at), operand in zip(tree.operators, tree.operands[1:], strict=True):
+                    term = terms.binary(op, term, self.term(operand), at)
+                term = terms.balance(term)
+            case Apply():
+                term = self._apply(tree)
+        limits.enforce(term.depth, limits.DEPTH, "levels of operations in one expression", tree.at)
+        return term
+
+    def tensor(self, name: str, at: int, also_known: Iterable[str] = ()) -> Tensor:
+        if name in self.tensors:
+            return self.tensors[name]
+        if name in self.targets:
+            hint = "; a tensor can be read only after its first statement"
+        elif name in self.defs and name not in BUILTINS:
+            message = f"expected a tensor or a builtin but found {name!r}"
+            raise Fault(f"{message}; defs cannot call each other", at)
+        elif name in BUILTINS:
+            raise Fault(f"expected a tensor but found the builtin {name!r}", at)
+        else:
+            hint = suggestion(name, [*also_known, *self.tensors])
+        raise Fault(f"{name!r} is not an input, a builtin or a tensor defined earlier{hint}", at)
+
+    def _bare(self, name: Name) -> Term:
+        if name.text in self.lets:
+            return self.lets[name.text]
+        if name.text in self.sizes:
+            return terms.size("size", name.text, name.at)
+        if self.is_taken(name.text):
+            return self._read(self.tensor(name.text, name.at), [], name.at)
+        return terms.index(name.text, name.at)
+
+    def _extent(self, tree: Extent) -> Term:
+        tensor = self.tensor(tree.tensor.text, tree.at)
+        if tree.dim >= tensor.rank:
+            has = counted(tensor.rank, "dimension")
+            raise Fault(f"{tensor.name!r} has {has}, so it has no dimension {tree.dim}", tree.at)
+        return terms.size("extent", (tensor.name, tree.dim), tree.at)
+
+    def _apply(self, tree: Apply) -> Term:
+        head, at = tree.head, tree.at
+        if isinstance(head, DType):
+            return terms.cast(head, self.term(tree.args[0]), at)
+        if head.isidentifier() and head not in BUILTINS:
+            tensor = self.tensor(head, at, [*BUILTINS, *ELEMENT_TYPES])
+            require_rank(tensor, len(tree.args), at)
+            return self._read(tensor, [self.term(arg) for arg in tree.args], at)
+        if head in BUILTINS and len(tree.args) != BUILTINS[head]:
+            takes = counted(BUILTINS[head], "argument")
+            raise Fault(f"{head!r} takes {takes}, not {len(tree.args)}", at)
+        args = [self.term(arg) for arg in tree.args]
+        if head in _OPERATORS:
+            return _OPERATORS[head](args[0], at)
+        if head == "?":
+            return terms.select(args[0], args[1], args[2], at)
+        if head in ("min", "max"):
+            return terms.binary(head, args[0], args[1], at)
+        return terms.call(head, args, at, self.real)
+
+    def _read(self, tensor: Tensor, subscripts: list[Term], at: int) -> Term:
+        require_rank(tensor, len(subscripts), at)
+        if tensor.name in self.scalars:
+            return terms.scalar(tensor.name, tensor.dtype, at)
+        term = terms.read(tensor.name, tensor.dtype, subscripts, at)
+        term.weak = tensor.weak
+        if tensor.name in self.untyped:
+            self.untyped_reads.add(tensor.name)
+            held = self.untyped[tensor.name]
+            term.weak, term.number = held.weak, held.number
+        return term
+
+
+def already_defined(name: Name, hint: str = "") -> Fault:
+    return Fault(f"{name.text!r} is already defined{hint}", name.at)
+
+
+def require_rank(tensor: Tensor, count: int, at: int) -> None:
+    if count != tensor.rank:
+        has, given = counted(tensor.rank, "dimension"), counted(count, "subscript")
+        raise Fault(f"{tensor.name!r} has {has} but is given {given}", at)

@@ -1,0 +1,208 @@
+"""A statement with its ranges, to stages."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Call, Const, Expr, Load, Unary, Var
+from tcsched.expr.stage import Axis, Stage, conversion, initializer
+from tcsched.expr.types import INT64, DType
+from tcsched.frontend.tc import intervals
+from tcsched.frontend.tc.model import REDUCERS, Statement
+from tcsched.frontend.tc.ranges import Ranges
+from tcsched.frontend.tc.values import Builder, Sizes
+
+# An expression of a stage's indices, for whichever stage the builder belongs to.
+Formula = Callable[[Builder], Expr]
+
+_UNFUSED = ("read", "literal", "neg", "abs", "cast")
+
+
+class StageWriter:
+    """Collects the stages of one program."""
+
+    def __init__(self, sizes: Sizes, taken: Iterable[str]) -> None:
+        self.sizes = sizes
+        self.stages: list[Stage] = []
+        self._taken = set(taken)
+        self._written: Counter[str] = Counter()
+
+    def write(self, statement: Statement, ranges: Ranges, *, accumulate: bool) -> None:
+        target, operator = self.sizes.buffers[statement.target], statement.operator
+
+        def right(builder: Builder) -> Expr:
+            return builder.value(statement.right, target.dtype)
+
+        if operator in REDUCERS:
+            reset = statement.reset or (statement.first and not accumulate)
+            self._reduce(statement, target, ranges, reset=reset)
+            return
+        kept = dict(list(ranges.items())[: len(statement.left)])
+        if any(start == stop for start, stop in list(ranges.values())[len(kept) :]):
+            # Nothing is folded in, so the left side was never checked, and all is reset anyway.
+            shape = [arith.constant(size) or size for size in target.shape]
+            kept = {name: (0, size) for name, size in zip(kept, shape, strict=True)}
+            ranges = ranges | kept
+        value: Formula = right
+        rest = 0.0
+        if operator == "logsumexp":
+            value, rest = self._logsumexp(statement, target, ranges, kept), -math.inf
+        elif operator != "=":
+            value = self._position(statement, target, ranges, kept)
+        builder = self._builder(target, kept)
+        if statement.first or statement.reset:
+            self._pad(builder.stage, target, kept, arith.const(rest, target.dtype))
+        indices = [builder.var(name) for name in kept]
+        self._add(self._stage(builder, target, kept, indices, value(builder)))
+
+    def _reduce(self, statement: Statement, target: Buffer, ranges: Ranges, *, reset: bool) -> None:
+        """A 16-bit target is reduced in a float tensor of its shape, and then rounded."""
+        wide = target
+        if target.dtype.is_short_float:
+            wide = Buffer(self._unused(f"{target.name}_float"), target.dtype.widened, target.shape)
+        start = None if reset or wide is target else self._next_name(wide)
+        builder = self._builder(wide, ranges)
+        indices = [builder.subscript(term, target, d) for d, term in enumerate(statement.left)]
+        if not statement.scatter:
+            indices = [builder.var(term.value) for term in statement.left]
+        value = builder.value(statement.right, wide.dtype)
+        stage = self._stage(builder, wide, ranges, indices, value, statement.operator)
+        if start is not None:
+            self._add(conversion(start, wide, target, stage))
+        self._add(stage, reset=reset)
+        if wide is not target:
+            self._add(conversion(self._next_name(target), target, wide, stage))
+
+    def _unused(self, wanted: str) -> str:
+        while wanted in self._taken:
+            wanted += "_"
+        self._taken.add(wanted)
+        return wanted
+
+    def _next_name(self, target: Buffer) -> str:
+        self._written[target.name] += 1
+        count = self._written[target.name]
+        return target.name if count == 1 else f"{target.name}#{count}"
+
+    def _builder(self, target: Buffer, ranges: Ranges) -> Builder:
+        """A builder for the next statement on `target`."""
+        stage = self._next_name(target)
+        ends = {Var(f"{stage}.{name}"): pair for name, pair in ranges.items()}
+        return Builder(self.sizes, stage, intervals.box_around(ends, self.sizes.symbols))
+
+    @staticmethod
+    def _stage(
+        builder: Builder,
+        target: Buffer,
+        ranges: Ranges,
+        indices: Sequence[Expr],
+        value: Expr,
+        reducer: str | None = None,
+    ) -> Stage:
+        axes = [Axis(builder.var(name), *map(arith.add, ends)) for name, ends in ranges.items()]
+        return Stage(builder.stage, target, tuple(axes), tuple(indices), value, reducer)
+
+    def _add(self, stage: Stage, *, reset: bool = False) -> None:
+        if reset:
+            self.stages.append(initializer(stage))
+        self.stages.append(stage)  # even if it is empty, since a schedule names its loops
+
+    def _pad(self, stage: str, target: Buffer, covered: Ranges, value: Const) -> None:
+        """Fills what lies outside the covered box with disjoint slabs."""
+        slab: Ranges = {name: (0, size) for name, size in zip(covered, target.shape, strict=True)}
+        count = 0
+        for name, (start, stop) in covered.items():
+            for outside in ((0, start), (stop, slab[name][1])):
+                ranges = slab | {name: outside}
+                if arith.less(*outside) != arith.FALSE:
+                    builder = Builder(self.sizes, f"{stage}#pad{count}")
+                    indices = [builder.var(index) for index in ranges]
+                    self.stages.append(self._stage(builder, target, ranges, indices, value))
+                    count += 1
+            slab[name] = start, stop
+
+    def _helper(
+        self,
+        wanted: str,
+        dtype: DType,
+        ranges: Ranges,
+        kept: Ranges,
+        value: Formula,
+        reducer: str | None = None,
+    ) -> Formula:
+        """Writes a new temporary over the `kept` indices, and returns how to read it.
+
+        Its element 0 stands for the start of each range.
+        """
+        buffer = Buffer(
+            self._unused(wanted), dtype, [stop - start for start, stop in kept.values()]
+        )
+        own = ranges | {name: (0, stop - start) for name, (start, stop) in kept.items()}
+        builder = self._builder(buffer, own)
+        builder.shifts = {name: start for name, (start, _) in kept.items()}
+        indices = [builder.var(name) for name in kept]
+        stage = self._stage(builder, buffer, own, indices, value(builder), reducer)
+        self._add(stage, reset=reducer is not None)
+
+        def read(reader: Builder) -> Expr:
+            offsets = [arith.sub(reader.index(name), start) for name, (start, _) in kept.items()]
+            return Load(buffer, tuple(offsets))
+
+        return read
+
+    def _operand(self, statement: Statement, dtype: DType, ranges: Ranges) -> Formula:
+        """The right side, for two passes that must see the very same values.
+
+        Float arithmetic is stored, since two copies of it may fuse different multiply-adds.
+        """
+
+        def right(builder: Builder) -> Expr:
+            return builder.value(statement.right, dtype)
+
+        if all(term.op in _UNFUSED for term in statement.right.walk() if term.dtype.is_float):
+            return right
+        return self._helper(f"{statement.target}_values", dtype, ranges, ranges, right)
+
+    def _position(
+        self, statement: Statement, target: Buffer, ranges: Ranges, kept: Ranges
+    ) -> Formula:
+        """argmin or argmax: the extreme, which is NaN if any value is, then its least index."""
+        dtype, reducer = statement.right.dtype, statement.operator.removeprefix("arg")
+        operand = self._operand(statement, dtype, ranges)
+        best = self._helper(f"{target.name}_{reducer}", dtype, ranges, kept, operand, reducer)
+
+        def candidate(builder: Builder) -> Expr:
+            value = operand(builder)
+            wins = arith.compare("==", value, best(builder))
+            if dtype.is_float:
+                wins = arith.binary("||", wins, arith.compare("!=", value, value))
+            position = arith.cast(INT64, builder.index(list(ranges)[-1]))
+            return arith.select(wins, position, arith.neutral("min", INT64))
+
+        first = self._helper(f"{target.name}_index", INT64, ranges, kept, candidate, "min")
+        return lambda builder: arith.cast(target.dtype, first(builder))
+
+    def _logsumexp(
+        self, statement: Statement, target: Buffer, ranges: Ranges, kept: Ranges
+    ) -> Formula:
+        """log(sum(exp(e - m))) + m, where m is the maximum if that is finite and 0 if not."""
+        dtype, name = target.dtype.widened, target.name
+        operand = self._operand(statement, dtype, ranges)
+        top = self._helper(f"{name}_max", dtype, ranges, kept, operand, "max")
+
+        def finite_top(builder: Builder) -> Expr:
+            finite = arith.compare("<", Unary("abs", top(builder)), arith.const(math.inf, dtype))
+            return arith.select(finite, top(builder), arith.const(0, dtype))
+
+        shift = self._helper(f"{name}_shift", dtype, kept, kept, finite_top)
+
+        def addend(builder: Builder) -> Expr:
+            return Call("exp", (arith.binary("-", operand(builder), shift(builder)),))
+
+        total = self._helper(f"{name}_sum", dtype, ranges, kept, addend, "+")
+        return lambda builder: arith.cast(
+            target.dtype, arith.binary("+", Call("log", (total(builder),)), shift(builder))
+        )

@@ -1,0 +1,358 @@
+"""Keeps sums of small integers from wrapping, and gives 64-bit targets 64-bit arithmetic.
+
+A tensor or an operation gets 64 bits only if the sizes and types leave room for an overflow. A
+result keeps its type: it is computed in a wide temporary, whose stages have the result's names,
+and checked as it is stored.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tcsched.errors import ArgumentError
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
+from tcsched.expr.stage import Program, Stage, conversion, initializer
+from tcsched.expr.traverse import loads, rewrite, substitute, walk
+from tcsched.expr.types import INDEX, INT32, INT64, DType
+from tcsched.frontend.magnitudes import (
+    Formulas,
+    Interval,
+    Origin,
+    Value,
+    enclose_binary,
+    fits,
+    hull,
+    is_narrow,
+    limits_of,
+    origin_of,
+    within,
+)
+
+# The temporaries in which a result may be computed, each with the stage that stores the result.
+STAND_INS = {"_int64": "#check", "_sum": "#add"}
+_BYTE_PRODUCT = 255 * 255
+
+
+class TermLimit(NamedTuple):
+    """A sum into `tensor` stays in int32 on the condition that it has at most `most` terms."""
+
+    tensor: str
+    terms: Expr
+    most: int
+
+    @property
+    def condition(self) -> Expr:
+        return arith.at_least(self.most, self.terms)
+
+    def holds(self, sizes: Mapping[Var, int]) -> bool:
+        values = {var: arith.add(sizes[var]) for var in self.terms.variables}
+        return int(substitute(self.terms, values)) <= self.most
+
+
+class TermLimits(tuple[TermLimit, ...]):
+    """The guard of a program that cannot be compiled again for other sizes."""
+
+    __slots__ = ()
+
+    def __call__(self, sizes: Mapping[Var, int]) -> None:
+        for limit in self:
+            if not limit.holds(sizes):
+                raise ArgumentError(
+                    f"{limit.tensor!r} sums more than {limit.most} products, which could overflow "
+                    "int32; give it dtype='int64', or constant extents"
+                )
+
+
+@node
+class LimitedProgram(Program):
+    """A program of the builder that may run only at the sizes that `guard` accepts."""
+
+    guard: TermLimits | None = None
+
+
+def widened(
+    program: Program, greatest: int, advice: Callable[[str], str]
+) -> tuple[Program, TermLimits]:
+    """The program, and the limits that it assumes. No symbolic size is more than `greatest`.
+
+    `advice` says how to give a result, by its name, 64 bits.
+    """
+    if not any(map(_may_change, program.stages)):
+        return program, TermLimits()
+    done = _Pass(program, greatest, advice, frozenset())
+    if done.overflowing:  # their earlier stages must store 64 bits too
+        done = _Pass(program, greatest, advice, frozenset(done.overflowing))
+    return replace(program, stages=tuple(done.stages)), TermLimits(done.limits)
+
+
+def with_stand_ins(program: Program, named: Container[str]) -> Program:
+    """With `C_int64` and `C#check` for each result C of which one is `named`, though C cannot
+    overflow. A schedule that was made for larger sizes names them."""
+    for result in program.outputs:
+        wide, check = f"{result.name}_int64", f"{result.name}#check"
+        if is_narrow(result.dtype) and (wide in named or check in named):
+            taken = {x.name for stage in program.stages for x in (stage, stage.target)}
+            taken |= {x.name for x in program.inputs}
+            is_reduced = any(x.reducer and x.target == result for x in program.stages)
+            if is_reduced and taken.isdisjoint((wide, check)):
+                stages = _through(Buffer(wide, INT64, result.shape), result, program)
+                program = replace(program, stages=tuple(stages))
+    return program
+
+
+def _through(wide: Buffer, result: Buffer, program: Program) -> Iterator[Stage]:
+    def read(item: Node) -> Node:
+        if isinstance(item, Load) and item.buffer == result:
+            return arith.cast(result.dtype, Load(wide, item.indices))
+        return item
+
+    own = [place for place, stage in enumerate(program.stages) if stage.target == result]
+    for place, stage in enumerate(program.stages):
+        if place == own[0] and result in program.accumulated:
+            yield conversion(f"{result.name}#start", wide, result, stage)
+        made = rewrite(stage, read) if place <= own[-1] else stage
+        if place in own:
+            made = replace(made, target=wide, value=arith.cast(INT64, made.value))
+        yield made
+        if place == own[-1]:
+            yield conversion(f"{result.name}#check", result, wide, stage)
+
+
+def _may_change(stage: Stage) -> bool:
+    if stage.target.dtype.bits == 64:
+        return any(isinstance(x, Cast) and is_narrow(x.value.dtype) for x in walk(stage.value))
+    return stage.reducer == "+" and _term(stage) is not None
+
+
+def _term(stage: Stage) -> Expr | None:
+    """The stage's value if that is an integer, or else the integer that it converts."""
+    value = stage.value
+    value = value.value if isinstance(value, Cast) and value.dtype.is_float else value
+    return value if value.dtype.is_integer else None
+
+
+class _Held(NamedTuple):
+    span: Interval
+    origin: Origin
+
+
+class _Pass:
+    """One walk over the stages. `wide` has the tensors that an earlier one found overflowing."""
+
+    def __init__(
+        self, program: Program, greatest: int, advice: Callable[[str], str], wide: frozenset[Buffer]
+    ) -> None:
+        self.stages: list[Stage] = []
+        self.limits: list[TermLimit] = []
+        self.overflowing: set[Buffer] = set()
+        self._program, self._advice = program, advice
+        self._sizes = Facts().assume(
+            *[arith.nonnegative(size) for size in program.sizes],
+            *[arith.at_least(greatest, size) for size in program.sizes],
+        )
+        targets = [stage.target for stage in program.stages]
+        self._names = {tensor.name for tensor in (*program.inputs, *targets)}
+        self._names |= {size.name for size in program.sizes}
+        self._writers = Counter(x.target for x in program.stages if "#init" not in x.name)
+        self._held: dict[Buffer, _Held] = {}
+        self._storage: dict[Buffer, Buffer] = {}
+        self._wide = wide
+        last = {target: place for place, target in enumerate(targets)}
+        for place, stage in enumerate(program.stages):
+            is_final = stage.target in program.outputs and last[stage.target] == place
+            self._statement(stage, is_final)
+
+    def _statement(self, stage: Stage, is_final: bool) -> None:
+        target, exact = stage.target, False
+        if is_first := target not in self._held:
+            self._held[target] = _Held(limits_of(target.dtype), origin_of(target.dtype))
+            continues = target in self._program.accumulated
+            if continues and target.dtype.is_integer and self._is_small_sum(stage):
+                stage, exact = self._apart(stage), True
+                self._held[target] = _Held(limits_of(target.dtype), Origin.SUM)
+            if target in self._wide:
+                wide = self._storage[target] = self._twin(target, INT64)
+                if continues:
+                    self.stages.append(conversion(f"{target.name}#start", wide, target, stage))
+        self._stage(stage, exact=exact, is_first=is_first, is_final=is_final)
+        if is_final and target in self._storage:
+            whole = conversion(f"{target.name}#check", target, self._storage.pop(target), stage)
+            assert isinstance(whole.value, Cast)
+            total = Value(whole.value.value, *self._held[target])
+            self.stages.append(replace(whole, value=self._checked(total, target)))
+
+    def _apart(self, stage: Stage) -> Stage:
+        """Sums on their own the terms that go on from the caller's values, and returns the update.
+
+        So the terms stay in int32 where they fit, whatever the caller's values are.
+        """
+        target = stage.target
+        dtype = INT32 if target.dtype.bits < 32 else target.dtype
+        part = Buffer(self._unused(f"{target.name}_sum"), dtype, target.shape)
+        summed = replace(stage, target=part, value=arith.cast(dtype, stage.value))
+        self._statement(initializer(summed), False)
+        self._statement(summed, False)
+        update = conversion(f"{target.name}#add", target, part, stage)
+        reads = [arith.cast(dtype, Load(x, update.indices)) for x in (target, part)]
+        return replace(update, value=arith.binary("+", *reads))
+
+    def _unused(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+    def _twin(self, tensor: Buffer, dtype: DType) -> Buffer:
+        is_result = tensor in self._program.outputs
+        name = self._unused(f"{tensor.name}_{dtype}") if is_result else tensor.name
+        return Buffer(name, dtype, tensor.shape)
+
+    def _read(self, read: Load) -> Value:
+        tensor, dtype = read.buffer, read.dtype
+        span, origin = self._held.get(tensor) or (limits_of(dtype), origin_of(dtype))
+        value: Expr = Load(self._storage[tensor], read.indices) if tensor in self._storage else read
+        return Value(arith.cast(dtype if fits(span, dtype) else INT64, value), span, origin)
+
+    def _formulas(self, stage: Stage) -> Formulas:
+        facts = self._sizes
+        for axis in stage.axes:
+            facts = facts.within(axis.var, axis.start, axis.stop)
+        return Formulas(facts, self._read)
+
+    def _is_small_sum(self, stage: Stage) -> bool:
+        """Whether it adds up terms that are made of small integers, and so must not wrap."""
+        term = _term(stage)
+        if stage.reducer != "+" or term is None or term.dtype.bits == 64:
+            return False
+        formulas = self._formulas(stage)
+        if isinstance(term, Binary) and term.op == "*" and _reuses_operands(stage):
+            # Two such products can fill an int32, in which the processors' instructions wrap.
+            spans = {formulas.value(factor).span for factor in (term.left, term.right)}
+            if spans == {limits_of(DType.INT16)}:
+                return False
+        return formulas.value(term).origin is not Origin.FULL
+
+    def _stage(self, stage: Stage, *, exact: bool, is_first: bool, is_final: bool) -> None:
+        target, formulas = stage.target, self._formulas(stage)
+        dtype, is_small_sum = target.dtype, self._is_small_sum(stage)
+        value = formulas.value(
+            stage.value, INT64 if exact or is_small_sum or dtype.bits == 64 else None
+        )
+        indices = tuple([formulas.value(index).expr for index in stage.indices])
+        stored = value.expr
+        if is_narrow(dtype):
+            held = self._held[target] = self._after(stage, value, is_small_sum, is_first)
+            if is_final and stage.reducer is None and target not in self._storage:
+                stored = self._checked(value, target)
+            elif not fits(held.span, dtype):
+                self.overflowing.add(target)
+        storage = self._storage.get(target, target)
+        stored = arith.cast(storage.dtype, stored)
+        made = replace(stage, target=storage, indices=indices, value=stored)
+        if is_narrow(dtype) and self._passes_start(stage, value.span):
+            self._add_extreme(made)
+        else:
+            self.stages.append(made)
+
+    def _after(self, stage: Stage, value: Value, is_small_sum: bool, is_first: bool) -> _Held:
+        """What the target may hold once the stage has run."""
+        before, dtype = self._held[stage.target], stage.target.dtype
+        is_whole = self._is_filled(stage)
+        if stage.reducer is None and (is_whole or is_first):
+            return _Held(value.span, value.origin)
+        origin = max(before.origin, value.origin)
+        if stage.reducer is None:
+            return _Held(hull(before.span, value.span), origin)
+        if stage.reducer in ("min", "max"):
+            span = enclose_binary(stage.reducer, before.span, value.span)
+            span = value.span if self._passes_start(stage, value.span) else span
+            return _Held(span if is_whole else hull(span, before.span), origin)
+        is_wide = not fits(hull(before.span, value.span), dtype)
+        span = limits_of(INT64)
+        if stage.reducer == "+":
+            count = self._count(stage, value.span if is_small_sum else None)
+            added = enclose_binary("*", value.span, (0, count))
+            span = within(enclose_binary("+", before.span, added), INT64)
+            if is_small_sum and origin is not Origin.FULL:
+                return _Held(span, Origin.SUM)
+            is_wide |= is_small_sum and not fits(added, dtype)
+        return _Held(span if is_wide else within(span, dtype), Origin.FULL)
+
+    def _is_filled(self, stage: Stage) -> bool:
+        """Whether every element of the target gets a value or a term, at all sizes."""
+        has_terms = all(self._sizes.lower(axis.extent) > 0 for axis in stage.reduction_axes)
+        return has_terms and stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
+
+    def _passes_start(self, stage: Stage, terms: Interval) -> bool:
+        """Whether a minimum or a maximum starts from a value that its terms can lie beyond."""
+        is_reset = bool(self.stages) and self.stages[-1].name == f"{stage.name}#init"
+        is_extreme = is_reset and stage.reducer in ("min", "max")
+        return is_extreme and not stage.target.dtype.holds(terms[stage.reducer == "min"])
+
+    def _add_extreme(self, stage: Stage) -> None:
+        """Starts from int64's limit. An element with no terms then gets that of its own type."""
+        assert stage.reducer is not None
+        init, start = self.stages.pop(), arith.neutral(stage.reducer, stage.target.dtype)
+        self.stages += [replace(init, value=start), stage]
+        if not self._is_filled(stage):
+            mend = conversion(f"{stage.name}#empty", stage.target, stage.target, stage)
+            value = arith.select(arith.compare("==", mend.value, start), init.value, mend.value)
+            self.stages.append(replace(mend, value=value))
+
+    def _count(self, stage: Stage, term: Interval | None) -> int:
+        """The most terms that one element gets.
+
+        A product of byte matrices is worth its dot instructions, so it takes a limit on that.
+        """
+        extents = [*_summed_extents(stage, self._sizes)]
+        count = math.prod(max(min(self._sizes.upper(x), 1 << 63), 0) for x in extents)
+        size = max(map(abs, term)) if term else 0
+        is_product = isinstance(stage.value, Binary) and stage.value.op == "*"
+        if stage.target.dtype is INT32 and is_product and 0 < size <= _BYTE_PRODUCT:
+            most = limits_of(INT32)[1] // size // max(self._writers[stage.target], 1)
+            fixed = math.prod(x.value for x in extents if isinstance(x, Const))
+            if fixed <= most < count and _reuses_operands(stage):
+                terms = arith.product(arith.as_factors(extents))
+                self.limits.append(TermLimit(stage.name.partition("#")[0], terms, most))
+                return most
+        return int(count)
+
+    def _checked(self, value: Value, result: Buffer) -> Expr:
+        """The value in the result's type, or an OverflowError."""
+        dtype, expr = result.dtype, value.expr
+        span, origin = self._held[result]
+        self._held[result] = _Held(within(span, dtype), origin)
+        if not fits(value.span, dtype):
+            least, greatest = limits_of(dtype)
+            shifted = arith.sub(arith.cast(INDEX, expr), least)
+            problem = f"the result {result.name!r} is {dtype}, which cannot hold its value"
+            message = f"{problem}; {self._advice(result.name)}"
+            index = arith.checked(shifted, Const(greatest - least + 1), result.name, message)
+            expr = arith.add(index, least)
+        return arith.cast(dtype, expr)
+
+
+def _reuses_operands(stage: Stage) -> bool:
+    """Whether its reads run along different axes, as in a matrix product or a convolution."""
+    axes = {axis.var for axis in stage.axes}
+    return len({read.variables & axes for read in loads(stage.value)} - {frozenset()}) > 1
+
+
+def _summed_extents(stage: Stage, sizes: Facts) -> Iterator[Expr]:
+    """Of all the axes but one for each left subscript, which the element and the others settle."""
+    extents = {axis.var: axis.extent for axis in stage.axes}
+    indices = sorted(stage.indices, key=lambda index: len(index.variables))
+    for place, index in enumerate(indices):
+        terms, _ = arith.terms_of(arith.unchecked(index))
+        others = [*terms, *indices[:place], *indices[place + 1 :]]
+        tangled = frozenset().union(*[x.variables for x in others if not isinstance(x, Var)])
+        free = [x for x in extents if x in terms and (x is index or x not in tangled)]
+        if free:
+            del extents[max(free, key=lambda var: sizes.upper(extents[var]))]
+    yield from extents.values()

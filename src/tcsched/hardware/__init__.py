@@ -1,0 +1,1 @@
+"""Records of what a machine has, and of what things cost there."""

@@ -1,0 +1,1 @@
+"""Lowering: from a tree to plain statements."""

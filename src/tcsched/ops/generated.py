@@ -1,0 +1,47 @@
+"""Keeps the operators that `einsum` and `tc.ops` write, up to a number of kernels in all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tcsched.op import Op, define
+from tcsched.support.lock import COMPILING
+
+MOST_KERNELS = 512
+
+_living = WeakValueDictionary[str, Op]()  # with those that only a caller still holds
+_kept: dict[str, Op] = {}  # the one that last met new arguments is last
+_memos: list[Any] = []
+
+
+def operator_for(source: str) -> Op:
+    """One `Op` for each text, so that all calls share its kernels and its tuned schedules."""
+    with COMPILING:
+        _kept.pop(source, None)
+        op = _living[source] = _living.get(source) or define(source)
+        _kept[source] = op
+        _make_room()
+    return op
+
+
+def memoized(choose: Callable[..., Op]) -> Callable[..., Op]:
+    """Remembers which operator suits each set of arguments, for as long as it is kept."""
+    _memos.append(memo := lru_cache(maxsize=MOST_KERNELS, typed=True)(choose))
+    return memo
+
+
+def _make_room() -> None:
+    """Drops the older half at once, since the memos must then be filled again."""
+    sizes = {text: max(op._dispatcher.kernel_count, 1) for text, op in _kept.items()}
+    if (total := sum(sizes.values())) < MOST_KERNELS:
+        return
+    for text, size in sizes.items():
+        # What it was tuned to may be in no database.
+        if total > MOST_KERNELS // 2 and not _kept[text]._dispatcher.tuned:
+            del _kept[text]
+            total -= size
+    for memo in _memos:
+        memo.cache_clear()

@@ -1,0 +1,1 @@
+"""Arrays of every library: their layouts, their checks and their allocation."""

@@ -1,0 +1,118 @@
+"""How the arguments of a call meet a program's buffers and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tcsched.errors import ArgumentError, counted, suggestion
+from tcsched.expr.nodes import Buffer, Var
+from tcsched.expr.sizes import MAX_SIZE, index_value, shape_of, solve
+from tcsched.runtime.arrays.arguments import Array, as_array, checked_output, new_array
+from tcsched.runtime.arrays.overlap import may_overlap
+
+if TYPE_CHECKING:
+    from tcsched.expr.stage import Program
+
+__all__ = ["Array", "Signature", "index_value", "shape_of"]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a program takes and gives. `fixed` has the inputs whose values are compiled in.
+
+    `guard` raises for sizes at which the program must not run.
+    """
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    fixed: tuple[tuple[str, int], ...] = ()
+    guard: Callable[[Mapping[Var, int]], None] | None = None
+
+    @staticmethod
+    def of(program: Program) -> Signature:
+        guard = getattr(program, "guard", None)
+        return Signature(program.inputs, program.outputs, program.sizes, program.fixed, guard)
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Array], dict[Var, int]]:
+        """The inputs as arrays, and the value of every size."""
+        given = self.by_name(args, kwargs)
+        if missing := [repr(buffer.name) for buffer in self.inputs if buffer.name not in given]:
+            raise ArgumentError(f"missing {counted(len(missing), 'input')}: {', '.join(missing)}")
+        arrays = [as_array(given[b.name], b.name, b.dtype) for b in self.inputs]
+        for buffer, array in zip(self.inputs, arrays, strict=True):
+            if array.ndim != len(buffer.shape):
+                needed = counted(len(buffer.shape), "dimension")
+                raise ArgumentError(f"{buffer.name!r} needs {needed}, got {array.ndim}")
+        names = given.keys() - {buffer.name for buffer in self.inputs}
+        named = {var: _size(var, given[var.name]) for var in self.sizes if var.name in names}
+        sizes = solve(self.inputs, [array.shape for array in arrays], named)
+        for var in self.sizes:
+            if var not in sizes:
+                raise ArgumentError(
+                    f"the input shapes do not fix size {var.name!r}; pass it as {var.name}=..."
+                )
+        if self.guard is not None:
+            self.guard(sizes)
+        for buffer in self.outputs:
+            shape_of(buffer, sizes)
+        return arrays, sizes
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs and sizes that a call gives."""
+        names = [buffer.name for buffer in self.inputs]
+        if len(args) > len(names):
+            expected = counted(len(names), "input") + (f" ({', '.join(names)})" if names else "")
+            raise ArgumentError(f"expected {expected}, got {len(args)}")
+        given = dict(zip(names, args, strict=False))
+        known = names + [var.name for var in self.sizes]
+        for name, value in kwargs.items():
+            if name in given:
+                raise ArgumentError(f"{name!r} is given twice, by position and by name")
+            if name not in known:
+                is_output = any(buffer.name == name for buffer in self.outputs)
+                hint = "; pass a result as outputs=" if is_output else suggestion(name, known)
+                raise ArgumentError(f"{name!r} is not an input or a size{hint}")
+            given[name] = value
+        return given
+
+    def check_fixed(self, arrays: Sequence[Array]) -> None:
+        given = {buffer.name: array for buffer, array in zip(self.inputs, arrays, strict=True)}
+        for name, value in self.fixed:
+            if int(given[name]) != value:
+                raise ArgumentError(
+                    f"these loops were compiled for {name}={value}, not {int(given[name])}; "
+                    "make others for that value, or call the Op"
+                )
+
+    def check_outputs(self, outputs: Any, sizes: Mapping[Var, int]) -> list[Array]:
+        """NumPy views of `outputs=`: one array, or a list or tuple of all results."""
+        arrays = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        if len(arrays) != len(self.outputs):
+            names = ", ".join(buffer.name for buffer in self.outputs)
+            needed = counted(len(self.outputs), "array")
+            raise ArgumentError(f"outputs= needs {needed} ({names}), got {len(arrays)}")
+        for position, (buffer, given) in enumerate(zip(self.outputs, arrays, strict=True)):
+            array = arrays[position] = checked_output(buffer, given, shape_of(buffer, sizes))
+            for other, earlier in zip(self.outputs, arrays[:position], strict=False):
+                if may_overlap(array, earlier):
+                    raise ArgumentError(f"outputs {other.name!r} and {buffer.name!r} overlap")
+        return arrays
+
+    def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
+        """New row-major outputs, with any contents."""
+        return [new_array(b.name, shape_of(b, sizes), b.dtype.numpy) for b in self.outputs]
+
+
+def _size(var: Var, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ArgumentError(f"size {var.name!r} must be an integer, not {type(value).__name__}")
+    if not 0 <= int(value) <= MAX_SIZE:
+        raise ArgumentError(f"size {var.name!r} must be at least 0 and less than 2**63")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Locks, bounded tables and whole-file writes, which know nothing of compilers."""

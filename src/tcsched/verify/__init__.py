@@ -1,0 +1,1 @@
+"""The verifier, which proves that a tree computes its program."""

@@ -1,0 +1,178 @@
+"""The questions that make up a proof. Each returns its counterexamples as a system, or None.
+
+The answers are remembered. `facts` is what every call guarantees of the sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from tcsched.bounds.effort import check_effort
+from tcsched.bounds.linear import (
+    FIRST,
+    SECOND,
+    Form,
+    Formula,
+    all_hold,
+    combine,
+    equal,
+    form_of,
+    less,
+    named,
+    nonnegative,
+    variable,
+    within,
+)
+from tcsched.bounds.project import Image, project
+from tcsched.bounds.system import System, uncovered
+from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.traverse import substitute
+from tcsched.expr.tree import Window
+from tcsched.verify.domains import (
+    CACHED,
+    Domain,
+    Site,
+    Touch,
+    elements,
+    iterations,
+    points_of,
+    ranges,
+)
+
+Ring = tuple[int, int, Expr]  # dimension, direction and extent
+
+
+@lru_cache(maxsize=256)
+def facts_of(assumptions: tuple[Expr, ...]) -> System:
+    return System().given(all_hold(assumptions, {}, loose=True))
+
+
+def _same(a: Iterable[Form], b: Iterable[Form]) -> Formula:
+    return tuple(clause for x, y in zip(a, b, strict=True) for clause in equal(x, y))
+
+
+@lru_cache(maxsize=CACHED)
+def stray(facts: System, points: Touch, domain: Domain) -> System | None:
+    """The iterations in which a leaf runs something that is not a point of its stage."""
+    system, point = elements(points)
+    values = dict(zip(domain.scope, points.indices, strict=True))
+    condition = [substitute(test, values) for test in domain.condition]
+    inside = ranges(domain, point) + all_hold(condition, points.site.scope())
+    return uncovered(system.meet(facts), [inside])
+
+
+def _box(window: Window, site: Site, element: Iterable[Form]) -> Formula:
+    scope = site.scope()
+    formula: Formula = ()
+    for dim, form in enumerate(element):
+        if window.ring is None or dim != window.ring[0]:
+            origin = form_of(window.origin[dim], scope)
+            stop = combine([(origin, 1), (form_of(window.extent[dim], scope), 1)])
+            formula += within(form, origin, stop)
+    return formula
+
+
+@lru_cache(maxsize=CACHED)
+def overflow(facts: System, touch: Touch, window: Window) -> System | None:
+    """The iterations in which an access lies outside its window."""
+    system, element = elements(touch)
+    return uncovered(system.meet(facts), [_box(window, touch.site, element)])
+
+
+@lru_cache(maxsize=CACHED)
+def image(points: Touch, depth: int) -> Image:
+    """The points that a leaf runs in one iteration of its outer `depth` loops."""
+    scope = points.site.scope(depth)
+    forms = [form_of(index, scope) for index in points.indices]
+    axes = [variable(Domain.axis_name(place)) for place in range(len(forms))]
+    return project(iterations(points.site, depth) + _same(axes, forms))
+
+
+@lru_cache(maxsize=CACHED)
+def _image_system(points: Touch, depth: int) -> System:
+    return System().given(image(points, depth).formula)
+
+
+@lru_cache(maxsize=CACHED)
+def overlap(facts: System, a: Touch, b: Touch, depth: int) -> bool:
+    """Whether two leaves run one point in one iteration of their outer `depth` loops."""
+    check_effort()
+    return _image_system(a, depth).meet(_image_system(b, depth)).meet(facts).possible
+
+
+@lru_cache(maxsize=CACHED)
+def skipped(
+    facts: System, domain: Domain, leaves: tuple[Touch, ...], outer: Site, window: Window | None
+) -> System | None:
+    """The points that no leaf runs in an iteration of `outer`, of those that write to `window`."""
+    system, known, element = points_of(domain)
+    if window is not None:
+        system = system.given(iterations(outer) + known + _box(window, outer, element))
+    covers = [image(points, len(outer.loops)).formula for points in leaves]
+    return uncovered(system.meet(facts), covers)
+
+
+@lru_cache(maxsize=CACHED)
+def missed(
+    facts: System, domain: Domain, leaves: tuple[Touch, ...], depth: int, read: Touch
+) -> System | None:
+    """The points that `read` needs, and that no leaf runs in its iteration of `depth` loops."""
+    system, known, written = points_of(domain)
+    reading, element = elements(read)
+    needed = system.meet(reading).meet(facts).given(known + _same(written, element))
+    return uncovered(needed, [image(points, depth).formula for points in leaves])
+
+
+@lru_cache(maxsize=CACHED)
+def undefined(facts: System, domains: tuple[Domain, ...], read: Touch) -> System | None:
+    """The iterations in which `read` names an element that none of the stages assigns."""
+    domains = tuple(domain.by_element() for domain in domains)
+    if any(domain.is_whole for domain in domains):
+        return None
+    system, element = elements(read)
+    covers = []
+    for domain in domains:
+        names = tuple(map(variable, domain.scope.values()))
+        system = system.given(_same(names, element))
+        covers.append(ranges(domain, names) + all_hold(domain.condition, domain.scope))
+    return uncovered(system.meet(facts), covers)
+
+
+@lru_cache(maxsize=CACHED)
+def _meeting(facts: System, a: Touch, b: Touch, shared: int, ring: Ring | None) -> System:
+    (first, here), (second, there) = elements(a), elements(b, shared)
+    system = first.meet(second).meet(facts)
+    for dim, (x, y) in enumerate(zip(here, there, strict=True)):
+        if ring is not None and dim == ring[0]:
+            ahead = combine([(y, ring[1]), (x, -ring[1]), (form_of(ring[2], {}), -1)])
+            system = system.given(nonnegative(ahead))
+        else:
+            system = system.given(equal(x, y))
+    return system
+
+
+@lru_cache(maxsize=CACHED)
+def _in_step(var: Var, gap: int) -> Formula:
+    first, second = variable(named(FIRST, var)), variable(named(SECOND, var))
+    if gap == 0:
+        return equal(first, second)
+    return less(first, second) if gap > 0 else less(second, first)
+
+
+@lru_cache(maxsize=4 * CACHED)
+def collision(
+    facts: System, a: Touch, b: Touch, shared: int, level: int, gap: int, ring: Ring | None = None
+) -> System | None:
+    """Executions of `a` and `b` that name one element; with a ring, where b's lies a turn ahead.
+
+    They agree on the outer `level` loops, of which the first `shared` have one name for both. In
+    the next loop, b's iteration is later if `gap` is 1, earlier if it is -1, and any if it is 0.
+    """
+    check_effort()
+    loops = a.site.loops
+    formula = tuple(clause for var in loops[shared:level] for clause in _in_step(var, 0))
+    if gap:
+        formula += _in_step(loops[level], gap)
+    system = _meeting(facts, a, b, shared, ring).given(formula)
+    return system if system.possible else None

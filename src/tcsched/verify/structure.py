@@ -1,0 +1,167 @@
+"""The rules of a tree's form, which the proofs rest on, and the sizes that keep it from isl."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from tcsched.bounds.accesses import stage_reads
+from tcsched.expr.arith import unchecked
+from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Var, memo
+from tcsched.expr.stage import Stage
+from tcsched.expr.stmt import LOOP_KINDS
+from tcsched.expr.traverse import walk
+from tcsched.expr.tree import Item, Loop, Tree, Window
+from tcsched.verify.violation import Violation
+
+
+def _fault(
+    reason: str, loop: str | None = None, stage: str | None = None, tensor: str | None = None
+) -> Violation:
+    return Violation("structure", loop, stage, tensor, f"{reason}.")
+
+
+def _unbound(exprs: Iterable[Expr], bound: frozenset[Var]) -> str | None:
+    for expr in exprs:
+        if not expr.variables <= bound:
+            return min(var.name for var in expr.variables - bound)
+    return None
+
+
+def malformed(tree: Tree) -> Iterator[Violation]:
+    """Each broken rule. Only the first is sure to make sense."""
+    sizes = frozenset(tree.sizes)
+    stages: dict[str, Stage] = {}
+    variants: dict[Stage, None] = {}
+    windows: list[Window] = []
+
+    def visit(
+        items: Iterable[Item], own: tuple[Window, ...], loop: str | None, bound: frozenset[Var]
+    ) -> Iterator[Violation]:
+        for count, window in enumerate(own):
+            windows.append(window)
+            name = window.buffer.name
+            if any(window.buffer == other.buffer for other in own[:count]):
+                yield _fault(f"{name} has two windows in one place", loop, tensor=name)
+            if not _fits(window):
+                yield _fault(f"the window of {name} does not fit its dimensions", loop, tensor=name)
+            if var := _unbound(window.origin, bound) or _unbound(window.extent, sizes):
+                yield _fault(f"the window of {name} cannot depend on {var}", loop, tensor=name)
+        for item in items:
+            if isinstance(item, Loop):
+                if item.var in bound:
+                    yield _fault(f"the name {item.name} is already in use there", item.name)
+                if item.kind not in LOOP_KINDS:
+                    yield _fault(f"{item.kind!r} is not a kind of loop", item.name)
+                if var := _unbound([item.extent], bound):
+                    reason = f"the extent of {item.name} depends on {var}, which is not around it"
+                    yield _fault(reason, item.name)
+                yield from visit(item.body, item.windows, item.name, bound | {item.var})
+                continue
+            name = item.stage.name
+            variants[item.stage] = None
+            stages.setdefault(name, item.stage)
+            if len(item.point) != len(item.stage.axes):
+                yield _fault(f"{name} needs one value for each of its axes", loop, name)
+            if var := _unbound(item.point + item.guard, bound):
+                yield _fault(f"{name} depends on {var}, which is not around it", loop, name)
+
+    yield from visit(tree.body, tree.windows, None, sizes)
+    if var := _unbound(tree.assumptions, sizes):
+        yield _fault(f"an assumption depends on {var}, which is not a size")
+    for name in tree.order:
+        if name not in stages:
+            yield Violation("coverage", None, name, None, f"{name} never runs.", "it has no loop.")
+    for name in stages.keys() - set(tree.order):
+        yield _fault(f"{name} has no turn in the order of the stages", stage=name)
+    if len(tree.order) != len(stages):
+        yield _fault("a stage has two turns in the order of the stages")
+    first: dict[Buffer, Stage] = {stages[name].target: stages[name] for name in tree.order[::-1]}
+    inputs = set(tree.inputs)
+    for stage in variants:
+        name, target = stage.name, stage.target.name
+        if _definition(stage) != _definition(stages[name]):
+            yield _fault(f"two different statements are named {name}", stage=name)
+        if reason := _stage_fault(stage, sizes):
+            yield _fault(reason, stage=name, tensor=target)
+        if stage.target in inputs:
+            yield _fault(f"{name} writes the input {target}", stage=name, tensor=target)
+    for buffer in dict.fromkeys(window.buffer for window in windows):
+        start = first.get(buffer)
+        continues = start is not None and (start.reducer or buffer in stage_reads(start))
+        if buffer in inputs or (continues and buffer in tree.outputs):
+            reason = f"{buffer.name} starts from the caller's values, which a window does not hold"
+            yield _fault(reason, tensor=buffer.name)
+
+
+def _fits(window: Window) -> bool:
+    rank = len(window.buffer.shape)
+    dim, direction = window.ring or (None, 1)
+    return (
+        len(window.origin) == len(window.extent) == rank
+        and (dim is None or 0 <= dim < rank)
+        and direction in (1, -1)
+    )
+
+
+def _definition(stage: Stage) -> tuple[object, ...]:
+    return stage.target, stage.axes, stage.indices, stage.reducer, stage.condition
+
+
+@lru_cache(maxsize=1024)
+def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
+    """Why the points of a stage might not be free to run in any order."""
+    name, target = stage.name, stage.target
+    axes = frozenset(axis.var for axis in stage.axes)
+    if len(axes - sizes) != len(stage.axes):
+        return f"an axis of {name} has a name that is already in use"
+    limits = [*target.shape, *[end for axis in stage.axes for end in (axis.start, axis.stop)]]
+    body = [stage.value, *stage.indices, *stage.condition]
+    if var := _unbound(limits, sizes) or _unbound(body, sizes | axes):
+        return f"{name} cannot depend on {var}"
+    indices = list(map(unchecked, stage.indices))
+    one_to_one = axes <= set(indices)
+    if not (one_to_one or stage.reducer):
+        return f"{name} writes elements of {target.name} more than once"
+    for load in stage_reads(stage).get(target, {}):
+        if not one_to_one or list(map(unchecked, load.indices)) != indices:
+            return f"{name} reads elements of {target.name} that it writes at other points"
+    return None
+
+
+def _nonlinear(exprs: Iterable[Expr], windows: Iterable[Window] = ()) -> dict[Binary, None]:
+    return dict.fromkeys(
+        item
+        for expr in (*exprs, *(end for window in windows for end in window.origin + window.extent))
+        for item in walk(expr)
+        if isinstance(item, Binary) and item.op in "*/%" and not isinstance(item.right, Const)
+    )
+
+
+@memo
+def _nonlinear_in(item: Item) -> dict[Binary, None]:
+    if not isinstance(item, Loop):
+        ends = (end for axis in item.stage.axes for end in (axis.start, axis.stop))
+        return _nonlinear([*item.point, *item.guard, *item.stage.condition, *ends])
+    found = _nonlinear([item.extent], item.windows)
+    for inner in item.body:
+        found |= _nonlinear_in(inner)
+    return found
+
+
+@memo
+def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
+    """A few sizes whose values make the extents, points, guards, windows and ranges affine."""
+    if not (sizes := frozenset(tree.sizes)):
+        return ()
+    found: dict[Binary, None] = {}
+    for part in (*map(_nonlinear_in, tree.body), _nonlinear((), tree.windows)):
+        found |= part
+    choices = []
+    for item in found:
+        sides = (item.left, item.right) if item.op == "*" else (item.right,)
+        choices.append([side.variables for side in sides if side.variables <= sizes])
+    fixed: frozenset[Var] = frozenset()
+    for options in sorted(filter(None, choices), key=len):  # the forced ones first
+        fixed = min((fixed | option for option in options), key=len)
+    return tuple(var for var in tree.sizes if var in fixed)

@@ -1,0 +1,212 @@
+"""A new `Op` remembers nothing, so it stands for a new process unless the test starts one."""
+
+import gc
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tcsched as tc
+from tcsched.autoschedule import default
+from tcsched.driver import cache as recall
+from tcsched.driver.stored import StoredKernel
+from tcsched.errors import ScheduleError
+from tcsched.frontend.tc import reading
+from tcsched.hardware.host import host
+from tcsched.runtime import cache
+from tcsched.runtime.cpu import jit
+from tests.helpers import numbers
+from tests.tune.tuning import MATMUL, product, store
+
+ADD = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) + 1 }"
+BLUR = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(2 * i, j) + X(2 * i + 1, j) }"
+X = numbers(6, 8)
+CODE = recall._code.__wrapped__  # a fixture replaces it
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(recall, "fingerprint", lambda: recall.AT_IMPORT)  # one may edit meanwhile
+
+
+def is_stored(kernel):
+    return isinstance(kernel, StoredKernel)
+
+
+def without_parser(monkeypatch):
+    monkeypatch.setattr(reading, "read", lambda text: pytest.fail("it parsed"))
+
+
+def test_a_new_process_loads_no_compiler_until_the_package_is_edited(tmp_path):
+    package = tmp_path / "copy" / "tcsched"
+    shutil.copytree(Path(tc.__file__).parent, package)
+    script = f"""import sys, tcsched as tc
+y = tc.define({ADD!r})([[1, 2]])
+print(y, *sorted({{"lark", "tcsched.loopnest.nest"}} & {{*sys.modules}}))"""
+
+    def run():
+        environment = os.environ | {"PYTHONPATH": str(package.parent)}
+        return subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
+
+    compiled = "[[2. 3.]] lark tcsched.loopnest.nest\n"
+    assert [run(), run()] == [compiled, "[[2. 3.]]\n"]
+    with open(package / "codegen" / "llvm" / "emit.py", "a") as file:
+        file.write("\n")
+    assert run() == compiled
+
+
+def test_a_stored_kernel_does_all_that_a_new_one_does():
+    new, stored = (tc.define(ADD).compile(X) for _ in range(2))
+    assert (is_stored(new), is_stored(stored)) == (False, True)
+    np.testing.assert_array_equal(stored(X), X + 1)
+    assert (stored.schedule, stored.source, repr(stored)) == (new.schedule, new.source, repr(new))
+    np.testing.assert_array_equal(stored(X=X[::-1, ::-1]), X[::-1, ::-1] + 1)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(stored))(X), X + 1)
+    assert stored.prepare_outputs().shape == X.shape
+    with pytest.raises(tc.ArgumentError, match="dimension 0 of 'X' must be 6"):
+        stored(X[:2])
+
+
+def test_a_dropped_kernel_is_freed_at_once():
+    tc.define(ADD)(X)
+    op = tc.define(ADD)
+    gc.disable()
+    try:
+        backend = weakref.ref(op.compile(X)._backend)
+        del op
+        assert backend() is None
+    finally:
+        gc.enable()
+
+
+def test_checks_starting_values_and_warnings_are_stored_too(monkeypatch):
+    source = "def f(float(N) T, int32(M) I, int32 K) -> (Y) { Y(k) max= T(I(i)) where k in 0:K }"
+    table, rows = np.float32([-3, -2, -1]), np.int32([0, 1])
+    tc.define(source).compile(table, rows, 2)
+    without_parser(monkeypatch)
+    op = tc.define(source)
+    with pytest.warns(UserWarning, match="'Y' has no value before its first 'max='"):
+        assert op(table, rows, 2).tolist() == [-2, -2]
+    into = np.float32([5, -5])
+    assert op(table, rows, 2, outputs=into).tolist() == [5, -2]
+    with pytest.raises(IndexError, match="a subscript of 'T'"):
+        op(table, rows + 2, 2, outputs=into)
+    with pytest.raises(tc.ArgumentError, match="compiled for K=2, not 3"):
+        op.compile(table, rows, 2)(table, rows, 3)
+
+
+def test_hazard_19_whatever_shapes_the_code_is_in_the_key(monkeypatch):
+    def split(factor):
+        return tc.define(ADD).loop_nest(X).split("Y.j", factor).schedule
+
+    both = ADD + ADD.replace("def f", "def g").replace("+ 1", "+ 3")
+    calls = [
+        lambda: tc.define(ADD).compile(X),
+        lambda: tc.define(ADD.replace("+ 1", "+ 2")).compile(X),
+        lambda: tc.define(both, "f").compile(X),
+        lambda: tc.define(both, "g").compile(X),
+        lambda: tc.define(ADD, dynamic=("M",)).compile(X),
+        lambda: tc.define(ADD).compile(X[:5]),
+        lambda: tc.define(ADD).compile(np.asfortranarray(X)),
+        lambda: tc.define(ADD).compile(X, outputs=np.asfortranarray(X)),
+        lambda: tc.define(ADD).compile(X, options="single_thread"),
+        lambda: tc.define(ADD).compile(X, schedule=split(2)),
+        lambda: tc.define(ADD).compile(X, schedule=split(4)),
+    ]
+    assert not any(is_stored(call()) for call in calls)
+    assert all(is_stored(call()) for call in calls)
+    others = [
+        (recall, "host", lambda: replace(host(), threads=host().threads + 1)),
+        (recall, "host", lambda: replace(host(), target=replace(host().target, cpu="other"))),
+        (jit, "version", lambda: "99"),
+    ]
+    for other in others:
+        with monkeypatch.context() as patch:
+            patch.setattr(*other)
+            assert not is_stored(calls[0]())
+
+
+def test_another_release_of_a_library_gives_other_keys(monkeypatch, tmp_path):
+    codes = [CODE()]
+    monkeypatch.setattr(np, "__version__", "99")
+    codes.append(CODE())
+    (tmp_path / "islpy.py").touch()
+    monkeypatch.delitem(sys.modules, "islpy", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len({*codes, CODE()}) == 3
+
+
+def test_a_newly_tuned_schedule_takes_effect_and_spares_other_programs():
+    def kernel(**how):
+        return tc.define(MATMUL).compile((40, 50), (50, 60), **how)
+
+    untuned = kernel().schedule
+    first = store(True, product(40, 50, 60), {"C.unroll": 4, "C.cut": 32})
+    assert untuned != first == kernel().schedule == kernel().schedule
+    assert is_stored(kernel()) and kernel(cache=False).schedule == untuned
+    tc.define(ADD).compile(X)
+    store(True, product(48, 50, 60), {"C.unroll": 2})
+    assert is_stored(tc.define(ADD).compile(X)) and not is_stored(kernel())
+    tc.Database().path.unlink()
+    assert kernel().schedule == untuned
+
+
+def test_a_database_that_goes_bad_is_reported_in_spite_of_an_entry(tmp_path):
+    tc.define(ADD)(X, cache=tmp_path / "a")
+    (tmp_path / "a.cuda").write_text("no database" * 20)
+    with pytest.raises(tc.ArgumentError, match="cannot use the tuning database"):
+        tc.define(ADD)(X, cache=tmp_path / "a")
+
+
+def test_dynamic_sizes_need_the_parser_only_when_they_are_new(monkeypatch):
+    tc.define(BLUR, dynamic=("M", "N"))(X)
+    op = tc.define(BLUR, dynamic=("M", "N"))
+    with monkeypatch.context() as patch:
+        without_parser(patch)
+        np.testing.assert_array_equal(op(X), X[::2] + X[1::2])
+    more = numbers(11, 3)
+    np.testing.assert_array_equal(op(more), more[:10:2] + more[1::2])
+    assert op.compile(more) is op.compile(X) and is_stored(op.compile(X))
+    with pytest.raises(tc.ArgumentError, match="these loops do not cover M=2147483648"):
+        op.compile(X).prepare_outputs((2**31, 1))
+
+
+def test_a_proof_that_waits_for_the_sizes_is_still_made(monkeypatch):
+    fused = tc.define(ADD, dynamic=("N",)).loop_nest(X).fuse("Y.i", "Y.j").schedule
+    tc.define(ADD, dynamic=("N",))(X, schedule=fused)
+    op, proved = tc.define(ADD, dynamic=("N",)), []
+    monkeypatch.setattr(tc.LoopNest, "_check_sizes", lambda _, sizes: proved.append(sizes))
+    np.testing.assert_array_equal(op(X[:, :3].copy(), schedule=fused), X[:, :3] + 1)
+    assert is_stored(op.compile(X, schedule=fused)) and proved == [{tc.Var("N"): 3}]
+
+
+def test_damaged_entries_are_misses():
+    tc.define(ADD)(X)
+    for path in cache.files():
+        path.write_bytes(path.read_bytes()[:-1])
+    kernel = tc.define(ADD).compile(X)
+    np.testing.assert_array_equal(kernel(X), X + 1)
+    assert not is_stored(kernel) and is_stored(tc.define(ADD).compile(X))
+
+
+def test_a_compilation_that_warned_warns_again(monkeypatch):
+    def refuse(*_, **__):
+        raise ScheduleError("no")
+
+    monkeypatch.setattr(default, "nest_for", refuse)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="the default schedule was refused"):
+            tc.define(ADD)(X)
+
+
+def test_a_process_that_outlives_an_edit_stores_nothing(monkeypatch):
+    monkeypatch.setattr(recall, "fingerprint", lambda: "edited")
+    assert not any(is_stored(tc.define(ADD).compile(X)) for _ in range(2))
