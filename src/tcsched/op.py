@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tcsched.driver.cache import definitions_of
-from tcsched.driver.dispatch import Dispatcher, How
+from tcsched.driver.dispatch import CallOptions, Dispatcher
 from tcsched.driver.kernel import Kernel
 from tcsched.driver.training import hand_written, is_recorded
 from tcsched.errors import ArgumentError, SourceError, counted, suggestion
@@ -158,7 +158,7 @@ class Op:
         except TypeError:  # an unhashable keyword, which is refused below
             known = None
         if known is None:
-            how = How(schedule, target, options, cache, grid, block)
+            how = CallOptions(schedule, target, options, cache, grid, block)
             return self._dispatcher.first_call(self._in_order(inputs, {}), outputs, how, choice)
         return known[0].fresh(inputs) if into is None else known[0].into(inputs, outputs, into)
 
@@ -192,7 +192,7 @@ class Op:
         **named: Any,
     ) -> Kernel:
         """The kernel for this call. A tuple stands for a row-major array of that shape."""
-        how = How(schedule, target, options, cache, grid, block)
+        how = CallOptions(schedule, target, options, cache, grid, block)
         return self._dispatcher.kernel(self._in_order(inputs, named), outputs, how)
 
     def autotune(
@@ -216,7 +216,7 @@ class Op:
 
         left = self._names[len(inputs) :]
         inputs = self._in_order(inputs, {x: settings.pop(x) for x in left if x in settings})
-        how = How(schedule, target, options, cache, None, None)
+        how = CallOptions(schedule, target, options, cache, None, None)
         nests = [self._dispatcher.loop_nest(inputs, outputs)]
         if self._training:
             nests.append(self.backward_nest(*inputs, reorder_function=reorder_function))

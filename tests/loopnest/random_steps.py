@@ -33,7 +33,7 @@ def _arguments(rng, tree, name):
     path, leaf = rng.choice(every + [pair for pair in every if "#init" not in pair[1].stage.name])
     loops = [loop.name for loop in path]
     target, read = leaf.stage.target, [load.buffer for load in leaf.reads]
-    stored = [(depth, w.buffer) for depth, loop in enumerate(path) for w in loop.windows]
+    stored = [(depth, w.buffer) for depth, loop in enumerate(path) for w in loop.storages]
     local = [buffer for _, buffer in stored]
     tensors = {"cache_write": [target], "stream": [target], "prefetch": [*read, *read, target]}
     tensors = (tensors | {"store_at": local, "double_buffer": local}).get(name, read)

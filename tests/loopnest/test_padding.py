@@ -17,7 +17,7 @@ def filtering(term, reference=lambda x, k: np.correlate(x, k, "same"), assign="+
     return Example(f"(float(N) X, float(3) K) -> Y {{ {body} }}", [X, K], reference)
 
 
-def windows(padded, step=1):
+def storages(padded, step=1):
     return np.lib.stride_tricks.sliding_window_view(padded, 2 * step + 1)[:, ::step]
 
 
@@ -62,19 +62,19 @@ EXAMPLES = {
     ),
     "dilation": filtering(
         "K(k) * (i + 2 * k >= 2 && i + 2 * k < N + 2 ? X(i + 2 * k - 2) : 0)",
-        lambda x, k: windows(np.pad(x, 2), 2) @ k,
+        lambda x, k: storages(np.pad(x, 2), 2) @ k,
     ),
     "pooling": filtering(
         f"{INSIDE} ? X(i + k - 1) : -1.0 / 0.0",
-        lambda x, _: windows(np.pad(x, 1, constant_values=-np.inf)).max(1),
+        lambda x, _: storages(np.pad(x, 1, constant_values=-np.inf)).max(1),
         "max=!",
     ),
     "a formula": filtering(
         f"K(k) * ({INSIDE} ? fmax(X(i + k - 1), 0) : 2)",
-        lambda x, k: windows(np.pad(x.clip(0), 1, constant_values=2)) @ k,
+        lambda x, k: storages(np.pad(x.clip(0), 1, constant_values=2)) @ k,
     ),
     "clamped": filtering(
-        "K(k) * X(min(max(i + k - 1, 0), N - 1))", lambda x, k: windows(np.pad(x, 1, "edge")) @ k
+        "K(k) * X(min(max(i + k - 1, 0), N - 1))", lambda x, k: storages(np.pad(x, 1, "edge")) @ k
     ),
     "gradient": filtering(
         "K(k) * (i - k >= 0 && (i - k) % 2 == 0 && (i - k) / 2 < N ? X((i - k) / 2) : 0)",
@@ -84,7 +84,7 @@ EXAMPLES = {
     "several reads": Example(
         "(float(N) X) -> Y { Y(i) = (i > 0 ? X(i - 1) : 0) + X(i) + (i < N - 1 ? X(i + 1) : 0) }",
         [X],
-        lambda x: windows(np.pad(x, 1)).sum(1),
+        lambda x: storages(np.pad(x, 1)).sum(1),
     ),
 }
 
@@ -136,7 +136,7 @@ def test_a_condition_on_other_indices_stays_with_the_reader():
 def test_each_fill_value_gets_a_copy_of_its_own():
     example = filtering(
         f"({INSIDE} ? X(i + k - 1) : 0) * ({INSIDE} ? X(i + k - 1) : 1)",
-        lambda x, _: windows(np.pad(x * x, 1)).sum(1),
+        lambda x, _: storages(np.pad(x * x, 1)).sum(1),
     )
     nest = example.check('cache_read("X", padded=True).cache_read("X", consumer="Y", padded=True)')
     assert "X_cache[i + k] * X_cache_[i + k]" in reader(nest)
@@ -148,7 +148,7 @@ def test_the_copy_is_only_as_wide_as_the_fill_needs(fill, dtype):
     example = Example(
         f"(uint8(N) X) -> Y {{ {body} }}",
         [np.arange(245, 256, dtype="u1")],
-        lambda x: windows(np.pad(x.astype(int), 1, constant_values=fill)).sum(1),
+        lambda x: storages(np.pad(x.astype(int), 1, constant_values=fill)).sum(1),
     )
     assert f"{dtype} X_cache[13]" in str(example.check('cache_read("X", padded=True)'))
 
@@ -164,7 +164,7 @@ def test_symbolic_sizes():
     kernel = tc.build(nest.split("Y.i", 4).cache_read("X", "Y.i_outer", padded=True))
     assert kernel(X[:0]).shape == (0,)
     for size in (1, 4, 11):
-        np.testing.assert_array_equal(kernel(X[:size]), windows(np.pad(X[:size], 1)).sum(1))
+        np.testing.assert_array_equal(kernel(X[:size]), storages(np.pad(X[:size], 1)).sum(1))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.nearest import Steering
+from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
 from tcsched.tune.points import Space
@@ -27,17 +27,19 @@ def test_the_factors_of_a_seed_are_varied():
     nest = product(40, 50, 60)
     space = Space(nest.copy().split("C.n", 8).vectorize("C.n_inner").schedule)
     wanted = {space.seed_decision: True}
-    steering = Steering(wanted)
+    steering = NearestDecisions(wanted)
     assert space(nest, host(), steering).schedule == space.seed
     (factor,) = steering.options.keys() - wanted.keys()
-    varied = space(nest, host(), Steering(wanted | {factor: 17}))
+    varied = space(nest, host(), NearestDecisions(wanted | {factor: 17}))
     assert varied.schedule == nest.copy().split("C.n", 16).vectorize("C.n_inner").schedule
-    assert space(nest, host(), Steering({})).schedule == tc.build(nest, cache=False).schedule
+    assert (
+        space(nest, host(), NearestDecisions({})).schedule == tc.build(nest, cache=False).schedule
+    )
 
 
 def test_the_loops_inside_a_parallel_one_get_register_tiles():
     begun = product(256, 256, 256).copy().split("C.m", 32).parallel("C.m_outer")
-    nest = Space()(begun, host(), Steering({}))
+    nest = Space()(begun, host(), NearestDecisions({}))
     outer, *inner = nest.get_loop_stmts_for("C")
     assert (outer.name, outer.kind) == ("C.m_outer", "parallel")
     assert {loop.kind for loop in inner} == {"serial", "unrolled", "vector"}
@@ -47,7 +49,7 @@ def test_on_a_gpu_the_other_statements_are_bound():
     x = tc.Buffer("x", "float32", (4096,))
     y, z = (tc.Compute(name, (4096,), lambda i: x[i] + 1) for name in "yz")
     begun = tc.LoopNest([y, z]).bind("y.i", "blockIdx.x")
-    added = Space()(begun, named_gpu("sm_90"), Steering({})).schedule.steps[1:]
+    added = Space()(begun, named_gpu("sm_90"), NearestDecisions({})).schedule.steps[1:]
     assert added and all(step.args[0].startswith("z.") for step in added)
 
 
@@ -62,7 +64,7 @@ def check_completions(seed):
     expected = [evaluated(program, definition(program), call) for call in case.calls]
     wanted = {}
     for _ in range(2):
-        nest = Space()(begun, host(), steering := Steering(wanted))
+        nest = Space()(begun, host(), steering := NearestDecisions(wanted))
         assert nest.schedule.steps[: len(begun.schedule)] == begun.schedule.steps
         for call, right in allowed(nest, case.calls, expected, Tally()):
             assert_same(compiled(tc.build(nest), call), right, f"seed {seed}")

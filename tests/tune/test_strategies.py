@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from tcsched.autoschedule.nearest import Steering
+from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.tune.measure.jobs import Result, Timing
 from tcsched.tune.settings import Settings
 from tcsched.tune.strategies import strategy_for
@@ -38,7 +38,7 @@ def search(space, trials, *, learn=True, **settings):
         strategy.prepare(12)
     while batch and len(seen) < trials:
         for wanted in batch:
-            ratio, steps = space(decisions := Steering(wanted)), repr(decisions.taken)
+            ratio, steps = space(decisions := NearestDecisions(wanted)), repr(decisions.taken)
             timing = None if steps in strategy.trials else Timing(ratio, ratio)
             parts = decisions.changed, decisions.taken, decisions.options
             strategy.observe(Result(steps, None, *parts, timing=timing))

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 import tcsched as tc
-from tcsched.autoschedule.nearest import Steering
+from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.host import host
 from tcsched.loopnest.schedule import Origin
 from tcsched.tune.db.identity import problem_of, steps_key
@@ -42,10 +42,10 @@ def problem(nest, hardware=None):
 
 def tuned(nest, wanted, ratio=0.5, hardware=None):
     """What a run would have stored, had the point `wanted` won with that ratio."""
-    key, steering = problem(nest, hardware), Steering(wanted)
+    key, steering = problem(nest, hardware), NearestDecisions(wanted)
     steps = Space()(nest, hardware or host(), steering).schedule
     # What the default is depends on the host, and a test must not take it for a tuned schedule.
-    assert not wanted or steps != Space()(nest, hardware or host(), Steering({})).schedule
+    assert not wanted or steps != Space()(nest, hardware or host(), NearestDecisions({})).schedule
     schedule = steps._from(Origin(key.program, key.family, tuple(steering.changed.items())))
     trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial

@@ -99,10 +99,10 @@ def faults(tree, sizes=None):
     found, events, ran, boxes, clock = set(), defaultdict(list), defaultdict(set), {}, [0]
 
     def run(parent, env, trail, homes):
-        for window in parent.windows:
-            homes = homes | {window.buffer: (window.buffer, trail)}
-            ends = [[value(e, env) for e in part] for part in (window.origin, window.extent)]
-            boxes[window.buffer, trail] = (*ends, window.ring)
+        for storage in parent.storages:
+            homes = homes | {storage.buffer: (storage.buffer, trail)}
+            ends = [[value(e, env) for e in part] for part in (storage.origin, storage.extent)]
+            boxes[storage.buffer, trail] = (*ends, storage.ring)
         for place, item in enumerate(parent.body):
             if not isinstance(item, Leaf):
                 for step in range(value(item.extent, env)):

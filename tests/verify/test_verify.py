@@ -20,9 +20,9 @@ from tests.verify.trees import (
     nest,
     split,
     stage,
+    storage,
     swap,
     tree,
-    window,
 )
 
 K, M, N = Var("K"), Var("M"), Var("N")
@@ -46,14 +46,14 @@ def blur(*body, stages=(PRODUCER, CONSUMER), **options):
 
 def local(count=2, origin=i, extent=2, kind="serial"):
     rows = loop(j, count, leaf(PRODUCER, i + j))
-    windows = [window(T, [origin], [extent])]
-    return loop(i, N, rows, leaf(CONSUMER, i), kind=kind, windows=windows)
+    storages = [storage(T, [origin], [extent])]
+    return loop(i, N, rows, leaf(CONSUMER, i), kind=kind, storages=storages)
 
 
 def sliding(extent=2, direction=1, kind="serial"):
     fresh = loop(j, 2, leaf(PRODUCER, i + j, guard=[(i < 1) | (j > 0)]))
-    ring = window(T, [0], [extent], (0, direction))
-    return blur(loop(i, N, fresh, leaf(CONSUMER, i), kind=kind), windows=[ring])
+    ring = storage(T, [0], [extent], (0, direction))
+    return blur(loop(i, N, fresh, leaf(CONSUMER, i), kind=kind), storages=[ring])
 
 
 def refusal(root, sizes=None):
@@ -88,7 +88,7 @@ def test_assumptions_are_used():
 
 def test_no_point_runs_twice_in_one_storage():
     example = "with N=2, T computes T[1] at i=0, j=1 and again at i=1, j=0."
-    assert refusal(blur(replace(local(), windows=()))) == ("once", "Y.i", example)
+    assert refusal(blur(replace(local(), storages=()))) == ("once", "Y.i", example)
     assert refusal(blur(nest(PRODUCER), nest(PRODUCER), nest(CONSUMER)))[0] == "once"
     assert verify(blur(nest(PRODUCER), local(kind="parallel"))) is None
 
@@ -221,9 +221,9 @@ FOLDING = replace(CONSUMER, reducer="+")
         (blur(nest(PRODUCER), leaf(CONSUMER, i)), "depends on Y.i, which is not around it"),
         (blur(nest(PRODUCER), loop(i, j, leaf(CONSUMER, i))), "extent of Y.i depends on T.j"),
         (blur(local(extent=i + 2)), "window of T cannot depend on Y.i"),
-        (blur(windows=[window(T, [0, 0], [1, 1])]), "does not fit its dimensions"),
-        (blur(windows=[window(X, [0], [N + 1])]), "X starts from the caller's values"),
-        (blur(stages=(PRODUCER, FOLDING), windows=[window(Y, [0], [N])]), "Y starts from"),
+        (blur(storages=[storage(T, [0, 0], [1, 1])]), "does not fit its dimensions"),
+        (blur(storages=[storage(X, [0], [N + 1])]), "X starts from the caller's values"),
+        (blur(stages=(PRODUCER, FOLDING), storages=[storage(Y, [0], [N])]), "Y starts from"),
         (blur(nest(PRODUCER), nest(CONSUMER), nest(FOLDING)), "two different statements"),
         (replace(blur(), order=("Y",)), "T has no turn"),
         (blur(stages=(SHIFTING,)), "that it writes at other points"),

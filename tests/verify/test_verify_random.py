@@ -21,9 +21,9 @@ from tests.verify.trees import (
     mark,
     split,
     stage,
+    storage,
     swap,
     tree,
-    window,
 )
 
 N = Var("N")
@@ -94,12 +94,12 @@ def localize(rng, stages, root):
             item = loop(axis.var, axis.stop, item)
         nests.append(loop(i, count, item))
     extent = (count + rng.choice([0, 0, 0, 1, -1]), t.shape[1])
-    local = [window(t, (start, 0), extent)] if style == "window" else []
+    local = [storage(t, (start, 0), extent)] if style == "window" else []
     if style == "ring":
-        root = replace(root, windows=(window(t, (0, 0), extent, (0, -1 if backwards else 1)),))
+        root = replace(root, storages=(storage(t, (0, 0), extent, (0, -1 if backwards else 1)),))
     if style != "window" or rng.random() < 0.7:
         root = replace(root, body=root.body[len(makers) :])
-    return edit(root, "Y.i", lambda old: [loop(row, old.extent, *nests, *old.body, windows=local)])
+    return edit(root, "Y.i", lambda old: [loop(row, old.extent, *nests, *old.body, storages=local)])
 
 
 def merge(rng, parent):
@@ -112,7 +112,7 @@ def merge(rng, parent):
         return replace(parent, body=tuple(body))
     a, b = body[at : at + 2]
     inside = {item.var for _, item in loops([b])}
-    if isinstance(a, Leaf) or isinstance(b, Leaf) or b.windows or a.var in inside:
+    if isinstance(a, Leaf) or isinstance(b, Leaf) or b.storages or a.var in inside:
         body[at : at + 2] = b, a
     else:
         late = a.var - rng.choice([0, 0, 1, 2])

@@ -7,7 +7,7 @@ from tcsched.expr.nodes import Buffer, Var, as_index
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.sugar import stored
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Tree, Window
+from tcsched.expr.tree import Leaf, Loop, Storage, Tree
 
 
 def buffer(name, *shape):
@@ -26,12 +26,12 @@ def leaf(stage, *point, guard=()):
     return Leaf(stage, tuple(map(as_index, point)), tuple(guard))
 
 
-def loop(var, extent, *body, kind="serial", windows=()):
-    return Loop(var, as_index(extent), body, kind, tuple(windows))
+def loop(var, extent, *body, kind="serial", storages=()):
+    return Loop(var, as_index(extent), body, kind, tuple(storages))
 
 
-def window(buffer, origin, extent, ring=None):
-    return Window(buffer, tuple(map(as_index, origin)), tuple(map(as_index, extent)), ring=ring)
+def storage(buffer, origin, extent, ring=None):
+    return Storage(buffer, tuple(map(as_index, origin)), tuple(map(as_index, extent)), ring=ring)
 
 
 def nest(stage):
@@ -41,14 +41,14 @@ def nest(stage):
     return item
 
 
-def tree(stages, *body, inputs=(), outputs=None, windows=()):
+def tree(stages, *body, inputs=(), outputs=None, storages=()):
     """The last stage's target is the output. With no body, each stage gets a nest of its own."""
     outputs = tuple(outputs or [stages[-1].target])
     sizes = Program(tuple(inputs), outputs, tuple(stages)).sizes
     assumptions = tuple(size >= 0 for size in sizes)
     order = tuple(stage.name for stage in stages)
     body = body or tuple(map(nest, stages))
-    return Tree(tuple(inputs), outputs, sizes, assumptions, order, body, tuple(windows))
+    return Tree(tuple(inputs), outputs, sizes, assumptions, order, body, tuple(storages))
 
 
 def edit(root, name, change):
@@ -76,7 +76,7 @@ def bound(items, values, guard=()):
             substitute(item.extent, values),
             tuple(bound(item.body, values, guard)),
             item.kind,
-            put(item.windows),
+            put(item.storages),
         )
         for item in items
     ]
@@ -88,8 +88,8 @@ def split(root, name, factor, tail=False):
     def change(old):
         def part(var, extent, value, guard=()):
             values = {old.var: value}
-            windows = [substitute(window, values) for window in old.windows]
-            return loop(var, extent, *bound(old.body, values, guard), windows=windows)
+            storages = [substitute(storage, values) for storage in old.storages]
+            return loop(var, extent, *bound(old.body, values, guard), storages=storages)
 
         value, whole = outer * factor + inner, old.extent // factor
         if tail:
@@ -102,7 +102,7 @@ def split(root, name, factor, tail=False):
 
 
 def _perfect(old):
-    return len(old.body) == 1 and isinstance(old.body[0], Loop) and not old.windows
+    return len(old.body) == 1 and isinstance(old.body[0], Loop) and not old.storages
 
 
 def swap(root, name):
@@ -112,8 +112,8 @@ def swap(root, name):
         if not _perfect(old) or old.var in old.body[0].extent.variables:
             return [old]
         inner = old.body[0]
-        moved = replace(old, body=inner.body, windows=inner.windows)
-        return [replace(inner, body=(moved,), windows=())]
+        moved = replace(old, body=inner.body, storages=inner.storages)
+        return [replace(inner, body=(moved,), storages=())]
 
     return edit(root, name, change)
 
@@ -126,8 +126,10 @@ def fuse(root, name):
             return [old]
         inner, both = old.body[0], Var(f"{name}_fused")
         values = {old.var: both // inner.extent, inner.var: both % inner.extent}
-        windows = [substitute(window, values) for window in inner.windows]
-        return [loop(both, old.extent * inner.extent, *bound(inner.body, values), windows=windows)]
+        storages = [substitute(storage, values) for storage in inner.storages]
+        return [
+            loop(both, old.extent * inner.extent, *bound(inner.body, values), storages=storages)
+        ]
 
     return edit(root, name, change)
 

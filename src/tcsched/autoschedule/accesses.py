@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.codegen.llvm import dots
 from tcsched.codegen.llvm import ports as pipes
 from tcsched.expr import arith
@@ -95,7 +95,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Band:
+class AccessSummary:
     """The loops that belong to one statement alone. `operands[0]` is its target."""
 
     axes: tuple[Axis, ...]
@@ -201,12 +201,12 @@ def _widens(expr: Expr) -> bool:
 
 
 def describe(
-    draft: Draft,
+    draft: ScheduleBuilder,
     leaf: Leaf,
     loops: Sequence[Loop],
     local: Mapping[Buffer, Sequence[int]],
     padded: Mapping[Buffer, Buffer] = MappingProxyType({}),
-) -> Band:
+) -> AccessSummary:
     """`local` has the extents of the temporaries that live inside a loop around the statement.
 
     `padded` has the source of each buffer that stands for a padded copy.
@@ -242,7 +242,7 @@ def describe(
             operand = replace(operand, unpadded=source, local=source in local)
         operands.append(operand)
     factors = dots.factors_of(stage.value) if stage.reducer == "+" else None
-    return Band(
+    return AccessSummary(
         axes,
         tuple(operands),
         tuple((count, varying) for varying, count in _efforts(leaf, numbers).items()),
@@ -261,15 +261,15 @@ def _outside_subscripts(value: Expr) -> frozenset[Var]:
 
 
 def _operand(
-    draft: Draft,
+    draft: ScheduleBuilder,
     group: Sequence[Load],
     numbers: Mapping[Var, int],
-    window: Sequence[int] | None,
+    storage: Sequence[int] | None,
     *,
     packable: bool,
 ) -> Operand:
     buffer = group[0].buffer
-    stored = buffer if window is None else Buffer(buffer.name, buffer.dtype, list(window))
+    stored = buffer if storage is None else Buffer(buffer.name, buffer.dtype, list(storage))
     dimensions = []
     for dim, (extent, stride) in enumerate(zip(stored.shape, strides_of(stored), strict=True)):
         terms, _ = arith.terms_of(arith.unchecked(group[0].indices[dim]))
@@ -290,10 +290,10 @@ def _operand(
     dimensions.sort(key=lambda d: abs(d.stride))
     plain = not any(isinstance(x, Checked | Load) for i in group[0].indices for x in walk(i))
     packable = packable and plain and all(d.linear for d in dimensions) and bool(dimensions)
-    return Operand(buffer, tuple(dimensions), len(group), window is not None, packable)
+    return Operand(buffer, tuple(dimensions), len(group), storage is not None, packable)
 
 
-def merged(band: Band, outer: int, inner: int) -> Band | None:
+def merged(band: AccessSummary, outer: int, inner: int) -> AccessSummary | None:
     """The band with two axes as one, if every operand sees them as one run of memory."""
     first, second = band.axes[outer], band.axes[inner]
     if first.reduces != second.reduces or not (first.exact and second.exact):

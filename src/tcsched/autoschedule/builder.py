@@ -73,7 +73,7 @@ def _typical_size(tree: Tree) -> int:
     return 16 * max(round(size / 16), 1)
 
 
-class Draft:
+class ScheduleBuilder:
     """Takes steps without proving each; the finished tree is proved once."""
 
     def __init__(self, tree: Tree, hardware: Machine | Gpu, decisions: Decisions) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tcsched.autoschedule.builder import Decisions, Draft
+from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.errors import ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
@@ -21,7 +21,7 @@ def nest_for(
         from tcsched.autoschedule.cpu.space import schedule_program
 
     nest = unscheduled.copy()
-    draft = Draft(nest._tree, hardware, decisions)
+    draft = ScheduleBuilder(nest._tree, hardware, decisions)
     try:
         schedule_program(draft, fuse=fuse)
         for name in long_scatters(draft.tree):  # no decision, so the tuner cannot leave it out

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from tcsched.autoschedule.accesses import work_of
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Load, Var
@@ -32,7 +32,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Reach:
+class TileFootprint:
     """A tile of `size` along a root dimension needs `scale * size + halo` along `dim`."""
 
     dim: int
@@ -46,7 +46,7 @@ class Group:
 
     root: Phase
     members: list[Buffer] = field(default_factory=list)
-    reach: dict[Buffer, dict[int, Reach]] = field(default_factory=dict)
+    reach: dict[Buffer, dict[int, TileFootprint]] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
 
 
@@ -55,11 +55,11 @@ def reads_of(stage: Stage) -> tuple[Load, ...]:
     return tuple(loads(stage))
 
 
-def points(draft: Draft, stage: Stage) -> int:
+def points(draft: ScheduleBuilder, stage: Stage) -> int:
     return draft.count(axis.extent for axis in stage.axes)
 
 
-def cycles_of(draft: Draft, stages: Sequence[Stage]) -> float:
+def cycles_of(draft: ScheduleBuilder, stages: Sequence[Stage]) -> float:
     """About how long one core takes over their arithmetic."""
     slots = sum(
         points(draft, s) * (work_of(s.value, s.reducer) + 1) * s.target.dtype.widened.size
@@ -68,7 +68,7 @@ def cycles_of(draft: Draft, stages: Sequence[Stage]) -> float:
     return slots / draft.machine.target.vector_bytes / 2
 
 
-def reuses(draft: Draft, stage: Stage) -> bool:
+def reuses(draft: ScheduleBuilder, stage: Stage) -> bool:
     """Whether a statement is like a matrix product: long sums, with every operand used often."""
     terms = draft.count(axis.extent for axis in stage.reduction_axes)
     left = [a for a in stage.axes if a not in stage.reduction_axes and draft.estimate(a.extent) > 1]
@@ -113,7 +113,7 @@ def _follows(phase: Phase, stage: Stage) -> bool:
     return same and reads and stage.box is not None and not stage.reduction_axes
 
 
-def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
+def groups(draft: ScheduleBuilder, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
     """Each group with the phases of its members, from the end of the program backwards."""
     stages = stages_of(draft.tree)
     needed = needed_tensors(stages, draft.tree.outputs)
@@ -126,7 +126,7 @@ def groups(draft: Draft, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:
         root = left.pop()
         group, target = Group(root, stages=list(root.stages)), root.stage.target
         dims = [d for d, extent in enumerate(target.shape) if draft.estimate(extent) > 1]
-        whole = {} if root.stage.is_scatter else {d: Reach(d) for d in dims}
+        whole = {} if root.stage.is_scatter else {d: TileFootprint(d) for d in dims}
         group.reach = {stage.target: whole for stage in root.stages}
         for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left)):
             has_room = target in needed and len(group.members) < _MAX_MEMBERS
@@ -174,7 +174,9 @@ def _upstream(
     return [*own, *(s for b in sources if b in free and b != buffer for s in free[b][0])]
 
 
-def _join(draft: Draft, group: Group, users: Sequence[Stage], upstream: Sequence[Stage]) -> None:
+def _join(
+    draft: ScheduleBuilder, group: Group, users: Sequence[Stage], upstream: Sequence[Stage]
+) -> None:
     """Adds a producer if the root can still be tiled so that little of it is computed twice."""
     root, buffer, machine = group.root.stage.target, upstream[0].target, draft.machine
     own = [stage for stage in upstream if stage.target == buffer]
@@ -199,7 +201,7 @@ def _join(draft: Draft, group: Group, users: Sequence[Stage], upstream: Sequence
     group.members, group.reach, group.stages = joined.members, joined.reach, joined.stages
 
 
-def _has_tiles(draft: Draft, group: Group, touched: int) -> bool:
+def _has_tiles(draft: ScheduleBuilder, group: Group, touched: int) -> bool:
     """Whether the group can be cut finely enough, for its threads and for its caches."""
     machine, root = draft.machine, group.root.stage.target
     across = [dim for dim in group.reach[root] if runs_along(draft, group, dim)]
@@ -215,12 +217,12 @@ def _has_tiles(draft: Draft, group: Group, touched: int) -> bool:
     return tiles >= busy and not (across and touched / max(tiles, 1) > machine.l2)
 
 
-def tile_unit(draft: Draft, root: Buffer) -> int:
+def tile_unit(draft: ScheduleBuilder, root: Buffer) -> int:
     """The least size of a tile along a dimension in which memory runs."""
     return 4 * draft.machine.target.vector_bytes // root.dtype.size
 
 
-def runs_along(draft: Draft, group: Group, root_dim: int) -> bool:
+def runs_along(draft: ScheduleBuilder, group: Group, root_dim: int) -> bool:
     """Whether cutting this dimension cuts the rows of the group's tensors of the highest rank."""
     found = []
     for stage in group.stages:
@@ -234,7 +236,7 @@ def runs_along(draft: Draft, group: Group, root_dim: int) -> bool:
     return max(found, default=(0, False))[1]
 
 
-def _innermost(draft: Draft, buffer: Buffer) -> int:
+def _innermost(draft: ScheduleBuilder, buffer: Buffer) -> int:
     """The dimension along which memory runs."""
     if buffer.strides is None:
         return -1
@@ -244,8 +246,8 @@ def _innermost(draft: Draft, buffer: Buffer) -> int:
 
 
 def reach_of(
-    draft: Draft, group: Group, root_dim: int, buffer: Buffer, users: Sequence[Stage]
-) -> Reach | None:
+    draft: ScheduleBuilder, group: Group, root_dim: int, buffer: Buffer, users: Sequence[Stage]
+) -> TileFootprint | None:
     shapes, lows, highs = set(), [], []
     for user in users:
         known = group.reach[user.target][root_dim]
@@ -272,4 +274,6 @@ def reach_of(
         return None
     ((dim, scale),) = shapes
     halo = max(max(highs) - min(lows) + 1 - scale, 0)
-    return Reach(dim, scale, halo) if 8 * halo <= draft.estimate(buffer.shape[dim]) else None
+    return (
+        TileFootprint(dim, scale, halo) if 8 * halo <= draft.estimate(buffer.shape[dim]) else None
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from tcsched.autoschedule.accesses import work_of
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.fusion import points, reads_of
 from tcsched.expr.nodes import Binary, Buffer, Checked
 from tcsched.expr.stage import Stage
@@ -21,7 +21,7 @@ _MAX_READS = 64  # in one statement; inlining a chain of stencils multiplies the
 _FEW_TERMS, _EXPANSION = 6, 4
 
 
-def inline(draft: Draft) -> None:
+def inline(draft: ScheduleBuilder) -> None:
     statements: dict[Buffer, list[Stage]] = {}
     for stage in stages_of(draft.tree):
         statements.setdefault(stage.target, []).append(stage)
@@ -39,14 +39,14 @@ def inline(draft: Draft) -> None:
                 draft.do("compute_inline", buffer.name)
 
 
-def _readers(draft: Draft, buffer: Buffer) -> list[tuple[Stage, int]]:
+def _readers(draft: ScheduleBuilder, buffer: Buffer) -> list[tuple[Stage, int]]:
     found = {leaf.stage.name: leaf.stage for _, leaf in leaves(reading(draft.tree.body, buffer))}
     others = (stage for stage in found.values() if stage.target != buffer)
     counts = ((s, sum(x.buffer == buffer for x in reads_of(s))) for s in others)
     return [(reader, count) for reader, count in counts if count]
 
 
-def _is_cheap(draft: Draft, stage: Stage, readers: list[tuple[Stage, int]]) -> bool:
+def _is_cheap(draft: ScheduleBuilder, stage: Stage, readers: list[tuple[Stage, int]]) -> bool:
     repeats = sum(count * points(draft, s) for s, count in readers) / max(points(draft, stage), 1)
     work = work_of(stage.value) + 4 * any(isinstance(x, Checked) for x in walk(stage.value))
     # Two copies of a formula may round differently, and argmin compares one with the other.
@@ -57,7 +57,9 @@ def _is_cheap(draft: Draft, stage: Stage, readers: list[tuple[Stage, int]]) -> b
     return cheap and short and not tangled
 
 
-def _feeds_a_sum(draft: Draft, own: list[Stage], formula: Stage, readers: list[Stage]) -> bool:
+def _feeds_a_sum(
+    draft: ScheduleBuilder, own: list[Stage], formula: Stage, readers: list[Stage]
+) -> bool:
     """Whether few terms make a tensor far larger than their sources, only for it to be reduced."""
     terms = max(points(draft, stage) for stage in own) / max(points(draft, formula), 1)
     sources = sum(draft.bytes_of(buffer) for buffer in {x.buffer for x in reads_of(formula)})

@@ -30,7 +30,7 @@ def is_from_seed(changed: Choices) -> bool:
     return any(name.startswith(FROM_SEED) for name in changed)
 
 
-class Steering(Decisions):
+class NearestDecisions(Decisions):
     """Takes the option nearest to each wanted value, and the cost model's pick where none is near.
 
     `changed` has the answers that are not the cost model's. They alone name the same point.

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tcsched.autoschedule.accesses import Band, describe
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.accesses import AccessSummary, describe
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.fusion import points
 from tcsched.codegen.llvm.borders import index_tests
 from tcsched.expr import arith
@@ -25,8 +25,8 @@ _THIN = 1.01  # a copy that is at most this much larger has so little border tha
 
 
 def padded_band(
-    draft: Draft, leaf: Leaf, loops: Sequence[Loop], local: Mapping[Buffer, Sequence[int]]
-) -> Band:
+    draft: ScheduleBuilder, leaf: Leaf, loops: Sequence[Loop], local: Mapping[Buffer, Sequence[int]]
+) -> AccessSummary:
     """The statement's band as it will be. Each operand that is `unpadded` calls for a step."""
     stage, sources, in_place = leaf.stage, dict[Buffer, Buffer](), list[Buffer]()
     if not _has_guards(stage):
@@ -90,7 +90,7 @@ def _has_guards(stage: Stage) -> bool:
     )
 
 
-def _stand_in(draft: Draft, padded: Buffer, source: Buffer) -> Buffer:
+def _stand_in(draft: ScheduleBuilder, padded: Buffer, source: Buffer) -> Buffer:
     """Laid out in the order of the source's memory, which is what copying it has to walk."""
     steps = [abs(draft.estimate(stride)) for stride in strides_of(source)]
     order = sorted(range(len(steps)), key=lambda dim: (steps[dim], -dim))

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 
 MAX_ROW = 4096  # float32 additions in a row, for an error of about 1e-4 at worst
 MAX_CHAIN = MAX_ROW // 2  # terms in a row in a schedule for the CPU
 MAX_SUMS = MAX_CHAIN // 4  # sums of those in a row, at each further level
 
 
-def is_unbounded(draft: Draft, stage: str, loops: Sequence[str]) -> bool:
+def is_unbounded(draft: ScheduleBuilder, stage: str, loops: Sequence[str]) -> bool:
     """Whether no number of levels is sure to do for these loops, so that they need `widen`."""
     return any(x.extent.variables for x in draft.place(stage)[0] if x.name in loops)
 
 
-def last_added(draft: Draft, before: Container[str]) -> str:
+def last_added(draft: ScheduleBuilder, before: Container[str]) -> str:
     """The new statement that adds up the partial sums which a step has just made."""
     return next(name for name in reversed(draft.tree.order) if name not in before)
 
 
-def short_chains(draft: Draft, stage: str, loops: Sequence[str]) -> tuple[list[str], list[str]]:
+def short_chains(
+    draft: ScheduleBuilder, stage: str, loops: Sequence[str]
+) -> tuple[list[str], list[str]]:
     """The loops, split as needed, and those whose iterations each need a sum of their own."""
     nest: list[str] = []
     sums: list[str] = []

@@ -17,7 +17,7 @@ from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Sele
 from tcsched.expr.stmt import BLOCK_AXES
 from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import substitute, walk
-from tcsched.expr.tree import Item, Leaf, Path, Tree, Window
+from tcsched.expr.tree import Item, Leaf, Path, Storage, Tree
 from tcsched.loopnest.edit import facts_at, leaves_where
 
 _OVERHANG = 32
@@ -50,14 +50,14 @@ def write_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
     return [Site(path, leaf, leaf.write) for path, leaf in found]
 
 
-def window_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Window:
+def storage_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Storage:
     """The window that holds what `sites` touch in one iteration of the loops of `path`."""
     buffer = sites[0].access.buffer
     spans = [_span(tree, path, sites, dim) for dim in range(len(buffer.shape))]
     starts, counts = tuple(start for start, _ in spans), tuple(count for _, count in spans)
     if any(count.variables for count in counts) or math.prod(map(int, counts)) > _SMALL:
         counts = tuple(map(partial(_clamped, facts_at(tree, path)), starts, counts, buffer.shape))
-    return Window(buffer, starts, counts)
+    return Storage(buffer, starts, counts)
 
 
 def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
@@ -214,17 +214,17 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
     return tuple((d, step) for (_, d, step), n in zip(entries, following, strict=False) if n != d)
 
 
-def stored_extents(window: Window) -> list[Expr]:
+def stored_extents(storage: Storage) -> list[Expr]:
     """The extent of each entry of a window's layout. A long block stops where the window does."""
-    spans, extents = list(window.extent), []
-    for dim, step in layout_of(window):
+    spans, extents = list(storage.extent), []
+    for dim, step in layout_of(storage):
         extents.append(arith.ceil_div(spans[dim], step))
         spans[dim] = arith.minimum(step, spans[dim]) if step > _LONG else arith.add(step)
     return extents
 
 
-def layout_of(window: Window) -> tuple[tuple[int, int], ...]:
-    return window.layout or tuple((dim, 1) for dim in range(len(window.extent)))
+def layout_of(storage: Storage) -> tuple[tuple[int, int], ...]:
+    return storage.layout or tuple((dim, 1) for dim in range(len(storage.extent)))
 
 
 def loop_order_layout(site: Site) -> tuple[tuple[int, int], ...]:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tcsched.autoschedule.default import nest_for
-from tcsched.autoschedule.nearest import Choices, Steering, distance
+from tcsched.autoschedule.nearest import Choices, NearestDecisions, distance
 from tcsched.errors import ScheduleError, suggestion
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import decisions_from
@@ -63,11 +63,11 @@ class Params:
         lines = [f"\n  {json.dumps(key)}: {json.dumps(x)}" for key, x in self.decisions.items()]
         return f'{head[:-1]}, "decisions": {{{",".join(lines)}\n}}}}'
 
-    def applied(self, nest: LoopNest, hardware: Hardware) -> tuple[LoopNest, Steering]:
+    def applied(self, nest: LoopNest, hardware: Hardware) -> tuple[LoopNest, NearestDecisions]:
         """The scheduled nest. Only params from another problem may take a nearby option."""
         here = Params.printed({}, nest, hardware)
         is_moved = self.problem not in (None, here.problem)
-        steering = Steering(self.decisions)
+        steering = NearestDecisions(self.decisions)
         try:
             scheduled = nest_for(nest, hardware, steering)
         finally:  # a wrong value explains a refusal better than the refusal does

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcsched.autoschedule.default import default_nest, nest_for
-from tcsched.autoschedule.nearest import Choices, Steering
+from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.cli import params
 from tcsched.cli.devices import Device, device_of
 from tcsched.cli.files import read_bytes
@@ -77,7 +77,7 @@ class Chooser:
         nest = problem.op.loop_nest(*problem.shapes)
         return Params.printed(steering.taken, nest, self.device.hardware)
 
-    def _explained(self, problem: Problem) -> tuple[Schedule, Steering | None]:
+    def _explained(self, problem: Problem) -> tuple[Schedule, NearestDecisions | None]:
         """The steps, and decisions that are seen to give just those."""
         nest, hardware = problem.op.loop_nest(*problem.shapes), self.device.hardware
         if isinstance(self.given, Params):
@@ -86,7 +86,7 @@ class Chooser:
         steps = self.nest(problem).schedule
         for guess in self._suspects(nest):
             with suppress(ScheduleError):
-                if nest_for(nest, hardware, steering := Steering(guess)).schedule == steps:
+                if nest_for(nest, hardware, steering := NearestDecisions(guess)).schedule == steps:
                     return steps, steering
         return steps, None
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from tcsched.driver.compile import Choice, build_for
 from tcsched.driver.kernel import Kernel
-from tcsched.driver.specialization import Case, Extents
+from tcsched.driver.specialization import Extents, Specialization
 from tcsched.driver.stored import StoredKernel, kernel_data
 from tcsched.driver.targets import Cpu
 from tcsched.errors import warn_user, warnings_given
@@ -115,7 +115,7 @@ class Recall:
             self._general[given] = found
         return found
 
-    def kernel(self, case: Case, choice: Choice, cache: Any) -> Kernel:
+    def kernel(self, case: Specialization, choice: Choice, cache: Any) -> Kernel:
         """The kernel for this computer, from its entry if the database has not changed since."""
         definition = self._definition
         path = None if isinstance(choice, Schedule) else database_path(cache)
@@ -135,7 +135,7 @@ class Recall:
         return kernel
 
     def _new_kernel(
-        self, key: str, case: Case, choice: Choice, cache: Any, path: Path | None
+        self, key: str, case: Specialization, choice: Choice, cache: Any, path: Path | None
     ) -> Kernel:
         from tcsched.loopnest.nest import LoopNest
         from tcsched.tune.db.identity import family_key
@@ -150,7 +150,7 @@ class Recall:
                 _write(key, data | {"family": family, "stamp": before}, code)
         return kernel
 
-    def _is_accepted(self, case: Case, sizes: Mapping[Var, int]) -> bool:
+    def _is_accepted(self, case: Specialization, sizes: Mapping[Var, int]) -> bool:
         shapes = [[sizes[x] if isinstance(x, Var) else x for x in shape] for shape in case.shapes]
         return (tuple(map(tuple, shapes)), case.values) in self._general
 

@@ -11,7 +11,7 @@ from tcsched.compat.options import Options
 from tcsched.driver.cache import Recall
 from tcsched.driver.compile import build_for, chosen, placed
 from tcsched.driver.kernel import Kernel, runner_for
-from tcsched.driver.specialization import Case, case_of
+from tcsched.driver.specialization import Specialization, specialize
 from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError
 from tcsched.frontend.tc import Definition
@@ -32,7 +32,7 @@ Values = tuple[Any, ...]
 GpuCall = Callable[[Values, Any, Any], Any]
 
 
-class How(NamedTuple):
+class CallOptions(NamedTuple):
     """The keywords of a call that choose its kernel, as the caller gave them."""
 
     schedule: Any
@@ -79,12 +79,12 @@ class Dispatcher:
         with COMPILING:
             return self._nest(self._case(inputs, outputs))
 
-    def _nest(self, case: Case) -> LoopNest:
+    def _nest(self, case: Specialization) -> LoopNest:
         from tcsched.loopnest.nest import LoopNest
 
         return LoopNest(case.program(self.definition))
 
-    def kernel(self, inputs: Values, outputs: Any, how: How) -> Kernel:
+    def kernel(self, inputs: Values, outputs: Any, how: CallOptions) -> Kernel:
         return self._kernel(inputs, outputs, how, *self.placed(inputs, outputs, how))
 
     def gpu_call(
@@ -100,7 +100,7 @@ class Dispatcher:
             return None
         return known and (known[0], addresses)
 
-    def first_call(self, inputs: Values, outputs: Any, how: How, choice: Hashable) -> Any:
+    def first_call(self, inputs: Values, outputs: Any, how: CallOptions, choice: Hashable) -> Any:
         """Runs a call that the tables do not know. `choice` stands for `how` in their keys."""
         target, device = self.placed(inputs, outputs, how)
         chosen(how.schedule, how.options)
@@ -148,11 +148,11 @@ class Dispatcher:
         for table in (self.runners, self.gpu_calls, self._calls) if stale else ():
             table.clear()
 
-    def _case(self, inputs: Values, outputs: Any) -> Case:
+    def _case(self, inputs: Values, outputs: Any) -> Specialization:
         given = () if outputs is None else as_tuple(outputs)
-        return case_of(self.definition, self.dynamic, inputs, given, self._recall.generalize)
+        return specialize(self.definition, self.dynamic, inputs, given, self._recall.generalize)
 
-    def placed(self, inputs: Values, outputs: Any, how: How) -> tuple[str, int | None]:
+    def placed(self, inputs: Values, outputs: Any, how: CallOptions) -> tuple[str, int | None]:
         given = () if outputs is None else as_tuple(outputs)
         results = {f"output {y!r}": x for y, x in zip(self.definition.results, given, strict=False)}
         for subject, value in results.items():
@@ -165,7 +165,7 @@ class Dispatcher:
         return target, device
 
     def _kernel(
-        self, inputs: Values, outputs: Any, how: How, target: str, device: int | None
+        self, inputs: Values, outputs: Any, how: CallOptions, target: str, device: int | None
     ) -> Kernel:
         choice, path = chosen(how.schedule, how.options), database_path(how.cache)
         injection = self._injection(how, target)
@@ -188,7 +188,7 @@ class Dispatcher:
         key = case, choice, target, device, how.cache is True or path, injection
         return remember(self._kernels, key, make)
 
-    def _injection(self, how: How, target: str) -> Any:
+    def _injection(self, how: CallOptions, target: str) -> Any:
         if self.injected is None:
             if how.grid is not None or how.block is not None:
                 raise ArgumentError("grid= and block= are for an operator with inject_kernel=")

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from tcsched.autodiff import differentiate, with_weak_borders
 from tcsched.driver.compile import Choice, build_for, placed
 from tcsched.driver.kernel import Kernel
-from tcsched.driver.specialization import case_of, declared_strides, input_layout, size_value
+from tcsched.driver.specialization import declared_strides, input_layout, size_value, specialize
 from tcsched.driver.targets import is_cuda
 from tcsched.driver.training import argument_order
 from tcsched.errors import ArgumentError
@@ -113,7 +113,7 @@ class Passes:
         """The forward program, and the values of its symbolic sizes."""
 
         def make() -> tuple[Pass, Sizes]:
-            case = case_of(self._definition, self._dynamic, described, ())
+            case = specialize(self._definition, self._dynamic, described, ())
             program = case.program(self._definition)
             shapes = [x if type(x) is tuple else () for x in described]
             values = self._definition.sizes_of(shapes, dict(case.values))

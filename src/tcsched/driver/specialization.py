@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     strides: Shape  # in elements
 
 
-class Case(NamedTuple):
+class Specialization(NamedTuple):
     """Each input's shape, the strides of tensors that are not row-major, and integer sizes."""
 
     shapes: tuple[Extents, ...]
@@ -45,13 +45,13 @@ class Case(NamedTuple):
         )
 
 
-def case_of(
+def specialize(
     definition: Definition,
     dynamic: Sequence[str],
     inputs: Sequence[Any],
     outputs: Sequence[Any],
     generalize: Generalize | None = None,
-) -> Case:
+) -> Specialization:
     """The case for arrays of any kind, or shapes. Nothing is copied or converted.
 
     `generalize` stands in for the definition's own.
@@ -78,7 +78,7 @@ def case_of(
         if not same_addresses(layout.shape, layout.strides, row_major(layout.shape))
     ]
     own = tuple([shapes[parameter.name] for parameter in definition.parameters])
-    return Case(own, tuple(strides), tuple(values.items()))
+    return Specialization(own, tuple(strides), tuple(values.items()))
 
 
 def size_value(value: Any, parameter: Parameter) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from tcsched.autodiff import with_weak_borders
 from tcsched.compat.options import Options
 from tcsched.driver.compile import chosen, scheduled
-from tcsched.driver.dispatch import Dispatcher, How, Values, forget
+from tcsched.driver.dispatch import CallOptions, Dispatcher, Values, forget
 from tcsched.driver.specialization import on_host, size_value
 from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError
@@ -58,7 +58,7 @@ def tune_passes(
     nests: Sequence[LoopNest],
     inputs: Values,
     outputs: Any,
-    how: How,
+    how: CallOptions,
     settings: Mapping[str, Any],
 ) -> tuple[Schedule, ...]:
     """Tunes an operator's forward nest, and its backward one if there is one."""

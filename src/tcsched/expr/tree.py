@@ -1,7 +1,7 @@
 """The order in which a program runs: a tree of loops with stages at its leaves.
 
 Every access keeps the tensor's own coordinates. Where a temporary lives, and how it is laid out,
-is a `Window` that only lowering applies.
+is a `Storage` that only lowering applies.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _accesses(leaf: Leaf) -> tuple[Load, tuple[Load, ...]]:
 
 
 @node
-class Window(Node):
+class Storage(Node):
     """Storage for the elements of `buffer` from `origin`, `extent` of them in each dimension.
 
     `origin` may depend on the loops around it and `extent` only on sizes.
@@ -93,7 +93,7 @@ class Hint(NamedTuple):
 
 @node
 class Loop(Node):
-    """Runs `body` for 0 <= var < extent. Each iteration has fresh storage for its `windows`.
+    """Runs `body` for 0 <= var < extent. Each iteration has fresh storage for its `storages`.
 
     The variable's name is the loop's name. Copies of a loop (in a tail, or around a reduction's
     starting value) share the name, and none of them encloses another.
@@ -103,7 +103,7 @@ class Loop(Node):
     extent: Expr
     body: tuple[Loop | Leaf, ...]
     kind: str = "serial"
-    windows: tuple[Window, ...] = ()
+    storages: tuple[Storage, ...] = ()
     prefetches: tuple[Hint, ...] = ()
 
     @property
@@ -132,7 +132,7 @@ class Tree(Node):
     assumptions: tuple[Expr, ...]
     order: tuple[str, ...]
     body: tuple[Item, ...]
-    windows: tuple[Window, ...] = ()
+    storages: tuple[Storage, ...] = ()
     streamed: tuple[str, ...] = ()
     widened: tuple[tuple[str, int], ...] = ()
 

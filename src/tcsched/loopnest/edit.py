@@ -13,7 +13,7 @@ from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.summary import holding, summary, writing
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves, loops
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves, loops
 from tcsched.frontend.widening import STAND_INS
 from tcsched.loopnest.schedule import Step
 
@@ -122,10 +122,10 @@ def find_producer(tree: Tree, name: str) -> tuple[Buffer, list[Stage]]:
     return buffer, stages
 
 
-def window_names(tree: Tree) -> set[str]:
+def stored_names(tree: Tree) -> set[str]:
     """The tensors that some step has given a place to be stored."""
-    inner = (window for _, loop in loops(tree.body) for window in loop.windows)
-    return {window.buffer.name for window in (*tree.windows, *inner)}
+    inner = (storage for _, loop in loops(tree.body) for storage in loop.storages)
+    return {storage.buffer.name for storage in (*tree.storages, *inner)}
 
 
 def scopes_around(tree: Tree, name: str) -> list[str | None]:
@@ -219,16 +219,16 @@ def update_loops(tree: Tree, name: str, change: Callable[[Path, Loop], Iterable[
 
 
 def update_scope(
-    tree: Tree, name: str | None, change: Callable[[Path, Items], tuple[Items, list[Window]]]
+    tree: Tree, name: str | None, change: Callable[[Path, Items], tuple[Items, list[Storage]]]
 ) -> Tree:
     """Changes the body of each copy of a loop, or of the whole tree, and adds windows to it."""
     if name is None:
-        body, windows = change((), tree.body)
-        return replace(tree, body=body, windows=(*tree.windows, *windows))
+        body, storages = change((), tree.body)
+        return replace(tree, body=body, storages=(*tree.storages, *storages))
 
     def change_loop(path: Path, loop: Loop) -> list[Item]:
-        body, windows = change((*path, loop), loop.body)
-        return [replace(loop, body=body, windows=(*loop.windows, *windows))]
+        body, storages = change((*path, loop), loop.body)
+        return [replace(loop, body=body, storages=(*loop.storages, *storages))]
 
     return update_loops(tree, name, change_loop)
 
@@ -244,7 +244,7 @@ def map_leaves(
                 result.append(leaf)
         elif body := map_leaves(item.body, change, (*path, item)):
             if body != item.body:
-                item = replace(item, body=body, windows=live_windows(item.windows, body))
+                item = replace(item, body=body, storages=live_storage(item.storages, body))
             result.append(item)
     return tuple(result)
 
@@ -264,15 +264,15 @@ def stored_inside(items: Iterable[Item], buffer: Buffer) -> Loop | None:
     homes = (
         loop
         for _, loop in loops(writing(items, buffer))
-        if any(w.buffer == buffer for w in loop.windows)
+        if any(w.buffer == buffer for w in loop.storages)
     )
     return next(homes, None)
 
 
-def live_windows(windows: tuple[Window, ...], body: Items) -> tuple[Window, ...]:
+def live_storage(storages: tuple[Storage, ...], body: Items) -> tuple[Storage, ...]:
     """The windows that some leaf writes, other than through a window further in."""
-    written = frozenset().union(*map(_written_outside, body)) if windows else ()
-    return tuple([w for w in windows if w.buffer in written])
+    written = frozenset().union(*map(_written_outside, body)) if storages else ()
+    return tuple([w for w in storages if w.buffer in written])
 
 
 @memo
@@ -280,7 +280,7 @@ def _written_outside(item: Item) -> frozenset[Buffer]:
     if isinstance(item, Leaf):
         return frozenset([item.stage.target])
     written = frozenset().union(*map(_written_outside, item.body))
-    return written - {window.buffer for window in item.windows}
+    return written - {storage.buffer for storage in item.storages}
 
 
 def writers(items: Items, buffer: Buffer) -> list[tuple[Path, Leaf]]:
@@ -303,7 +303,7 @@ def leaves_where(
 def owner_depth(path: Path, buffer: Buffer) -> int:
     """How many loops of `path` surround the storage that an access at its end uses."""
     for depth in range(len(path), 0, -1):
-        if any(window.buffer == buffer for window in path[depth - 1].windows):
+        if any(storage.buffer == buffer for storage in path[depth - 1].storages):
             return depth
     return 0
 
@@ -326,7 +326,7 @@ def with_body(tree: Tree, body: Items) -> Tree:
     """The tree with a body from which leaves may have gone."""
     left = _stages(body)
     order = tuple(name for name in tree.order if name in left)
-    return replace(tree, body=body, order=order, windows=live_windows(tree.windows, body))
+    return replace(tree, body=body, order=order, storages=live_storage(tree.storages, body))
 
 
 def rebind(items: Iterable[Item], values: Mapping[Var, Expr], guard: Sequence[Expr] = ()) -> Items:
@@ -342,9 +342,9 @@ def rebind(items: Iterable[Item], values: Mapping[Var, Expr], guard: Sequence[Ex
         else:
             var = values.get(item.var, item.var)
             assert isinstance(var, Var)
-            windows = tuple(replace(w, origin=each(w.origin)) for w in item.windows)
+            storages = tuple(replace(w, origin=each(w.origin)) for w in item.storages)
             body = rebind(item.body, values, guard)
-            result.append(replace(item, var=var, body=body, windows=windows))
+            result.append(replace(item, var=var, body=body, storages=storages))
     return tuple(result)
 
 
@@ -408,12 +408,12 @@ def merge_copies(items: Items) -> Items:
             isinstance(item, Loop)
             and isinstance(last, Loop)
             and (last.var, last.extent, last.kind) == (item.var, item.extent, item.kind)
-            and not {w.buffer for w in last.windows} & {w.buffer for w in item.windows}
+            and not {w.buffer for w in last.storages} & {w.buffer for w in item.storages}
         ):
             result[-1] = replace(
                 last,
                 body=merge_copies(last.body + item.body),
-                windows=last.windows + item.windows,
+                storages=last.storages + item.storages,
                 prefetches=tuple(dict.fromkeys(last.prefetches + item.prefetches)),
             )
         else:
@@ -421,10 +421,10 @@ def merge_copies(items: Items) -> Items:
     return tuple(result)
 
 
-def drop_dead_windows(items: Items) -> Items:
+def drop_dead_storage(items: Items) -> Items:
     return tuple(
         replace(
-            item, body=drop_dead_windows(item.body), windows=live_windows(item.windows, item.body)
+            item, body=drop_dead_storage(item.body), storages=live_storage(item.storages, item.body)
         )
         if isinstance(item, Loop)
         else item

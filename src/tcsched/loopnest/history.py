@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from tcsched.expr.tree import Tree, leaves, loops
-from tcsched.loopnest.edit import Refusal, window_names
+from tcsched.loopnest.edit import Refusal, stored_names
 from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.proof import Disproved, prove
 from tcsched.loopnest.schedule import Step
@@ -46,7 +46,7 @@ def _left_behind(start: Tree, trail: Trail) -> set[str]:
     names = {tensor for tensor, loop in placed if loop in step.args}
     if step.name == "reorder":
         old, new = (
-            {(window.buffer.name, x.name) for _, x in loops(tree.body) for window in x.windows}
+            {(storage.buffer.name, x.name) for _, x in loops(tree.body) for storage in x.storages}
             for tree in (before, after)
         )
         names |= {tensor for tensor, _ in old - new}
@@ -97,7 +97,7 @@ def _without(start: Tree, trail: Trail, blamed: Iterable[str]) -> tuple[Trail, l
     kept: Trail = ()
     waiting: list[Step] = []
     for before, (step, after) in zip((start, *(tree for _, tree in trail)), trail, strict=False):
-        placed = window_names(after) - window_names(before)
+        placed = stored_names(after) - stored_names(before)
         if owned.isdisjoint([*placed, *_names(step)]):
             if not waiting:
                 kept = (*kept, (step, after))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.edit import Refusal, by_halves, window_names
+from tcsched.loopnest.edit import Refusal, by_halves, stored_names
 from tcsched.loopnest.gpu.form import check_gpu_form
 from tcsched.loopnest.size import check_size
 from tcsched.verify.verifier import Violation, verify
@@ -28,7 +28,7 @@ def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
         _check_kinds(path, loop)
         check_gpu_form(path, loop)
     if (violation := verify(tree, sizes)) is not None:
-        raise Disproved(violation, window_names(tree) & {violation.tensor})
+        raise Disproved(violation, stored_names(tree) & {violation.tensor})
 
 
 def _check_kinds(path: Path, loop: Loop) -> None:

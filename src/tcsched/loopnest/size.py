@@ -11,7 +11,7 @@ from tcsched.bounds.region import stored_extents
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Call, Expr, Node, memo
 from tcsched.expr.traverse import walk
-from tcsched.expr.tree import Item, Leaf, Loop, Tree, Window, loops
+from tcsched.expr.tree import Item, Leaf, Loop, Storage, Tree, loops
 from tcsched.loopnest import limits
 from tcsched.loopnest.edit import Refusal, by_halves
 from tcsched.loopnest.gpu.axes import bound_loops
@@ -32,7 +32,7 @@ class _Size(NamedTuple):
 
 
 def check_size(tree: Tree) -> None:
-    _check_windows(tree.windows)
+    _check_storage(tree.storages)
     copies = _total(tree.body).copies
     if copies.total() > limits.MAX_STATEMENTS:
         raise Refusal(f"the nest would have more than {limits.MAX_STATEMENTS} statements.")
@@ -56,9 +56,9 @@ def check_local(name: str, shape: Iterable[Expr]) -> None:
         raise Refusal(f"{name!r} would have {count} elements; the limit is {limits.MAX_LOCAL}.")
 
 
-def _check_windows(windows: Iterable[Window]) -> None:
-    for window in windows:
-        check_local(window.buffer.name, stored_extents(window))
+def _check_storage(storages: Iterable[Storage]) -> None:
+    for storage in storages:
+        check_local(storage.buffer.name, stored_extents(storage))
 
 
 def _weight(count: Expr) -> int:
@@ -115,7 +115,7 @@ def _loop_size(loop: Loop) -> _Size:
         raise Refusal(f"{name!r} would have more than 2**62 iterations in all.")
     if len(loop.prefetches) > limits.MAX_HINTS:
         raise Refusal(f"{name!r} would have more than {limits.MAX_HINTS} prefetches.")
-    _check_windows(loop.windows)
+    _check_storage(loop.storages)
     times = {"unrolled": count, "vector": min(-(-count // _LANES), _VECTORS)}.get(loop.kind, 1)
     statements = times * (inner.statements + len(loop.prefetches) + (loop.kind == "serial"))
     unrolls = loop.kind == "unrolled" or inner.unrolls

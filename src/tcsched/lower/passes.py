@@ -17,7 +17,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node
 from tcsched.expr.stmt import For, Function, If, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.expr.types import FLOAT64
 from tcsched.loopnest.edit import facts_at, owner_depth, stages_of
 from tcsched.lower.partition import clip, guarded, is_linear, partition, specialized
@@ -27,7 +27,7 @@ from tcsched.lower.wide import Copy, Counts, WideSum, in_strips, versions, wide_
 # Past this many versions of one statement, a tile's ragged edge is left to masks.
 _MAX_VERSIONS = 8
 
-Windows = Mapping[Buffer, Window]
+Windows = Mapping[Buffer, Storage]
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,20 @@ class Lowering:
             for access in (*leaf.reads, leaf.write)
             if not owner_depth(path, access.buffer)
         )
-        windows = {
-            buffer: Window(buffer, (arith.ZERO,) * len(buffer.shape), buffer.shape)
+        storages = {
+            buffer: Storage(buffer, (arith.ZERO,) * len(buffer.shape), buffer.shape)
             for buffer in used
             if buffer not in (*tree.inputs, *tree.outputs)
-        } | {window.buffer: window for window in tree.windows}
-        body = self._scope(tree.body, (), {}, tuple(windows.values()))
+        } | {storage.buffer: storage for storage in tree.storages}
+        body = self._scope(tree.body, (), {}, tuple(storages.values()))
         stmt = guarded(body.stmt, body.guard)
         return specialized(stmt, facts_at(tree, ())) if self.for_running else stmt
 
     def _scope(
-        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Window, ...]
+        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Storage, ...]
     ) -> Lowered:
-        windows = {**outer, **{window.buffer: window for window in own}}
-        parts = [self._item(item, path, windows) for item in items]
+        storages = {**outer, **{storage.buffer: storage for storage in own}}
+        parts = [self._item(item, path, storages) for item in items]
         shared = (
             tuple(c for c in parts[0].guard if all(c in p.guard for p in parts)) if parts else ()
         )
@@ -85,24 +85,24 @@ class Lowering:
         wishes = tuple(dict.fromkeys(wish for part in parts for wish in part.wishes))
         return Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
 
-    def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+    def _item(self, item: Item, path: Path, storages: Windows) -> Lowered:
         for wide, version in self.started.items():
             if isinstance(version, Copy) and version.is_all_of(item, path):
-                return self._with_and_without(wide, version, item, path, windows)
+                return self._with_and_without(wide, version, item, path, storages)
         if isinstance(item, Leaf):
-            return self._leaf(item, path, windows)
-        return self._loop(item, path, windows)
+            return self._leaf(item, path, storages)
+        return self._loop(item, path, storages)
 
     def _with_and_without(
-        self, wide: WideSum, copy: Copy, item: Item, path: Path, windows: Windows
+        self, wide: WideSum, copy: Copy, item: Item, path: Path, storages: Windows
     ) -> Lowered:
         """A statement that adds into a double copy only at some sizes."""
         others = {x: version for x, version in self.started.items() if x is not wide}
-        plain = replace(self, started=others)._item(item, path, windows)
-        long = replace(self, started={**others, wide: copy.in_use()})._item(item, path, windows)
+        plain = replace(self, started=others)._item(item, path, storages)
+        long = replace(self, started={**others, wide: copy.in_use()})._item(item, path, storages)
         return replace(plain, stmt=If(copy.used, long.stmt, plain.stmt))
 
-    def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
+    def _leaf(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
         facts = facts_at(self.tree, path)
         guard = unproved(facts, leaf.guard)
         facts = facts.assume(*guard) if guard else facts
@@ -111,7 +111,7 @@ class Lowering:
         for wide, version in self.started.items():
             if isinstance(version, Copy) and wide.place == (path, leaf):
                 write, value, streamed = version.element(write), arith.cast(FLOAT64, value), False
-        target, value = localized(write, windows, facts), localized(value, windows, facts)
+        target, value = localized(write, storages, facts), localized(value, storages, facts)
         assert isinstance(target, Load)
         store = Store(target.buffer, target.indices, value, leaf.stage.reducer, streamed)
         self.stores.setdefault(leaf.stage.name, store)
@@ -124,13 +124,13 @@ class Lowering:
         last = [stage for stage in stages_of(self.tree) if stage.target == target][-1]
         return last.name == leaf.stage.name
 
-    def _widened(self, sums: list[WideSum], loop: Loop, path: Path, windows: Windows) -> Lowered:
+    def _widened(self, sums: list[WideSum], loop: Loop, path: Path, storages: Windows) -> Lowered:
         """A loop at which widened sums start, in each version that the sizes may call for."""
         stmts, later = [], [wide for wide in self.sums if wide not in sums]
-        stored = {**windows, **{w.buffer: w for s in sums for x in s.loops for w in x.windows}}
+        stored = {**storages, **{w.buffer: w for s in sums for x in s.loops for w in x.storages}}
         for condition, chosen in versions(sums, lambda x: localized(x, stored, Facts())):
             lowering = replace(self, sums=later, started={**self.started, **chosen})
-            lowered = lowering._loop(loop, path, windows)
+            lowered = lowering._loop(loop, path, storages)
             stmt = lowered.stmt
             for version in chosen.values():
                 stmt = version.around(stmt)
@@ -146,11 +146,11 @@ class Lowering:
                 return version.element(access)
         return access
 
-    def _loop(self, loop: Loop, path: Path, windows: Windows) -> Lowered:
+    def _loop(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
         here = (*path, loop)
         if sums := [wide for wide in self.sums if wide.path[: wide.depth + 1] == here]:
-            return self._widened(sums, loop, path, windows)
-        lowered = self._iterations(loop, path, windows)
+            return self._widened(sums, loop, path, storages)
+        lowered = self._iterations(loop, path, storages)
         counts = [
             version
             for wide, version in self.started.items()
@@ -159,13 +159,13 @@ class Lowering:
         ]
         return replace(lowered, stmt=in_strips(lowered.stmt, counts)) if counts else lowered
 
-    def _iterations(self, loop: Loop, path: Path, windows: Windows) -> Lowered:
-        inner = self._scope(loop.body, (*path, loop), windows, loop.windows)
+    def _iterations(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
+        inner = self._scope(loop.body, (*path, loop), storages, loop.storages)
         var = loop.var
         guard = [c for c in inner.guard if var not in c.variables]
         own = [_undivided(c, loop) for c in inner.guard if var in c.variables]
         hints = prefetches(
-            self.tree, path, loop, lambda x: localized(self._requested(x), windows, Facts())
+            self.tree, path, loop, lambda x: localized(self._requested(x), storages, Facts())
         )
         body = sequence([*hints, inner.stmt])
         if not self.for_running:
@@ -224,38 +224,38 @@ def unproved(facts: Facts, conditions: Sequence[Expr | None]) -> tuple[Expr, ...
     return tuple(c for c in dict.fromkeys(simplified) if c != arith.TRUE)
 
 
-def _kept_entries(window: Window) -> list[tuple[int, int, Expr]]:
+def _kept_entries(storage: Storage) -> list[tuple[int, int, Expr]]:
     """The stored dimensions as (dimension, step, extent), less those that a window cuts to one."""
-    entries = zip(region.layout_of(window), region.stored_extents(window), strict=True)
+    entries = zip(region.layout_of(storage), region.stored_extents(storage), strict=True)
     return [
         (dim, step, extent)
         for (dim, step), extent in entries
-        if extent != arith.ONE or window.buffer.shape[dim] == arith.ONE
+        if extent != arith.ONE or storage.buffer.shape[dim] == arith.ONE
     ]
 
 
-def stored_buffer(window: Window) -> Buffer:
-    shape = [extent for _, _, extent in _kept_entries(window)]
-    return Buffer(window.buffer.name, window.buffer.dtype, shape)
+def stored_buffer(storage: Storage) -> Buffer:
+    shape = [extent for _, _, extent in _kept_entries(storage)]
+    return Buffer(storage.buffer.name, storage.buffer.dtype, shape)
 
 
-def localized(expr: Expr, windows: Windows, facts: Facts) -> Expr:
+def localized(expr: Expr, storages: Windows, facts: Facts) -> Expr:
     """`expr` simplified, with each access in the coordinates of its window's storage."""
 
     def rule(item: Node) -> Node:
-        if not isinstance(item, Load) or item.buffer not in windows:
+        if not isinstance(item, Load) or item.buffer not in storages:
             return item
-        window = windows[item.buffer]
-        rest = list(map(arith.sub, item.indices, window.origin))
-        if window.ring:
-            dim = window.ring[0]
-            rest[dim] = arith.mod(item.indices[dim], window.extent[dim])
+        storage = storages[item.buffer]
+        rest = list(map(arith.sub, item.indices, storage.origin))
+        if storage.ring:
+            dim = storage.ring[0]
+            rest[dim] = arith.mod(item.indices[dim], storage.extent[dim])
         indices = []
-        for dim, step, _ in _kept_entries(window):
+        for dim, step, _ in _kept_entries(storage):
             indices.append(arith.div(rest[dim], step))
             rest[dim] = arith.mod(rest[dim], step)
-        return replace(item, buffer=stored_buffer(window), indices=tuple(indices))
+        return replace(item, buffer=stored_buffer(storage), indices=tuple(indices))
 
-    if any(load.buffer in windows for load in loads(expr)):
+    if any(load.buffer in storages for load in loads(expr)):
         expr = rewrite(expr, rule)
     return facts.simplify(expr)

@@ -121,8 +121,8 @@ def _repeated(var: Var, count: Expr, stmt: Stmt, requests: int = 1) -> For:
 
 def fresh_box(tree: Tree, path: Path, sites: Sequence[Site]) -> tuple[list[Expr], list[Expr]]:
     """The origin and extents of what an iteration of `path[-1]` touches and the last did not."""
-    window = region.window_for(tree, path, sites)
-    origin, extents = list(window.origin), list(window.extent)
+    storage = region.storage_for(tree, path, sites)
+    origin, extents = list(storage.origin), list(storage.extent)
     moving = [dim for dim, start in enumerate(origin) if path[-1].var in start.variables]
     if len(moving) == 1:
         (dim,) = moving

@@ -57,7 +57,7 @@ class WideSum:
 
     def _is_shared(self, loop: Loop) -> bool:
         """Whether a loop stores the target, or holds another statement that uses it."""
-        return any(window.buffer == self.target for window in loop.windows) or any(
+        return any(storage.buffer == self.target for storage in loop.storages) or any(
             other.stage.name != self.leaf.stage.name
             and any(access.buffer == self.target for access in (other.write, *other.reads))
             for _, other in leaves(loop.body)
@@ -107,7 +107,7 @@ class WideSum:
         can_count = (
             self.key_dims
             and not edit.owner_depth(self.path, self.target)
-            and all(window.buffer != self.target for window in self.tree.windows)
+            and all(storage.buffer != self.target for storage in self.tree.storages)
             and all(loop.kind in ("serial", "unrolled") for loop in around[self.depth :])
             and all(loop.kind != "vector" for loop in around)
             and last.kind in ("serial", "unrolled", "vector")

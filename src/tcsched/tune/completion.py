@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from tcsched.autoschedule.builder import Decisions, Draft
+from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.statements import schedule_statement
 from tcsched.autoschedule.cpu.tiled import Setting
 from tcsched.errors import ScheduleError
@@ -24,8 +24,8 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
     """Each addition is proved by itself, and left out if the user's steps stand in its way."""
     nest = begun.copy()
 
-    def attempt(write: Callable[[Draft], None]) -> bool:
-        draft = Draft(nest._tree, hardware, decisions)
+    def attempt(write: Callable[[ScheduleBuilder], None]) -> bool:
+        draft = ScheduleBuilder(nest._tree, hardware, decisions)
         with suppress(Refusal, ScheduleError):
             write(draft)
             nest.apply(Schedule(step for step, _ in draft.history))
@@ -57,10 +57,10 @@ def _path(nest: LoopNest, stage: Stage) -> Path:
 def _is_claimed(loop: Loop, stage: Stage) -> bool:
     """Whether the user has given the loop a part to play."""
     inside = {leaf.stage.name.removesuffix("#init") for _, leaf in leaves(loop.body)}
-    return loop.kind != "serial" or bool(loop.windows or loop.prefetches) or inside != {stage.name}
+    return loop.kind != "serial" or bool(loop.storages or loop.prefetches) or inside != {stage.name}
 
 
-def _inner_loops(stage: Stage, draft: Draft) -> None:
+def _inner_loops(stage: Stage, draft: ScheduleBuilder) -> None:
     """The scheduler's own tiling, for the loops inside the last one that is claimed."""
     path, leaf = draft.place(stage.name)
     if sum(other.stage.name == stage.name for _, other in leaves(draft.tree.body)) > 1:
@@ -72,13 +72,13 @@ def _inner_loops(stage: Stage, draft: Draft) -> None:
     schedule_statement(draft, leaf.stage, (), Setting(tuple(x.name for x in around), parallel))
 
 
-def _vectors(stage: Stage, draft: Draft) -> None:
+def _vectors(stage: Stage, draft: ScheduleBuilder) -> None:
     loop = draft.place(stage.name)[0][-1]
     if loop.kind == "serial" and draft.decisions.pick(f"{stage.name}.vectors", (False, True), True):
         draft.do("vectorize", loop.name)
 
 
-def _threads(stage: Stage, draft: Draft) -> None:
+def _threads(stage: Stage, draft: ScheduleBuilder) -> None:
     path, leaf = draft.place(stage.name)
     free = [x for x in path if x.kind == "serial" and x.var in leaf.write.variables]
     names = [loop.name for loop in free if draft.estimate(loop.extent) > 1][:3]

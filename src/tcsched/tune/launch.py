@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from tcsched.autoschedule.nearest import Choices, Steering
+from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule
@@ -90,7 +90,7 @@ def launch(
             waited = time.monotonic() - start
             progress.say(f"nothing was measured in {waited:.2g} s, so this is the default schedule")
             with COMPILING:
-                best = space(nest, hardware, Steering({})).schedule
+                best = space(nest, hardware, NearestDecisions({})).schedule
     if settings.plot is not None:
         try:
             progress.plot(settings.plot, problem.description)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tcsched.autoschedule.builder import Decisions
 from tcsched.autoschedule.default import default_nest, nest_for
-from tcsched.autoschedule.nearest import FROM_SEED, Steering
+from tcsched.autoschedule.nearest import FROM_SEED, NearestDecisions
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule, Step
@@ -26,7 +26,7 @@ class Space:
         """Stored trials outlive a seed, so its decisions are named after it."""
         return FROM_SEED + steps_key(self.seed or Schedule())[:8]
 
-    def __call__(self, nest: LoopNest, hardware: Hardware, decisions: Steering) -> LoopNest:
+    def __call__(self, nest: LoopNest, hardware: Hardware, decisions: NearestDecisions) -> LoopNest:
         if self.seed is not None and decisions.pick(self.seed_decision, (False, True), False):
             steps = enumerate(remainder(nest, self.seed), 1)
             return nest.copy().apply(Schedule(self._resized(*step, decisions) for step in steps))

@@ -29,7 +29,7 @@ from tcsched.expr.arith import ZERO
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, node
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree
 
 CACHED = 4096
 
@@ -111,48 +111,48 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Storage:
+class Instance:
     """Memory for `buffer`: one instance for each iteration of the loops in `path`."""
 
     buffer: Buffer
-    window: Window | None = None
+    storage: Storage | None = None
     path: Path = ()
     uses: list[Use] = field(default_factory=list)
 
 
-def survey(tree: Tree) -> tuple[list[Placed], list[Storage]]:
+def survey(tree: Tree) -> tuple[list[Placed], list[Instance]]:
     """The leaves in the order of the text, and all storage but that of the inputs."""
     ranks = {name: rank for rank, name in enumerate(tree.order)}
     inputs = set(tree.inputs)
-    whole = {buffer: Storage(buffer) for buffer in tree.outputs}
+    whole = {buffer: Instance(buffer) for buffer in tree.outputs}
     places: list[Placed] = []
-    windowed: list[Storage] = []
+    stored_locally: list[Instance] = []
 
     def visit(
         items: Iterable[Item],
-        windows: Iterable[Window],
+        storages: Iterable[Storage],
         path: Path,
         position: tuple[int, ...],
-        local: dict[Buffer, Storage],
+        local: dict[Buffer, Instance],
     ) -> None:
-        for window in windows:
-            windowed.append(Storage(window.buffer, window, path))
-            local = local | {window.buffer: windowed[-1]}
+        for storage in storages:
+            stored_locally.append(Instance(storage.buffer, storage, path))
+            local = local | {storage.buffer: stored_locally[-1]}
         for count, item in enumerate(items):
             if isinstance(item, Loop):
-                visit(item.body, item.windows, (*path, item), (*position, count), local)
+                visit(item.body, item.storages, (*path, item), (*position, count), local)
                 continue
             loops, extents = tuple([p.var for p in path]), tuple([p.extent for p in path])
             points = _points(item.point, loops, extents, item.guard)
             places.append(Placed(item, path, (*position, count), ranks[item.stage.name], points))
             for buffer in dict.fromkeys([*stage_reads(item.stage), item.stage.target]):
                 if buffer not in inputs:
-                    storage = local.get(buffer) or whole.setdefault(buffer, Storage(buffer))
+                    instance = local.get(buffer) or whole.setdefault(buffer, Instance(buffer))
                     touches = _touches(item.stage, points, buffer)
-                    storage.uses += [Use(places[-1], touch, verb) for touch, verb in touches]
+                    instance.uses += [Use(places[-1], touch, verb) for touch, verb in touches]
 
-    visit(tree.body, tree.windows, (), (), {})
-    return places, [*windowed, *whole.values()]
+    visit(tree.body, tree.storages, (), (), {})
+    return places, [*stored_locally, *whole.values()]
 
 
 @lru_cache(maxsize=CACHED)

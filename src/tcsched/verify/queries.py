@@ -28,7 +28,7 @@ from tcsched.bounds.project import Image, project
 from tcsched.bounds.system import System, uncovered
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Window
+from tcsched.expr.tree import Storage
 from tcsched.verify.domains import (
     CACHED,
     Domain,
@@ -62,22 +62,22 @@ def stray(facts: System, points: Touch, domain: Domain) -> System | None:
     return uncovered(system.meet(facts), [inside])
 
 
-def _box(window: Window, site: Site, element: Iterable[Form]) -> Formula:
+def _box(storage: Storage, site: Site, element: Iterable[Form]) -> Formula:
     scope = site.scope()
     formula: Formula = ()
     for dim, form in enumerate(element):
-        if window.ring is None or dim != window.ring[0]:
-            origin = form_of(window.origin[dim], scope)
-            stop = combine([(origin, 1), (form_of(window.extent[dim], scope), 1)])
+        if storage.ring is None or dim != storage.ring[0]:
+            origin = form_of(storage.origin[dim], scope)
+            stop = combine([(origin, 1), (form_of(storage.extent[dim], scope), 1)])
             formula += within(form, origin, stop)
     return formula
 
 
 @lru_cache(maxsize=CACHED)
-def overflow(facts: System, touch: Touch, window: Window) -> System | None:
+def overflow(facts: System, touch: Touch, storage: Storage) -> System | None:
     """The iterations in which an access lies outside its window."""
     system, element = elements(touch)
-    return uncovered(system.meet(facts), [_box(window, touch.site, element)])
+    return uncovered(system.meet(facts), [_box(storage, touch.site, element)])
 
 
 @lru_cache(maxsize=CACHED)
@@ -103,12 +103,12 @@ def overlap(facts: System, a: Touch, b: Touch, depth: int) -> bool:
 
 @lru_cache(maxsize=CACHED)
 def skipped(
-    facts: System, domain: Domain, leaves: tuple[Touch, ...], outer: Site, window: Window | None
+    facts: System, domain: Domain, leaves: tuple[Touch, ...], outer: Site, storage: Storage | None
 ) -> System | None:
-    """The points that no leaf runs in an iteration of `outer`, of those that write to `window`."""
+    """The points that no leaf runs in an iteration of `outer`, of those that write to `storage`."""
     system, known, element = points_of(domain)
-    if window is not None:
-        system = system.given(iterations(outer) + known + _box(window, outer, element))
+    if storage is not None:
+        system = system.given(iterations(outer) + known + _box(storage, outer, element))
     covers = [image(points, len(outer.loops)).formula for points in leaves]
     return uncovered(system.meet(facts), covers)
 

@@ -13,9 +13,9 @@ from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.tree import Loop, Tree
 from tcsched.verify import queries
 from tcsched.verify.domains import (
+    Instance,
     Placed,
     Site,
-    Storage,
     Use,
     domain_of,
     elements,
@@ -55,7 +55,7 @@ class Proof:
     def __init__(self, tree: Tree, fixed: Mapping[Var, int]) -> None:
         self.tree, self.fixed = tree, fixed
         self.facts = queries.facts_of(tree.assumptions)
-        self.places, self.storages = survey(tree)
+        self.places, self.instances = survey(tree)
         self.writers: dict[Buffer, dict[int, Stage]] = {}
         for place in sorted(self.places, key=lambda place: place.rank):
             stage = place.leaf.stage
@@ -64,10 +64,10 @@ class Proof:
     def violations(self) -> Violations:
         for place in self.places:
             yield from self._domain(place)
-        rules = self._once, self._window, self._coverage, self._defined, self._dependences
+        rules = self._once, self._in_storage, self._coverage, self._defined, self._dependences
         for rule in (*rules, self._ring):
-            for storage in self.storages:
-                yield from rule(storage)
+            for instance in self.instances:
+                yield from rule(instance)
 
     def _example(self, found: System, *scopes: Scope) -> Example:
         return Example(found, self.facts, self.tree.sizes, self.fixed, scopes)
@@ -86,9 +86,9 @@ class Proof:
             tensor = stage.target.name
             yield _violation("domain", None, stage, tensor, reason, example.sentence(text))
 
-    def _once(self, storage: Storage) -> Violations:
-        depth = len(storage.path)
-        for places in _leaves_by_rank(storage).values():
+    def _once(self, instance: Instance) -> Violations:
+        depth = len(instance.path)
+        for places in _leaves_by_rank(instance).values():
             cases = [
                 (a, b, depth, 0)
                 for a, b in combinations(places, 2)
@@ -99,11 +99,11 @@ class Proof:
                     cases += [(place, place, level, 1) for level in range(depth, len(place.path))]
             for a, b, level, gap in cases:
                 if found := queries.collision(self.facts, a.points, b.points, depth, level, gap):
-                    yield self._repeated(storage, a, b, found)
+                    yield self._repeated(instance, a, b, found)
 
-    def _repeated(self, storage: Storage, a: Placed, b: Placed, found: System) -> Violation:
-        stage, tensor = a.leaf.stage, storage.buffer.name
-        first, second = a.points.site.scope(), b.points.site.scope(len(storage.path))
+    def _repeated(self, instance: Instance, a: Placed, b: Placed, found: System) -> Violation:
+        stage, tensor = a.leaf.stage, instance.buffer.name
+        first, second = a.points.site.scope(), b.points.site.scope(len(instance.path))
         example = self._example(found, first, second)
         differing = (
             loop
@@ -114,25 +114,25 @@ class Proof:
             point = example.element("", elements(a.points)[1]).strip("[]")
             work = f"folds in its point ({point})"
         else:
-            write = next(u for u in storage.uses if u.place is a and u.verb != "reads")
+            write = next(u for u in instance.uses if u.place is a and u.verb != "reads")
             work = f"computes {example.element(tensor, elements(write.touch)[1])}"
         text = f"{_label(stage)} {work}{example.at(first)} and again{example.at(second)}"
         reason = f"{_label(stage)} would run twice for one element of the same storage."
         loop = next(differing, None)
         return _violation("once", loop, stage, tensor, reason, example.sentence(text))
 
-    def _window(self, storage: Storage) -> Violations:
-        window, tensor = storage.window, storage.buffer.name
-        if window is None:
+    def _in_storage(self, instance: Instance) -> Violations:
+        storage, tensor = instance.storage, instance.buffer.name
+        if storage is None:
             return
-        for use in storage.uses:
-            if found := queries.overflow(self.facts, use.touch, window):
+        for use in instance.uses:
+            if found := queries.overflow(self.facts, use.touch, storage):
                 scope = use.touch.site.scope()
                 example = self._example(found, scope)
                 spans = []
-                for dim, ends in enumerate(zip(window.origin, window.extent, strict=True)):
+                for dim, ends in enumerate(zip(storage.origin, storage.extent, strict=True)):
                     start, count = (value_of(form_of(end, scope), example.model) for end in ends)
-                    slides = window.ring is not None and window.ring[0] == dim
+                    slides = storage.ring is not None and storage.ring[0] == dim
                     spans.append(":" if slides else f"{start}:{start + count}")
                 text = (
                     f"{_who(use)} {use.verb} {example.element(tensor, elements(use.touch)[1])}"
@@ -140,23 +140,23 @@ class Proof:
                 )
                 reason = f"the storage of {tensor} does not hold all that {_who(use)} {use.verb}."
                 stage = use.place.leaf.stage
-                loop = storage.path[-1] if storage.path else None
+                loop = instance.path[-1] if instance.path else None
                 yield _violation("window", loop, stage, tensor, reason, example.sentence(text))
 
-    def _coverage(self, storage: Storage) -> Violations:
-        path, window, tensor = storage.path, storage.window, storage.buffer.name
+    def _coverage(self, instance: Instance) -> Violations:
+        path, storage, tensor = instance.path, instance.storage, instance.buffer.name
         outer = Site(tuple(loop.var for loop in path), tuple(loop.extent for loop in path), ())
-        is_result = window is None and storage.buffer in self.tree.outputs
-        reads = [use for use in storage.uses if use.verb != "writes"]
+        is_result = storage is None and instance.buffer in self.tree.outputs
+        reads = [use for use in instance.uses if use.verb != "writes"]
         last_read = max((use.place.rank for use in reads), default=-1)
-        by_rank = _leaves_by_rank(storage)
-        for rank, stage in self.writers.get(storage.buffer, {}).items():
+        by_rank = _leaves_by_rank(instance)
+        for rank, stage in self.writers.get(instance.buffer, {}).items():
             if rank >= last_read and not is_result:
                 break
             domain = domain_of(stage)
             leaves = tuple(place.points for place in by_rank.get(rank, ()))
             # Most stages fill their storage, and then no read needs a question of its own.
-            found = queries.skipped(self.facts, domain, leaves, outer, window)
+            found = queries.skipped(self.facts, domain, leaves, outer, storage)
             if found is None:
                 continue
             if is_result:
@@ -172,12 +172,12 @@ class Proof:
                 if use.place.rank > rank and (
                     found := queries.missed(self.facts, domain, leaves, len(path), use.touch)
                 ):
-                    yield self._unready(storage, stage, use, found)
+                    yield self._unready(instance, stage, use, found)
 
-    def _unready(self, storage: Storage, stage: Stage, use: Use, found: System) -> Violation:
-        scope, axes, tensor = use.touch.site.scope(), domain_of(stage).scope, storage.buffer.name
+    def _unready(self, instance: Instance, stage: Stage, use: Use, found: System) -> Violation:
+        scope, axes, tensor = use.touch.site.scope(), domain_of(stage).scope, instance.buffer.name
         example = self._example(found, scope, axes)
-        loop = storage.path[-1] if storage.path else None
+        loop = instance.path[-1] if instance.path else None
         text = (
             f"{_who(use)} {use.verb} {example.element(tensor, elements(use.touch)[1])}"
             f"{example.at(scope)}, but {_label(stage)} "
@@ -187,12 +187,12 @@ class Proof:
         reason = f"{_who(use)} needs elements of {tensor} that would not be computed in full there."
         return _violation("coverage", loop, stage, tensor, reason, example.sentence(text))
 
-    def _defined(self, storage: Storage) -> Violations:
+    def _defined(self, instance: Instance) -> Violations:
         """A step that rewrites stages must leave no temporary to be read before it has a value."""
-        if storage.buffer in self.tree.outputs:
+        if instance.buffer in self.tree.outputs:
             return
-        stages, tensor = self.writers.get(storage.buffer, {}), storage.buffer.name
-        for use in storage.uses:
+        stages, tensor = self.writers.get(instance.buffer, {}), instance.buffer.name
+        for use in instance.uses:
             if use.verb == "writes":
                 continue
             earlier = (s for rank, s in stages.items() if rank < use.place.rank and not s.reducer)
@@ -204,9 +204,9 @@ class Proof:
                 reason = f"{_who(use)} needs elements of {tensor} that nothing writes before it."
                 yield _violation("coverage", None, use.place.leaf.stage, tensor, reason, text)
 
-    def _dependences(self, storage: Storage) -> Violations:
-        depth = len(storage.path)
-        for a, b in _rivals(storage):
+    def _dependences(self, instance: Instance) -> Violations:
+        depth = len(instance.path)
+        for a, b in _rivals(instance):
             common = _common_depth(a.place, b.place)
             if a.place.rank != b.place.rank:
                 early, late = (a, b) if a.place.rank < b.place.rank else (b, a)
@@ -215,7 +215,7 @@ class Proof:
                 for level, gap in cases:
                     pair = (early.touch, late.touch)
                     if found := queries.collision(self.facts, *pair, depth, level, gap):
-                        yield self._reversed(storage, early, late, level if gap else None, found)
+                        yield self._reversed(instance, early, late, level if gap else None, found)
             folds = a.place.rank == b.place.rank and a.verb == b.verb == "updates"
             for level in range(depth, common):
                 loop = a.place.path[level]
@@ -223,13 +223,13 @@ class Proof:
                     for gap in (1,) if a is b else (1, -1):
                         pair = (a.touch, b.touch)
                         if found := queries.collision(self.facts, *pair, depth, level, gap):
-                            yield self._race(storage, a, b, level, found)
+                            yield self._race(instance, a, b, level, found)
 
     def _reversed(
-        self, storage: Storage, early: Use, late: Use, level: int | None, found: System
+        self, instance: Instance, early: Use, late: Use, level: int | None, found: System
     ) -> Violation:
-        tensor = storage.buffer.name
-        first, second = early.touch.site.scope(), late.touch.site.scope(len(storage.path))
+        tensor = instance.buffer.name
+        first, second = early.touch.site.scope(), late.touch.site.scope(len(instance.path))
         example = self._example(found, second, first)
         text = (
             f"{_who(late)} {late.verb} {example.element(tensor, elements(early.touch)[1])}"
@@ -242,9 +242,9 @@ class Proof:
         stage = late.place.leaf.stage
         return _violation("order", loop, stage, tensor, reason, example.sentence(text))
 
-    def _race(self, storage: Storage, a: Use, b: Use, level: int, found: System) -> Violation:
-        tensor, loop = storage.buffer.name, a.place.path[level]
-        first, second = a.touch.site.scope(), b.touch.site.scope(len(storage.path))
+    def _race(self, instance: Instance, a: Use, b: Use, level: int, found: System) -> Violation:
+        tensor, loop = instance.buffer.name, a.place.path[level]
+        first, second = a.touch.site.scope(), b.touch.site.scope(len(instance.path))
         example = self._example(found, first, second)
         element = example.element(tensor, elements(a.touch)[1])
         one, other = (example.values({loop.var: scope[loop.var]}) for scope in (first, second))
@@ -262,13 +262,13 @@ class Proof:
         stage = (b if a.verb == "reads" else a).place.leaf.stage
         return _violation(kind, loop, stage, tensor, reason, example.sentence(text))
 
-    def _ring(self, storage: Storage) -> Violations:
-        window, depth = storage.window, len(storage.path)
-        if window is None or window.ring is None:
+    def _ring(self, instance: Instance) -> Violations:
+        storage, depth = instance.storage, len(instance.path)
+        if storage is None or storage.ring is None:
             return
-        ring = (*window.ring, window.extent[window.ring[0]])
-        writes = [use for use in storage.uses if use.verb != "reads"]
-        for use, write in ((use, write) for use in storage.uses for write in writes):
+        ring = (*storage.ring, storage.extent[storage.ring[0]])
+        writes = [use for use in instance.uses if use.verb != "reads"]
+        for use, write in ((use, write) for use in instance.uses for write in writes):
             common, path = _common_depth(use.place, write.place), use.place.path
             cases = [(level, -1) for level in range(depth, common)]
             cases += [(common, 0)] if write.place.position <= use.place.position else []
@@ -277,13 +277,13 @@ class Proof:
                 pair = (use.touch, write.touch)
                 if found := queries.collision(self.facts, *pair, depth, level, gap, ring):
                     yield self._overwritten(
-                        storage, use, write, path[level] if gap else None, found
+                        instance, use, write, path[level] if gap else None, found
                     )
 
     def _overwritten(
-        self, storage: Storage, use: Use, write: Use, loop: Loop | None, found: System
+        self, instance: Instance, use: Use, write: Use, loop: Loop | None, found: System
     ) -> Violation:
-        tensor, depth = storage.buffer.name, len(storage.path)
+        tensor, depth = instance.buffer.name, len(instance.path)
         first, second = use.touch.site.scope(), write.touch.site.scope(depth)
         example = self._example(found, first, second)
         text = (
@@ -304,18 +304,18 @@ def _combines(loop: Loop, a: Use, b: Use) -> bool:
     return loop.kind == "vector"
 
 
-def _leaves_by_rank(storage: Storage) -> dict[int, list[Placed]]:
+def _leaves_by_rank(instance: Instance) -> dict[int, list[Placed]]:
     """The leaves of each stage that writes to the storage."""
     found: dict[int, list[Placed]] = {}
-    for use in storage.uses:
+    for use in instance.uses:
         if use.verb != "reads":
             found.setdefault(use.place.rank, []).append(use.place)
     return found
 
 
-def _rivals(storage: Storage) -> Iterator[tuple[Use, Use]]:
+def _rivals(instance: Instance) -> Iterator[tuple[Use, Use]]:
     """Pairs of accesses in the order of the text, not both reads, that might run out of turn."""
-    depth, uses = len(storage.path), storage.uses
+    depth, uses = len(instance.path), instance.uses
     start, latest = 0, -1  # where the current nest starts, and the last stage before it
     for count, b in enumerate(uses):
         if b.place.position[depth] != uses[start].place.position[depth]:

@@ -11,7 +11,7 @@ from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
 from tcsched.expr.traverse import walk
-from tcsched.expr.tree import Item, Loop, Tree, Window
+from tcsched.expr.tree import Item, Loop, Storage, Tree
 from tcsched.verify.violation import Violation
 
 
@@ -33,19 +33,19 @@ def malformed(tree: Tree) -> Iterator[Violation]:
     sizes = frozenset(tree.sizes)
     stages: dict[str, Stage] = {}
     variants: dict[Stage, None] = {}
-    windows: list[Window] = []
+    storages: list[Storage] = []
 
     def visit(
-        items: Iterable[Item], own: tuple[Window, ...], loop: str | None, bound: frozenset[Var]
+        items: Iterable[Item], own: tuple[Storage, ...], loop: str | None, bound: frozenset[Var]
     ) -> Iterator[Violation]:
-        for count, window in enumerate(own):
-            windows.append(window)
-            name = window.buffer.name
-            if any(window.buffer == other.buffer for other in own[:count]):
+        for count, storage in enumerate(own):
+            storages.append(storage)
+            name = storage.buffer.name
+            if any(storage.buffer == other.buffer for other in own[:count]):
                 yield _fault(f"{name} has two windows in one place", loop, tensor=name)
-            if not _fits(window):
+            if not _fits(storage):
                 yield _fault(f"the window of {name} does not fit its dimensions", loop, tensor=name)
-            if var := _unbound(window.origin, bound) or _unbound(window.extent, sizes):
+            if var := _unbound(storage.origin, bound) or _unbound(storage.extent, sizes):
                 yield _fault(f"the window of {name} cannot depend on {var}", loop, tensor=name)
         for item in items:
             if isinstance(item, Loop):
@@ -56,7 +56,7 @@ def malformed(tree: Tree) -> Iterator[Violation]:
                 if var := _unbound([item.extent], bound):
                     reason = f"the extent of {item.name} depends on {var}, which is not around it"
                     yield _fault(reason, item.name)
-                yield from visit(item.body, item.windows, item.name, bound | {item.var})
+                yield from visit(item.body, item.storages, item.name, bound | {item.var})
                 continue
             name = item.stage.name
             variants[item.stage] = None
@@ -66,7 +66,7 @@ def malformed(tree: Tree) -> Iterator[Violation]:
             if var := _unbound(item.point + item.guard, bound):
                 yield _fault(f"{name} depends on {var}, which is not around it", loop, name)
 
-    yield from visit(tree.body, tree.windows, None, sizes)
+    yield from visit(tree.body, tree.storages, None, sizes)
     if var := _unbound(tree.assumptions, sizes):
         yield _fault(f"an assumption depends on {var}, which is not a size")
     for name in tree.order:
@@ -86,7 +86,7 @@ def malformed(tree: Tree) -> Iterator[Violation]:
             yield _fault(reason, stage=name, tensor=target)
         if stage.target in inputs:
             yield _fault(f"{name} writes the input {target}", stage=name, tensor=target)
-    for buffer in dict.fromkeys(window.buffer for window in windows):
+    for buffer in dict.fromkeys(storage.buffer for storage in storages):
         start = first.get(buffer)
         continues = start is not None and (start.reducer or buffer in stage_reads(start))
         if buffer in inputs or (continues and buffer in tree.outputs):
@@ -94,11 +94,11 @@ def malformed(tree: Tree) -> Iterator[Violation]:
             yield _fault(reason, tensor=buffer.name)
 
 
-def _fits(window: Window) -> bool:
-    rank = len(window.buffer.shape)
-    dim, direction = window.ring or (None, 1)
+def _fits(storage: Storage) -> bool:
+    rank = len(storage.buffer.shape)
+    dim, direction = storage.ring or (None, 1)
     return (
-        len(window.origin) == len(window.extent) == rank
+        len(storage.origin) == len(storage.extent) == rank
         and (dim is None or 0 <= dim < rank)
         and direction in (1, -1)
     )
@@ -129,10 +129,13 @@ def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     return None
 
 
-def _nonlinear(exprs: Iterable[Expr], windows: Iterable[Window] = ()) -> dict[Binary, None]:
+def _nonlinear(exprs: Iterable[Expr], storages: Iterable[Storage] = ()) -> dict[Binary, None]:
     return dict.fromkeys(
         item
-        for expr in (*exprs, *(end for window in windows for end in window.origin + window.extent))
+        for expr in (
+            *exprs,
+            *(end for storage in storages for end in storage.origin + storage.extent),
+        )
         for item in walk(expr)
         if isinstance(item, Binary) and item.op in "*/%" and not isinstance(item.right, Const)
     )
@@ -143,7 +146,7 @@ def _nonlinear_in(item: Item) -> dict[Binary, None]:
     if not isinstance(item, Loop):
         ends = (end for axis in item.stage.axes for end in (axis.start, axis.stop))
         return _nonlinear([*item.point, *item.guard, *item.stage.condition, *ends])
-    found = _nonlinear([item.extent], item.windows)
+    found = _nonlinear([item.extent], item.storages)
     for inner in item.body:
         found |= _nonlinear_in(inner)
     return found
@@ -155,7 +158,7 @@ def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
     if not (sizes := frozenset(tree.sizes)):
         return ()
     found: dict[Binary, None] = {}
-    for part in (*map(_nonlinear_in, tree.body), _nonlinear((), tree.windows)):
+    for part in (*map(_nonlinear_in, tree.body), _nonlinear((), tree.storages)):
         found |= part
     choices = []
     for item in found:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.builder import Decisions, Draft
+from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.copies import finish_pack
 from tcsched.autoschedule.default import nest_for
 from tcsched.expr.sizes import shape_of
@@ -180,7 +180,7 @@ def test_a_packed_copy_unrolls_no_symbolic_loop():
     text = """def f(float(M,K,2) X, float(J) W) -> Y {
         T(m,k,j) = X(m,k,j) * W(j)  Y(m,j) +=! T(m,k,j) }"""
     nest = tc.define(text, dynamic="J").loop_nest((6, 40, 2), (2,)).cache_read("T")
-    draft = Draft(nest._tree, SMALL, Decisions())
+    draft = ScheduleBuilder(nest._tree, SMALL, Decisions())
     finish_pack(draft, "T_cache", threads=False, group=1)
     x, w = numbers(6, 40, 2), numbers(2)
     np.testing.assert_array_equal(tc.build(nest._adopt(draft.history))(x, w), x.sum(1) * w)

@@ -38,13 +38,13 @@ def _bind_freely(rng, nest, tally):
     for path, _ in leaves(nest._tree.body):
         blocks = rng.choice([0, 1, 1, 1, 2])
         for depth, loop in enumerate(path):
-            if loop.kind == "serial" and rng.random() < (0.25 if loop.windows and depth else 0.8):
+            if loop.kind == "serial" and rng.random() < (0.25 if loop.storages and depth else 0.8):
                 axes = BLOCK_AXES if depth < blocks else (THREAD_AXES[0], *THREAD_AXES)
                 attempt(nest, tally, "bind", loop.name, rng.choice(axes))
 
 
 def double_freely(nest, tally):
-    for name in sorted({w.buffer.name for _, x in loops(nest._tree.body) for w in x.windows}):
+    for name in sorted({w.buffer.name for _, x in loops(nest._tree.body) for w in x.storages}):
         attempt(nest, tally, "double_buffer", name)
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.default import nest_for
-from tcsched.autoschedule.nearest import Steering
+from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.cli.schedules import _read
 from tcsched.tune.db.identity import problem_of, steps_key
 from tcsched.tune.db.store import opened
@@ -60,7 +60,7 @@ def test_each_record_is_found_and_replays(number, database):
     assert best_nest(nest, hardware, database.path).schedule == stored
 
     decisions = dict(stored._origin.decisions)  # which take the schedule to other sizes
-    nest_for(nest, hardware, steering := Steering(decisions))
+    nest_for(nest, hardware, steering := NearestDecisions(decisions))
     assert decisions.keys() <= steering.options.keys()
     if hardware is CPU:
         found = tc.build(nest.apply(stored), schedule=tc.Schedule())(*inputs)

@@ -8,7 +8,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.default import default_nest, nest_for
-from tcsched.autoschedule.nearest import Steering
+from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
 from tcsched.tune.db.identity import Problem
@@ -25,7 +25,7 @@ TENSORDOT = """def dot(float(N,P,Q,H,W) A, float(N,Q,R,H,W) B) -> (C) {
 
 def last_options(nest):
     """The answers that are furthest down each list, as a stand-in for what tuning finds."""
-    nest_for(nest, host(), steering := Steering({}))
+    nest_for(nest, host(), steering := NearestDecisions({}))
     return {name: options[-1] for name, options in steering.options.items()}
 
 
@@ -77,7 +77,7 @@ def test_bad_decisions_are_refused(change):
 )
 def test_the_nearest_option_is_taken(options, wanted, chosen):
     expected = options[chosen] if isinstance(wanted, tuple) else chosen
-    steering = Steering({"x": wanted})
+    steering = NearestDecisions({"x": wanted})
     assert steering.pick("x", options, options[0]) == expected
     assert steering.changed == ({} if expected == options[0] else {"x": expected})
 

@@ -5,8 +5,8 @@ One block is computed while the next is prefetched, and may be written out in on
 
 from __future__ import annotations
 
-from tcsched.autoschedule.accesses import Band, Operand
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.accesses import AccessSummary, Operand
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.group_tiles import GroupTiles
 from tcsched.autoschedule.cpu.traffic import Traffic
 from tcsched.autoschedule.footprint import footprint
@@ -18,7 +18,9 @@ _MINOR = 16  # times smaller than the largest
 _WRITTEN = 4  # times as long as a run that is read, since the ends of a streamed run are slow
 
 
-def block_tiles(draft: Draft, stage: str, band: Band, traffic: Traffic) -> GroupTiles | None:
+def block_tiles(
+    draft: ScheduleBuilder, stage: str, band: AccessSummary, traffic: Traffic
+) -> GroupTiles | None:
     """None if the statement is one block, or if even the smallest block does not fit."""
     machine, extents = draft.machine, [axis.extent for axis in band.axes]
     large = [operand for operand in band.operands if operand.buffer in traffic.large]
@@ -51,7 +53,7 @@ def block_tiles(draft: Draft, stage: str, band: Band, traffic: Traffic) -> Group
     return tiles if tasks >= 4 * machine.threads else None
 
 
-def reused_axes(band: Band, traffic: Traffic) -> list[int]:
+def reused_axes(band: AccessSummary, traffic: Traffic) -> list[int]:
     """The long axes along which a large operand is read again."""
     large = [operand for operand in band.operands if operand.buffer in traffic.large]
     long = [n for n in band.spatial if band.axes[n].extent > _SHORT]
@@ -59,7 +61,12 @@ def reused_axes(band: Band, traffic: Traffic) -> list[int]:
 
 
 def _spans(
-    band: Band, large: list[Operand], major: list[Operand], run: int, budget: int, line: int
+    band: AccessSummary,
+    large: list[Operand],
+    major: list[Operand],
+    run: int,
+    budget: int,
+    line: int,
 ) -> list[int] | None:
     """Doubles the shortest run, until all are long enough or the block is full."""
     extents = [axis.extent for axis in band.axes]

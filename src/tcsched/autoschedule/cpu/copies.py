@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.summation import is_unbounded, short_chains
 from tcsched.bounds.region import coefficient
@@ -17,7 +17,7 @@ from tcsched.lower.flatten import offset
 from tcsched.lower.passes import localized
 
 
-def _own_loops(draft: Draft, stage: str) -> list[Loop]:
+def _own_loops(draft: ScheduleBuilder, stage: str) -> list[Loop]:
     return [loop for loop in draft.place(stage)[0] if loop.name.startswith(f"{stage}.")]
 
 
@@ -25,11 +25,11 @@ def _stem(loop: str) -> str:
     return loop.rpartition(".")[2].rstrip("_")
 
 
-def _strides(draft: Draft, path: Path, access: Load) -> dict[str, int | None]:
+def _strides(draft: ScheduleBuilder, path: Path, access: Load) -> dict[str, int | None]:
     """How many elements each loop moves an access, in the storage that it really uses."""
-    scopes = [draft.tree.windows, *(loop.windows for loop in path)]
-    windows = {w.buffer: w for scope in scopes for w in scope}
-    stored = localized(access, windows, facts_at(draft.tree, path))
+    scopes = [draft.tree.storages, *(loop.storages for loop in path)]
+    storages = {w.buffer: w for scope in scopes for w in scope}
+    stored = localized(access, storages, facts_at(draft.tree, path))
     assert isinstance(stored, Load)
     place = offset(stored.buffer, stored.indices)
     found = {}
@@ -39,7 +39,7 @@ def _strides(draft: Draft, path: Path, access: Load) -> dict[str, int | None]:
     return found
 
 
-def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
+def finish_tile(draft: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
     """Unrolls a statement's copy of the register tile, with vectors along its target's memory.
 
     `tile` names the loops that those were copied from.
@@ -63,7 +63,7 @@ def finish_tile(draft: Draft, stage: str, tile: Sequence[str]) -> None:
     draft.do("vectorize", vector.name)
 
 
-def level_total(draft: Draft, stage: str, tile: Sequence[str]) -> None:
+def level_total(draft: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
     """Gives levels to the statement that adds up the parts of a sum, if there may be many."""
     leaf = draft.place(stage)[1]
     loops = _own_loops(draft, stage)
@@ -81,7 +81,7 @@ def level_total(draft: Draft, stage: str, tile: Sequence[str]) -> None:
         draft.do("cache_write", draft.place(stage)[1].stage.target.name, loop)
 
 
-def finish_pack(draft: Draft, stage: str, *, threads: bool, group: int) -> None:
+def finish_pack(draft: ScheduleBuilder, stage: str, *, threads: bool, group: int) -> None:
     """Reads the source in the order of its memory, and transposes in registers where it must.
 
     The copy interleaves `group` rows, if one instruction takes that many steps.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tcsched.autoschedule.accesses import Band
+from tcsched.autoschedule.accesses import AccessSummary
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.cpu.register_tile import TRANSPOSED, TileCosts, Tiling
 from tcsched.autoschedule.footprint import Footprint, footprint
@@ -58,7 +58,9 @@ class Model:
     `serves` says for how many runs of the band one packed copy of an operand would do.
     """
 
-    def __init__(self, band: Band, machine: Machine, threads: int, serves: Mapping[int, int]):
+    def __init__(
+        self, band: AccessSummary, machine: Machine, threads: int, serves: Mapping[int, int]
+    ):
         self.band, self.machine, self.threads, self.serves = band, machine, threads, serves
         self.tiles = TileCosts(band, machine)
         self.extents = tuple(axis.extent for axis in band.axes)

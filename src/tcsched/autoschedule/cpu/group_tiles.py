@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.fusion import (
     Group,
-    Reach,
+    TileFootprint,
     cycles_of,
     reach_of,
     reads_of,
@@ -30,7 +30,9 @@ class GroupTiles:
     parallel: int = 0  # how many of those dimensions are shared among threads
     strip: int = 0  # if not 0, the members slide over this many iterations of the last one
 
-    def extents(self, draft: Draft, buffer: Buffer, reach: Mapping[int, Reach]) -> list[int]:
+    def extents(
+        self, draft: ScheduleBuilder, buffer: Buffer, reach: Mapping[int, TileFootprint]
+    ) -> list[int]:
         """The shape of what one tile touches of a tensor."""
         extents = [max(draft.estimate(extent), 1) for extent in buffer.shape]
         for dim, size in self.sizes.items():
@@ -39,7 +41,7 @@ class GroupTiles:
         return extents
 
 
-def _shared(draft: Draft, group: Group) -> dict[Buffer, dict[int, Reach]]:
+def _shared(draft: ScheduleBuilder, group: Group) -> dict[Buffer, dict[int, TileFootprint]]:
     """The members, and the other tensors that several statements read tile by tile."""
     found = {buffer: group.reach[buffer] for buffer in group.members}
     dims = group.reach[group.root.stage.target]
@@ -52,7 +54,7 @@ def _shared(draft: Draft, group: Group) -> dict[Buffer, dict[int, Reach]]:
     return found
 
 
-def group_tiles(draft: Draft, group: Group, *, is_far: bool) -> GroupTiles:
+def group_tiles(draft: ScheduleBuilder, group: Group, *, is_far: bool) -> GroupTiles:
     """Cuts the root's dimensions, outermost first, until a tile fits and every thread has work."""
     machine, root = draft.machine, group.root.stage.target
     threads = machine.threads if cycles_of(draft, group.stages) > 3 * FORK_CYCLES else 1
@@ -97,7 +99,7 @@ def group_tiles(draft: Draft, group: Group, *, is_far: bool) -> GroupTiles:
     return tiles
 
 
-def _weights(draft: Draft, group: Group, sizes: Mapping[int, int]) -> int:
+def _weights(draft: ScheduleBuilder, group: Group, sizes: Mapping[int, int]) -> int:
     """The bytes that products read in every tile along the last of the dimensions in `sizes`."""
     total = 0
     for stage in (stage for stage in group.stages if reuses(draft, stage)):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tcsched.autoschedule.accesses import work_of
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.register_tile import Tiling
 from tcsched.autoschedule.cpu.traffic import Traffic
 from tcsched.expr import arith
@@ -21,7 +21,7 @@ _BURST = 256  # bytes that are asked for at once
 _INTENSITY = 4.0  # past which the wait for memory matters little
 
 
-def prefetch(draft: Draft, stage: str, tiling: Tiling, loops: Sequence[str]) -> None:
+def prefetch(draft: ScheduleBuilder, stage: str, tiling: Tiling, loops: Sequence[str]) -> None:
     """`loops` are those over the terms of a reduction, then those over tiles, innermost first."""
     path, leaf = draft.place(stage)
     lanes = {loop.name for loop in path if loop.kind == "vector"}
@@ -46,7 +46,7 @@ def prefetch(draft: Draft, stage: str, tiling: Tiling, loops: Sequence[str]) -> 
                 draft.do("prefetch", buffer.name, moving[0], ahead)
 
 
-def prefetch_tiles(draft: Draft, stage: str, name: str, traffic: Traffic) -> None:
+def prefetch_tiles(draft: ScheduleBuilder, stage: str, name: str, traffic: Traffic) -> None:
     """Spreads the requests for a later iteration of the loop `name` over its busiest statement.
 
     The hardware only follows a stream while it is being read, and each tile starts anew.
@@ -64,7 +64,7 @@ def prefetch_tiles(draft: Draft, stage: str, name: str, traffic: Traffic) -> Non
         _spread(draft, tensor, size, loop, ahead)
 
 
-def prefetch_operands(draft: Draft, stage: str, traffic: Traffic) -> None:
+def prefetch_operands(draft: ScheduleBuilder, stage: str, traffic: Traffic) -> None:
     """The same for a statement in loops of its own: each operand at the loop that suits it."""
     path, leaf = draft.place(stage)
     taken = {hint.tensor for loop in path for hint in loop.prefetches}
@@ -85,7 +85,7 @@ def prefetch_operands(draft: Draft, stage: str, traffic: Traffic) -> None:
             _spread(draft, buffer.name, size, path[depth - 1], 1)
 
 
-def _fresh(draft: Draft, path: Path, buffer: Buffer) -> int:
+def _fresh(draft: ScheduleBuilder, path: Path, buffer: Buffer) -> int:
     """The bytes of a box that each iteration of `path[-1]` is the first to touch, or else 0."""
     sites = touching(draft.tree, path[-1], buffer.name)
     if not sites or any(is_gather(site.access) for site in sites) or path[-1].extent == arith.ONE:
@@ -97,7 +97,7 @@ def _fresh(draft: Draft, path: Path, buffer: Buffer) -> int:
     return draft.count(extents) * buffer.dtype.size
 
 
-def _spread(draft: Draft, tensor: str, size: int, loop: Loop, ahead: int) -> None:
+def _spread(draft: ScheduleBuilder, tensor: str, size: int, loop: Loop, ahead: int) -> None:
     """Asks for `size` bytes in the statement that does most work, a few lines at a time.
 
     All tensors choose the same statement, since memory serves several streams faster than one.

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from itertools import product
 
-from tcsched.autoschedule.accesses import Band, Operand
+from tcsched.autoschedule.accesses import AccessSummary, Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.footprint import WAYS, footprint
 from tcsched.codegen.llvm import dots
@@ -60,7 +60,7 @@ def _distinct(operand: Operand, sizes: list[int], vector: int | None) -> int:
     return count
 
 
-def _group(band: Band, target: Target) -> int:
+def _group(band: AccessSummary, target: Target) -> int:
     """Bytes go four at a time where the CPU can, and else two at a time as int16."""
     lanes = target.vector_bytes // 4
     if not band.factors or DType.UINT16 in band.factors:
@@ -72,7 +72,7 @@ def _group(band: Band, target: Target) -> int:
 
 
 class TileCosts:
-    def __init__(self, band: Band, machine: Machine) -> None:
+    def __init__(self, band: AccessSummary, machine: Machine) -> None:
         self.band, self.machine = band, machine
         self.lanes = machine.target.vector_bytes // band.element
         self.group = _group(band, machine.target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.fusion import points
 from tcsched.expr import arith
@@ -14,7 +14,7 @@ _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth 
 _TASK = 16 * FORK_CYCLES  # points
 
 
-def share_scatters(draft: Draft) -> set[str]:
+def share_scatters(draft: ScheduleBuilder) -> set[str]:
     """Gives the new statements whose threads each take copies: their target's first dimension."""
     shared = set()
     for stage in stages_of(draft.tree):
@@ -40,7 +40,7 @@ def share_scatters(draft: Draft) -> set[str]:
     return shared
 
 
-def _copies(draft: Draft, stage: Stage) -> int:
+def _copies(draft: ScheduleBuilder, stage: Stage) -> int:
     count, element = max(draft.count(stage.target.shape), 1), stage.target.dtype.size
     # Threads that write one page fight over its lines, so each takes several copies in turn.
     each = 1 if count * element >= 16 * PAGE else 1 + ceil_div(PAGE, count * element)

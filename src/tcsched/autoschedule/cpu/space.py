@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tcsched.autoschedule import fusion
-from tcsched.autoschedule.accesses import Band, describe
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.accesses import AccessSummary, describe
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu import streaming
 from tcsched.autoschedule.cpu.blocks import block_tiles, reused_axes
 from tcsched.autoschedule.cpu.group_tiles import GroupTiles, group_tiles
@@ -30,7 +30,7 @@ from tcsched.lower.prefetch import PAGE, is_gather
 _INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake
 
 
-def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
+def schedule_program(draft: ScheduleBuilder, *, fuse: bool = True) -> None:
     """Consumers are scheduled before their producers, whose regions then follow from them."""
     start = draft.tree
     inline(draft)
@@ -68,11 +68,11 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
     limit_unrolling(draft, start)
 
 
-def _schedule(draft: Draft, phase: Phase, setting: Setting) -> None:
+def _schedule(draft: ScheduleBuilder, phase: Phase, setting: Setting) -> None:
     schedule_statement(draft, phase.stage, phase.epilogues, setting)
 
 
-def _by_rows(draft: Draft, phase: Phase, setting: Setting) -> Setting:
+def _by_rows(draft: ScheduleBuilder, phase: Phase, setting: Setting) -> Setting:
     """A sliding producer computes one new row at a time, so its rows can form no register tile."""
     if not setting.sliding:
         return setting
@@ -87,7 +87,7 @@ def _by_rows(draft: Draft, phase: Phase, setting: Setting) -> Setting:
     return replace(setting, around=(*setting.around, *rows))
 
 
-def _starts_late(draft: Draft, buffer: Buffer, around: Sequence[str]) -> bool:
+def _starts_late(draft: ScheduleBuilder, buffer: Buffer, around: Sequence[str]) -> bool:
     """Whether nothing of a producer is needed at first, so that its ring would never be filled."""
     outer, slid = set(map(Var, around)), Var(around[-1])
     return any(
@@ -98,12 +98,14 @@ def _starts_late(draft: Draft, buffer: Buffer, around: Sequence[str]) -> bool:
     )
 
 
-def _band(draft: Draft, phase: Phase, around: Sequence[str] = ()) -> Band:
+def _band(draft: ScheduleBuilder, phase: Phase, around: Sequence[str] = ()) -> AccessSummary:
     path, leaf = draft.place(phase.stage.name)
     return describe(draft, leaf, [loop for loop in path if loop.name not in around], {})
 
 
-def _blocks(draft: Draft, phase: Phase, traffic: Traffic, *, streamed: bool) -> GroupTiles | None:
+def _blocks(
+    draft: ScheduleBuilder, phase: Phase, traffic: Traffic, *, streamed: bool
+) -> GroupTiles | None:
     """Blocks for a statement that writes much, and not in one plain stream."""
     stage = phase.stage
     gathers = any(map(is_gather, reads_of(stage)))
@@ -124,7 +126,7 @@ def _blocks(draft: Draft, phase: Phase, traffic: Traffic, *, streamed: bool) -> 
     return block_tiles(draft, stage.name, band, traffic)
 
 
-def _staged(draft: Draft, phase: Phase, loop: str) -> list[Phase]:
+def _staged(draft: ScheduleBuilder, phase: Phase, loop: str) -> list[Phase]:
     """Has each tile computed in a local buffer, and gives the statements that then fill it."""
     target = phase.stages[-1].target.name
     for epilogue in phase.epilogues:
@@ -135,7 +137,7 @@ def _staged(draft: Draft, phase: Phase, loop: str) -> list[Phase]:
     return [Phase(draft.place(stage.name)[1].stage) for stage in phase.stages]
 
 
-def _tile_loops(draft: Draft, group: Group, tiles: GroupTiles) -> Setting:
+def _tile_loops(draft: ScheduleBuilder, group: Group, tiles: GroupTiles) -> Setting:
     """Brings the loops over the group's tiles to the outside of its root."""
     stage = group.root.stage
     around: list[str] = []

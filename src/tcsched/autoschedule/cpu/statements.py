@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
-from tcsched.autoschedule.accesses import Band, merged
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.accesses import AccessSummary, merged
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu import tiling
 from tcsched.autoschedule.cpu.cost import Model
 from tcsched.autoschedule.cpu.register_tile import Tiling
@@ -18,7 +18,7 @@ from tcsched.hardware.host import Machine
 
 
 def schedule_statement(
-    draft: Draft, stage: Stage, epilogues: Sequence[Stage], setting: Setting
+    draft: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], setting: Setting
 ) -> None:
     path, leaf = draft.place(stage.name)
     if loops := [loop for loop in path if loop.name not in setting.around]:
@@ -32,7 +32,7 @@ def schedule_statement(
         schedule_statement(draft, epilogue, (), setting)
 
 
-def _bands(band: Band) -> list[Band]:
+def _bands(band: AccessSummary) -> list[AccessSummary]:
     """The band as it is, and with its innermost axes fused where that gives longer vectors."""
     found = [band]
     for reduces in (True, False):
@@ -50,7 +50,9 @@ def _bands(band: Band) -> list[Band]:
     return found
 
 
-def _choose(draft: Draft, stage: str, band: Band, setting: Setting) -> tuple[Model, Tiling]:
+def _choose(
+    draft: ScheduleBuilder, stage: str, band: AccessSummary, setting: Setting
+) -> tuple[Model, Tiling]:
     threads = 1 if setting.around else draft.machine.threads
     path, leaf = draft.place(stage)
     trips = [max(draft.estimate(x.extent), 1) for x in path if x.name in setting.around]
@@ -68,7 +70,7 @@ def _choose(draft: Draft, stage: str, band: Band, setting: Setting) -> tuple[Mod
 
 @lru_cache(maxsize=64)
 def _tiles(
-    band: Band, machine: Machine, threads: int, serves: tuple[tuple[int, int], ...]
+    band: AccessSummary, machine: Machine, threads: int, serves: tuple[tuple[int, int], ...]
 ) -> dict[Hashable, tuple[float, Model, Tiling]]:
     options: dict[Hashable, tuple[float, Model, Tiling]] = {}
     for variant in _bands(band):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tcsched.autoschedule.accesses import Band, merged
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.accesses import AccessSummary, merged
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.traffic import Traffic
 from tcsched.autoschedule.footprint import footprint
 from tcsched.autoschedule.fusion import Phase
@@ -19,7 +19,7 @@ _LONG = 1024  # bytes of a run in which the partial lines at its ends matter lit
 _INTENSITY = 2.0
 
 
-def wants_streaming(draft: Draft, phase: Phase, traffic: Traffic) -> bool:
+def wants_streaming(draft: ScheduleBuilder, phase: Phase, traffic: Traffic) -> bool:
     target, machine = traffic.target, draft.machine
     if target not in traffic.large or phase.stage.is_scatter:
         return False
@@ -39,13 +39,13 @@ def wants_streaming(draft: Draft, phase: Phase, traffic: Traffic) -> bool:
     return draft.decisions.pick(f"{target.name}.stream", (False, True), preferred)
 
 
-def is_turned(band: Band) -> bool:
+def is_turned(band: AccessSummary) -> bool:
     """Whether a read of every point runs across the target's rows."""
     whole = [op for op in band.operands[1:] if op.strides.keys() >= set(band.spatial)]
     return any(abs(op.strides[n] or 0) > 4 for op in whole for n in band.spatial[-1:])
 
 
-def writes_lines(band: Band) -> bool:
+def writes_lines(band: AccessSummary) -> bool:
     """Whether the statement's own vector loop is likely to fill one line after another."""
     if band.reducing or not band.spatial or is_turned(band):
         return False
@@ -57,13 +57,13 @@ def writes_lines(band: Band) -> bool:
     return True
 
 
-def needs_copy(band: Band) -> bool:
+def needs_copy(band: AccessSummary) -> bool:
     """Whether a tile's stores would not fill whole lines, but those of a copy of it would."""
     run = footprint(band.operands[0], [axis.extent for axis in band.axes], LINE).run
     return run >= _LONG and not writes_lines(band)
 
 
-def copy_out(draft: Draft, stage: str) -> None:
+def copy_out(draft: ScheduleBuilder, stage: str) -> None:
     """Makes the statement that writes a block out as few and long vector loops as it can be."""
     loops = [x for x in draft.place(stage)[0] if x.name.startswith(f"{stage}.")]
     steps = {loop.name: _step(draft, stage, loop) for loop in loops}
@@ -80,7 +80,7 @@ def copy_out(draft: Draft, stage: str) -> None:
         draft.do("vectorize", draft.fuse(*run) if len(run) > 1 else run[0])
 
 
-def stream(draft: Draft, target: Buffer) -> None:
+def stream(draft: ScheduleBuilder, target: Buffer) -> None:
     """Streams the target, if its statements did come to write whole lines, and each only once."""
     stages = [stage for stage in stages_of(draft.tree) if stage.target == target]
     path, leaf = draft.place(stages[-1].name)
@@ -105,6 +105,6 @@ def _has_passes(path: Path, leaf: Leaf) -> bool:
     return moves != sorted(moves, reverse=True)
 
 
-def _step(draft: Draft, stage: str, loop: Loop) -> int | None:
+def _step(draft: ScheduleBuilder, stage: str, loop: Loop) -> int | None:
     write = draft.place(stage)[1].write
     return coefficient(offset(write.buffer, write.indices), loop.var)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tcsched.autoschedule.accesses import Operand
-from tcsched.autoschedule.builder import Draft, T, as_consumer, ceil_div
+from tcsched.autoschedule.builder import ScheduleBuilder, T, as_consumer, ceil_div
 from tcsched.autoschedule.cpu import copies
 from tcsched.autoschedule.cpu.cost import Model
 from tcsched.autoschedule.cpu.prefetching import prefetch
@@ -50,7 +50,7 @@ class TiledNest:
     """Each axis becomes up to three loops: over blocks, over a block's tiles, and in a tile."""
 
     def __init__(
-        self, draft: Draft, stage: Stage, model: Model, tiling: Tiling, setting: Setting
+        self, draft: ScheduleBuilder, stage: Stage, model: Model, tiling: Tiling, setting: Setting
     ) -> None:
         self.draft, self.stage, self.setting = draft, stage, setting
         self.band, self.tiling, self.costs = model.band, tiling, model.tiles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import MEMORY_BYTES
 from tcsched.autoschedule.fusion import Group, cycles_of, points, reads_of
 from tcsched.expr import arith
@@ -30,7 +30,7 @@ class Traffic:
         return self.large.get(self.target, 0) / max(sum(self.large.values()), 1)
 
 
-def traffic_of(draft: Draft, group: Group) -> Traffic:
+def traffic_of(draft: ScheduleBuilder, group: Group) -> Traffic:
     machine, target = draft.machine, group.root.stages[-1].target
     own = {stage.target for stage in group.stages} - {target}
     large: dict[Buffer, int] = {}

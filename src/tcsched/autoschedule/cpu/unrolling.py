@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.expr.tree import Item, Tree, loops
 from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.size import check_size_on_cpu
 
 
-def limit_unrolling(draft: Draft, start: Tree) -> None:
+def limit_unrolling(draft: ScheduleBuilder, start: Tree) -> None:
     """`start` is the tree before the draft's first step."""
     while _is_too_large(draft.tree, draft.tree.body):
         steps = [step for step, _ in draft.history]

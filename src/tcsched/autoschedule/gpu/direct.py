@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.fusion import reads_of
 from tcsched.autoschedule.gpu import steps
 from tcsched.autoschedule.gpu.direct_cost import HELD, Layout
@@ -23,7 +23,7 @@ _MAX_VECTOR = 16
 
 
 class DirectKernel:
-    def __init__(self, draft: Draft, parts: Parts, layout: Layout) -> None:
+    def __init__(self, draft: ScheduleBuilder, parts: Parts, layout: Layout) -> None:
         self.draft, self.parts, self.layout = draft, parts, layout
         self.home: str | None = None  # the loop in which a thread has its rows
         self.inner: dict[str, str | None] = {}  # by statement, the last loop around its tile
@@ -190,7 +190,7 @@ class DirectKernel:
         found, room = [], HELD
         for buffer in dict.fromkeys(x.buffer for x in operands if x.packable):
             if sites := region.read_sites(home.body, buffer):
-                box = region.window_for(draft.tree, (*outer, home), sites).extent
+                box = region.storage_for(draft.tree, (*outer, home), sites).extent
                 size = arith.constant(arith.product(box)) or math.inf
                 read = sum(math.prod(draft.estimate(x.extent) for x in s.loops) for s in sites)
                 written_out = all(x.kind != "serial" for site in sites for x in site.loops)

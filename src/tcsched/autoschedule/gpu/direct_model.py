@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tcsched.autoschedule.accesses import Axis
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.gpu import splitting
 from tcsched.autoschedule.gpu.direct_cost import HELD, Estimate, Layout
 from tcsched.autoschedule.gpu.groups import Kernel
@@ -23,7 +23,7 @@ _MAX_ACROSS = 64  # partial results that one thread combines
 
 
 class DirectModel:
-    def __init__(self, draft: Draft, kernel: Kernel, may_split: bool) -> None:
+    def __init__(self, draft: ScheduleBuilder, kernel: Kernel, may_split: bool) -> None:
         self.gpu, self.parts = draft.gpu, Parts(draft, kernel)
         self.band = self.parts.root.band
         self._tiles = [f"tile.{axis.label}" for axis in self.parts.rows]

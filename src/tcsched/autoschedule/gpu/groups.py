@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from tcsched.autoschedule import fusion
 from tcsched.autoschedule.accesses import work_of
-from tcsched.autoschedule.builder import Draft
-from tcsched.autoschedule.fusion import Group, Phase, Reach, points, reads_of
+from tcsched.autoschedule.builder import ScheduleBuilder
+from tcsched.autoschedule.fusion import Group, Phase, TileFootprint, points, reads_of
 from tcsched.autoschedule.gpu.timing import LAUNCH
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load, Var
@@ -46,7 +46,7 @@ class Kernel(Group):
         return {a.var: along[a.var] for a in stage.axes if along.get(a.var) in self.rows}
 
 
-def kernels_of(draft: Draft, partials: Collection[str]) -> list[Kernel]:
+def kernels_of(draft: ScheduleBuilder, partials: Collection[str]) -> list[Kernel]:
     """From the end of the program backwards. The `partials` of split sums are stored whole."""
     stages = stages_of(draft.tree)
     needed = fusion.needed_tensors(stages, draft.tree.outputs)
@@ -63,7 +63,7 @@ def kernels_of(draft: Draft, partials: Collection[str]) -> list[Kernel]:
             spans = {axis.var: axis.extent for axis in root.stage.axes}
             sizes = [spans[var] for var in root.stage.indices if isinstance(var, Var)]
             kernel.rows = [dim for dim, size in enumerate(sizes) if size != arith.ONE]
-        kernel.reach = {s.target: {d: Reach(d) for d in kernel.rows} for s in root.stages}
+        kernel.reach = {s.target: {d: TileFootprint(d) for d in kernel.rows} for s in root.stages}
         is_open = target in needed and not root.stage.is_scatter
         if is_open and not is_large_product(draft, root.stage):
             for buffer in dict.fromkeys(phase.stage.target for phase in reversed(left)):
@@ -110,17 +110,17 @@ def _spans(stage: Stage) -> list[tuple[object, object]]:
     return [by_var[index] for index in stage.indices if isinstance(index, Var)]
 
 
-def is_large_product(draft: Draft, stage: Stage) -> bool:
+def is_large_product(draft: ScheduleBuilder, stage: Stage) -> bool:
     sizes = (math.prod(map(draft.estimate, load.buffer.shape)) for load in reads_of(stage))
     least = max(_LARGE_PRODUCT, _REUSE * max(sizes, default=0))
     return fusion.reuses(draft, stage) and points(draft, stage) > least
 
 
-def _terms(draft: Draft, stage: Stage) -> int:
+def _terms(draft: ScheduleBuilder, stage: Stage) -> int:
     return math.prod(draft.estimate(axis.extent) for axis in stage.reduction_axes)
 
 
-def host_of(draft: Draft, kernel: Kernel, buffer: Buffer) -> Stage | None:
+def host_of(draft: ScheduleBuilder, kernel: Kernel, buffer: Buffer) -> Stage | None:
     """The statement that computes a member for each of its own points, if there is one."""
     if buffer not in kernel.users:
         return None
@@ -145,7 +145,11 @@ def host_of(draft: Draft, kernel: Kernel, buffer: Buffer) -> Stage | None:
 
 
 def _join(
-    draft: Draft, kernel: Kernel, own: list[Stage], readers: list[Stage], partials: Collection[str]
+    draft: ScheduleBuilder,
+    kernel: Kernel,
+    own: list[Stage],
+    readers: list[Stage],
+    partials: Collection[str],
 ) -> None:
     """Adds a producer if that saves more than it costs in threads and in repeated work."""
     buffer, order = own[0].target, draft.tree.order
@@ -193,21 +197,21 @@ def _join(
         vars(kernel).update(vars((good or possible)[0]))
 
 
-def _count(draft: Draft, kernel: Kernel, dims: Collection[int]) -> int:
+def _count(draft: ScheduleBuilder, kernel: Kernel, dims: Collection[int]) -> int:
     return max(math.prod(draft.estimate(kernel.root.stage.target.shape[d]) for d in dims), 1)
 
 
-def _elements(draft: Draft, kernel: Kernel) -> int:
+def _elements(draft: ScheduleBuilder, kernel: Kernel) -> int:
     return _count(draft, kernel, kernel.reach[kernel.root.stage.target])
 
 
-def _window(kernel: Kernel, buffer: Buffer) -> int | None:
+def _stored_elements(kernel: Kernel, buffer: Buffer) -> int | None:
     """How many elements of a member one row needs, if that is a constant."""
     along = {r.dim: r.scale + r.halo for d, r in kernel.reach[buffer].items() if d in kernel.rows}
     return arith.constant(arith.product(along.get(n, x) for n, x in enumerate(buffer.shape)))
 
 
-def _fits(draft: Draft, kernel: Kernel) -> bool:
+def _fits(draft: ScheduleBuilder, kernel: Kernel) -> bool:
     """Whether a block can hold a row, and the work that is repeated has some bound."""
     total = 0
     for buffer in kernel.members:
@@ -215,9 +219,9 @@ def _fits(draft: Draft, kernel: Kernel) -> bool:
             if not _is_dealt_out(draft, kernel, buffer):
                 return False
         elif host_of(draft, kernel, buffer) is None:
-            if (window := _window(kernel, buffer)) is None:
+            if (storage := _stored_elements(kernel, buffer)) is None:
                 return False
-            total += window * buffer.dtype.size
+            total += storage * buffer.dtype.size
     buffer = kernel.members[-1]
     once, repeated = _work(draft, kernel.own[buffer]), _repeated(draft, kernel, buffer)
     small = _repeated_work(draft, kernel, buffer) <= 8 * _REPEATED_WORK
@@ -232,9 +236,9 @@ def _fits(draft: Draft, kernel: Kernel) -> bool:
     )
 
 
-def _is_dealt_out(draft: Draft, kernel: Kernel, buffer: Buffer) -> bool:
+def _is_dealt_out(draft: ScheduleBuilder, kernel: Kernel, buffer: Buffer) -> bool:
     """Whether each element of a tensor belongs to exactly one row."""
-    if any(kernel.reach[buffer].get(d, Reach(0, 0)).scale != 1 for d in kernel.rows):
+    if any(kernel.reach[buffer].get(d, TileFootprint(0, 0)).scale != 1 for d in kernel.rows):
         return False
     if buffer not in kernel.members:
         return True
@@ -253,7 +257,7 @@ def _is_dealt_out(draft: Draft, kernel: Kernel, buffer: Buffer) -> bool:
     )
 
 
-def _work(draft: Draft, stages: Sequence[Stage]) -> float:
+def _work(draft: ScheduleBuilder, stages: Sequence[Stage]) -> float:
     def access(load: Load) -> int:
         return _ACCESS if draft.bytes_of(load.buffer) > _L1_BYTES else 1
 
@@ -261,20 +265,20 @@ def _work(draft: Draft, stages: Sequence[Stage]) -> float:
     return sum(points(draft, stage) * work for stage, work in zip(stages, each, strict=True))
 
 
-def _repeated(draft: Draft, kernel: Kernel, buffer: Buffer) -> float:
+def _repeated(draft: ScheduleBuilder, kernel: Kernel, buffer: Buffer) -> float:
     """How often each element of a member is computed, if a thread has 4 rows along a stencil."""
-    reach: Mapping[int, Reach] = kernel.reach[buffer]
+    reach: Mapping[int, TileFootprint] = kernel.reach[buffer]
     halos = math.prod(1 + reach[d].halo / (4 * reach[d].scale) for d in kernel.rows if d in reach)
     return halos * _count(draft, kernel, [d for d in kernel.rows if d not in reach])
 
 
-def _repeated_work(draft: Draft, kernel: Kernel, buffer: Buffer) -> float:
+def _repeated_work(draft: ScheduleBuilder, kernel: Kernel, buffer: Buffer) -> float:
     """For each element of the root."""
     extra = _work(draft, kernel.own[buffer]) * (_repeated(draft, kernel, buffer) - 1)
     return extra / _elements(draft, kernel)
 
 
-def _crowding(draft: Draft, kernel: Kernel) -> float:
+def _crowding(draft: ScheduleBuilder, kernel: Kernel) -> float:
     """The cycles that are lost because there are too few rows to go round."""
     rows: float = _count(draft, kernel, kernel.rows)
     total = 0.0
@@ -290,7 +294,7 @@ def _crowding(draft: Draft, kernel: Kernel) -> float:
     return total
 
 
-def _pays(draft: Draft, kernel: Kernel, buffer: Buffer) -> bool:
+def _pays(draft: ScheduleBuilder, kernel: Kernel, buffer: Buffer) -> bool:
     own, lanes = kernel.own[buffer], _LANES * draft.gpu.multiprocessors
     hosted = host_of(draft, kernel, buffer) is not None
     if not hosted and any(is_large_product(draft, stage) for stage in own):

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tcsched.autoschedule.accesses import Axis, Band, Dimension, Operand
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.accesses import AccessSummary, Axis, Dimension, Operand
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.fusion import Phase
 from tcsched.autoschedule.gpu import timing
 from tcsched.autoschedule.gpu.knobs import Point
@@ -26,7 +26,7 @@ _SLOTS = 7  # issue slots that an instruction keeps its tensor core busy for
 _WINDOW = 27  # terms of a stencil that a chunk holds whole
 
 
-def narrow_size(draft: Draft, stage: Stage, band: Band) -> int | None:
+def narrow_size(draft: ScheduleBuilder, stage: Stage, band: AccessSummary) -> int | None:
     """The bytes of each factor, if a statement sums products of two narrow operands."""
     for operand in band.operands:
         if operand.unpadded and (padding := find_padding(draft.tree, [stage], operand.unpadded)):
@@ -38,7 +38,7 @@ def narrow_size(draft: Draft, stage: Stage, band: Band) -> int | None:
     return None
 
 
-def _term_axis(band: Band) -> int | None:
+def _term_axis(band: AccessSummary) -> int | None:
     """A long reduction axis that goes through both operands element by element."""
 
     def is_plain(axis: int) -> bool:
@@ -49,11 +49,11 @@ def _term_axis(band: Band) -> int | None:
     return _longest(band, axes) if axes else None
 
 
-def _longest(band: Band, axes: Sequence[int]) -> int:
+def _longest(band: AccessSummary, axes: Sequence[int]) -> int:
     return max(reversed(axes), key=lambda n: min(band.axes[n].extent, 16))
 
 
-def matrix_axes(band: Band) -> tuple[int, int, int] | None:
+def matrix_axes(band: AccessSummary) -> tuple[int, int, int] | None:
     """The axes of a matrix instruction's rows, columns and terms."""
     _, a, b = band.operands
     axes = [n for n in band.spatial if band.axes[n].extent > 1 and not is_coarse(band, n)]
@@ -66,7 +66,7 @@ def matrix_axes(band: Band) -> tuple[int, int, int] | None:
     return rows, columns, terms
 
 
-def dot_axis(band: Band) -> int | None:
+def dot_axis(band: AccessSummary) -> int | None:
     """The axis whose bytes a dot instruction can take four at a time."""
     if (number := _term_axis(band)) is None:
         return None
@@ -79,7 +79,7 @@ class _NarrowModel(StagedModel):
     """Its instruction covers `units` of some axes, the last of which has the terms."""
 
     def __init__(
-        self, gpu: Gpu, phase: Phase, band: Band, may_split: bool, axes: tuple[int, ...]
+        self, gpu: Gpu, phase: Phase, band: AccessSummary, may_split: bool, axes: tuple[int, ...]
     ) -> None:
         self.covered = axes
         self.bytes = band.operands[1].buffer.dtype.size

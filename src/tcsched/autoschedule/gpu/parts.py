@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from tcsched.autoschedule.accesses import Band, Operand, describe, merged
-from tcsched.autoschedule.builder import Draft
-from tcsched.autoschedule.fusion import Reach, reads_of
+from tcsched.autoschedule.accesses import AccessSummary, Operand, describe, merged
+from tcsched.autoschedule.builder import ScheduleBuilder
+from tcsched.autoschedule.fusion import TileFootprint, reads_of
 from tcsched.autoschedule.gpu import timing
 from tcsched.autoschedule.gpu.groups import Kernel, host_of
 from tcsched.expr.nodes import Buffer, Var
@@ -26,8 +26,8 @@ class Part:
     """
 
     stage: Stage
-    band: Band
-    rows: dict[int, Reach]
+    band: AccessSummary
+    rows: dict[int, TileFootprint]
     host: Stage | None = None  # the reader that computes it anew at each of its own steps
     columns: list[int] = field(init=False)
     private: list[int] = field(init=False)
@@ -58,7 +58,7 @@ class Part:
 class Parts:
     """A kernel's statements: the root, and then those of its members, consumers first."""
 
-    def __init__(self, draft: Draft, kernel: Kernel) -> None:
+    def __init__(self, draft: ScheduleBuilder, kernel: Kernel) -> None:
         self.kernel, self.all = kernel, _parts_of(draft, kernel)
         self.root = self.all[0]
         self.rows = [self.root.band.axes[n] for n in self.root.rows]
@@ -79,7 +79,7 @@ class Parts:
             part.stored += [target] * (part is self.root or stage.target in kernel.kept)
 
 
-def is_coarse(band: Band, axis: int) -> bool:
+def is_coarse(band: AccessSummary, axis: int) -> bool:
     """Whether an axis counts long runs of terms, as a split sum's does. No tile spans two."""
     for dim in (dim for operand in band.operands for dim in operand.dimensions):
         steps = dict(dim.steps)
@@ -89,12 +89,12 @@ def is_coarse(band: Band, axis: int) -> bool:
     return False
 
 
-def band_of(draft: Draft, stage: Stage) -> Band:
+def band_of(draft: ScheduleBuilder, stage: Stage) -> AccessSummary:
     path, leaf = draft.place(stage.name)
     return describe(draft, leaf, path, {})
 
 
-def _parts_of(draft: Draft, kernel: Kernel) -> list[Part]:
+def _parts_of(draft: ScheduleBuilder, kernel: Kernel) -> list[Part]:
     stage = kernel.root.stage
     band, dims = band_of(draft, stage), kernel.row_axes(stage)
     if len(kernel.stages) == 1 and not stage.reducer:  # a window cannot follow joined axes
@@ -107,7 +107,7 @@ def _parts_of(draft: Draft, kernel: Kernel) -> list[Part]:
     if draft.bytes_of(largest.buffer) > 2 * draft.bytes_of(stage.target):
         rows.sort(key=lambda n: -abs(largest.strides[n] or 0))
     numbers = {dims[Var(band.axes[n].loops[0])]: number for number, n in enumerate(rows)}
-    parts = [Part(stage, band, {n: Reach(number) for number, n in enumerate(rows)})]
+    parts = [Part(stage, band, {n: TileFootprint(number) for number, n in enumerate(rows)})]
     for buffer in kernel.members:
         host, own = host_of(draft, kernel, buffer), kernel.own[buffer]
         for member in reversed(own):
@@ -121,7 +121,7 @@ def _parts_of(draft: Draft, kernel: Kernel) -> list[Part]:
                         axes[axis] = replace(axes[axis], extent=reach.scale + reach.halo)
                         band = replace(band, axes=tuple(axes))
                     else:
-                        follows[axis] = Reach(numbers[dim], reach.scale, reach.halo)
+                        follows[axis] = TileFootprint(numbers[dim], reach.scale, reach.halo)
                 parts.append(Part(member, band, follows, host))
     return parts
 
@@ -131,13 +131,13 @@ def _moves_within_a_row(kernel: Kernel, host: Stage, buffer: Buffer, dim: int) -
     return not read.indices[dim].variables <= kernel.row_axes(host).keys()
 
 
-def _starts_another(draft: Draft, stage: Stage) -> bool:
+def _starts_another(draft: ScheduleBuilder, stage: Stage) -> bool:
     """Whether it is a starting value that shares its reduction's loops."""
     own = [loop.name.startswith(f"{stage.name}.") for loop in draft.place(stage.name)[0]]
     return stage.name.endswith("#init") and not any(own)
 
 
-def _with_long_rows(band: Band, rows: set[str]) -> Band:
+def _with_long_rows(band: AccessSummary, rows: set[str]) -> AccessSummary:
     """Joins the innermost axes that are one run of memory, until vectors divide them."""
     while len(order := band.spatial) > 1 and band.axes[order[-1]].extent % _WHOLE_VECTORS:
         outer, inner = order[-2:]

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.gpu import steps
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.loopnest.edit import stages_of
 
 
-def schedule_plainly(draft: Draft) -> None:
+def schedule_plainly(draft: ScheduleBuilder) -> None:
     """Schedules each statement whose loops no step has touched, and leaves the others alone."""
     for stage in reversed(stages_of(draft.tree)):
         schedule_if_untouched(draft, stage)
 
 
-def schedule_if_untouched(draft: Draft, stage: Stage) -> None:
+def schedule_if_untouched(draft: ScheduleBuilder, stage: Stage) -> None:
     path = draft.place(stage.name)[0]
-    plain = all(loop.kind == "serial" and not loop.windows for loop in path)
+    plain = all(loop.kind == "serial" and not loop.storages for loop in path)
     if plain and [loop.var for loop in path] == [axis.var for axis in stage.axes]:
         schedule_statement(draft, stage)
 
 
-def schedule_statement(draft: Draft, stage: Stage, threads: int = steps.THREADS) -> None:
+def schedule_statement(draft: ScheduleBuilder, stage: Stage, threads: int = steps.THREADS) -> None:
     terms = [axis.var.name for axis in stage.reduction_axes]
     elements = [axis.var.name for axis in stage.axes if axis.var.name not in terms]
     if stage.is_scatter:  # every term is an atomic update, so it may as well have a thread
@@ -37,7 +37,7 @@ def schedule_statement(draft: Draft, stage: Stage, threads: int = steps.THREADS)
         steps.launch(draft, home, threads)
 
 
-def _in_reading_order(draft: Draft, stage: Stage) -> list[str]:
+def _in_reading_order(draft: ScheduleBuilder, stage: Stage) -> list[str]:
     """The axes, with the one along the largest operand's rows last."""
     largest = max(loads(stage), key=lambda load: draft.bytes_of(load.buffer), default=None)
     indices = () if largest is None else largest.indices

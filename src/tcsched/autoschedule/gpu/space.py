@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from tcsched.autoschedule.accesses import describe, work_of
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.fusion import Phase, points, reads_of
 from tcsched.autoschedule.gpu import plain, splitting, steps, transposes
 from tcsched.autoschedule.gpu.direct import DirectKernel
@@ -36,7 +36,7 @@ _SENSIBLE = 3  # a kind of kernel is offered if the model finds it at most this 
 _RECOMPUTED_WORK = 80  # instructions an element that take as long as storing and loading it
 
 
-def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
+def schedule_program(draft: ScheduleBuilder, *, fuse: bool = True) -> None:
     """Without `fuse`, each statement gets the plainest kernel that is right."""
     if not fuse:
         plain.schedule_plainly(draft)
@@ -56,7 +56,7 @@ def schedule_program(draft: Draft, *, fuse: bool = True) -> None:
 
 
 class _Space:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ScheduleBuilder) -> None:
         self.draft = draft
         self._partials: set[str] = set()
         self._unsplit: set[str] = set()
@@ -163,7 +163,7 @@ class _Space:
             StagedKernel(draft, kernel.root, model, point).build()
 
 
-def _staged_models(draft: Draft, phase: Phase, may_split: bool) -> dict[str, StagedModel]:
+def _staged_models(draft: ScheduleBuilder, phase: Phase, may_split: bool) -> dict[str, StagedModel]:
     path, leaf = draft.place(phase.stage.name)
     if not can_stage(band := padded_band(draft, leaf, path, {})):
         return {}

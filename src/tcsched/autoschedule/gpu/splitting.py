@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcsched.autoschedule.accesses import Band
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.accesses import AccessSummary
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.fusion import points
 from tcsched.autoschedule.gpu.steps import THREADS
 from tcsched.autoschedule.gpu.timing import LATENCY, LAUNCH
@@ -24,7 +24,7 @@ _UNCONTENDED = 1 << 16  # elements, over which atomic updates seldom meet
 _MANY_TERMS = 50_000  # whose waiting costs more than another kernel
 
 
-def options(band: Band) -> list[int]:
+def options(band: AccessSummary) -> list[int]:
     """The numbers of parts that make sense."""
     terms = math.prod(band.axes[n].extent for n in band.reducing)
     if not all(band.axes[n].exact for n in band.spatial):
@@ -35,7 +35,7 @@ def options(band: Band) -> list[int]:
     ]
 
 
-def _bytes(band: Band) -> int:
+def _bytes(band: AccessSummary) -> int:
     return math.prod(band.axes[n].extent for n in band.spatial) * band.operands[0].buffer.dtype.size
 
 
@@ -55,7 +55,7 @@ def shares(extents: Sequence[int], parts: int) -> tuple[list[int], int]:
     return found, count
 
 
-def cycles(gpu: Gpu, band: Band, parts: int) -> float:
+def cycles(gpu: Gpu, band: AccessSummary, parts: int) -> float:
     """What the second kernel takes."""
     if parts == 1:
         return 0
@@ -63,7 +63,7 @@ def cycles(gpu: Gpu, band: Band, parts: int) -> float:
     return LAUNCH + 2 * LATENCY + 30 * math.sqrt(parts) + moving
 
 
-def split(draft: Draft, band: Band, parts: int) -> str:
+def split(draft: ScheduleBuilder, band: AccessSummary, parts: int) -> str:
     """Gives the name of the tensor of partial results."""
     axes = [band.axes[n] for n in band.reducing]
     kept = []
@@ -74,7 +74,7 @@ def split(draft: Draft, band: Band, parts: int) -> str:
     return _separate(draft, kept)
 
 
-def spread_scatter(draft: Draft, stage: Stage) -> str | None:
+def spread_scatter(draft: ScheduleBuilder, stage: Stage) -> str | None:
     """Atomic updates of one element wait for each other, so a small target gets several copies,
     which runs of terms take in turn. Gives their tensor's name."""
     elements = arith.constant(arith.product(stage.target.shape))
@@ -97,7 +97,7 @@ def spread_scatter(draft: Draft, stage: Stage) -> str | None:
     return _separate(draft, [draft.split(runs, copies)[1]], **options)
 
 
-def _separate(draft: Draft, kept: Sequence[str], **options: str) -> str:
+def _separate(draft: ScheduleBuilder, kept: Sequence[str], **options: str) -> str:
     before = set(draft.tree.order)
     draft.do("rfactor", *kept, separate=True, **options)
     return min(set(draft.tree.order) - before)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from tcsched.autoschedule.accesses import Operand
-from tcsched.autoschedule.builder import Draft, as_consumer
+from tcsched.autoschedule.builder import ScheduleBuilder, as_consumer
 from tcsched.autoschedule.fusion import Phase, reads_of
 from tcsched.autoschedule.gpu import steps
 from tcsched.autoschedule.gpu.knobs import Point
@@ -21,7 +21,7 @@ from tcsched.lower.flatten import strides_of
 _UNROLLED = (256, 512, 1024, 2048)  # instructions in the body of the innermost loop
 
 
-def memory_order(draft: Draft, buffer: Buffer) -> list[int]:
+def memory_order(draft: ScheduleBuilder, buffer: Buffer) -> list[int]:
     """A tensor's dimensions, the most contiguous first, as `Operand.dimensions` has them."""
     strides = [abs(draft.estimate(stride)) for stride in strides_of(buffer)]
     return sorted(range(len(strides)), key=lambda dim: strides[dim])
@@ -49,7 +49,9 @@ class _Loops:
 
 
 class StagedKernel:
-    def __init__(self, draft: Draft, phase: Phase, model: StagedModel, point: Point) -> None:
+    def __init__(
+        self, draft: ScheduleBuilder, phase: Phase, model: StagedModel, point: Point
+    ) -> None:
         self.draft, self.phase, self.model, self.point = draft, phase, model, point
         self.name, self.loops = phase.stage.name, _Loops()
         self.step, self.block = model.spans(point)

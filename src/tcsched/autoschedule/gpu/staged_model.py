@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tcsched.autoschedule.accesses import Axis, Band, Dimension, Operand
+from tcsched.autoschedule.accesses import AccessSummary, Axis, Dimension, Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.footprint import footprint
 from tcsched.autoschedule.fusion import Phase
@@ -28,7 +28,7 @@ _MAX_CHUNK, _MAX_TILE, _MAX_TURNS = 256, 128, 32
 _BASE_REGISTERS, _FEWEST_THREADS = 28, 16
 
 
-def can_stage(band: Band) -> bool:
+def can_stage(band: AccessSummary) -> bool:
     operands = band.operands[1:]
     if band.scatter or not band.reducing or not band.spatial:
         return False
@@ -65,7 +65,7 @@ class StagedModel:
 
     threads_knob, lanes = "threads", 1
 
-    def __init__(self, gpu: Gpu, phase: Phase, band: Band, may_split: bool) -> None:
+    def __init__(self, gpu: Gpu, phase: Phase, band: AccessSummary, may_split: bool) -> None:
         self.gpu, self.band = gpu, band
         self.operands = [operand for operand in band.operands[1:] if operand.dimensions]
         tiled = [n for n in band.spatial if band.axes[n].extent > 1 and not is_coarse(band, n)]

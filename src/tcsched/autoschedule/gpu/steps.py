@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
-from tcsched.autoschedule.builder import Draft
+from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.expr import arith
 from tcsched.expr.stage import Stage
@@ -23,22 +23,22 @@ BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
 MAX_CHAIN, RUN, GROUP = MAX_ROW, 2048, 512
 
 
-def loops_of(draft: Draft, stage: str, inside: str | None = None) -> list[Loop]:
+def loops_of(draft: ScheduleBuilder, stage: str, inside: str | None = None) -> list[Loop]:
     """The loops around a stage, or those of them within the loop `inside`."""
     path = draft.place(stage)[0]
     names = [loop.name for loop in path]
     return list(path[names.index(inside) + 1 :] if inside else path)
 
 
-def extent_of(draft: Draft, stage: str, loop: str) -> int | None:
+def extent_of(draft: ScheduleBuilder, stage: str, loop: str) -> int | None:
     return arith.constant(next(x.extent for x in draft.place(stage)[0] if x.name == loop))
 
 
-def joined(draft: Draft, loops: Sequence[str]) -> str:
+def joined(draft: ScheduleBuilder, loops: Sequence[str]) -> str:
     return draft.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
-def launch(draft: Draft, loop: str, threads: int, axis: str = THREAD_X) -> None:
+def launch(draft: ScheduleBuilder, loop: str, threads: int, axis: str = THREAD_X) -> None:
     """Deals the iterations of a loop to blocks, and `threads` of them to each."""
     block, thread = loop, None
     if threads > 1:
@@ -48,7 +48,7 @@ def launch(draft: Draft, loop: str, threads: int, axis: str = THREAD_X) -> None:
         draft.do("bind", thread, axis)
 
 
-def unroll(draft: Draft, loops: Iterable[str], vector: str | None = None) -> None:
+def unroll(draft: ScheduleBuilder, loops: Iterable[str], vector: str | None = None) -> None:
     for name in loops:
         draft.do("vectorize" if name == vector else "unroll", name)
 
@@ -76,7 +76,7 @@ def dealt(
 
 
 def share(
-    draft: Draft,
+    draft: ScheduleBuilder,
     stage: str,
     loops: Sequence[str],
     block: tuple[int, int],
@@ -124,7 +124,7 @@ def rounds(stage: Stage) -> bool:
 
 
 def short_chains(
-    draft: Draft, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
+    draft: ScheduleBuilder, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
 ) -> tuple[list[str], list[str]]:
     """Splits the nested serial `loops` of a sum, whose every iteration adds `terms`.
 
@@ -151,30 +151,30 @@ def short_chains(
             return [name, *inner], sums
 
 
-def accumulate(draft: Draft, stage: str, loops: Iterable[str]) -> None:
+def accumulate(draft: ScheduleBuilder, stage: str, loops: Iterable[str]) -> None:
     """Gives a stage a local result at each of `loops`, outermost first."""
     for name in loops:
         draft.do("cache_write", draft.place(stage)[1].stage.target.name, name)
 
 
-def fuse_epilogues(draft: Draft, epilogues: Iterable[Stage], loop: str) -> None:
+def fuse_epilogues(draft: ScheduleBuilder, epilogues: Iterable[Stage], loop: str) -> None:
     for epilogue in epilogues:
         if all(outer.name != loop for outer in draft.place(epilogue.name)[0]):
             draft.do("fuse_consumer", epilogue.name, loop)
 
 
-def finish(draft: Draft, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
+def finish(draft: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
     """Completes each element within `loop`, in registers, so that it is stored only once."""
     fuse_epilogues(draft, epilogues, loop)
     updated = [s.target for s in (stage, *epilogues) if s.reducer or "#" in s.name]
     for target in dict.fromkeys(updated):
-        windows = (w.buffer for x in draft.place(stage.name)[0] for w in x.windows)
-        if target not in windows:
+        storages = (w.buffer for x in draft.place(stage.name)[0] for w in x.storages)
+        if target not in storages:
             with suppress(Refusal):  # it may continue from values that are stored already
                 hold(draft, target.name, loop)
 
 
-def hold(draft: Draft, tensor: str, loop: str) -> None:
+def hold(draft: ScheduleBuilder, tensor: str, loop: str) -> None:
     """Gives a tensor a local result at `loop`, if that has a constant size and can be started."""
     writers = (s for s in stages_of(draft.tree) if s.target.name == tensor)
     first = next((s for s in writers if draft.is_inside(s.name, loop)), None)
@@ -186,7 +186,7 @@ def hold(draft: Draft, tensor: str, loop: str) -> None:
         draft.tree, draft.history[count:] = before, []
 
 
-def needs_terms(draft: Draft, stage: Stage) -> bool:
+def needs_terms(draft: ScheduleBuilder, stage: Stage) -> bool:
     """Whether a reduction has an extent that is simpler where it has terms: `H - max(R - 1, 0)`.
 
     Its subscripts are then right only there, so no partial result can start outside its terms.
@@ -199,5 +199,5 @@ def needs_terms(draft: Draft, stage: Stage) -> bool:
 
 def unsized(tree: Tree) -> set[str]:
     """The tensors that are stored at a loop and have a symbolic size, so may fit no kernel."""
-    windows = (window for _, loop in all_loops(tree.body) for window in loop.windows)
-    return {w.buffer.name for w in windows if any(extent.variables for extent in w.extent)}
+    storages = (storage for _, loop in all_loops(tree.body) for storage in loop.storages)
+    return {w.buffer.name for w in storages if any(extent.variables for extent in w.extent)}

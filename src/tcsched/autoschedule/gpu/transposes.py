@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcsched.autoschedule.accesses import Band, Operand
-from tcsched.autoschedule.builder import Draft, ceil_div
+from tcsched.autoschedule.accesses import AccessSummary, Operand
+from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.fusion import Phase, reads_of
 from tcsched.autoschedule.gpu import steps, timing
 from tcsched.autoschedule.gpu.staged import memory_order, which_read
@@ -17,7 +17,7 @@ _MAX_BYTES = 40 << 10  # of the copies
 _RUNS, _ELEMENTS = (16, 32, 64, 128), (512, 1024, 2048, 4096, 8192)
 
 
-def crossed_operands(band: Band) -> list[Operand]:
+def crossed_operands(band: AccessSummary) -> list[Operand]:
     """The large operands in which neighbours along the target's rows lie far apart."""
     axes = [n for n in band.spatial if band.axes[n].extent > 1]
     if band.reducing or band.scatter or len(axes) < 2:
@@ -38,7 +38,7 @@ def _order(operand: Operand, axes: Sequence[int]) -> list[int]:
     return sorted(axes, key=lambda n: abs(operand.strides.get(n) or 0))
 
 
-def _grown(band: Band, box: list[int], order: Sequence[int], run: int) -> None:
+def _grown(band: AccessSummary, box: list[int], order: Sequence[int], run: int) -> None:
     """Widens a box until it has about `run` consecutive elements, with the axes in that order."""
     for n in order:
         axis = band.axes[n]
@@ -49,7 +49,7 @@ def _grown(band: Band, box: list[int], order: Sequence[int], run: int) -> None:
             return
 
 
-def schedule_transpose(draft: Draft, phase: Phase, band: Band) -> None:
+def schedule_transpose(draft: ScheduleBuilder, phase: Phase, band: AccessSummary) -> None:
     name, crossed = phase.stage.name, crossed_operands(band)
     axes = [n for n in band.spatial if band.axes[n].extent > 1]
     size = sum(operand.buffer.dtype.size for operand in crossed)

@@ -29,9 +29,9 @@ def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> Modul
     parts, temporaries = cut(lower(tree), names)
     homes: dict[str, set[str]] = {}
     for _, loop in loops(tree.body):
-        homes.setdefault(loop.name, set()).update(w.buffer.name for w in loop.windows if w.doubled)
-    rings = {w.buffer.name for _, x in loops(tree.body) for w in x.windows if w.ring}
-    rings |= {window.buffer.name for window in tree.windows if window.ring}
+        homes.setdefault(loop.name, set()).update(w.buffer.name for w in loop.storages if w.doubled)
+    rings = {w.buffer.name for _, x in loops(tree.body) for w in x.storages if w.ring}
+    rings |= {storage.buffer.name for storage in tree.storages if storage.ring}
     setting = Setting(homes, rings, unaligned, names)
     remote = [*tree.inputs, *tree.outputs, *temporaries]
     texts: list[str] = []

@@ -19,8 +19,8 @@ from tcsched.expr.nodes import Checked, Load, Node
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
-from tcsched.loopnest.edit import facts_at, owner_depth, reads, window_names
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.loopnest.edit import facts_at, owner_depth, reads, stored_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
 from tcsched.lower import busy
 from tcsched.lower.partition import guarded
@@ -37,7 +37,7 @@ class _GpuLowering(Lowering):
     is_long: bool | None = None
 
     def _scope(
-        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Window, ...]
+        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Storage, ...]
     ) -> Lowered:
         lowered = super()._scope(items, path, outer, own)
         if path or not self.tree.widened:
@@ -52,25 +52,25 @@ class _GpuLowering(Lowering):
     def _is_widened(self, leaf: Leaf) -> bool:
         return busy.sample_of(self.tree, leaf.stage) is not None
 
-    def _item(self, item: Item, path: Path, windows: Windows) -> Lowered:
+    def _item(self, item: Item, path: Path, storages: Windows) -> Lowered:
         found = [leaf for _, leaf in leaves([item])] if self.tree.widened else []
         wide = {leaf.stage.name: leaf.stage for leaf in found if self._is_widened(leaf)}
         if wide and len(found) == 1 and self.is_long is None and not found[0].stage.is_scatter:
             long, short = (
-                replace(self, is_long=x)._item(item, path, windows) for x in (True, False)
+                replace(self, is_long=x)._item(item, path, storages) for x in (True, False)
             )
             test = busy.is_long(found[0].stage)
             both = [when([test], long.stmt), when([arith.unary("!", test)], short.stmt)]
             return replace(long, stmt=sequence(both))
-        lowered = super()._item(item, path, windows)
+        lowered = super()._item(item, path, storages)
         for stage in () if path else (stage for stage in wide.values() if stage.is_scatter):
             _check_widened(self.tree, item, stage)
             stmt = WideScatter(self.tree, stage).around(guarded(lowered.stmt, lowered.guard))
             lowered = Lowered(stmt, ())
         return lowered
 
-    def _leaf(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
-        lowered = self._update(leaf, path, windows)
+    def _leaf(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
+        lowered = self._update(leaf, path, storages)
         if self.is_long:
             return replace(lowered, stmt=Compensated(self.tree, path, leaf).added(lowered.stmt))
         if leaf.stage.is_scatter and self._is_widened(leaf):
@@ -78,19 +78,19 @@ class _GpuLowering(Lowering):
             return replace(lowered, stmt=routed)
         return lowered
 
-    def _update(self, leaf: Leaf, path: Path, windows: Windows) -> Lowered:
+    def _update(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
         inside = path[owner_depth(path, leaf.stage.target) :]
         bound = (x for x in inside if x.kind in GPU_AXES and x.extent != arith.ONE)
         across = tuple(loop.kind for loop in bound if leaf.contends(loop.var))
         if not across:
-            return super()._leaf(self._unmasked(leaf, path, windows), path, windows)
-        lowered = super()._leaf(leaf, path, windows)
+            return super()._leaf(self._unmasked(leaf, path, storages), path, storages)
+        lowered = super()._leaf(leaf, path, storages)
         store = lowered.stmt
         assert isinstance(store, Store) and store.reducer
         target = Load(store.buffer, store.indices)
         return replace(lowered, stmt=Fold(target, store.value, store.reducer, across))
 
-    def _unmasked(self, leaf: Leaf, path: Path, windows: Windows) -> Leaf:
+    def _unmasked(self, leaf: Leaf, path: Path, storages: Windows) -> Leaf:
         """Drops the guards that only spare elements past the tensor's edge, which nothing reads,
         if every access stays inside a tile without them."""
         touched = (leaf.write, *leaf.reads)
@@ -105,31 +105,31 @@ class _GpuLowering(Lowering):
             kept = tuple(other for other in leaf.guard if other != condition)
             known = facts.assume(*kept)
             if all(
-                window.ring is None and known.proves(test)
+                storage.ring is None and known.proves(test)
                 for access in touched
-                for window in [windows[access.buffer]]
-                for span in zip(access.indices, window.origin, window.extent, strict=True)
+                for storage in [storages[access.buffer]]
+                for span in zip(access.indices, storage.origin, storage.extent, strict=True)
                 for test in region.inside(*span)
             ):
                 leaf = replace(leaf, guard=kept)
         return leaf
 
-    def _loop(self, loop: Loop, path: Path, windows: Windows) -> Lowered:
+    def _loop(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
         if (chain := _tile_loops(loop)) is None:
-            return super()._loop(loop, path, windows)
+            return super()._loop(loop, path, storages)
         lane, half, column = chain
         parts: list[Stmt] = []
         for item in column.body:
             if isinstance(item, Leaf):
                 alone = replace(lane, body=(replace(half, body=(replace(column, body=(item,)),)),))
-                lowered = super()._loop(alone, path, windows)
+                lowered = super()._loop(alone, path, storages)
                 parts.append(guarded(lowered.stmt, lowered.guard))
                 continue
             (leaf,) = item.body
             assert isinstance(leaf, Leaf)
             around = (*path, *chain, item)
-            lowered, facts = self._leaf(leaf, around, windows), facts_at(self.tree, around)
-            operands = tuple(localized(leaf.bind(x), windows, facts) for x in factors(leaf.stage))
+            lowered, facts = self._leaf(leaf, around, storages), facts_at(self.tree, around)
+            operands = tuple(localized(leaf.bind(x), storages, facts) for x in factors(leaf.stage))
             tile = Tile(lane.var, half.var, column.var, item.var)
             product = Product(lowered.stmt, operands, lowered.guard, tile)
             parts.append(For(lane.var, 0, lane.extent, product, lane.kind))
@@ -145,7 +145,7 @@ def _check_widened(tree: Tree, nest: Item, stage: Stage) -> None:
         else leaf.stage.target not in used and not reads(leaf, stage.target)
         for _, leaf in leaves([nest])
     )
-    if not (is_alone and window_names(tree).isdisjoint(x.name for x in used)):
+    if not (is_alone and stored_names(tree).isdisjoint(x.name for x in used)):
         raise ScheduleError(
             f"{stage.name!r} cannot be widened on a GPU, where a scatter's target and subscripts "
             "must be stored whole, and be written by nothing else in its loops"

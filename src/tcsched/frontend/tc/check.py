@@ -11,7 +11,7 @@ from tcsched.frontend.tc import limits, syntax, terms
 from tcsched.frontend.tc.model import Body, Statement, Tensor
 from tcsched.frontend.tc.quotients import check_quotients
 from tcsched.frontend.tc.scope import BUILTINS, Scope, already_defined, require_rank
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.statements import check_statement
 from tcsched.frontend.tc.syntax import Name, Number
 
@@ -78,13 +78,15 @@ class _Checker:
         for name, at in (result.name for result in tree.results):
             if name not in scope.tensors:
                 hint = suggestion(name, sorted({item.target for item in statements} - {*results}))
-                raise Fault(f"result {name!r} is never written{hint}", at)
+                raise Diagnostic(f"result {name!r} is never written{hint}", at)
         inputs, sizes = tuple(self.inputs.values()), frozenset(self.size_scalars)
         return Body(tree.name, scope.tensors, inputs, results, sizes, tuple(statements))
 
     def _require_new_tensor(self, name: Name, rank: int) -> None:
         if name.text in BUILTINS:
-            raise Fault(f"{name.text!r} is a builtin, so a tensor may not have that name", name.at)
+            raise Diagnostic(
+                f"{name.text!r} is a builtin, so a tensor may not have that name", name.at
+            )
         if name.text in self.scope.tensors or name.text in self.scope.sizes:
             raise already_defined(name)
         limits.enforce(rank, limits.RANK, f"dimensions in {name.text!r}", name.at)
@@ -130,7 +132,7 @@ class _Checker:
     def _statement(self, tree: syntax.Assignment) -> Statement | None:
         scope, (name, at) = self.scope, tree.target
         if name in self.inputs:
-            raise Fault(_read_only(tree.target), at)
+            raise Diagnostic(_read_only(tree.target), at)
         if name not in scope.tensors:
             self._require_new_tensor(tree.target, len(tree.left))
         known = scope.tensors.get(name) or self.typed_results.get(name)
@@ -222,4 +224,4 @@ def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
         allowed = promote(dtype, held) is held
     if not allowed:
         message = f"cannot store {dtype} in {target.dtype} tensor {target.name!r} without a cast"
-        raise Fault(message, statement.at)
+        raise Diagnostic(message, statement.at)

@@ -16,7 +16,7 @@ from tcsched.expr.types import INDEX
 from tcsched.frontend.tc import intervals, subscripts
 from tcsched.frontend.tc.model import Statement, Subscript, Tensor
 from tcsched.frontend.tc.ranges import Ranges
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.terms import Term
 from tcsched.frontend.tc.values import Builder, Sizes
 
@@ -24,7 +24,7 @@ Ends = tuple[Expr, Expr]  # both are included
 
 
 def infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
-    """The ranges. A Fault means that they have no formula, not that the program is wrong."""
+    """The ranges. A Diagnostic means that they have no formula, not that the program is wrong."""
     return Solver(statement, sizes).run(target)
 
 
@@ -64,7 +64,7 @@ class Solver:
     def _index(self, term: Term) -> Expr:
         index = self.builder.value(term, INDEX)
         if not all(isinstance(part, Affine | Binary | Const | Var) for part in walk(index)):
-            raise Fault("this expression", term.at)
+            raise Diagnostic("this expression", term.at)
         return index
 
     def _resolve(self, name: str, start: Expr, stop: Expr) -> None:
@@ -124,7 +124,7 @@ class Solver:
         inner = next(factor for factor in factors if var in factor.variables)
         factors.remove(inner)
         if others or any(not x.variables <= self.sizes.symbols.keys() for x in factors):
-            raise Fault("the range that this subscript gives", at)
+            raise Diagnostic("the range that this subscript gives", at)
         least, greatest = self._extremes(arith.from_terms(terms, offset), at)
         low, high = arith.sub(low, least), arith.sub(high, greatest)
         if coef < 0:
@@ -145,7 +145,7 @@ class Solver:
         corners: list[dict[Var, Expr]] = [{}, {}]
         for var in moving:
             if len(signs := intervals.directions(index, var)) != 1 or 0 in signs:
-                raise Fault("the range that this subscript gives", at)
+                raise Diagnostic("the range that this subscript gives", at)
             corners[0][var], corners[1][var] = self.box[var][:: signs.pop()]
         return substitute(index, corners[0]), substitute(index, corners[1])
 

@@ -1,7 +1,7 @@
 """The limits on a source. docs/language.md lists them."""
 
 from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 
 # Later passes recurse with up to four Python frames for each level of an expression.
 NESTING = 100
@@ -19,4 +19,4 @@ ELEMENTS = MAX_ELEMENTS
 
 def enforce(count: int, limit: int, what: str, at: int, fix: str = "") -> None:
     if count > limit:
-        raise Fault(f"too many {what}: the limit is {limit}{fix and '; '}{fix}", at)
+        raise Diagnostic(f"too many {what}: the limit is {limit}{fix and '; '}{fix}", at)

@@ -12,7 +12,7 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from tcsched.errors import suggestion
 from tcsched.expr.types import ELEMENT_TYPES, DType
 from tcsched.frontend.tc import limits, syntax
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Apply, Chain, Declaration, Expression, Name, Number
 
 _RESERVED = ("DEF", "WHERE", "IN", "EXISTS", "MIN", "MAX", "ELEM")
@@ -60,7 +60,7 @@ def _name(token: Token) -> Name:
 def _element_type(token: Token) -> DType:
     text, at = _name(token)
     if text not in ELEMENT_TYPES:
-        raise Fault(f"{text!r} is not an element type{suggestion(text, ELEMENT_TYPES)}", at)
+        raise Diagnostic(f"{text!r} is not an element type{suggestion(text, ELEMENT_TYPES)}", at)
     return ELEMENT_TYPES[text]
 
 
@@ -115,7 +115,7 @@ class _Trees(Transformer[Token, Any]):
 
     def comparison(self, items: list[Any]) -> Chain:
         if len(items) > 3:
-            raise Fault("comparisons do not chain; join them with '&&'", items[3].start_pos)
+            raise Diagnostic("comparisons do not chain; join them with '&&'", items[3].start_pos)
         return self.chain(items)
 
     def prefix(self, items: list[Any]) -> Apply:
@@ -133,7 +133,7 @@ class _Trees(Transformer[Token, Any]):
     def integer(self, items: list[Any]) -> Number:
         text, at = _name(items[0])
         if int(text) >> 64:
-            raise Fault("this integer does not fit in 64 bits", at)
+            raise Diagnostic("this integer does not fit in 64 bits", at)
         return Number(int(text), at)
 
     def real(self, items: list[Any]) -> Number:
@@ -182,7 +182,7 @@ def parse_text(text: str) -> tuple[syntax.Def, ...]:
         defs: Any = _parser().parse(text)
     except UnexpectedCharacters as error:
         at = error.pos_in_stream or 0
-        raise Fault(_unexpected(text, at, text[at], _possible(error, at)), at) from None
+        raise Diagnostic(_unexpected(text, at, text[at], _possible(error, at)), at) from None
     except UnexpectedToken as error:
         token = error.token
         at = (token.start_pos if token else token.end_pos) or 0
@@ -190,5 +190,5 @@ def parse_text(text: str) -> tuple[syntax.Def, ...]:
         message = _unexpected(text, at, str(token)[: limits.TOKEN], possible)
         if token.type in _RESERVED and "NAME" in possible:
             message += ", which is a reserved word"
-        raise Fault(message, at) from None
+        raise Diagnostic(message, at) from None
     return tuple(defs)

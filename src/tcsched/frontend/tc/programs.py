@@ -21,7 +21,7 @@ from tcsched.frontend.tc.definition import Definition
 from tcsched.frontend.tc.model import Body, Statement, Tensor
 from tcsched.frontend.tc.ranges import Ranges, infer
 from tcsched.frontend.tc.skipped import Skipped
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.stages import StageWriter
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.values import MAX_DYNAMIC, Sizes
@@ -47,7 +47,7 @@ class Programs:
         try:
             sizes = self._bind(shapes, values)
             program, _ = self._program(sizes, strides, accumulate)
-        except Fault as fault:
+        except Diagnostic as fault:
             raise fault.in_call(self.definition.text) from None
         if not sizes.symbols:
             return program
@@ -98,7 +98,7 @@ class Programs:
         try:
             sizes = self._bind(shapes, dict(values))
             return sizes, [found for _, found in _inferred(self.body, sizes)]
-        except Fault as fault:
+        except Diagnostic as fault:
             raise fault.in_call(self.definition.text) from None
 
     def term_limits(self, shapes: tuple[Extents, ...], values: _Values) -> list[TermLimit]:
@@ -116,7 +116,9 @@ class Programs:
         body, sizes = self.body, Sizes()
         if len(shapes) != len(body.inputs):
             takes = counted(len(body.inputs), "input")
-            raise Fault(f"{self.definition.name!r} takes {takes}, got {len(shapes)}", body.name.at)
+            raise Diagnostic(
+                f"{self.definition.name!r} takes {takes}, got {len(shapes)}", body.name.at
+            )
         binders: dict[str, str] = {}
         for tensor, given in zip(body.inputs, shapes, strict=True):
             name, shape = tensor.name, _shape(tensor, given)
@@ -127,12 +129,12 @@ class Programs:
                 if not isinstance(size, Name):
                     if size.value != extent:
                         needs = f"extent {size.value} in dimension {dim}"
-                        raise Fault(f"{name!r} needs {needs}, got {extent}", size.at)
+                        raise Diagnostic(f"{name!r} needs {needs}, got {extent}", size.at)
                     continue
                 binder = binders.setdefault(size.text, name)
                 if (bound := sizes.values.setdefault(size.text, extent)) != extent:
                     clash = f"{bound} in {binder!r} but {extent} in {name!r}"
-                    raise Fault(f"size {size.text!r} is {clash}", size.at)
+                    raise Diagnostic(f"size {size.text!r} is {clash}", size.at)
             if name in body.size_scalars:
                 sizes.values[name] = _size_value(tensor, values.get(name))
         return sizes
@@ -270,9 +272,9 @@ def _infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
         return infer(statement, target, sizes)
     try:
         return dynamic.infer(statement, target, sizes)
-    except Fault as fault:
+    except Diagnostic as fault:
         listed = ", ".join(var.name for var in sizes.symbols)
-        raise Fault(f"{fault} has no formula in {listed}", fault.at) from None
+        raise Diagnostic(f"{fault} has no formula in {listed}", fault.at) from None
 
 
 def _simplified(stage: Stage, counts: Sequence[Index]) -> Stage:
@@ -284,9 +286,9 @@ def _simplified(stage: Stage, counts: Sequence[Index]) -> Stage:
     return replace(stage, indices=indices, value=facts.simplify(stage.value))
 
 
-def _wrong_rank(tensor: Tensor, rank: int) -> Fault:
+def _wrong_rank(tensor: Tensor, rank: int) -> Diagnostic:
     needs = counted(tensor.rank, "dimension")
-    return Fault(f"{tensor.name!r} needs {needs}, got {rank}", tensor.at)
+    return Diagnostic(f"{tensor.name!r} needs {needs}, got {rank}", tensor.at)
 
 
 def _shape(tensor: Tensor, shape: object) -> list[Index]:
@@ -296,7 +298,7 @@ def _shape(tensor: Tensor, shape: object) -> list[Index]:
         for extent in shape
     ):
         rule = f"a tuple of integers from 0 to {limits.ELEMENTS}"
-        raise Fault(f"the shape of {tensor.name!r} must be {rule}", tensor.at)
+        raise Diagnostic(f"the shape of {tensor.name!r} must be {rule}", tensor.at)
     if len(shape) != tensor.rank:
         raise _wrong_rank(tensor, len(shape))
     return [extent if isinstance(extent, Var) else int(extent) for extent in shape]
@@ -305,5 +307,5 @@ def _shape(tensor: Tensor, shape: object) -> list[Index]:
 def _size_value(tensor: Tensor, value: object) -> int:
     if not isinstance(value, Integral) or not tensor.dtype.holds(int(value)):
         needs = f"an integer value that {tensor.dtype} holds"
-        raise Fault(f"{tensor.name!r} shapes the program, so it needs {needs}", tensor.at)
+        raise Diagnostic(f"{tensor.name!r} shapes the program, so it needs {needs}", tensor.at)
     return int(value)

@@ -8,7 +8,7 @@ from tcsched.expr import arith
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.builder.quotients import advice
 from tcsched.frontend.tc.model import Statement, Tensor
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.terms import Term
 from tcsched.frontend.tc.values import Builder, Sizes
 
@@ -53,13 +53,13 @@ def _comes_out_even(division: Term) -> bool:
     return dividend is not None and bool(divisor) and not dividend % (divisor or 1)
 
 
-def _refusal(division: Term) -> Fault:
+def _refusal(division: Term) -> Diagnostic:
     dividend, divisor = _spelt(division.args[0], 2), _spelt(division.args[1], 3)
     if not dividend or not divisor or max(len(dividend), len(divisor)) > _SHOWN:
         dividend, divisor = "a", "b"
     if "/" in dividend or "%" in dividend:
         dividend = f"({dividend})"  # or a float before it would change those operators too
-    return Fault(advice(dividend, divisor), division.at)
+    return Diagnostic(advice(dividend, divisor), division.at)
 
 
 def _spelt(term: Term, least: int) -> str:

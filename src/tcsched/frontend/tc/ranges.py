@@ -13,7 +13,7 @@ from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc import intervals, limits, subscripts
 from tcsched.frontend.tc.intervals import Effort, Interval
 from tcsched.frontend.tc.model import Body, Statement, Subscript, Tensor
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Number
 from tcsched.frontend.tc.values import Builder, Sizes, UnknownSizeError
 
@@ -93,7 +93,7 @@ class _Solver:
             problem = f"but the limit is {limits.ELEMENTS}"
         if problem:
             message = f"the range of {name!r} is {start}:{stop}, {problem}"
-            raise Fault(message, statement.indices[name])
+            raise Diagnostic(message, statement.indices[name])
         self.ranges[name] = start, stop
         self.box[self.builder.var(name)] = start, max(start, stop - 1)
 
@@ -134,7 +134,7 @@ class _Solver:
             if size is not None:
                 extent = self.sizes.extents[target.name, dim] = int(self.sizes.of(size))
                 if extent < 0:
-                    raise Fault(f"{target.name!r} is declared with extent {extent}", size.at)
+                    raise Diagnostic(f"{target.name!r} is declared with extent {extent}", size.at)
 
     def _set_shape(self, target: Tensor) -> None:
         statement, known = self.statement, self.sizes.extents
@@ -145,7 +145,7 @@ class _Solver:
         declared = [int(known.get((target.name, d), extent)) for d, extent in enumerate(computed)]
         if declared != computed:
             message = f"is declared {_show(declared)} but computed as {_show(computed)}"
-            raise Fault(f"{target.name!r} {message}", statement.at)
+            raise Diagnostic(f"{target.name!r} {message}", statement.at)
         count = math.prod(max(extent, 1) for extent in computed)
         limits.enforce(count, limits.ELEMENTS, f"elements in {target.name!r}", statement.at)
         self.sizes.set_shape(target.name, computed)
@@ -160,7 +160,7 @@ class _Solver:
         index = self.builder.value(term, INDEX)
         _, greatest, attained = intervals.extremes(index, self.box, self.effort)
         if not attained:
-            raise Fault(subscripts.cannot_size(target.name, target.dims, dim), term.at)
+            raise Diagnostic(subscripts.cannot_size(target.name, target.dims, dim), term.at)
         return max(greatest + 1, 0)
 
     def _check_bounds(self, subscript: Subscript) -> None:
@@ -174,7 +174,7 @@ class _Solver:
         least, greatest, attained = intervals.extremes(index, self.box, self.effort, for_proof=True)
         if attained and (least < 0 or greatest >= extent):
             verb = "written" if subscript.written else "read"
-            raise Fault(
+            raise Diagnostic(
                 f"{subscript.tensor!r} is {verb} at {greatest if greatest >= extent else least} "
                 f"but dimension {subscript.dim} has extent {extent}",
                 subscript.term.at,

@@ -10,7 +10,7 @@ from tcsched.frontend.tc.parser import parse_text
 from tcsched.frontend.tc.programs import Programs
 from tcsched.frontend.tc.ranges import check_literal_sizes
 from tcsched.frontend.tc.skipped import check_all_sizes
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name
 
 
@@ -21,7 +21,7 @@ def read(text: str) -> dict[str, Definition]:
         for body in bodies:
             check_literal_sizes(body, effort)
             check_all_sizes(body)
-    except Fault as fault:
+    except Diagnostic as fault:
         raise fault.in_source(text) from None
     definitions = {}
     for body in bodies:

@@ -10,7 +10,7 @@ from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import ELEMENT_TYPES, DType
 from tcsched.frontend.tc import limits, terms
 from tcsched.frontend.tc.model import Tensor
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Apply, Chain, Expression, Extent, Name, Number
 from tcsched.frontend.tc.terms import Term
 
@@ -72,12 +72,14 @@ class Scope:
             hint = "; a tensor can be read only after its first statement"
         elif name in self.defs and name not in BUILTINS:
             message = f"expected a tensor or a builtin but found {name!r}"
-            raise Fault(f"{message}; defs cannot call each other", at)
+            raise Diagnostic(f"{message}; defs cannot call each other", at)
         elif name in BUILTINS:
-            raise Fault(f"expected a tensor but found the builtin {name!r}", at)
+            raise Diagnostic(f"expected a tensor but found the builtin {name!r}", at)
         else:
             hint = suggestion(name, [*also_known, *self.tensors])
-        raise Fault(f"{name!r} is not an input, a builtin or a tensor defined earlier{hint}", at)
+        raise Diagnostic(
+            f"{name!r} is not an input, a builtin or a tensor defined earlier{hint}", at
+        )
 
     def _bare(self, name: Name) -> Term:
         if name.text in self.lets:
@@ -92,7 +94,9 @@ class Scope:
         tensor = self.tensor(tree.tensor.text, tree.at)
         if tree.dim >= tensor.rank:
             has = counted(tensor.rank, "dimension")
-            raise Fault(f"{tensor.name!r} has {has}, so it has no dimension {tree.dim}", tree.at)
+            raise Diagnostic(
+                f"{tensor.name!r} has {has}, so it has no dimension {tree.dim}", tree.at
+            )
         return terms.size("extent", (tensor.name, tree.dim), tree.at)
 
     def _apply(self, tree: Apply) -> Term:
@@ -105,7 +109,7 @@ class Scope:
             return self._read(tensor, [self.term(arg) for arg in tree.args], at)
         if head in BUILTINS and len(tree.args) != BUILTINS[head]:
             takes = counted(BUILTINS[head], "argument")
-            raise Fault(f"{head!r} takes {takes}, not {len(tree.args)}", at)
+            raise Diagnostic(f"{head!r} takes {takes}, not {len(tree.args)}", at)
         args = [self.term(arg) for arg in tree.args]
         if head in _OPERATORS:
             return _OPERATORS[head](args[0], at)
@@ -128,11 +132,11 @@ class Scope:
         return term
 
 
-def already_defined(name: Name, hint: str = "") -> Fault:
-    return Fault(f"{name.text!r} is already defined{hint}", name.at)
+def already_defined(name: Name, hint: str = "") -> Diagnostic:
+    return Diagnostic(f"{name.text!r} is already defined{hint}", name.at)
 
 
 def require_rank(tensor: Tensor, count: int, at: int) -> None:
     if count != tensor.rank:
         has, given = counted(tensor.rank, "dimension"), counted(count, "subscript")
-        raise Fault(f"{tensor.name!r} has {has} but is given {given}", at)
+        raise Diagnostic(f"{tensor.name!r} has {has} but is given {given}", at)

@@ -14,7 +14,7 @@ from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc import dynamic, intervals
 from tcsched.frontend.tc.model import Body, Statement
 from tcsched.frontend.tc.ranges import Ranges
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.terms import Term
 from tcsched.frontend.tc.values import MAX_DYNAMIC, Builder, Sizes, UnknownSizeError
@@ -164,7 +164,7 @@ class Skipped:
 
         return cut(*min((least_cut(at_end), at_end) for at_end in (False, True)))
 
-    def _refusal(self, shown: _Hit, hits: Sequence[_Hit], ranges: Ranges) -> Fault:
+    def _refusal(self, shown: _Hit, hits: Sequence[_Hit], ranges: Ranges) -> Diagnostic:
         hits = [hit for hit in hits if self._is_possible(hit.condition, ranges)]
         names = dict.fromkeys(name for hit in hits for name in hit.indices)
         without = ", ".join(
@@ -173,7 +173,7 @@ class Skipped:
         whole = ", ".join("{} in {}:{}".format(name, *ranges[name]) for name in names)
         tensor = shown.read.value
         start, stop = self._gaps[tensor].computed[shown.dim]
-        return Fault(
+        return Diagnostic(
             f"{tensor!r} is read at elements that were never computed, since the range inferred "
             f"for its dimension {shown.dim} is {start}:{stop}; write 'where {without}' to leave "
             f"them out, or 'where {whole}' to read the value that fills them",
@@ -197,7 +197,7 @@ def check_all_sizes(body: Body) -> None:
         for statement in body.statements:
             try:
                 ranges = dynamic.infer(statement, body.tensors[statement.target], sizes)
-            except Fault:
+            except Diagnostic:
                 return  # no formula, so each call is checked on its own
             skipped.check(statement, ranges)
 

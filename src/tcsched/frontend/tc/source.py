@@ -14,7 +14,7 @@ _CONTEXT = 100  # characters shown on each side of the caret
 _BRACES = "with constants, real braces are written '{{' and '}}'"
 
 
-class Fault(Exception):
+class Diagnostic(Exception):
     """A mistake at an offset in the text. Whoever holds the text makes a public error of it."""
 
     def __init__(self, message: str, at: int) -> None:
@@ -55,7 +55,7 @@ def prepare(source: object, constants: object) -> str:
             raise SourceError(f"the keys of constants must be strings, not {type(key).__name__}")
     try:
         return _clean(_fill(text, constants))
-    except Fault as fault:
+    except Diagnostic as fault:
         raise fault.in_source(text) from None
 
 
@@ -103,7 +103,7 @@ def _fill(text: str, constants: Mapping[str, Any]) -> str:
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         brace = re.compile("[{}]").search(text, at)
         hint = f"; {_BRACES}" if re.search("'[{}]'(?! and)", str(error)) else ""
-        raise Fault(
+        raise Diagnostic(
             f"cannot fill in this field: {error}{hint}", brace.start() if brace else at
         ) from None
     return "".join(pieces)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tcsched.frontend.tc import fold, limits, subscripts, terms
 from tcsched.frontend.tc.model import REDUCERS, Statement
 from tcsched.frontend.tc.scope import Scope, already_defined
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Assignment, Exists, Expression, Let, Name, Number, Range
 from tcsched.frontend.tc.terms import Term
 
@@ -58,7 +58,7 @@ def check_statement(
         _check_new_shape(statement, declared, dims)
     if missing := subscripts.unresolvable(statement):
         hint = _misspelling(missing[0], statement, scope)
-        raise Fault(subscripts.cannot_infer(missing) + hint, indices[missing[0]])
+        raise Diagnostic(subscripts.cannot_infer(missing) + hint, indices[missing[0]])
     return statement, [*roots, *(bound for pair in bounds.values() for bound in pair)]
 
 
@@ -91,9 +91,11 @@ def _bound(name: str, tree: Expression, scope: Scope) -> Term:
     for term in bound.walk():
         if term.op in ("index", "read"):
             hint = scope.nearest_value(term.value) if term.op == "index" else ""
-            raise Fault(f"the range of {name!r} may not depend on {term.value!r}{hint}", term.at)
+            raise Diagnostic(
+                f"the range of {name!r} may not depend on {term.value!r}{hint}", term.at
+            )
         if term.op == "call" and term.value not in fold.FUNCTIONS:
-            raise Fault(f"the range of {name!r} may not use {term.value!r}", term.at)
+            raise Diagnostic(f"the range of {name!r} may not use {term.value!r}", term.at)
     terms.require_integer(bound, f"a bound of {name!r}")
     return bound
 
@@ -103,7 +105,7 @@ def _require_plain(tree: Assignment, scope: Scope) -> None:
     seen = set()
     for item in tree.left:
         if not isinstance(item, Name):
-            raise Fault(f"{rule}; only '+=', '*=', 'min=' and 'max=' can scatter", item.at)
+            raise Diagnostic(f"{rule}; only '+=', '*=', 'min=' and 'max=' can scatter", item.at)
         if item.text in seen or scope.is_taken(item.text):
             raise already_defined(item, f"; {rule}")
         seen.add(item.text)
@@ -129,18 +131,20 @@ def _misspelling(name: str, statement: Statement, scope: Scope) -> str:
 def _check_indices(statement: Statement, tree: Assignment, scope: Scope) -> None:
     for name, at in statement.indices.items():
         if name in scope.lets:
-            raise Fault(f"{name!r} is used before the clause that defines it", at)
+            raise Diagnostic(f"{name!r} is used before the clause that defines it", at)
     for clause in tree.clauses:
         if isinstance(clause, Range) and clause.name.text not in statement.indices:
-            raise Fault(f"{clause.name.text!r} has a range but is used nowhere", clause.name.at)
+            raise Diagnostic(
+                f"{clause.name.text!r} has a range but is used nowhere", clause.name.at
+            )
     reduced = list(statement.indices)[len(statement.left) :]
     if statement.operator == "=" and reduced:
         name = reduced[0]
         message = f"{name!r} appears only on the right of '='; use a reduction such as '+=!'"
-        raise Fault(message + _misspelling(name, statement, scope), statement.indices[name])
+        raise Diagnostic(message + _misspelling(name, statement, scope), statement.indices[name])
     if statement.operator in ("argmin", "argmax") and len(reduced) != 1:
         message = f"{tree.operator.text!r} needs exactly one reduction index, not {len(reduced)}"
-        raise Fault(message, tree.operator.at)
+        raise Diagnostic(message, tree.operator.at)
 
 
 def _check_in_place(statement: Statement) -> None:
@@ -152,7 +156,7 @@ def _check_in_place(statement: Statement) -> None:
                 continue
             if not pointwise or [arg.value for arg in term.args if arg.op == "index"] != own:
                 message = "is read at elements that this statement also writes; use a new tensor"
-                raise Fault(f"{statement.target!r} {message}", term.at)
+                raise Diagnostic(f"{statement.target!r} {message}", term.at)
 
 
 def _check_new_shape(
@@ -162,4 +166,4 @@ def _check_new_shape(
         if declared[dim] is None and (
             term.reads or subscripts.describe(statement.target, dim, term).tangled
         ):
-            raise Fault(subscripts.cannot_size(statement.target, dims, dim), term.at)
+            raise Diagnostic(subscripts.cannot_size(statement.target, dims, dim), term.at)

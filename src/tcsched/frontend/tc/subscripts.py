@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import TypeVar
 
 from tcsched.frontend.tc.model import Statement, Subscript
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
@@ -111,7 +111,7 @@ def in_rounds(
     while missing:
         found = affine(statement.subscripts) or guarded() or affine(statement.declared)
         if not found:
-            raise Fault(failure(missing), statement.indices[missing[0]])
+            raise Diagnostic(failure(missing), statement.indices[missing[0]])
         yield from found.items()
         missing = [name for name in missing if name not in found]
 

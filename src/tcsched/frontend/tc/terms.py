@@ -18,7 +18,7 @@ from tcsched.expr.types import (
     promote,
 )
 from tcsched.frontend.tc import limits
-from tcsched.frontend.tc.source import Fault
+from tcsched.frontend.tc.source import Diagnostic
 
 _NONE: frozenset[str] = frozenset()
 _FAMILY = {"+": "+", "-": "+", "*": "*", "&&": "&&", "||": "||"}
@@ -72,7 +72,7 @@ def literal(value: int | float, at: int, real: DType = FLOAT32) -> Term:
     for dtype in (INT32, INT64, DType.UINT64):
         if dtype.holds(value):
             return Term("literal", at, dtype, value=value, exact=dtype.kind == "i", number=value)
-    raise Fault("this integer does not fit in 64 bits", at)
+    raise Diagnostic("this integer does not fit in 64 bits", at)
 
 
 def index(name: str, at: int) -> Term:
@@ -142,12 +142,12 @@ def read(tensor: str, dtype: DType, subscripts: Sequence[Term], at: int) -> Term
 
 def require_integer(term: Term, what: str) -> None:
     if not term.dtype.is_integer:
-        raise Fault(f"{what} must be an integer, not {term.dtype}", term.at)
+        raise Diagnostic(f"{what} must be an integer, not {term.dtype}", term.at)
 
 
 def _require_bool(term: Term) -> None:
     if term.dtype is not BOOL:
-        raise Fault(f"condition must be bool, not {term.dtype}", term.at)
+        raise Diagnostic(f"condition must be bool, not {term.dtype}", term.at)
 
 
 def _are_exact(args: Sequence[Term]) -> bool:
@@ -175,7 +175,7 @@ def _meet(args: Sequence[Term], at: int, *, arithmetic: bool) -> tuple[DType, bo
     common = promote(types[0], types[-1])
     exact = common is not BOOL and _are_exact(args)
     if common is None and not exact:
-        raise Fault(f"{types[0]} and {types[-1]} have no common type; add a cast", at)
+        raise Diagnostic(f"{types[0]} and {types[-1]} have no common type; add a cast", at)
     return common or INT64, exact, False
 
 

@@ -51,9 +51,9 @@ def check_bound(path: Path, loop: Loop) -> None:
                 "blocks go outside threads, and threads outside vectors; reorder the loops.",
             )
         in_block = any(other.kind in BLOCK_AXES for other in path[: depth + 1])
-        if outer.windows and in_block and axis in BLOCK_AXES:
+        if outer.storages and in_block and axis in BLOCK_AXES:
             raise Refusal(
-                f"{outer.windows[0].buffer.name!r} belongs to one block, as it is stored at "
+                f"{outer.storages[0].buffer.name!r} belongs to one block, as it is stored at "
                 f"{outer.name!r}, but {name!r} would spread it over several.",
                 "store it at the innermost block loop, or bind this loop to threads.",
             )

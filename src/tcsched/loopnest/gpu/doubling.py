@@ -17,7 +17,7 @@ def double_buffer(tree: Tree, tensor: str) -> Tree:
     `tensor` is a copy, such as `cache_read` makes, at a serial loop around thread loops.
     """
     buffer = edit.find_tensor(tree, tensor)
-    homes = (x.name for _, x in loops(tree.body) if any(w.buffer == buffer for w in x.windows))
+    homes = (x.name for _, x in loops(tree.body) if any(w.buffer == buffer for w in x.storages))
     names = list(dict.fromkeys(homes))
     if not names:
         raise Refusal(
@@ -25,8 +25,8 @@ def double_buffer(tree: Tree, tensor: str) -> Tree:
         )
 
     def change(_: Path, loop: Loop) -> list[Loop]:
-        windows = (replace(w, doubled=True) if w.buffer == buffer else w for w in loop.windows)
-        return [replace(loop, windows=tuple(windows))]
+        storages = (replace(w, doubled=True) if w.buffer == buffer else w for w in loop.storages)
+        return [replace(loop, storages=tuple(storages))]
 
     for name in names:
         tree = edit.update_loops(tree, name, change)
@@ -37,8 +37,8 @@ def check_doubled(loop: Loop) -> None:
     """Refuses a doubled window whose filling cannot run an iteration early."""
     kinds = {inner.kind for _, inner in loops(loop.body)}
     written = summary_of(loop.body).written
-    for window in (window for window in loop.windows if window.doubled):
-        name = window.buffer.name
+    for storage in (storage for storage in loop.storages if storage.doubled):
+        name = storage.buffer.name
         around_threads = kinds.isdisjoint(BLOCK_AXES) and not kinds.isdisjoint(THREAD_AXES)
         if loop.kind not in ("serial", "unrolled") or not around_threads:
             raise Refusal(
@@ -46,13 +46,13 @@ def check_doubled(loop: Loop) -> None:
                 "block loops and around thread loops.",
                 "bind the thread loops first, and copy the tensor at a serial loop around them.",
             )
-        fills = writing(loop.body, window.buffer)
+        fills = writing(loop.body, storage.buffer)
         stages = {leaf.stage.name: leaf.stage for _, leaf in leaves(fills)}
         if (
-            window.ring
+            storage.ring
             or len(stages) > 1
             or any(stage.reducer for stage in stages.values())
-            or any(inner.windows for _, inner in loops(fills))
+            or any(inner.storages for _, inner in loops(fills))
             or any(buffer in written for item in fills for buffer in summary(item).read)
         ):
             raise Refusal(

@@ -14,5 +14,5 @@ def check_gpu_form(path: Path, loop: Loop) -> None:
         check_bound(path, loop)
     if loop.kind in TENSOR_KINDS:
         check_tensorized(path, loop)
-    if any(window.doubled for window in loop.windows):
+    if any(storage.doubled for storage in loop.storages):
         check_doubled(loop)

@@ -136,7 +136,7 @@ def check_tensorized(path: Path, loop: Loop) -> None:
     """Refuses a dot or matrix loop that its instruction cannot run."""
     late = "take the steps that change these loops before tensorize, or leave them out."
     leaf = loop.body[0]
-    if len(loop.body) > 1 or not isinstance(leaf, Leaf) or loop.windows:
+    if len(loop.body) > 1 or not isinstance(leaf, Leaf) or loop.storages:
         raise Refusal(f"{loop.name!r} must hold one statement and nothing else.", late)
     operands = [leaf.bind(operand) for operand in factors(leaf.stage)]
     if leaf.stage.is_scatter or loop.var in leaf.write.variables:
@@ -159,7 +159,7 @@ def _check_tile(around: Path, loop: Loop, leaf: Leaf, operands: list[Expr], late
     # Statements on the same element, such as its starting value, can get loops of their own.
     if (
         shape != [("threadIdx.x", WARP), ("unrolled", 2), ("vector", 2)]
-        or any(outer.windows for outer in around)
+        or any(outer.storages for outer in around)
         or any(len(outer.body) > 1 for outer in around[:2])
         or any(
             not isinstance(item, Leaf) or item.write != leaf.write

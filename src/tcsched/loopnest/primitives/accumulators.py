@@ -10,7 +10,7 @@ from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import reading, running, writing
 from tcsched.expr.traverse import loads, replace_buffers
-from tcsched.expr.tree import Leaf, Path, Tree, Window, leaves
+from tcsched.expr.tree import Leaf, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.partials import (
@@ -92,7 +92,7 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     def twin(leaf: Leaf) -> Leaf | None:
         return Leaf(out, leaf.point, leaf.guard) if leaf.stage.name == first.name else None
 
-    def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
+    def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         def pending(inner: Path, leaf: Leaf) -> Leaf | None:
             mine = leaf.stage.target == local and not edit.owner_depth(inner, local)
             return leaf if mine else None
@@ -101,8 +101,8 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
             return body, []
         at = 1 + max(n for n, item in enumerate(body) if edit.writers((item,), local))
         copy = edit.relabel(tree, edit.mirror(writes, twin), name, lambda _: True)
-        window = accumulator(tree, path, region.write_sites(writes, local))
-        return (*body[:at], *copy, *body[at:]), [window]
+        storage = accumulator(tree, path, region.write_sites(writes, local))
+        return (*body[:at], *copy, *body[at:]), [storage]
 
     users = (*writing(tree.body, buffer), *reading(tree.body, buffer))
     body = edit.map_nests(tree.body, users, lambda nest: edit.map_stages(nest, retarget))

@@ -11,7 +11,7 @@ from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.summary import reading
 from tcsched.expr.traverse import loads, rewrite
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.limits import MAX_FACTOR
@@ -107,18 +107,18 @@ def cache_read(
         stage = padding.apply(leaf.stage, cache) if padding else rewrite(leaf.stage, from_cache)
         return replace(leaf, stage=stage)
 
-    def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
+    def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         body = edit.map_nests(body, reading(body, buffer), lambda x: edit.map_leaves(x, redirect))
         if not (sites := sites_in(body, cache)):
             return body, []
-        window = region.window_for(tree, path, sites)
+        storage = region.storage_for(tree, path, sites)
         if layout == "packed":
-            window = replace(window, layout=region.packed_layout(tree, path, sites[0]))
+            storage = replace(storage, layout=region.packed_layout(tree, path, sites[0]))
         elif layout is not None:
-            window = replace(window, layout=_parse_layout(layout, buffer))
-        nest = edit.tidy(tree, _copy_nest(copy, window, region.shared_guard(sites)), path)
+            storage = replace(storage, layout=_parse_layout(layout, buffer))
+        nest = edit.tidy(tree, _copy_nest(copy, storage, region.shared_guard(sites)), path)
         at = next(n for n, item in enumerate(body) if sites_in((item,), cache))
-        return (*body[:at], *nest, *body[at:]), [window]
+        return (*body[:at], *nest, *body[at:]), [storage]
 
     tree = edit.update_scope(tree, loop, place)
     return replace(tree, order=(*tree.order[:first], copy.name, *tree.order[first:]))
@@ -191,9 +191,9 @@ def _parse_layout(layout: Layout, buffer: Buffer) -> tuple[tuple[int, int], ...]
     return tuple(entries)
 
 
-def _copy_nest(copy: Stage, window: Window, guard: list[Expr]) -> Items:
+def _copy_nest(copy: Stage, storage: Storage, guard: list[Expr]) -> Items:
     """Loops that fill the window in the order in which it is stored."""
-    layout = region.layout_of(window)
+    layout = region.layout_of(storage)
     names: list[str] = []
     offsets: list[Expr] = [arith.ZERO] * len(copy.axes)
     for dim, step in layout:
@@ -201,10 +201,10 @@ def _copy_nest(copy: Stage, window: Window, guard: list[Expr]) -> Items:
         suffix = "" if len(levels) == 1 else "_inner" if step == 1 else "_outer"
         names.append(edit.unused(copy.axes[dim].var.name + suffix, names))
         offsets[dim] += Var(names[-1]) * step
-    point = tuple(map(arith.add, window.origin, offsets))
-    for offset, count, index, axis in zip(offsets, window.extent, point, copy.axes, strict=True):
+    point = tuple(map(arith.add, storage.origin, offsets))
+    for offset, count, index, axis in zip(offsets, storage.extent, point, copy.axes, strict=True):
         guard = [*guard, arith.less(offset, count), *region.inside(index, axis.start, axis.extent)]
     item: Item = Leaf(copy, point, tuple(guard))
-    for name, extent in reversed(list(zip(names, region.stored_extents(window), strict=True))):
+    for name, extent in reversed(list(zip(names, region.stored_extents(storage), strict=True))):
         item = Loop(Var(name), extent, (item,))
     return (item,)

@@ -10,7 +10,7 @@ from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.summary import reading, running, summary, writing
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.schedule import Step
@@ -118,7 +118,7 @@ def _check_unscheduled(tree: Tree, consumer: Stage, loop: str) -> None:
         path for path, leaf in leaves(running(tree.body, consumer.name)) if _is(consumer)(leaf)
     ]
     own = [outer for path in paths for outer in path if outer.var not in around]
-    plain = [x for x in own if x.kind == "serial" and not x.windows and not x.prefetches]
+    plain = [x for x in own if x.kind == "serial" and not x.storages and not x.prefetches]
     in_order = [short_name(x.var) for x in own] == [short_name(a.var) for a in consumer.axes]
     if len(paths) > 1 or plain != own or not in_order:
         raise Refusal(
@@ -201,13 +201,13 @@ def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
         if is_stencil or (reads and not writes):
             return tree
 
-    def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
+    def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         sites = region.write_sites(body, buffer)
         if not sites:
             return body, []
-        window = region.window_for(tree, path, sites)
-        return body, [replace(window, layout=region.loop_order_layout(sites[-1]))]
+        storage = region.storage_for(tree, path, sites)
+        return body, [replace(storage, layout=region.loop_order_layout(sites[-1]))]
 
     placed = edit.update_scope(tree, loop, place)
-    body = edit.map_nests(placed.body, writing(placed.body, buffer), edit.drop_dead_windows)
+    body = edit.map_nests(placed.body, writing(placed.body, buffer), edit.drop_dead_storage)
     return edit.with_body(placed, body)

@@ -11,7 +11,7 @@ from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest.edit import (
     Items,
     Refusal,
@@ -56,22 +56,22 @@ def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:
             extent=arith.add(factor),
             body=rebind(old.body, {old.var: index}, guard),
             kind=inner_kind,
-            windows=_moved(old, index),
+            storages=_moved(old, index),
         )
         made = [Loop(outer, count, (piece,), "serial" if old.kind == "vector" else old.kind)]
         rest = arith.mod(old.extent, factor)
         # An empty loop keeps its tail, so that a schedule that names one serves an empty batch.
         if not masked and (rest != arith.ZERO or old.extent == arith.ZERO):
             index = arith.add(arith.mul(count, factor), tail)
-            body, windows = rebind(old.body, {old.var: index}), _moved(old, index)
-            made.append(replace(piece, var=tail, extent=rest, body=body, windows=windows))
+            body, storages = rebind(old.body, {old.var: index}), _moved(old, index)
+            made.append(replace(piece, var=tail, extent=rest, body=body, storages=storages))
         return tidy(tree, tuple(made), path)
 
     return update_loops(tree, loop, change)
 
 
-def _moved(loop: Loop, index: Expr) -> tuple[Window, ...]:
-    return tuple(substitute(window, {loop.var: index}) for window in loop.windows)
+def _moved(loop: Loop, index: Expr) -> tuple[Storage, ...]:
+    return tuple(substitute(storage, {loop.var: index}) for storage in loop.storages)
 
 
 def split(tree: Tree, loop: str, factor: int) -> Tree:
@@ -114,7 +114,7 @@ def _rechain(
         return not summary(item).loops.keys().isdisjoint(names)
 
     def chains(loop: Loop) -> list[list[Loop]]:
-        if loop.windows:
+        if loop.storages:
             return [[replace(loop, body=_rechain(loop.body, names, change))]]
         found: list[list[Loop]] = []
         plain: list[Item] = []
@@ -132,7 +132,7 @@ def _rechain(
     def rebuilt(chain: list[Loop]) -> Loop:
         *around, made = change(chain)
         for loop in reversed(around):
-            made = replace(loop, body=(made,), windows=())
+            made = replace(loop, body=(made,), storages=())
         return made
 
     result: list[Item] = []
@@ -166,11 +166,11 @@ def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
     """The refusal for a temporary that lives between the named loops."""
     depths = [depth for depth, loop in enumerate(path) if loop.name in names]
     for loop in path[depths[0] : depths[-1]]:
-        for window in loop.windows:
+        for storage in loop.storages:
             return Refusal(
-                f"{window.buffer.name!r} is stored at {loop.name!r}, between these loops.",
+                f"{storage.buffer.name!r} is stored at {loop.name!r}, between these loops.",
                 f"name only loops inside {loop.name!r}, or leave out the step that put it there.",
-                blames=[other.buffer.name for other in loop.windows],
+                blames=[other.buffer.name for other in loop.storages],
             )
     return None
 
@@ -187,7 +187,7 @@ def reorder(tree: Tree, *loops: str) -> Tree:
             sorted((x for x in chain if x.name in loops), key=lambda x: loops.index(x.name))
         )
         moved = [next(named) if loop.name in loops else loop for loop in chain]
-        return [*moved[:-1], replace(moved[-1], body=chain[-1].body, windows=chain[-1].windows)]
+        return [*moved[:-1], replace(moved[-1], body=chain[-1].body, storages=chain[-1].storages)]
 
     tree = replace(tree, body=_rechain(tree.body, loops, permuted))
     for old, new in zip(before, _nesting(tree, loops), strict=True):
@@ -238,7 +238,7 @@ def fuse(tree: Tree, *loops: str) -> Tree:
             arith.product(loop.extent for loop in parts),
             rebind(parts[-1].body, values),
             kinds.pop() if kinds else "serial",
-            tuple(substitute(window, values) for window in parts[-1].windows),
+            tuple(substitute(storage, values) for storage in parts[-1].storages),
             tuple(hint for loop in parts for hint in loop.prefetches),
         )
         return [*chain[: -len(loops)], made]

@@ -11,7 +11,7 @@ from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.separation import separate_partials
@@ -106,10 +106,10 @@ def homes_of(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
     return [loop] if all(depth_of(path, loop) for path in paths) else edit.scopes_around(tree, loop)
 
 
-def accumulator(tree: Tree, path: Path, sites: list[region.Site]) -> Window:
+def accumulator(tree: Tree, path: Path, sites: list[region.Site]) -> Storage:
     """A window for these writes, laid out in the order of their loops."""
-    window = region.window_for(tree, path, sites)
-    return replace(window, layout=region.loop_order_layout(sites[0]))
+    storage = region.storage_for(tree, path, sites)
+    return replace(storage, layout=region.loop_order_layout(sites[0]))
 
 
 def spatial_axes(stage: Stage) -> list[Axis]:
@@ -242,7 +242,7 @@ def _make_partial(
     def pending(leaf: Leaf) -> bool:
         return leaf.stage.name == name and leaf.stage.target != partial
 
-    def wrap(around: Path, body: Items) -> tuple[Items, list[Window]]:
+    def wrap(around: Path, body: Items) -> tuple[Items, list[Storage]]:
         """Puts the starting value and the combining statement around the reduction."""
         mine = [
             n
@@ -259,8 +259,8 @@ def _make_partial(
         before = edit.mirror(models, twin(start))
         after = _serial(edit.mirror(models, twin(total)), reducing)
         after = edit.relabel(tree, after, total.name, lambda _: True)
-        window = accumulator(tree, around, region.write_sites(folds + before, partial))
-        return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [window]
+        storage = accumulator(tree, around, region.write_sites(folds + before, partial))
+        return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [storage]
 
     if at is not None:
         homes = homes_of(tree, at, {name})

@@ -10,7 +10,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.summary import writing
 from tcsched.expr.traverse import replace_buffers, substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, Window, leaves
+from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.schedule import Step
@@ -35,7 +35,7 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
         raise Refusal(f"{producer!r} starts from the caller's values, so it cannot be redone.")
     stays = buffer in tree.outputs or len(region.read_sites(tree.body, buffer)) > len(readers)
     stays = stays and not keep
-    if keep and (needed != stages or buffer.name in edit.window_names(tree)):
+    if keep and (needed != stages or buffer.name in edit.stored_names(tree)):
         raise Refusal(
             f"{producer!r} is updated later, or is stored at a loop.",
             "leave out keep=.",
@@ -51,7 +51,7 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
         stage = replace_buffers(leaf.stage, {buffer: local})
         return replace(leaf, stage=replace(stage, name=names.get(stage.name, stage.name)))
 
-    def place(path: Path, body: Items) -> tuple[Items, list[Window]]:
+    def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         if not (sites := region.read_sites(body, buffer)):
             return body, []
         depth = edit.owner_depth(path, buffer)
@@ -63,15 +63,15 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
             local.name,
             lambda x: x.var in around or (stays and x.name.startswith(own)),
         )
-        window = region.window_for(tree, path, sites)
+        storage = region.storage_for(tree, path, sites)
         # A test of sizes alone spares little. A fold that implies it would lose it while its
         # starting value kept it, and `rfactor` could then not combine into that value.
         guard = [c for c in region.shared_guard(sites) if not c.variables <= set(tree.sizes)]
-        source = edit.rebind(_restrict(tree, path, source, window), {}, guard)
+        source = edit.rebind(_restrict(tree, path, source, storage), {}, guard)
         first = next(n for n, item in enumerate(body) if region.read_sites([item], buffer))
         body = (*body[:first], *edit.tidy(tree, source, path), *body[first:])
-        windows = [] if keep else [replace(window, buffer=local)]
-        return edit.map_leaves(body, redirect) if stays else body, windows
+        storages = [] if keep else [replace(storage, buffer=local)]
+        return edit.map_leaves(body, redirect) if stays else body, storages
 
     moved = edit.update_scope(tree, loop, place)
     if stays:
@@ -141,33 +141,33 @@ def _without_unread(items: Items) -> Items:
     for item in items:
         if isinstance(item, Leaf):
             result.append(item)
-        elif body := _pruned(_without_unread(item.body), item.windows):
-            result.append(replace(item, body=body, windows=edit.live_windows(item.windows, body)))
+        elif body := _pruned(_without_unread(item.body), item.storages):
+            result.append(replace(item, body=body, storages=edit.live_storage(item.storages, body)))
     return tuple(result)
 
 
-def _pruned(body: Items, windows: tuple[Window, ...]) -> Items:
-    stored = (window.buffer for window in edit.live_windows(windows, body))
+def _pruned(body: Items, storages: tuple[Storage, ...]) -> Items:
+    stored = (storage.buffer for storage in edit.live_storage(storages, body))
     unread = {buffer for buffer in stored if not region.read_sites(body, buffer)}
     if not unread:
         return body
     rest = edit.keep_leaves(body, lambda leaf: leaf.stage.target not in unread)
-    return _pruned(_without_unread(rest), windows)
+    return _pruned(_without_unread(rest), storages)
 
 
-def _restrict(tree: Tree, path: Path, items: Items, window: Window) -> Items:
+def _restrict(tree: Tree, path: Path, items: Items, storage: Storage) -> Items:
     """Limits the leaves that write the window's buffer to the window, and shortens their loops."""
 
     def guarded(_: Path, leaf: Leaf) -> Leaf:
-        if leaf.stage.target != window.buffer:
+        if leaf.stage.target != storage.buffer:
             return leaf
-        spans = zip(leaf.write.indices, window.origin, window.extent, strict=True)
+        spans = zip(leaf.write.indices, storage.origin, storage.extent, strict=True)
         return replace(leaf, guard=(*leaf.guard, *(c for s in spans for c in region.inside(*s))))
 
     def shortened(item: Item, outer: Path) -> Item:
         if isinstance(item, Leaf):
             return item
-        if span := _needed_iterations(tree, outer, item, window):
+        if span := _needed_iterations(tree, outer, item, storage):
             start, count = span
             index = arith.add(item.var, start)
             item = replace(
@@ -176,7 +176,7 @@ def _restrict(tree: Tree, path: Path, items: Items, window: Window) -> Items:
                 body=edit.rebind(
                     item.body, {item.var: index}, region.inside(index, arith.ZERO, item.extent)
                 ),
-                windows=tuple(substitute(w, {item.var: index}) for w in item.windows),
+                storages=tuple(substitute(w, {item.var: index}) for w in item.storages),
             )
         return replace(item, body=tuple(shortened(x, (*outer, item)) for x in item.body))
 
@@ -184,16 +184,16 @@ def _restrict(tree: Tree, path: Path, items: Items, window: Window) -> Items:
 
 
 def _needed_iterations(
-    tree: Tree, path: Path, loop: Loop, window: Window
+    tree: Tree, path: Path, loop: Loop, storage: Storage
 ) -> tuple[Expr, Expr] | None:
     """The start and count of the iterations that can write inside the window, if that is fewer."""
     spans = set()
-    for site in region.write_sites(loop.body, window.buffer):
+    for site in region.write_sites(loop.body, storage.buffer):
         dims = [dim for dim, index in enumerate(site.access.indices) if loop.var in index.variables]
-        if len(dims) != 1 or window.extent[dims[0]] == window.buffer.shape[dims[0]]:
+        if len(dims) != 1 or storage.extent[dims[0]] == storage.buffer.shape[dims[0]]:
             return None
         index, origin, extent = (
-            x[dims[0]] for x in (site.access.indices, window.origin, window.extent)
+            x[dims[0]] for x in (site.access.indices, storage.origin, storage.extent)
         )
         step = region.coefficient(index, loop.var) or 0
         facts = edit.facts_at(tree, (*path, loop, *site.loops))

@@ -72,7 +72,7 @@ def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
     )
     if (
         names not in ([stage.name], [f"{stage.name}#init", stage.name])
-        or any(loop.kind != "serial" or loop.windows or loop.prefetches for loop in loops)
+        or any(loop.kind != "serial" or loop.storages or loop.prefetches for loop in loops)
         or not as_written
     ):
         raise Refusal(

@@ -10,7 +10,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Path, Tree, Window, loops
+from tcsched.expr.tree import Leaf, Loop, Path, Storage, Tree, loops
 from tcsched.loopnest import edit
 from tcsched.loopnest.edit import Items, Refusal
 
@@ -23,8 +23,8 @@ def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
     """
     buffer = edit.find_tensor(tree, tensor)
 
-    def hoist(path: Path, body: Items) -> tuple[Items, list[Window]]:
-        homes = [((*p, x), w) for p, x in loops(body) for w in x.windows if w.buffer == buffer]
+    def hoist(path: Path, body: Items) -> tuple[Items, list[Storage]]:
+        homes = [((*p, x), w) for p, x in loops(body) for w in x.storages if w.buffer == buffer]
         if not homes:
             return body, []
         if len(homes) > 1:
@@ -32,24 +32,24 @@ def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
                 f"{tensor!r} is computed in {len(homes)} places, and a window slides along one.",
                 "name a loop further in, or use split in place of split_with_tail.",
             )
-        ((between, window),) = homes
-        if window.ring:
+        ((between, storage),) = homes
+        if storage.ring:
             raise Refusal(f"{tensor!r} is already a sliding window.", "undo that step.")
 
         def only_new(_: Path, leaf: Leaf) -> Leaf:
             if leaf.stage.target != buffer:
                 return leaf
-            fresh = _slide(tree, between, window, leaf.write.indices)[1]
+            fresh = _slide(tree, between, storage, leaf.write.indices)[1]
             return replace(leaf, guard=(*leaf.guard, *fresh))
 
         def slide(inner: Path, home: Loop) -> list[Loop]:
-            if window not in home.windows:
+            if storage not in home.storages:
                 return [home]
-            windows = tuple(other for other in home.windows if other != window)
+            storages = tuple(other for other in home.storages if other != storage)
             slid = edit.tidy(tree, edit.map_leaves(home.body, only_new), (*path, *inner, home))
-            return [replace(home, body=slid, windows=windows)]
+            return [replace(home, body=slid, storages=storages)]
 
-        wider = _slide(tree, between, window, window.origin)[0]
+        wider = _slide(tree, between, storage, storage.origin)[0]
         return edit.map_loops(body, between[-1].name, slide), [wider]
 
     hoisted = edit.update_scope(tree, loop, hoist)
@@ -63,11 +63,11 @@ def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
 
 
 def _slide(
-    tree: Tree, between: Path, window: Window, element: Sequence[Expr]
-) -> tuple[Window, list[Expr]]:
+    tree: Tree, between: Path, storage: Storage, element: Sequence[Expr]
+) -> tuple[Storage, list[Expr]]:
     """The window around all of `between`, and when `element` is new to it."""
     facts = edit.facts_at(tree, ())
-    origin, extent = list(window.origin), list(window.extent)
+    origin, extent = list(storage.origin), list(storage.extent)
     fresh: list[Expr] = []
     ring: tuple[int, int] | None = None
     turn: Expr = arith.ZERO
@@ -92,10 +92,10 @@ def _slide(
             travel = facts.simplify(arith.mul(arith.maximum(loop.extent - 1, 0), abs(step)))
             origin[dim] -= 0 if step > 0 else travel
             extent[dim] += travel
-    if ring and not window.layout and arith.constant(turn) is not None:
+    if ring and not storage.layout and arith.constant(turn) is not None:
         extent[ring[0]] = turn
-        return Window(window.buffer, tuple(origin), tuple(extent), ring=ring), fresh
-    return Window(window.buffer, tuple(origin), tuple(extent), window.layout), fresh
+        return Storage(storage.buffer, tuple(origin), tuple(extent), ring=ring), fresh
+    return Storage(storage.buffer, tuple(origin), tuple(extent), storage.layout), fresh
 
 
 def _steps(origin: Sequence[Expr], loop: Loop) -> dict[int, int]:

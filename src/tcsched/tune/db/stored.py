@@ -123,9 +123,9 @@ def _replayed(
     nest: LoopNest, hardware: Hardware, decisions: Iterable[tuple[str, Hashable]]
 ) -> LoopNest:
     from tcsched.autoschedule.default import nest_for
-    from tcsched.autoschedule.nearest import Steering
+    from tcsched.autoschedule.nearest import NearestDecisions
 
-    moved = nest_for(nest, hardware, Steering(dict(decisions)))
+    moved = nest_for(nest, hardware, NearestDecisions(dict(decisions)))
     if isinstance(hardware, Gpu):
         from tcsched.codegen.cuda.emit import emit
 

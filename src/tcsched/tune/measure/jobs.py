@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tcsched.autoschedule.nearest import Choices, Steering
+from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import BackendError
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
@@ -47,7 +47,7 @@ class Task:
     """
 
     nest: LoopNest
-    space: Callable[[LoopNest, Hardware, Steering], LoopNest]
+    space: Callable[[LoopNest, Hardware, NearestDecisions], LoopNest]
     harness: Harness
     sizes: Mapping[Var, int]
     kept: Mapping[str, Array]

@@ -34,7 +34,7 @@ def _chain(path: Path, leaf: Leaf, sizes: Mapping[Var, int]) -> int:
         return _value(busy.most_terms(leaf.stage), sizes)
     count = 1
     for loop in reversed(path):
-        if any(window.buffer == leaf.stage.target for window in loop.windows):
+        if any(storage.buffer == leaf.stage.target for storage in loop.storages):
             break  # each iteration starts a sum of its own
         if loop.var not in leaf.write.variables:
             extent = _value(loop.extent, sizes)

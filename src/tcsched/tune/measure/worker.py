@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.autoschedule.nearest import Steering, is_from_seed
+from tcsched.autoschedule.nearest import NearestDecisions, is_from_seed
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.host import Machine
@@ -69,7 +69,7 @@ class Compiler:
 
     def _compile(self, candidate: Candidate, known: Set[str]) -> Result:
         task, is_literal = self._task, isinstance(candidate, Schedule)
-        steering = Steering({} if isinstance(candidate, Schedule) else candidate)
+        steering = NearestDecisions({} if isinstance(candidate, Schedule) else candidate)
         result = Result(changed=steering.changed, taken=steering.taken, options=steering.options)
         try:
             if isinstance(candidate, Schedule):
