@@ -14,7 +14,11 @@ from typing import Any
 
 PROGRAMS = 32  # between two emptyings
 _PACKAGES = tuple(
-    f"tcsched.{x}." for x in ("expr", "bounds", "lang", "loopnest", "codegen", "tune")
+    f"tcsched.{x}."
+    for x in (
+        *("expr", "bounds", "frontend", "autodiff", "verify", "lower", "loopnest"),
+        *("codegen", "autoschedule", "tune"),
+    )
 )
 _Table = type(cache(abs))
 _programs = itertools.count(1)
