@@ -157,20 +157,12 @@ def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
     return arith.at_least(index, start), arith.less(index, arith.add(start, count))
 
 
-def coefficient(index: Expr, var: Var) -> int | None:
-    """The c in `index = c * var + rest`, or None if the rest depends on `var`."""
-    terms, _ = arith.terms_of(index)
-    if any(atom != var and var in atom.variables for atom in terms):
-        return None
-    return terms.get(var, 0)
-
-
 def for_some(condition: Expr, var: Var, extent: Expr, *, every: bool = False) -> Expr | None:
     """The condition for some (or every) 0 <= var < extent to meet `condition`, if it is linear."""
     if var not in condition.variables:
         return condition
     slack = arith.slack(condition)
-    if slack is None or (coef := coefficient(slack, var)) is None:
+    if slack is None or (coef := arith.coefficient(slack, var)) is None:
         return None
     return substitute(condition, {var: arith.sub(extent, 1) if (coef > 0) != every else arith.ZERO})
 
@@ -200,7 +192,7 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
         levels = [(moving[-1][0] if moving else -1, dim, 1)]
         for count in range(len(moving) - 1, 0, -1):
             depth, loop = moving[count - 1]
-            step = coefficient(index, loop.var) or 0
+            step = arith.coefficient(index, loop.var) or 0
             inner = tuple(loop for _, loop in moving[count:])
             low, high = (bound(index, inner, facts, upper=upper) for upper in (False, True))
             if low is None or high is None or step <= levels[-1][2] or step % levels[-1][2]:

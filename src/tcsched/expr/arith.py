@@ -83,6 +83,14 @@ def terms_of(index: Index) -> tuple[Terms, int]:
     return ({index: 1}, 0) if isinstance(index, Expr) else ({}, index)
 
 
+def coefficient(index: Expr, var: Var) -> int | None:
+    """The c in `index = c * var + rest`, or None if the rest depends on `var`."""
+    terms, _ = terms_of(index)
+    if any(atom != var and var in atom.variables for atom in terms):
+        return None
+    return terms.get(var, 0)
+
+
 @lru_cache(maxsize=4096)
 def _rank(atom: Expr) -> tuple[bool, str]:
     return (False, atom.name) if isinstance(atom, Var) else (True, structure(atom))

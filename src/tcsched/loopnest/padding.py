@@ -42,7 +42,7 @@ class _Site:
         """The least and the greatest position."""
         form, least, greatest = self.forms[dim], {}, {}
         for axis in self.stage.axes:
-            order = 1 if (region.coefficient(form, axis.var) or 0) > 0 else -1
+            order = 1 if (arith.coefficient(form, axis.var) or 0) > 0 else -1
             least[axis.var], greatest[axis.var] = (axis.start, arith.sub(axis.stop, 1))[::order]
         return substitute(form, least), substitute(form, greatest)
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.nodes import Affine, Binary, Expr, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import loads

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import (

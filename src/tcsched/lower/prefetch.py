@@ -102,9 +102,9 @@ def _hint(access: Load, inside: Path) -> Stmt:
 
 def _iterations_in_a_line(access: Load, var: Var) -> int:
     """How many iterations share a cache line, where `var` moves along the rows or across them."""
-    step = region.coefficient(access.indices[-1], var)
+    step = arith.coefficient(access.indices[-1], var)
     if step is None:  # a fused axis: its quotient and remainder cancel in a dense tensor's address
-        step = region.coefficient(offset(access.buffer, access.indices), var) or 0
+        step = arith.coefficient(offset(access.buffer, access.indices), var) or 0
     elif strides_of(access.buffer)[-1] != arith.ONE or any(
         var in index.variables for index in access.indices[:-1]
     ):
@@ -126,7 +126,7 @@ def fresh_box(tree: Tree, path: Path, sites: Sequence[Site]) -> tuple[list[Expr]
     moving = [dim for dim, start in enumerate(origin) if path[-1].var in start.variables]
     if len(moving) == 1:
         (dim,) = moving
-        step, extent = region.coefficient(origin[dim], path[-1].var), arith.constant(extents[dim])
+        step, extent = arith.coefficient(origin[dim], path[-1].var), arith.constant(extents[dim])
         if step and extent and 0 < step < extent:
             origin[dim], extents[dim] = origin[dim] + (extent - step), arith.add(step)
     return origin, extents

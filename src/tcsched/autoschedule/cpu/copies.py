@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.summation import is_unbounded, short_chains
-from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.nodes import Load
 from tcsched.expr.tree import Loop, Path
 from tcsched.loopnest.edit import facts_at

@@ -7,8 +7,8 @@ from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.traffic import Traffic
 from tcsched.autoschedule.footprint import footprint
 from tcsched.autoschedule.fusion import Phase
-from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.tree import Leaf, Loop, Path
 from tcsched.loopnest.edit import stages_of

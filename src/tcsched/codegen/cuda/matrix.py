@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names, allocating, map_statements, when
 from tcsched.codegen.cuda.tiles import for_every
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Var, node
 from tcsched.expr.stmt import For, If, Stmt, Store, sequence

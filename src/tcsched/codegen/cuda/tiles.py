@@ -72,7 +72,7 @@ def _guard_of(loop: For) -> tuple[list[Expr], Stmt]:
 def _shortened(loop: For) -> For:
     guard, body = _guard_of(loop)
     slacks = {condition: arith.slack(condition) for condition in guard}
-    linear = [c for c, x in slacks.items() if x is not None and region.coefficient(x, loop.var)]
+    linear = [c for c, x in slacks.items() if x is not None and arith.coefficient(x, loop.var)]
     body = when([condition for condition in guard if condition not in linear], body)
     loop = For(loop.var, loop.start, loop.stop, body, loop.kind)
     for condition in linear:

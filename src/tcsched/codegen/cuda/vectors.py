@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.checks import needs_care
 from tcsched.codegen.cuda.nodes import (
@@ -21,6 +20,7 @@ from tcsched.codegen.cuda.nodes import (
     when,
 )
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
 from tcsched.expr.stmt import For, Stmt, Store, sequence

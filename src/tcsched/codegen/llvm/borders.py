@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tcsched.bounds.region import coefficient
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Checked, Compare, Expr, Load, Node, Select, Unary, Var
 from tcsched.expr.stmt import For, Stmt, Store

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
 from tcsched.codegen.llvm.borders import index_tests
@@ -22,6 +21,7 @@ from tcsched.codegen.llvm.stores import Stores
 from tcsched.codegen.llvm.strides import with_named_strides
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stmt import (

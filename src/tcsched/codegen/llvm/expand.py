@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import peeling
 from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
 from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll, runs_at_most_once
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var, node
 from tcsched.expr.speculation import usual_nodes

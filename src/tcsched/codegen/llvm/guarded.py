@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import scalars
 from tcsched.codegen.llvm.expand import LANE
 from tcsched.codegen.llvm.ir import PTR, Value, Writer
 from tcsched.codegen.llvm.memory import Memory
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Cast, Checked, Const, Expr, Load, Select
 from tcsched.expr.traverse import walk

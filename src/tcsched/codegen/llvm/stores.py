@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.llvm import scalars, streaming
 from tcsched.codegen.llvm.expand import LANE, Lanes
 from tcsched.codegen.llvm.ir import Type, Value
@@ -20,6 +19,7 @@ from tcsched.codegen.llvm.registers import (
 )
 from tcsched.codegen.llvm.values import Values
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stmt import EMPTY, Block, Stmt, Store
 from tcsched.expr.traverse import loads

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tcsched.bounds.region import coefficient
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, dots, scalars, short_floats
 from tcsched.codegen.llvm import ports as pipes
@@ -22,6 +21,7 @@ from tcsched.codegen.llvm.registers import Cell, cell_of
 from tcsched.codegen.llvm.unrolling import MAX_SPANNED
 from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
+from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import (
     Affine,

@@ -76,7 +76,7 @@ def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None =
 def _may_meet(leaf: Leaf, loop: Loop) -> bool:
     """Whether no subscript of a scatter keeps the iterations of a loop apart."""
     axes = plain_dimensions(leaf.stage).values()
-    return not any(region.coefficient(leaf.bind(axis.var), loop.var) for axis in axes)
+    return not any(arith.coefficient(leaf.bind(axis.var), loop.var) for axis in axes)
 
 
 def _shortened(tree: Tree, name: str) -> Tree:

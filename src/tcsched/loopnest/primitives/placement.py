@@ -195,7 +195,7 @@ def _needed_iterations(
         index, origin, extent = (
             x[dims[0]] for x in (site.access.indices, storage.origin, storage.extent)
         )
-        step = region.coefficient(index, loop.var) or 0
+        step = arith.coefficient(index, loop.var) or 0
         facts = edit.facts_at(tree, (*path, loop, *site.loops))
         rest = arith.sub(index, arith.mul(loop.var, step))
         low, high = (region.bound(rest, site.loops, facts, upper=up) for up in (False, True))

@@ -100,7 +100,7 @@ def _slide(
 
 def _steps(origin: Sequence[Expr], loop: Loop) -> dict[int, int]:
     """How far the window moves in each iteration of `loop`, by dimension."""
-    steps = [region.coefficient(start, loop.var) for start in origin]
+    steps = [arith.coefficient(start, loop.var) for start in origin]
     if None in steps:
         raise Refusal(
             f"the part that is read does not move evenly along {loop.name!r}.",
