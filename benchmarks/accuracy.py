@@ -21,15 +21,15 @@ from benchmarks import special_values
 from tcsched.codegen.llvm.ir import I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.expr.builtins import ARITY
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
-HOST = Target(
+HOST = Processor(
     llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 )
-SSE2 = Target(HOST.triple if HOST.is_x86 else "x86_64-unknown-linux-gnu", "x86-64", "")
+SSE2 = Processor(HOST.triple if HOST.is_x86 else "x86_64-unknown-linux-gnu", "x86-64", "")
 SCALARS = {np.float32: "float", np.float64: "double"}
 _library_numbers = itertools.count()
 

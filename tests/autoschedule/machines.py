@@ -3,14 +3,14 @@
 import random
 
 from tcsched.autoschedule.builder import Decisions
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import Machine
 
-AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+sse2,+avx,+avx2,+fma")
-AVX512 = Target(
+AVX2 = Processor("x86_64-unknown-linux-gnu", "haswell", "+sse2,+avx,+avx2,+fma")
+AVX512 = Processor(
     "x86_64-unknown-linux-gnu", "skylake-avx512", f"{AVX2.features},+avx512f,+avx512bw,+avx512vl"
 )
-NEON = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+NEON = Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 
 MACHINES = {
     "avx2": Machine(AVX2, 4, 32 << 10, 256 << 10, 8 << 20, 64),

@@ -7,7 +7,7 @@ import pytest
 import tcsched as tc
 from tcsched.cli import roofline
 from tcsched.cli.roofline import Limits, Work
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit
 
@@ -64,7 +64,7 @@ def test_every_dtype_and_level_is_measured(monkeypatch):
     ],
 )
 def test_no_counted_instruction_is_optimized_away(triple, features, instructions):
-    target = Target(triple, "", features + ",+sse2" * triple.startswith("x86"))
+    target = Processor(triple, "", features + ",+sse2" * triple.startswith("x86"))
     text = jit.assembly(roofline.probes(target)[0], target)
     words = re.sub(r"vfmadd\d+", "vfmadd", text).split()
     for instruction in instructions:

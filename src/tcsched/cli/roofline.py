@@ -14,7 +14,7 @@ import numpy as np
 
 from tcsched.codegen.llvm import abi
 from tcsched.errors import BackendError
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit, pool
 
@@ -137,7 +137,7 @@ def library_limits(device: str, wait: Callable[[], object], cache: int, side: in
     return Limits(peaks, tuple(bandwidths), {"L2": cache})
 
 
-def _multiply_add(target: Target, dtype: str) -> tuple[str, str, int]:
+def _multiply_add(target: Processor, dtype: str) -> tuple[str, str, int]:
     """The accumulator's type, IR that makes `%b{n}` of `%a{n}` and `%x`, and its multiply-adds."""
     size = target.vector_bytes
     if dtype != "int8":
@@ -159,12 +159,12 @@ def _multiply_add(target: Target, dtype: str) -> tuple[str, str, int]:
     return pairs, f"%b{{n}} = mul {pairs} %a{{n}}, %x", size // 2
 
 
-def _chains(target: Target) -> int:
+def _chains(target: Processor) -> int:
     """Independent sums, enough to cover the latency of every unit."""
     return target.vector_registers * 3 // 4
 
 
-def _peak_probe(target: Target, dtype: str) -> str:
+def _peak_probe(target: Processor, dtype: str) -> str:
     kind, step, _ = _multiply_add(target, dtype)
     chains = range(_chains(target))
     # Volatile, so that LLVM can neither drop a sum nor merge two.
@@ -180,7 +180,7 @@ def _peak_probe(target: Target, dtype: str) -> str:
     return "\n".join([*lines, "ret void }"])
 
 
-def _stream_probe(target: Target, name: str, reads: int, writes: int, bypass: bool) -> str:
+def _stream_probe(target: Processor, name: str, reads: int, writes: int, bypass: bool) -> str:
     """Passes once over `reads + writes` streams of `%count` bytes each."""
     kind, streams = f"<{target.vector_bytes // 4} x float>", range(reads + writes)
     lines = [f"define internal void @{name}(ptr %data, i64 %count) nounwind {{", "entry:"]
@@ -238,7 +238,7 @@ def _on_every_thread(probe: str) -> str:
     }}"""
 
 
-def probes(target: Target) -> tuple[str, list[str]]:
+def probes(target: Processor) -> tuple[str, list[str]]:
     """A module of loops that do nothing but multiply and add, or move data; and their names."""
     texts = {dtype: _peak_probe(target, dtype) for dtype in DTYPES}
     for n, pattern in enumerate(_PATTERNS):

@@ -21,7 +21,7 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.sizes import shape_of
 from tcsched.expr.traverse import replace_buffers
 from tcsched.expr.types import INT32
-from tcsched.hardware.cpu import Target, pinned
+from tcsched.hardware.cpu import Processor, pinned
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
 from tcsched.hardware.processors import check_runs_here, machine_for
@@ -95,7 +95,7 @@ class Cpu:
         lower: Callable[[], Function],
         precheck: Precheck | None = None,
         updating: Extents = (),
-        named: Target | None = None,
+        named: Processor | None = None,
         stored: Object | None = None,
     ) -> None:
         self._inputs, self._outputs, self._lower, self._named = inputs, outputs, lower, named

@@ -8,7 +8,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     """A processor in LLVM's terms. `features` is a list such as "+avx2,+fma,-avx512f"."""
 
     triple: str
@@ -60,7 +60,7 @@ class Target:
         return self.features + ",-prefer-256-bit" * self.has("avx512f")
 
 
-def pinned(text: str, target: Target) -> str:
+def pinned(text: str, target: Processor) -> str:
     """IR whose functions are tuned for `target.cpu`, and use no feature but those it lists."""
     attributes = (
         f'"target-cpu"="{"x86-64" if target.is_x86 else "generic"}" "tune-cpu"="{target.cpu}" '

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from tcsched.errors import BackendError
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.support.lock import COMPILING
 
 MAX_THREADS = 4096
@@ -30,7 +30,7 @@ _TYPICAL_CACHES = {"l1": 32 << 10, "l2": 512 << 10, "l3": 8 << 20, "line": 64}
 class Machine:
     """A processor, its threads, and its data caches in bytes. `l1` and `l2` are per core."""
 
-    target: Target
+    target: Processor
     threads: int
     l1: int
     l2: int
@@ -46,14 +46,14 @@ def host() -> Machine:
     return Machine(_host_target(), thread_count(), **(_TYPICAL_CACHES | known))
 
 
-def _host_target() -> Target:
+def _host_target() -> Processor:
     with COMPILING:
         import llvmlite.binding as llvm
 
         triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
         if triple.startswith(("aarch64", "arm64")):  # where LLVM's list has only some features
             features.update({"neon": True, **{name: _arm_has(name) for name in ARM_FEATURES}})
-        return Target(triple, llvm.get_host_cpu_name(), features.flatten())
+        return Processor(triple, llvm.get_host_cpu_name(), features.flatten())
 
 
 def _arm_has(feature: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tcsched.errors import ArgumentError, BackendError, suggestion
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import ARM_FEATURES, Machine, host
 
 _X86, _ARM, _APPLE = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu", "arm64-apple-macos12"
@@ -87,22 +87,22 @@ def machine_for(target: str) -> Machine:
     )
 
 
-def _target(triple: str, cpu: str, features: list[str]) -> Target:
-    return Target(triple, cpu, ",".join(f"+{feature}" for feature in features))
+def _target(triple: str, cpu: str, features: list[str]) -> Processor:
+    return Processor(triple, cpu, ",".join(f"+{feature}" for feature in features))
 
 
-def baseline(target: Target) -> Target:
+def baseline(target: Processor) -> Processor:
     """With only what every processor of its architecture has."""
     return _target(target.triple, target.cpu, [_V1 if target.is_x86 else _NEON])
 
 
-def portable(target: Target) -> Target:
+def portable(target: Processor) -> Processor:
     """With only the features that exported code can test for."""
     known = CPUID_BITS if target.is_x86 else [_NEON, *ARM_FEATURES]
     return _target(target.triple, target.cpu, list(filter(target.has, known)))
 
 
-def check_runs_here(target: Target) -> None:
+def check_runs_here(target: Processor) -> None:
     here = host().target
     if target.is_x86 != here.is_x86:
         reason = "has another instruction set"

@@ -12,7 +12,7 @@ import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.autoschedule.default import default_nest
 from tcsched.codegen.llvm.emit import emit
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu.jit import assembly
 from tests.autoschedule.machines import AVX2, AVX512, MACHINES, NEON
@@ -23,7 +23,7 @@ TYPES += ["float32", "float64"]
 # IR for these holds no instruction of one processor, so it runs on whichever is here.
 
 
-class Wide(Target):
+class Wide(Processor):
     """Vectors as wide as AVX-512's, in this machine's instructions."""
 
     vector_bytes, vector_registers = 64, 32

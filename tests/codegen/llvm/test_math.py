@@ -24,12 +24,12 @@ from tcsched.codegen.llvm.ir import Type
 from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import as_dtype
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 X86 = "x86_64-unknown-linux-gnu"
-AVX2 = Target(X86, "haswell", "+avx,+avx2,+fma")
-AVX512 = Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f")
-ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma")
+AVX512 = Processor(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f")
+ARM = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 RUNNABLE = [HOST, SSE2] if HOST.is_x86 else [HOST]
 
 EXACT = "ceil copysign fabs floor fmax fmin fmod logb nextafter remainder round trunc"

@@ -10,13 +10,13 @@ import pytest
 import tcsched as tc
 from tcsched.codegen.llvm.emit import emit
 from tcsched.expr.types import as_dtype, round_short
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.runtime.cpu.jit import assembly
 from tests.autoschedule.machines import AVX2, AVX512, NEON
 from tests.codegen.llvm.emitting import emit_for
 
 TYPES = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16}
-SSE2 = Target(AVX2.triple, "x86-64", "+sse2")
+SSE2 = Processor(AVX2.triple, "x86-64", "+sse2")
 F16C = replace(AVX2, features=f"{AVX2.features},+f16c")
 each_type = pytest.mark.parametrize("name", TYPES)
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.endurance import heap_bytes
 from tcsched.errors import BackendError
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit
 from tests.runtime.cpu.modules import HAS_MALLINFO, run_script
@@ -143,9 +143,9 @@ def test_exit_waits_for_a_daemon_thread_to_leave_llvm():
 @pytest.mark.parametrize(
     ("target", "register", "additions"),
     [
-        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), "%zmm", 1),
-        (Target("x86_64-unknown-linux-gnu", "haswell", "+avx2"), "%ymm", 2),
-        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), ".4s", 4),
+        (Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), "%zmm", 1),
+        (Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2"), "%ymm", 2),
+        (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), ".4s", 4),
     ],
 )
 def test_vectors_use_the_full_width_of_any_target(target, register, additions):
@@ -156,17 +156,17 @@ def test_vectors_use_the_full_width_of_any_target(target, register, additions):
 def test_stack_slots_become_registers():
     text = "define i64 @f(i64 %x) { %s = alloca i64 store i64 %x, ptr %s "
     text += "%y = load i64, ptr %s ret i64 %y }"
-    assert "%rsp" not in jit.assembly(text, Target("x86_64-unknown-linux-gnu", "", ""))
+    assert "%rsp" not in jit.assembly(text, Processor("x86_64-unknown-linux-gnu", "", ""))
 
 
 def test_an_unknown_processor_is_a_backend_error():
     with pytest.raises(BackendError, match="triple"):
-        jit.assembly(DOUBLING, Target("abacus", "", ""))
+        jit.assembly(DOUBLING, Processor("abacus", "", ""))
 
 
 def test_objects_are_cached_by_text_and_target(tmp_path, monkeypatch):
     monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
-    targets = [Target("x86_64-unknown-linux-gnu", "", features) for features in ("", "+avx")]
+    targets = [Processor("x86_64-unknown-linux-gnu", "", features) for features in ("", "+avx")]
     cases = [(DOUBLING, targets[0]), (DOUBLING, targets[1]), (returning(1), targets[0])]
     objects = [jit.object_code(*case) for case in cases]
     assert len(set(objects)) == 3

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit, pool
 from tcsched.runtime.cpu.entry import NativeCode
@@ -282,5 +282,5 @@ def test_the_pool_makes_do_with_the_threads_that_the_system_gives(stacks):
     ],
 )
 def test_the_pool_compiles_for_every_platform(triple, pause):
-    target = Target(triple, "", "")
+    target = Processor(triple, "", "")
     assert f"\t{pause}" in jit.assembly(pool.source(target, "stop.ll"), target)

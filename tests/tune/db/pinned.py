@@ -6,12 +6,12 @@ Nothing here or there may change: those files stand for the ones that users have
 import numpy as np
 
 import tcsched as tc
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import Machine
 
 CPU = Machine(
-    Target("x86_64-unknown-linux-gnu", "znver3", "+sse2,+avx,+avx2,+fma"),
+    Processor("x86_64-unknown-linux-gnu", "znver3", "+sse2,+avx,+avx2,+fma"),
     *(2, 32 << 10, 512 << 10, 32 << 20, 64),
 )
 GPU = named_gpu("sm_80")

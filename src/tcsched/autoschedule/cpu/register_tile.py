@@ -14,7 +14,7 @@ from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.footprint import WAYS, footprint
 from tcsched.codegen.llvm import dots
 from tcsched.expr.types import DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import Machine
 from tcsched.lower.prefetch import PAGE
 
@@ -60,7 +60,7 @@ def _distinct(operand: Operand, sizes: list[int], vector: int | None) -> int:
     return count
 
 
-def _group(band: AccessSummary, target: Target) -> int:
+def _group(band: AccessSummary, target: Processor) -> int:
     """Bytes go four at a time where the CPU can, and else two at a time as int16."""
     lanes = target.vector_bytes // 4
     if not band.factors or DType.UINT16 in band.factors:

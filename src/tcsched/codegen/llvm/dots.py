@@ -10,7 +10,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Cast, Expr, Load
 from tcsched.expr.stmt import Block, Stmt, Store
 from tcsched.expr.types import INT32, DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _PAIRS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
 _INT8, _UINT8 = DType.INT8, DType.UINT8
@@ -32,7 +32,7 @@ class Dot(NamedTuple):
         return 4 // self.a.dtype.size
 
 
-def instruction(a: DType, b: DType, lanes: int, target: Target) -> str | None:
+def instruction(a: DType, b: DType, lanes: int, target: Processor) -> str | None:
     """The intrinsic that sums products of these types into so many 32-bit lanes. None saturates."""
     a, b = (b, a) if b is _UINT8 else (a, b)
     if lanes not in _PAIRS or 4 * lanes > target.register_bytes:

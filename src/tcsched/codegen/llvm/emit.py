@@ -37,7 +37,7 @@ from tcsched.expr.stmt import (
     allocations,
 )
 from tcsched.expr.traverse import walk
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.lower.flatten import flatten_indexes
 
 # A frame that is larger than the stack's guard page must not step over it.
@@ -46,7 +46,7 @@ _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 
 @dataclass
 class _Module:
-    target: Target
+    target: Processor
     analysis: Analysis
     sizes: list[Var]
     in_bytes: frozenset[str]
@@ -60,7 +60,7 @@ class _Module:
 
 def emit(
     function: Function,
-    target: Target,
+    target: Processor,
     in_bytes: frozenset[str] = frozenset(),
     *,
     polls: bool = True,

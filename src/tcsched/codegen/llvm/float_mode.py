@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.ir import I32, I64, VOID, Value, Writer
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 BODY = "body"
 _MXCSR_FLAGS, _MXCSR_DEFAULT = 0x3F, 0x1F80
 
 
-def read_control(writer: Writer, target: Target) -> Value:
+def read_control(writer: Writer, target: Processor) -> Value:
     """x86's MXCSR, which also has the status flags, or Arm's FPCR."""
     if not target.is_x86:
         return writer.effect(I64, writer.call_text("llvm.aarch64.get.fpcr", I64))
@@ -23,7 +23,7 @@ def read_control(writer: Writer, target: Target) -> Value:
     return writer.effect(I32, f"load i32, {word}")
 
 
-def write_control(state: Value, target: Target) -> None:
+def write_control(state: Value, target: Processor) -> None:
     writer = state.writer
     if not target.is_x86:
         writer.line(writer.call_text("llvm.aarch64.set.fpcr", VOID, state))
@@ -33,7 +33,7 @@ def write_control(state: Value, target: Target) -> None:
     writer.line(writer.call_text("llvm.x86.sse.ldmxcsr", VOID, word))
 
 
-def entry(declarations: dict[str, str], target: Target) -> str:
+def entry(declarations: dict[str, str], target: Processor) -> str:
     """A function of its own, since LLVM may move arithmetic across a change of mode in one."""
     writer = Writer(declarations)
     call = f"call i32 @{BODY}({abi.PARAMETERS})"

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 from tcsched.codegen.llvm.float_mode import read_control, write_control
 from tcsched.codegen.llvm.ir import I32, Type, Value, Writer
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _INVALID = 1  # its bit in MXCSR
 _ROUNDING_AS_SET = 4  # an operand of the AVX-512 intrinsics; 8 would suppress the flag
 
 
-def flagging(op: str, a: Value, b: Value, target: Target) -> Value:
+def flagging(op: str, a: Value, b: Value, target: Processor) -> Value:
     """`min` or `max` of two vectors of 16 bytes or more. A NaN in either raises the flag.
 
     Only an intrinsic pins the instruction: a comparison and a selection may become quiet ones.
@@ -36,7 +36,7 @@ def flagging(op: str, a: Value, b: Value, target: Target) -> Value:
 class InvalidFlag:
     """The flag, for one function."""
 
-    def __init__(self, writer: Writer, target: Target) -> None:
+    def __init__(self, writer: Writer, target: Processor) -> None:
         self._writer, self._target = writer, target
         with writer.at_entry():
             # An emulator may keep no flags. There, every loop counts as having raised it.

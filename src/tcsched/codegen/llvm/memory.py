@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcsched.codegen.llvm.ir import PTR, VOID, Type, Value, Writer
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _ROW_BYTES = 16  # shuffles are cheap only within groups of this size
 _MAX_RUNS = 4
@@ -32,7 +32,7 @@ class Memory:
     """Accesses to one buffer. Loads of one `version` are shared, and hoisted as far as `floor`."""
 
     writer: Writer
-    target: Target
+    target: Processor
     scalar: str
     version: object
     floor: int

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from tcsched.codegen.llvm.ir import Type, Value, literal
 from tcsched.expr.nodes import Binary, Call, Expr, Load, Unary
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 
-def crowding(reducer: str | None, term: Expr, target: Target) -> list[Binary]:
+def crowding(reducer: str | None, term: Expr, target: Processor) -> list[Binary]:
     """The additions in a term whose fold would leave the multipliers idle.
 
     From Zen 3 on, two units add and take minima, and two others multiply.

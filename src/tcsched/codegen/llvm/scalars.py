@@ -7,7 +7,7 @@ from tcsched.codegen.llvm.ir import Type, Value, Writer
 from tcsched.codegen.llvm.math.pieces import constant
 from tcsched.expr.nodes import Const
 from tcsched.expr.types import BOOL, INT32, DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _UNSIGNED = {"<": "ult", "<=": "ule", ">": "ugt", ">=": "uge", "==": "==", "!=": "!="}
 _LEAST_BYTES = 16  # of a vector register, on any processor
@@ -31,7 +31,7 @@ def compare(op: str, a: Value, b: Value, dtype: DType) -> Value:
     return a.compare(_UNSIGNED[op] if dtype.kind in "ub" else op, b)
 
 
-def operate(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
+def operate(op: str, a: Value, b: Value, dtype: DType, target: Processor) -> Value:
     if dtype is BOOL:
         return a | b if op in ("+", "max") else a & b
     if op in ("min", "max"):
@@ -72,7 +72,7 @@ def divide_by(op: str, a: Value, divisor: int, *, signed: bool) -> Value:
     return quotient if op == "/" else a - quotient * divisor
 
 
-def _extreme(op: str, a: Value, b: Value, dtype: DType, target: Target) -> Value:
+def _extreme(op: str, a: Value, b: Value, dtype: DType, target: Processor) -> Value:
     if not dtype.is_float:
         return a.intrinsic(("s" if dtype.kind == "i" else "u") + op, b)
     if not target.is_x86:
@@ -121,7 +121,7 @@ def convert(value: Value, old: DType, new: DType) -> Value:
     return value.convert(widen if new.bits > value.type.bits else "trunc", scalar)
 
 
-def halved(op: str, vector: Value, lanes: int, dtype: DType, target: Target) -> Value:
+def halved(op: str, vector: Value, lanes: int, dtype: DType, target: Processor) -> Value:
     """Folds a vector's upper half into its lower half until it has `lanes`."""
     while (half := vector.type.lanes // 2) >= lanes:
         low, high = (vector.writer.shuffle(vector, None, range(n, n + half)) for n in (0, half))
@@ -129,7 +129,7 @@ def halved(op: str, vector: Value, lanes: int, dtype: DType, target: Target) -> 
     return vector
 
 
-def fold_lanes(op: str, vector: Value, dtype: DType, target: Target) -> Value:
+def fold_lanes(op: str, vector: Value, dtype: DType, target: Processor) -> Value:
     """All the lanes, folded into one scalar.
 
     Where LLVM 22 sees the halves of integer products or differences being added up, it may use a
@@ -141,7 +141,7 @@ def fold_lanes(op: str, vector: Value, dtype: DType, target: Target) -> Value:
     return vector.writer.extract(halved(op, vector, 1, dtype, target), 0)
 
 
-def _opaque(vector: Value, target: Target) -> Value:
+def _opaque(vector: Value, target: Processor) -> Value:
     """A vector of at most 16 bytes, passed through empty assembly."""
     writer, lanes = vector.writer, vector.type.lanes
     whole = range(_LEAST_BYTES * 8 // vector.type.bits)

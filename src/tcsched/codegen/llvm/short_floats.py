@@ -6,7 +6,7 @@ import struct
 
 from tcsched.codegen.llvm.ir import Value
 from tcsched.expr.types import BFLOAT16, DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _REBIAS = 127 - 15 << 23  # from a half's exponent to a float's
 _LEAST_NORMAL = 127 - 14 << 23  # of a half, as the bits of a float
@@ -19,7 +19,7 @@ def bits_of(value: float, dtype: DType) -> int:
     return int.from_bytes(packed, "little", signed=True)
 
 
-def widen(bits: Value, dtype: DType, target: Target) -> Value:
+def widen(bits: Value, dtype: DType, target: Processor) -> Value:
     if dtype is BFLOAT16:
         return (bits.convert("zext", "i32") << 16).convert("bitcast", "float")
     if target.converts_halves:
@@ -33,7 +33,7 @@ def widen(bits: Value, dtype: DType, target: Target) -> Value:
     return (wide | (word ^ size) << 16).convert("bitcast", "float")
 
 
-def narrow(value: Value, dtype: DType, target: Target) -> Value:
+def narrow(value: Value, dtype: DType, target: Processor) -> Value:
     """A float or a double, rounded once to nearest even."""
     if value.type.scalar == "double":
         value = _to_odd_float(value)

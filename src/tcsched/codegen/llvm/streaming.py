@@ -5,7 +5,7 @@ from __future__ import annotations
 from tcsched.codegen.llvm.ir import I64, VOID, Value, Writer
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.lower.prefetch import LINE
 
 LEAST_BYTES = 16  # of a vector that can be streamed
@@ -28,7 +28,7 @@ def to_next_line(buffer: Buffer, index: Expr) -> Expr:
     return arith.mod(arith.mul(arith.add(index, phase(buffer)), -1), LINE // buffer.dtype.size)
 
 
-def store(pointer: Value, value: Value, wanted: Value | None, target: Target) -> None:
+def store(pointer: Value, value: Value, wanted: Value | None, target: Processor) -> None:
     """A plain store is made instead unless it is `wanted` and aligned, as the instruction needs."""
     writer = value.writer
     align = min(value.type.size, target.vector_bytes)
@@ -43,7 +43,7 @@ def store(pointer: Value, value: Value, wanted: Value | None, target: Target) ->
     writer.label(f"{name}.end")
 
 
-def fence(writer: Writer, target: Target) -> None:
+def fence(writer: Writer, target: Processor) -> None:
     """On x86, another thread may see such stores after later ones, such as the pool's signals."""
     if target.is_x86:
         writer.line(writer.call_text("llvm.x86.sse.sfence", VOID))

@@ -42,7 +42,7 @@ from tcsched.expr.nodes import (
 from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
 _FAIL = f"""\
@@ -67,7 +67,9 @@ Neighbours = dict[tuple[Buffer, Expr, Expr, Expr], set[int]]
 class Values:
     """The state of one function while it is emitted, and the expressions in it."""
 
-    def __init__(self, writer: Writer, target: Target, checked: list[Fault], status: Value) -> None:
+    def __init__(
+        self, writer: Writer, target: Processor, checked: list[Fault], status: Value
+    ) -> None:
         self.writer, self.target, self.checked, self.status = writer, target, checked, status
         writer.pinned_bytes = target.register_bytes if target.is_x86 else 0
         self.variables: dict[Var, Value] = {}

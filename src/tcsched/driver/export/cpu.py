@@ -17,7 +17,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import Function
 from tcsched.expr.types import DType
-from tcsched.hardware.cpu import Target, pinned
+from tcsched.hardware.cpu import Processor, pinned
 from tcsched.hardware.host import MAX_THREADS
 from tcsched.hardware.processors import baseline, portable
 from tcsched.runtime.cpu import jit, pool
@@ -30,7 +30,7 @@ _DARWIN = {"no_load": 0x1 | 0x10, "anywhere": -2, "online": 58}
 _ALL_CPUS = "define internal i64 @narrowed(i64 %online) nounwind {\n  ret i64 %online\n}"
 
 
-def object_file(interface: Interface, function: Function, hardware: Target) -> bytes:
+def object_file(interface: Interface, function: Function, hardware: Processor) -> bytes:
     # Only the kernel may use more than every processor has: the entry runs before its own test,
     # and the pool may come to serve another object's kernel.
     target, plain = portable(hardware), baseline(hardware)
@@ -44,7 +44,7 @@ def object_file(interface: Interface, function: Function, hardware: Target) -> b
     return jit.linked_object(texts, target, _ENTRY, interface.name)
 
 
-def _shared_pool(target: Target) -> tuple[str, list[str]]:
+def _shared_pool(target: Processor) -> tuple[str, list[str]]:
     """The name of the pool's one weak symbol, and the modules behind it.
 
     The name is a digest of the code, so objects share a pool exactly if they agree on its insides.
@@ -64,7 +64,7 @@ def _passed_as(dtype: DType) -> Type:
     return Type(str(dtype) if dtype.is_float and dtype.bits > 16 else f"i{dtype.bits}")
 
 
-def _entry(interface: Interface, module: abi.Module, target: Target) -> str:
+def _entry(interface: Interface, module: abi.Module, target: Processor) -> str:
     """Checks the arguments, and packs them into the words that the kernel takes."""
     program, declarations = interface.program, dict[str, str]()
     writer = Writer(declarations)

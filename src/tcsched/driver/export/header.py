@@ -9,7 +9,7 @@ from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.driver.export.interface import Interface, Status
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import DType
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.processors import portable
 
@@ -25,7 +25,7 @@ _MEANINGS = {
 }
 
 
-def header_file(interface: Interface, hardware: Target | Gpu) -> str:
+def header_file(interface: Interface, hardware: Processor | Gpu) -> str:
     on_gpu = isinstance(hardware, Gpu)
     guard = f"TCSCHED_EXPORTED_{interface.name}"
     # Users' names are identifiers, so in a comment they are text, even a keyword or a macro's name.
@@ -81,7 +81,7 @@ def parameters(interface: Interface, on_gpu: bool) -> Iterator[tuple[str, str]]:
     yield from [("struct CUstream_st *", "stream")] * on_gpu
 
 
-def _manual(interface: Interface, hardware: Target | Gpu) -> Iterator[str]:
+def _manual(interface: Interface, hardware: Processor | Gpu) -> Iterator[str]:
     program = interface.program
     width = max(len(buffer.name) for buffer in interface.inputs + program.outputs)
     for buffer in interface.inputs + program.outputs:
@@ -104,7 +104,7 @@ def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _paragraphs(interface: Interface, hardware: Target | Gpu) -> Iterator[str]:
+def _paragraphs(interface: Interface, hardware: Processor | Gpu) -> Iterator[str]:
     program = interface.program
     yield (
         "A pointer is to element (0, ..., 0), and strides count elements. No output may overlap "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import ARM_FEATURES
 from tcsched.hardware.processors import CPUID_BITS
 
@@ -35,7 +35,7 @@ _XGETBV = bytes.fromhex("89 f9  0f 01 d0  c3")  # mov ecx, edi; xgetbv; ret
 _Tests = tuple[list[str], list[tuple[str, int]]]
 
 
-def support_test(target: Target) -> str:
+def support_test(target: Processor) -> str:
     """A module with `i1 @SUPPORTED()`. It remembers a yes, as asking can take microseconds."""
     definitions, tests = _x86(target) if target.is_x86 else _arm(target)
     lines = [
@@ -55,7 +55,7 @@ def support_test(target: Target) -> str:
     return "\n".join([*lines, "br label %yes", "yes:", "ret i1 true", "no:", "ret i1 false", "}"])
 
 
-def _x86(target: Target) -> _Tests:
+def _x86(target: Processor) -> _Tests:
     # Besides the processor, the operating system must keep the wide registers.
     state = 0xE6 if target.has("avx512f") else 0x6 if target.has("avx") else 0
     places = [CPUID_BITS[feature] for feature in target.enabled] + [_OSXSAVE] * bool(state)
@@ -78,7 +78,7 @@ def _x86(target: Target) -> _Tests:
     return definitions, tests
 
 
-def _arm(target: Target) -> _Tests:
+def _arm(target: Processor) -> _Tests:
     places = [place for feature, place in ARM_FEATURES.items() if target.has(feature)]
     if "apple" not in target.triple:
         reading = "%all{{n}} = call i64 @getauxval(i64 {})\n%word{{n}} = trunc i64 %all{{n}} to i32"

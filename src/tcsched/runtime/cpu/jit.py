@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import llvmlite.binding
 
 from tcsched.errors import BackendError
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime import cache as disk
 from tcsched.support.lock import COMPILING, hold_at_exit, hold_at_fork
@@ -44,7 +44,7 @@ def _llvm() -> Any:
 
 
 @cache
-def _target_machine(target: Target) -> Any:
+def _target_machine(target: Processor) -> Any:
     backend, features = _llvm().Target.from_triple(target.triple), target.llvm_features
     return backend.create_target_machine(target.cpu, features, reloc="pic", codemodel="small")
 
@@ -69,13 +69,13 @@ def _reported(action: str) -> Iterator[None]:
         raise BackendError(f"LLVM could not {action}: {str(error).strip()}") from None
 
 
-def _header(target: Target) -> str:
+def _header(target: Processor) -> str:
     layout = _target_machine(target).target_data
     return f'target triple = "{target.triple}" target datalayout = "{layout}" '
 
 
 @contextmanager
-def _parser(target: Target) -> Iterator[Callable[[str], Any]]:
+def _parser(target: Processor) -> Iterator[Callable[[str], Any]]:
     """Parses modules into a context of their own, since one keeps every constant that it has seen.
 
     A context frees its modules, and an interrupt can leave Python unsure of what was freed. So
@@ -101,7 +101,7 @@ def _parser(target: Target) -> Iterator[Callable[[str], Any]]:
     close()
 
 
-def _compiled(text: str, target: Target, form: str) -> Any:
+def _compiled(text: str, target: Processor, form: str) -> Any:
     """The "object" or "assembly" of a module whose stack slots were turned into registers."""
     with COMPILING, _reported("compile the kernel"), _parser(target) as parse:
         llvm, machine, module = _llvm(), _target_machine(target), parse(text)
@@ -115,7 +115,7 @@ def _compiled(text: str, target: Target, form: str) -> Any:
         return machine.emit_object(module) if form == "object" else machine.emit_assembly(module)
 
 
-def assembly(text: str, target: Target) -> str:
+def assembly(text: str, target: Processor) -> str:
     """The assembly of a module for any target, as it would be compiled there."""
     return str(_compiled(text, target, "assembly"))
 
@@ -124,7 +124,7 @@ def version() -> str:
     return f"{llvmlite.__version__} {llvmlite.binding.llvm_version_info}"
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Processor) -> bytes:
     """A module as an object file, from the cache if it is there."""
     key = disk.key(text, target.triple, target.cpu, target.features, version())
     code = disk.read(key)
@@ -134,7 +134,7 @@ def object_code(text: str, target: Target) -> bytes:
     return code
 
 
-def linked_object(texts: Sequence[str], target: Target, entry: str, name: str) -> bytes:
+def linked_object(texts: Sequence[str], target: Processor, entry: str, name: str) -> bytes:
     """Several modules as one object file, whose one strong symbol is `entry`, renamed to `name`."""
     with COMPILING, _reported("compile the kernel"), _parser(target) as parse:
         module = parse(texts[0])

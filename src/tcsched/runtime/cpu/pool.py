@@ -11,7 +11,7 @@ from pathlib import Path
 from string import Template
 
 from tcsched.codegen.llvm import abi
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host, threads_asked
 from tcsched.runtime.cpu import jit
 from tcsched.support.lock import COMPILING
@@ -45,7 +45,7 @@ define internal void @reset_float_mode() nounwind {
 """
 
 
-def source(target: Target, *additions: str) -> str:
+def source(target: Processor, *additions: str) -> str:
     """The pool's IR for a processor and its operating system, with that of some more files."""
     numbers = {"spin_ns": _SPIN_NS, "yield_ns": _YIELD_NS, "stack_bytes": _STACK_BYTES}
     portable = ir_of(["pool.ll", *additions, "clock.ll"], "apple" in target.triple, numbers)

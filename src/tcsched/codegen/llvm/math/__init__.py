@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.math import exponential, library, logarithm, special, trigonometric
 from tcsched.codegen.llvm.math.pieces import Emitter, constant, in_double
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 
-def builtin(name: str, args: Sequence[Value], target: Target) -> Value:
+def builtin(name: str, args: Sequence[Value], target: Processor) -> Value:
     """Emits a function of `builtins.ARITY`. The arguments and the result have one type."""
     return _EMITTERS[name](target, *args)
 
@@ -30,7 +30,7 @@ def _from_library(name: str) -> Emitter:
 def _extreme(relation: str, intrinsic: str) -> Emitter:
     """fmax or fmin. x86's instruction gives its second operand if either is NaN."""
 
-    def emit(target: Target, a: Value, b: Value) -> Value:
+    def emit(target: Processor, a: Value, b: Value) -> Value:
         if not target.is_x86:
             return a.intrinsic(intrinsic, b)
         if constant(a) is not None:

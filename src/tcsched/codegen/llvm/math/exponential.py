@@ -20,7 +20,7 @@ from tcsched.codegen.llvm.math.pieces import (
     split,
     steps,
 )
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 
 def _remainder(x: Value, n: Value, step: Fraction) -> Value:
@@ -33,7 +33,7 @@ def _small_expm1(r: Value) -> Value:
     return madd(r * r, fitted(r, EXPM1), r)
 
 
-def exp(target: Target, x: Value) -> Value:
+def exp(target: Processor, x: Value) -> Value:
     """The square of exp(x / 2), whose power of two is never out of range.
 
     The last multiplication then does the overflow and the gradual underflow. At the lower limit
@@ -54,14 +54,14 @@ def _scaled_exp(r: Value, n: Value) -> Value:
     return madd(_small_expm1(r), first, first) * second
 
 
-def exp2(target: Target, x: Value) -> Value:
+def exp2(target: Processor, x: Value) -> Value:
     limit = 1.5 * format_of(x).bias
     x = clamp(target, x, -limit, limit)
     n, _ = steps(x, Fraction(1))
     return _scaled_exp((x - n) * float(LN2), n)
 
 
-def exp10(target: Target, x: Value) -> Value:
+def exp10(target: Processor, x: Value) -> Value:
     limit = 0.45 * format_of(x).bias
     x = clamp(target, x, -limit, limit)
     n, _ = steps(x, LN2 / LN10)
@@ -83,23 +83,23 @@ def _unless_tiny(x: Value, result: Value) -> Value:
     return (fabs(x) < 2.0**-60).select(x, result)
 
 
-def expm1(target: Target, x: Value) -> Value:
+def expm1(target: Processor, x: Value) -> Value:
     return _unless_tiny(x, _quarter_exp(clamp(target, x, -40.0, _past_overflow(x)), 1) * 4.0)
 
 
-def sinh(target: Target, x: Value) -> Value:
+def sinh(target: Processor, x: Value) -> Value:
     """(q + q / (q + 1)) / 2 with q = expm1(|x|), which does not cancel."""
     quarter = _quarter_exp(at_most(target, fabs(x), _past_overflow(x)), 1)
     magnitude = madd(quarter, 2.0, quarter / madd(quarter, 2.0, 0.5))
     return _unless_tiny(x, magnitude.intrinsic("copysign", x))
 
 
-def cosh(target: Target, x: Value) -> Value:
+def cosh(target: Processor, x: Value) -> Value:
     quarter = _quarter_exp(at_most(target, fabs(x), _past_overflow(x)), 0)
     return madd(quarter, 2.0, 0.125 / quarter)
 
 
-def tanh(target: Target, x: Value) -> Value:
+def tanh(target: Processor, x: Value) -> Value:
     """q / (q + 2) with q = expm1(2 x). Every step keeps the sign of a zero.
 
     One part of ln 2 is enough: its error grows with x, but tanh flattens faster.
@@ -112,7 +112,7 @@ def tanh(target: Target, x: Value) -> Value:
     return q / (q + 2.0)
 
 
-def erf(target: Target, x: Value) -> Value:
+def erf(target: Processor, x: Value) -> Value:
     """-expm1(log(erfc(|x|))): one polynomial serves the whole range, with no selection."""
     a = at_most(target, fabs(x), by_width(x, 4.0, 6.0))
     exponent = madd(a, fitted(a, ERF | ERF_WIDE), -a)

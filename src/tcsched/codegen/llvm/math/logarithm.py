@@ -24,7 +24,7 @@ from tcsched.codegen.llvm.math.pieces import (
     split,
     steps,
 )
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 
 def _decompose(x: Value, *, is_normal: bool = False) -> tuple[Value, Value]:
@@ -59,24 +59,24 @@ def _with_edges(x: Value, result: Value) -> Value:
     return from_bits(bits(result) | is_invalid)  # all ones is a NaN
 
 
-def log(target: Target, x: Value) -> Value:
+def log(target: Processor, x: Value) -> Value:
     e, f = _decompose(x)
     return _with_edges(x, madd(e, float(LN2), _small_log1p(f)))
 
 
-def log2(target: Target, x: Value) -> Value:
+def log2(target: Processor, x: Value) -> Value:
     e, f = _decompose(x)
     return _with_edges(x, madd(_small_log1p(f), float(1 / LN2), e))
 
 
-def log10(target: Target, x: Value) -> Value:
+def log10(target: Processor, x: Value) -> Value:
     """log10(2) comes in two parts, so that powers of ten give integers."""
     e, f = _decompose(x)
     head, tail = split(LN2 / LN10, by_width(x, 15, 41))
     return _with_edges(x, madd(e, head, madd(_small_log1p(f), float(1 / LN10), e * tail)))
 
 
-def log1p(target: Target, x: Value) -> Value:
+def log1p(target: Processor, x: Value) -> Value:
     total = x + 1.0
     e, f = _decompose(total, is_normal=True)
     lost = (x - (total - 1.0)) / total
@@ -95,7 +95,7 @@ _POWERS: dict[float | None, Callable[[Value], Value]] = {
 }
 
 
-def power(target: Target, x: Value, y: Value) -> Value:
+def power(target: Processor, x: Value, y: Value) -> Value:
     """pow. For floats it is exp2(y log2 |x|) in double, which has the bits to spare."""
     if shortcut := _POWERS.get(constant(y)):
         return shortcut(x)

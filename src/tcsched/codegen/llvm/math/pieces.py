@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 from tcsched.codegen.llvm.ir import Value
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 T = TypeVar("T")
 Emitter = Callable[..., Value]  # takes the target, then the arguments
@@ -78,16 +78,16 @@ def fitted(x: Value, table: Mapping[str, Sequence[float]]) -> Value:
     return polynomial(x, table[x.type.scalar])
 
 
-def at_most(target: Target, x: Value, limit: float) -> Value:
+def at_most(target: Processor, x: Value, limit: float) -> Value:
     """The lesser of the two in one instruction. NaN stays NaN."""
     return (x > limit).select(limit, x) if target.is_x86 else x.intrinsic("minimum", limit)
 
 
-def at_least(target: Target, x: Value, limit: float) -> Value:
+def at_least(target: Processor, x: Value, limit: float) -> Value:
     return (x < limit).select(limit, x) if target.is_x86 else x.intrinsic("maximum", limit)
 
 
-def clamp(target: Target, x: Value, low: float, high: float) -> Value:
+def clamp(target: Processor, x: Value, low: float, high: float) -> Value:
     return at_most(target, at_least(target, x, low), high)
 
 
@@ -109,7 +109,7 @@ def steps(x: Value, step: Fraction, shift: int = 0) -> tuple[Value, Value]:
 def in_double(function: Emitter) -> Emitter:
     """Lets a function that is written for doubles take floats too."""
 
-    def emit(target: Target, *args: Value) -> Value:
+    def emit(target: Processor, *args: Value) -> Value:
         if args[0].type.scalar == "double":
             return function(target, *args)
         wide = [arg.convert("fpext", "double") for arg in args]

@@ -12,12 +12,12 @@ from tcsched.codegen.llvm.math import library
 from tcsched.codegen.llvm.math.coefficients import ERFINV_FAR, ERFINV_NEAR, I0_FAR, I1_FAR
 from tcsched.codegen.llvm.math.logarithm import log
 from tcsched.codegen.llvm.math.pieces import at_most, clamp, fabs, fitted, madd, polynomial, split
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 _SQRT_HALF = Fraction(math.isqrt(1 << 255), 1 << 128)
 
 
-def rcbrt(target: Target, x: Value) -> Value:
+def rcbrt(target: Processor, x: Value) -> Value:
     """One Newton step follows, because glibc's cbrt can be several ulp off."""
     root = library.call("cbrt", x)
     guess = 1.0 / root
@@ -37,17 +37,17 @@ def _scaled_norm(args: tuple[Value, ...]) -> tuple[Value, Value]:
     return is_infinite.select(math.inf, root), scale
 
 
-def norm(target: Target, *args: Value) -> Value:
+def norm(target: Processor, *args: Value) -> Value:
     root, scale = _scaled_norm(args)
     return root / scale
 
 
-def reciprocal_norm(target: Target, *args: Value) -> Value:
+def reciprocal_norm(target: Processor, *args: Value) -> Value:
     root, scale = _scaled_norm(args)
     return scale / root
 
 
-def normcdf(target: Target, x: Value) -> Value:
+def normcdf(target: Processor, x: Value) -> Value:
     """erfc(t) / 2 with t = -x / sqrt(2). The tail magnifies t's rounding, so that is undone."""
     x = clamp(target, x, -40.0, 40.0)
     head, tail = split(_SQRT_HALF, 53)
@@ -58,7 +58,7 @@ def normcdf(target: Target, x: Value) -> Value:
     return madd(half, -(slope * lost), half)
 
 
-def erfcx(target: Target, x: Value) -> Value:
+def erfcx(target: Processor, x: Value) -> Value:
     """exp(x ** 2) erfc(x) until erfc underflows, and from there the asymptotic series."""
     t = clamp(target, x, -27.0, 26.0)
     square = t * t
@@ -68,7 +68,7 @@ def erfcx(target: Target, x: Value) -> Value:
     return (x > 26.0).select(polynomial(0.5 / (x * x), series) / x, near)
 
 
-def _inverse_erf(target: Target, y: Value, complement: Value) -> Value:
+def _inverse_erf(target: Processor, y: Value, complement: Value) -> Value:
     """erfinv(y), given also 1 - y or 1 + y, which has the bits that y lacks in a tail."""
     other = 2.0 - complement
     tail = (other < complement).select(other, complement)
@@ -79,19 +79,19 @@ def _inverse_erf(target: Target, y: Value, complement: Value) -> Value:
     return is_near.select(y * fitted(w - 2.0, ERFINV_NEAR), far)
 
 
-def erfinv(target: Target, y: Value) -> Value:
+def erfinv(target: Processor, y: Value) -> Value:
     return _inverse_erf(target, y, 1.0 - fabs(y))
 
 
-def erfcinv(target: Target, c: Value) -> Value:
+def erfcinv(target: Processor, c: Value) -> Value:
     return _inverse_erf(target, 1.0 - c, c)
 
 
-def normcdfinv(target: Target, p: Value) -> Value:
+def normcdfinv(target: Processor, p: Value) -> Value:
     return _inverse_erf(target, p * 2.0 - 1.0, p * 2.0) * math.sqrt(2)
 
 
-def _bessel(target: Target, x: Value, order: int) -> Value:
+def _bessel(target: Processor, x: Value, order: int) -> Value:
     """I0 or I1 of |x|: the power series up to 8, and a fit in 1 / x beyond."""
     a = at_most(target, fabs(x), 720.0)
     series = [1 / (math.factorial(k) * math.factorial(k + order) * 4**k) for k in range(22)]
@@ -101,9 +101,9 @@ def _bessel(target: Target, x: Value, order: int) -> Value:
     return (a < 8.0).select(near * 0.5 * a if order else near, far)
 
 
-def cyl_bessel_i0(target: Target, x: Value) -> Value:
+def cyl_bessel_i0(target: Processor, x: Value) -> Value:
     return _bessel(target, x, 0)
 
 
-def cyl_bessel_i1(target: Target, x: Value) -> Value:
+def cyl_bessel_i1(target: Processor, x: Value) -> Value:
     return _bessel(target, x, 1).intrinsic("copysign", x)

@@ -19,7 +19,7 @@ from tcsched.codegen.llvm.math.pieces import (
     madd,
     split,
 )
-from tcsched.hardware.cpu import Target
+from tcsched.hardware.cpu import Processor
 
 
 def _quarter_turns(x: Value, per_unit: float, ahead: int) -> tuple[Value, Value]:
@@ -37,7 +37,7 @@ def _sine(r: Value, turns: Value) -> Value:
     return from_bits(bits(magnitude) ^ ((turns & 2) << top - 1))
 
 
-def _radians(target: Target, x: Value, name: str) -> Value:
+def _radians(target: Processor, x: Value, name: str) -> Value:
     """Subtracts multiples of pi / 2 in three fused steps. Huge arguments go to the C library."""
     if not target.has_fma:
         return library.call(name, x)
@@ -59,11 +59,11 @@ def _radians(target: Target, x: Value, name: str) -> Value:
     return writer.effect(x.type, f"load {x.type}, {slot}, align 4")
 
 
-def sin(target: Target, x: Value) -> Value:
+def sin(target: Processor, x: Value) -> Value:
     return _radians(target, x, "sin")
 
 
-def cos(target: Target, x: Value) -> Value:
+def cos(target: Processor, x: Value) -> Value:
     return _radians(target, x, "cos")
 
 
@@ -73,10 +73,10 @@ def _half_turns(x: Value, ahead: int) -> Value:
     return _sine(madd(n, -0.5, x) * math.pi, turns)
 
 
-def sinpi(target: Target, x: Value) -> Value:
+def sinpi(target: Processor, x: Value) -> Value:
     result = _half_turns(x, 0)
     return result.compare("==", 0.0).select(x * 0.0, result)
 
 
-def cospi(target: Target, x: Value) -> Value:
+def cospi(target: Processor, x: Value) -> Value:
     return _half_turns(x, 1) + 0.0  # never -0
