@@ -21,6 +21,7 @@ import numpy as np
 
 import tcsched as tc
 from benchmarks.operators import OPERATORS
+from tcsched.support.timing import samples
 
 ADD = "def add(float(M,N) A, float(M,N) B) -> (Y) { Y(i,j) = A(i,j) + B(i,j) }"
 PRODUCT = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
@@ -127,10 +128,8 @@ def alternation():
         for names in [*([name] for name in calls), [*calls]]:
             time.sleep(0.05)
             for name in names * 100:
-                start = time.perf_counter()
-                calls[name]()
                 how = "alone" if len(names) == 1 else "alternating"
-                times[name, how].append(time.perf_counter() - start)
+                times[name, how] += samples(calls[name])
     for (name, how), seconds in times.items():
         median, tail = np.percentile(seconds, [50, 95]) * 1e6
         print(f"{f'{name}, {how}':<42}{median:10.1f}   95th percentile {tail:.1f}")

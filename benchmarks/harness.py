@@ -7,11 +7,13 @@ import signal
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+
+from tcsched.hardware.host import host
+from tcsched.support.timing import samples
 
 ROUNDS, ROUND_SECONDS = 5, 0.08
 
@@ -30,15 +32,8 @@ current = None
 
 
 def median_seconds(call):
-    start = time.perf_counter()
-    call()  # wakes the threads and refills the caches
-    if (first := time.perf_counter() - start) > 2 * ROUND_SECONDS:
-        return first
-    samples, deadline = [], time.perf_counter() + ROUND_SECONDS
-    while (start := time.perf_counter()) < deadline or not samples:
-        call()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+    (first,) = samples(call)  # wakes the threads and refills the caches
+    return first if first > 2 * ROUND_SECONDS else statistics.median(samples(call, ROUND_SECONDS))
 
 
 def one_round():
@@ -96,8 +91,6 @@ def run_main(main):
 
 
 def describe_system(*packages):
-    from tcsched.hardware.host import host
-
     info, machine = Path("/proc/cpuinfo"), host()
     lines = info.read_text().splitlines() if info.exists() else []
     models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import tcsched as tc
+from tcsched.support.timing import samples
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,7 @@ def medians(*calls: Callable[[], object], seconds: float = 0.4) -> list[float]:
     times: list[list[float]] = []
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or len(times) < 5:
-        times.append([])
-        for call in calls:
-            start = time.perf_counter()
-            call()
-            times[-1].append(time.perf_counter() - start)
+        times.append([samples(call)[0] for call in calls])
     return list(np.median(times, axis=0))
 
 

@@ -13,9 +13,8 @@ import math
 import random
 import re
 import sys
-import time
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
 from tcsched.autoschedule.default import nest_for
 from tcsched.hardware.host import host
+from tcsched.support.timing import samples
 
 BOUND = 1e-4
 TERM = 0.123  # with 0.1, sums of 2,000 terms would be whole numbers, which add exactly
@@ -196,9 +196,7 @@ def with_and_without_widening(case, rounds=9):
         errors.append(abs(found / (counts[used] * float(x.flat[0])) - 1).max())
     for _ in range(rounds):
         for kernel, seconds in zip(kernels, times, strict=True):
-            start = time.perf_counter()
-            kernel(x, groups, outputs=sums)
-            seconds.append(time.perf_counter() - start)
+            seconds += samples(partial(kernel, x, groups, outputs=sums))
     return errors, [min(seconds) for seconds in times]
 
 

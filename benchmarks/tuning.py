@@ -22,6 +22,7 @@ import numpy as np
 import tcsched as tc
 from benchmarks.operators import OPERATORS, normal
 from benchmarks.peers import mismatch
+from tcsched.support.timing import samples
 
 BY_NAME = {operator.name: operator for operator in OPERATORS}
 MATMUL = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
@@ -65,11 +66,7 @@ def compare(op, inputs, *schedules):
     for _ in range(ROUNDS):
         for schedule, call in calls.items():
             call()
-            samples, end = [], time.perf_counter() + ROUND_SECONDS
-            while (start := time.perf_counter()) < end or not samples:
-                call()
-                samples.append(time.perf_counter() - start)
-            times[schedule].append(statistics.median(samples))
+            times[schedule].append(statistics.median(samples(call, ROUND_SECONDS)))
     return [statistics.median(times[kernel.schedule]) for kernel in kernels]
 
 

@@ -10,6 +10,7 @@ from tcsched.cli import bench as module
 from tcsched.cli import bench_timing
 from tcsched.cli.problems import load
 from tcsched.cli.suites import DEEPBENCH
+from tcsched.support import timing
 
 CONV = "1,1,5,2,1,2,1,1,3,0,0,0,1,1,1"
 
@@ -135,6 +136,7 @@ def test_contenders_take_turns_and_wait_for_spinning_threads(monkeypatch):
     fake = SimpleNamespace(
         perf_counter=lambda: clock.now, process_time=lambda: clock.cpu, sleep=sleep
     )
-    monkeypatch.setattr(bench_timing, "time", fake)
+    for timer in bench_timing, timing:
+        monkeypatch.setattr(timer, "time", fake)
     best = bench_timing.race({"a": lambda: call("a", 1e-4), "b": lambda: call("b", 3)})
     assert best == pytest.approx({"a": 1e-4, "b": 3}) and order == ["a", "b", "a", "b"]

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from tcsched.cli import chart, roofline
 from tcsched.cli.bench_report import OURS, Report, Row
-from tcsched.cli.bench_timing import Call, race, settle
+from tcsched.cli.bench_timing import race, settle
 from tcsched.cli.problem import Problem, Vendor
 from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import load
@@ -26,6 +26,7 @@ from tcsched.codegen.faults import BAD_DATA
 from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, BackendError, counted
 from tcsched.hardware.host import host
+from tcsched.support.timing import Timed
 
 _COPIES = 3  # a second result, and room for the check or for the vendor's workspace
 
@@ -153,7 +154,7 @@ def _beside(
     vendor: Vendor, kernel: Kernel, inputs: tuple[Any, ...], target: str
 ) -> tuple[dict[str, float], str]:
     """Both contenders read the same memory, use as many threads, and make a new result."""
-    theirs, wait, note = inputs, (lambda: None), ""
+    theirs, wait, note = inputs, None, ""
     with ExitStack() as stack:
         if vendor.library == "PyTorch":
             torch = import_module("torch")
@@ -166,7 +167,7 @@ def _beside(
                 flags = {"enabled": True, "benchmark": True, "allow_tf32": False}
                 stack.enter_context(torch.backends.cudnn.flags(**flags))
         stack.enter_context(threadpool_limits(host().threads))
-        calls: dict[str, Call] = {OURS: lambda: kernel(*inputs)}
+        calls: dict[str, Timed] = {OURS: lambda: kernel(*inputs)}
         try:
             vendor.call(*theirs)
             calls[vendor.library] = lambda: vendor.call(*theirs)

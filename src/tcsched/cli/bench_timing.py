@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-Call = Callable[[], object]
+from tcsched.support.timing import Timed, samples
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 2, 7, 2.5
 _TURN_SECONDS, _BATCH_SECONDS = 0.04, 1e-3
@@ -14,7 +14,7 @@ _TURN_SECONDS, _BATCH_SECONDS = 0.04, 1e-3
 _TICK_SECONDS, _MOST_TICKS = 0.012, 40
 
 
-def race(calls: Mapping[str, Call], wait: Call = lambda: None) -> dict[str, float]:
+def race(calls: Mapping[str, Timed], wait: Timed | None = None) -> dict[str, float]:
     """The least seconds of each call. `wait` waits for a device to finish.
 
     Each must have been called before, since a first call may compile or allocate.
@@ -26,7 +26,8 @@ def race(calls: Mapping[str, Call], wait: Call = lambda: None) -> dict[str, floa
             break
         for name, call in calls.items():
             settle()
-            best[name] = min(best[name], _turn(call, wait))
+            turn = samples(call, _TURN_SECONDS, batch_seconds=_BATCH_SECONDS, wait=wait)
+            best[name] = min(best[name], *turn)
     return best
 
 
@@ -37,21 +38,3 @@ def settle() -> None:
         time.sleep(_TICK_SECONDS)
         if time.process_time() - before < _TICK_SECONDS / 10:
             return
-
-
-def _turn(call: Call, wait: Call) -> float:
-    """Short calls go in batches, which hides the cost of the clock and of `wait`."""
-    best, batch = math.inf, 1
-    wait()
-    end = time.perf_counter() + _TURN_SECONDS
-    while True:
-        start = time.perf_counter()
-        for _ in range(batch):
-            call()
-        wait()
-        stop = time.perf_counter()
-        best = min(best, (stop - start) / batch)
-        if stop > end:
-            return best
-        if stop - start < _BATCH_SECONDS:
-            batch *= 2

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +15,7 @@ from tcsched.errors import BackendError
 from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit, pool
+from tcsched.support.timing import Timed, samples
 
 DTYPES = ("float32", "float64", "int8")
 
@@ -100,30 +99,20 @@ def measure(device: str = "cpu") -> Limits:
     return library_limits(device, partial(torch.cuda.synchronize, device), cache, side=4096)
 
 
-def _least_seconds(call: Callable[[], object], samples: int) -> float:
-    least = math.inf
-    for _ in range(samples):
-        start = time.perf_counter()
-        call()
-        least = min(least, time.perf_counter() - start)
-    return least
-
-
 def _doublings(first: int, last: int) -> list[int]:
     return [first << n for n in range((last // first).bit_length())]
 
 
-def library_limits(device: str, wait: Callable[[], object], cache: int, side: int) -> Limits:
+def library_limits(device: str, wait: Timed, cache: int, side: int) -> Limits:
     """The rates of PyTorch's square matrix product and its copy. `wait` waits for the device."""
     import torch
 
-    def seconds(call: Callable[[], object], batch: int) -> float:
-        def sample() -> None:
+    def seconds(call: Timed, batch: int) -> float:
+        def queue() -> None:
             for _ in range(batch):
                 call()
-            wait()
 
-        return _least_seconds(sample, 4) / batch
+        return min(samples(queue, at_least=4, wait=wait)) / batch
 
     peaks = {}
     for dtype in DTYPES:
@@ -259,22 +248,23 @@ def _cpu_limits() -> Limits:
     memory = np.zeros(largest + 4096, np.uint8)
     data = -(-memory.ctypes.data // 4096) * 4096
 
-    def seconds(name: str, part: int, count: int, repeats: int, samples: int) -> float:
+    def seconds(name: str, part: int, count: int, repeats: int, runs: int) -> float:
         words = (ctypes.c_int64 * 4)(data, part, count, repeats)
-        return _least_seconds(partial(signature(library[f"{name}.all"]), words, threads), samples)
+        probe = partial(signature(library[f"{name}.all"]), words, threads)
+        return min(samples(probe, at_least=runs))
 
     def peak(dtype: str) -> float:
         each = 2 * _multiply_add(target, dtype)[2] * _chains(target) * _PEAK_ITERATIONS
-        return threads * each / seconds(dtype, 4096, _PEAK_ITERATIONS, 1, samples=150)
+        return threads * each / seconds(dtype, 4096, _PEAK_ITERATIONS, 1, runs=150)
 
     def bandwidth(size: int, n: int) -> float:
         streams, part = sum(_PATTERNS[n][:2]), size // threads // _STEP * _STEP
         # An odd number of steps keeps the streams in different sets of the caches.
         count = ((part // streams // _STEP - 1) | 1) * _STEP
         repeats = max(_LEAST_MOVED // part, 1)
-        samples = 3 if size > machine.l3 else 8
+        runs = 3 if size > machine.l3 else 8
         moved = threads * streams * count * repeats
-        return moved / seconds(f"stream{n}", part, count, repeats, samples)
+        return moved / seconds(f"stream{n}", part, count, repeats, runs)
 
     def sweep() -> list[float]:
         peaks = [peak(dtype) for dtype in DTYPES]

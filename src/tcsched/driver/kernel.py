@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from operator import is_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tcsched.driver.targets import backend_for, is_cuda
 from tcsched.errors import ArgumentError, ScheduleError
@@ -23,6 +24,7 @@ from tcsched.runtime.call import Call, Converting, Results, Runner, as_tuple
 from tcsched.runtime.cpu import jit
 from tcsched.support.lock import COMPILING
 from tcsched.support.table import remember
+from tcsched.support.timing import samples
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
@@ -164,12 +166,8 @@ class Kernel:
         outputs = call.allocate()
         key = layouts(outputs)
         call.into(arrays, outputs, key)
-        times: list[float] = []
-        end = time.perf_counter() + _PROFILE_SECONDS
-        while (start := time.perf_counter()) < end or len(times) < _PROFILE_CALLS:
-            call.into(arrays, outputs, key)
-            times.append(time.perf_counter() - start)
-        return sorted(times)[len(times) // 2]
+        run = partial(call.into, arrays, outputs, key)
+        return float(np.median(samples(run, _PROFILE_SECONDS, at_least=_PROFILE_CALLS)))
 
     def _runner(
         self, inputs: tuple[Any, ...], named: Mapping[str, Any]

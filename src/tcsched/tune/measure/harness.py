@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import pickle
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from tcsched.errors import ArgumentError, ScheduleError, suggestion
@@ -20,6 +20,7 @@ from tcsched.runtime.arrays.layout import allocator
 from tcsched.runtime.arrays.signature import Array
 from tcsched.runtime.cpu import jit
 from tcsched.runtime.cpu.entry import NativeCode
+from tcsched.support.timing import samples
 from tcsched.tune.db.identity import Hardware
 
 CORES = "cpu"  # the resource that compiling takes
@@ -114,12 +115,7 @@ class CpuRig:
         return NativeCode(code).bind(self._values)
 
     def sample(self, kernel: Any, window: float) -> float:
-        inputs, outputs, clock = self.inputs, self.outputs, time.perf_counter
-        times: list[float] = []
-        end = clock() + window
-        while (start := clock()) < end or not times:
-            kernel(inputs, outputs)
-            times.append(clock() - start)
+        times = samples(partial(kernel, self.inputs, self.outputs), window)
         return sorted(times)[(len(times) - 1) // 4]  # other work only ever adds time
 
     def results(self, kernel: Any, starts: Sequence[Array]) -> list[Array]:

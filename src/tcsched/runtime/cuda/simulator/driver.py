@@ -7,7 +7,6 @@ import mmap
 import os
 import re
 import subprocess
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from tcsched.errors import BackendError, suggestion
 from tcsched.hardware.gpu import named_gpu
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, check_launch, needing_the_system
 from tcsched.runtime.cuda.simulator import build
+from tcsched.support.timing import samples
 
 PATIENCE = 20.0  # processor seconds. A block that takes up to twice this is stopped.
 _ALIGNMENT = 256
@@ -88,9 +88,7 @@ class Simulator:
         return False
 
     def time(self, run: Callable[[Stream], None], stream: Stream, seconds: float) -> float:
-        start = time.perf_counter()
-        run(stream)
-        return time.perf_counter() - start
+        return samples(lambda: run(stream))[0]
 
     def _range(self, address: int, size: int) -> np.ndarray:
         if allocation := self.allocation_at(address):
