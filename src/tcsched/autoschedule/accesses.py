@@ -29,7 +29,7 @@ _CALL = 18.0
 
 
 @dataclass(frozen=True)
-class Axis:
+class LoopAxis:
     """A loop, or several that walk every operand's memory as one."""
 
     loops: tuple[str, ...]
@@ -98,9 +98,9 @@ class Operand:
 class AccessSummary:
     """The loops that belong to one statement alone. `operands[0]` is its target."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[LoopAxis, ...]
     operands: tuple[Operand, ...]
-    efforts: tuple[tuple[float, tuple[int, ...]], ...]  # instructions, by the axes they vary on
+    operations: tuple[tuple[float, tuple[int, ...]], ...]  # instructions, by the axes they vary on
     temporaries: int  # registers that they need
     chained: bool  # a point is a long chain of them, each waiting for the last
     element: int  # bytes of a lane
@@ -112,7 +112,7 @@ class AccessSummary:
     @cached_property
     def work(self) -> float:
         """Vector instructions for a point."""
-        return max(sum(count for count, _ in self.efforts), 0.5)
+        return max(sum(count for count, _ in self.operations), 0.5)
 
     @cached_property
     def padded(self) -> frozenset[int]:
@@ -166,7 +166,7 @@ def _operations(value: Expr, reducer: str | None) -> dict[Expr, float]:
     return found
 
 
-def _efforts(leaf: Leaf, numbers: Mapping[Var, int]) -> dict[tuple[int, ...], float]:
+def _operations_by_axes(leaf: Leaf, numbers: Mapping[Var, int]) -> dict[tuple[int, ...], float]:
     """The points of a register tile share each operation that does not vary between them."""
     reducer = leaf.stage.reducer
     found = {tuple(numbers.values()): 1.0 if reducer else 0.0}
@@ -200,8 +200,8 @@ def _widens(expr: Expr) -> bool:
     return expr.dtype.is_integer or expr.value.dtype.is_short_float
 
 
-def describe(
-    draft: ScheduleBuilder,
+def summarize(
+    builder: ScheduleBuilder,
     leaf: Leaf,
     loops: Sequence[Loop],
     local: Mapping[Buffer, Sequence[int]],
@@ -215,9 +215,9 @@ def describe(
     bare = {index for index in leaf.write.indices if isinstance(index, Var)}
     counted = _outside_subscripts(leaf.bind(stage.value))
     axes = tuple(
-        Axis(
+        LoopAxis(
             (loop.name,),
-            max(draft.estimate(loop.extent), 1),
+            max(builder.estimate(loop.extent), 1),
             arith.constant(loop.extent) is not None,
             loop.var not in (bare if stage.is_scatter else leaf.write.variables),
             loop.var in counted,
@@ -236,7 +236,7 @@ def describe(
         own = [] if alone or len(group) > 1 else [x for x in loads(stage) if leaf.bind(x) in group]
         single = len(own) == 1 and buffer not in padded
         packable = (alone or single) and buffer != stage.target and buffer not in subscripts
-        operand = _operand(draft, group, numbers, local.get(buffer), packable=packable)
+        operand = _operand(builder, group, numbers, local.get(buffer), packable=packable)
         operand = replace(operand, read=own[0]) if single else operand
         if source := padded.get(buffer):
             operand = replace(operand, unpadded=source, local=source in local)
@@ -245,8 +245,8 @@ def describe(
     return AccessSummary(
         axes,
         tuple(operands),
-        tuple((count, varying) for varying, count in _efforts(leaf, numbers).items()),
-        _temporaries(stage, draft.hardware),
+        tuple((count, varying) for varying, count in _operations_by_axes(leaf, numbers).items()),
+        _temporaries(stage, builder.hardware),
         _CALL in _operations(stage.value, stage.reducer).values(),
         max(operand.buffer.dtype.widened.size for operand in operands),
         stage.reducer,
@@ -261,7 +261,7 @@ def _outside_subscripts(value: Expr) -> frozenset[Var]:
 
 
 def _operand(
-    draft: ScheduleBuilder,
+    builder: ScheduleBuilder,
     group: Sequence[Load],
     numbers: Mapping[Var, int],
     storage: Sequence[int] | None,
@@ -280,8 +280,8 @@ def _operand(
         }
         dimensions.append(
             Dimension(
-                max(draft.estimate(extent), 1),
-                draft.estimate(stride),
+                max(builder.estimate(extent), 1),
+                builder.estimate(stride),
                 tuple(sorted(steps.items())),
                 max(offsets) - min(offsets),
                 all(isinstance(atom, Var) for atom in moving),
@@ -293,15 +293,15 @@ def _operand(
     return Operand(buffer, tuple(dimensions), len(group), storage is not None, packable)
 
 
-def merged(band: AccessSummary, outer: int, inner: int) -> AccessSummary | None:
-    """The band with two axes as one, if every operand sees them as one run of memory."""
-    first, second = band.axes[outer], band.axes[inner]
+def merged(summary: AccessSummary, outer: int, inner: int) -> AccessSummary | None:
+    """The summary with two axes as one, if every operand sees them as one run of memory."""
+    first, second = summary.axes[outer], summary.axes[inner]
     if first.reduces != second.reduces or not (first.exact and second.exact):
         return None
     if first.counted or second.counted:
         return None
     operands = []
-    for operand in band.operands:
+    for operand in summary.operands:
         a, b = (operand.strides.get(axis, 0) for axis in (outer, inner))
         own = [d for d in operand.dimensions if {outer, inner} & dict(d.steps).keys()]
         if a is None or b is None or a != b * second.extent or any(len(d.steps) > 1 for d in own):
@@ -313,18 +313,18 @@ def merged(band: AccessSummary, outer: int, inner: int) -> AccessSummary | None:
             extent = dim.extent * first.extent if dim in own else dim.extent
             steps = tuple((axis - (axis > outer), step) for axis, step in dim.steps)
             dimensions.append(replace(dim, extent=extent, steps=steps))
-        # A window is a box, and a piece of a fused loop is not.
+        # Local storage is a box, and a piece of a fused loop is not.
         if own and operand.unpadded:
             return None
         packable = operand.packable and not own
         operands.append(replace(operand, dimensions=tuple(dimensions), packable=packable))
-    axes = list(band.axes)
-    axes[inner] = Axis(
+    axes = list(summary.axes)
+    axes[inner] = LoopAxis(
         first.loops + second.loops, first.extent * second.extent, True, first.reduces
     )
     del axes[outer]
-    efforts = tuple(
+    operations = tuple(
         (count, tuple(dict.fromkeys(axis - (axis > outer) for axis in varying)))
-        for count, varying in band.efforts
+        for count, varying in summary.operations
     )
-    return replace(band, axes=tuple(axes), operands=tuple(operands), efforts=efforts)
+    return replace(summary, axes=tuple(axes), operands=tuple(operands), operations=operations)

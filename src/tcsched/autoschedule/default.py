@@ -21,14 +21,14 @@ def nest_for(
         from tcsched.autoschedule.cpu.space import schedule_program
 
     nest = unscheduled.copy()
-    draft = ScheduleBuilder(nest._tree, hardware, decisions)
+    builder = ScheduleBuilder(nest._tree, hardware, decisions)
     try:
-        schedule_program(draft, fuse=fuse)
-        for name in long_scatters(draft.tree):  # no decision, so the tuner cannot leave it out
-            draft.do("widen", name)
+        schedule_program(builder, fuse=fuse)
+        for name in long_scatters(builder.tree):  # no decision, so the tuner cannot leave it out
+            builder.do("widen", name)
     except Refusal as refusal:
-        raise ScheduleError(f"after {len(draft.history)} steps: {refusal.reason}") from refusal
-    return nest._adopt(draft.history)
+        raise ScheduleError(f"after {len(builder.history)} steps: {refusal.reason}") from refusal
+    return nest._adopt(builder.history)
 
 
 def default_nest(unscheduled: LoopNest, hardware: Machine | Gpu) -> LoopNest:

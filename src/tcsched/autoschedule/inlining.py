@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tcsched.autoschedule.accesses import work_of
 from tcsched.autoschedule.builder import ScheduleBuilder
-from tcsched.autoschedule.fusion import points, reads_of
+from tcsched.autoschedule.dataflow import points, reads_of
 from tcsched.expr.nodes import Binary, Buffer, Checked
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import reading
@@ -21,33 +21,35 @@ _MAX_READS = 64  # in one statement; inlining a chain of stencils multiplies the
 _FEW_TERMS, _EXPANSION = 6, 4
 
 
-def inline(draft: ScheduleBuilder) -> None:
+def inline(builder: ScheduleBuilder) -> None:
     statements: dict[Buffer, list[Stage]] = {}
-    for stage in stages_of(draft.tree):
+    for stage in stages_of(builder.tree):
         statements.setdefault(stage.target, []).append(stage)
     for buffer, own in reversed(statements.items()):
         several = len(own) > 1 or own[0].reducer
-        if buffer in draft.tree.outputs or (several and isinstance(draft.hardware, Gpu)):
+        if buffer in builder.tree.outputs or (several and isinstance(builder.hardware, Gpu)):
             continue
         with suppress(Refusal):  # it is no formula, or its inputs may change before it is read
             formula = formula_of(own)
-            readers = _readers(draft, buffer)
-            worth = _is_cheap(draft, formula, readers)
+            readers = _readers(builder, buffer)
+            worth = _is_cheap(builder, formula, readers)
             if several:
-                worth = worth and _feeds_a_sum(draft, own, formula, [s for s, _ in readers])
-            if draft.decisions.pick(f"{buffer.name}.inline", (False, True), worth):
-                draft.do("compute_inline", buffer.name)
+                worth = worth and _feeds_a_sum(builder, own, formula, [s for s, _ in readers])
+            if builder.decisions.pick(f"{buffer.name}.inline", (False, True), worth):
+                builder.do("compute_inline", buffer.name)
 
 
-def _readers(draft: ScheduleBuilder, buffer: Buffer) -> list[tuple[Stage, int]]:
-    found = {leaf.stage.name: leaf.stage for _, leaf in leaves(reading(draft.tree.body, buffer))}
+def _readers(builder: ScheduleBuilder, buffer: Buffer) -> list[tuple[Stage, int]]:
+    found = {leaf.stage.name: leaf.stage for _, leaf in leaves(reading(builder.tree.body, buffer))}
     others = (stage for stage in found.values() if stage.target != buffer)
     counts = ((s, sum(x.buffer == buffer for x in reads_of(s))) for s in others)
     return [(reader, count) for reader, count in counts if count]
 
 
-def _is_cheap(draft: ScheduleBuilder, stage: Stage, readers: list[tuple[Stage, int]]) -> bool:
-    repeats = sum(count * points(draft, s) for s, count in readers) / max(points(draft, stage), 1)
+def _is_cheap(builder: ScheduleBuilder, stage: Stage, readers: list[tuple[Stage, int]]) -> bool:
+    repeats = sum(count * points(builder, s) for s, count in readers) / max(
+        points(builder, stage), 1
+    )
     work = work_of(stage.value) + 4 * any(isinstance(x, Checked) for x in walk(stage.value))
     # Two copies of a formula may round differently, and argmin compares one with the other.
     cheap = work == 0 or (len(readers) <= 1 and work * (repeats - 1) <= _REPEATED_WORK)
@@ -58,12 +60,12 @@ def _is_cheap(draft: ScheduleBuilder, stage: Stage, readers: list[tuple[Stage, i
 
 
 def _feeds_a_sum(
-    draft: ScheduleBuilder, own: list[Stage], formula: Stage, readers: list[Stage]
+    builder: ScheduleBuilder, own: list[Stage], formula: Stage, readers: list[Stage]
 ) -> bool:
     """Whether few terms make a tensor far larger than their sources, only for it to be reduced."""
-    terms = max(points(draft, stage) for stage in own) / max(points(draft, formula), 1)
-    sources = sum(draft.bytes_of(buffer) for buffer in {x.buffer for x in reads_of(formula)})
-    expands = draft.bytes_of(formula.target) >= _EXPANSION * sources
+    terms = max(points(builder, stage) for stage in own) / max(points(builder, formula), 1)
+    sources = sum(builder.bytes_of(buffer) for buffer in {x.buffer for x in reads_of(formula)})
+    expands = builder.bytes_of(formula.target) >= _EXPANSION * sources
     return terms <= _FEW_TERMS and expands and all(reader.reduction_axes for reader in readers)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tcsched.autoschedule.accesses import AccessSummary, describe
+from tcsched.autoschedule.accesses import AccessSummary, summarize
 from tcsched.autoschedule.builder import ScheduleBuilder
-from tcsched.autoschedule.fusion import points
+from tcsched.autoschedule.dataflow import points
 from tcsched.codegen.llvm.borders import index_tests
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Const, Expr, Load, Select
@@ -24,37 +24,40 @@ _REUSE, _HEAVY_REUSE = 2, 32
 _THIN = 1.01  # a copy that is at most this much larger has so little border that it needs 4x that
 
 
-def padded_band(
-    draft: ScheduleBuilder, leaf: Leaf, loops: Sequence[Loop], local: Mapping[Buffer, Sequence[int]]
+def padded_summary(
+    builder: ScheduleBuilder,
+    leaf: Leaf,
+    loops: Sequence[Loop],
+    local: Mapping[Buffer, Sequence[int]],
 ) -> AccessSummary:
-    """The statement's band as it will be. Each operand that is `unpadded` calls for a step."""
+    """The statement's summary as it will be. Each operand that is `unpadded` calls for a step."""
     stage, sources, in_place = leaf.stage, dict[Buffer, Buffer](), list[Buffer]()
     if not _has_guards(stage):
-        return describe(draft, leaf, loops, local)
+        return summarize(builder, leaf, loops, local)
     for buffer in dict.fromkeys(read.buffer for read in loads(stage.value)):
-        padding = None if buffer == stage.target else find_padding(draft.tree, [stage], buffer)
+        padding = None if buffer == stage.target else find_padding(builder.tree, [stage], buffer)
         if padding is None:
             continue
-        copy = _stand_in(draft, padding.buffer, buffer)
-        size, bare_size = (draft.count(x.shape) for x in (copy, buffer))
+        copy = _stand_in(builder, padding.buffer, buffer)
+        size, bare_size = (builder.count(x.shape) for x in (copy, buffer))
         cheap = all(_is_cheap(site.node, stage) for site in padding.sites)
         reuse = _HEAVY_REUSE * (4 if size <= _THIN * bare_size else 1) if cheap else _REUSE
-        worth = points(draft, stage) >= reuse * size and bool(stage.reduction_axes)
-        if draft.decisions.pick(f"{stage.name}.pad.{buffer.name}", (False, True), worth):
+        worth = points(builder, stage) >= reuse * size and bool(stage.reduction_axes)
+        if builder.decisions.pick(f"{stage.name}.pad.{buffer.name}", (False, True), worth):
             stage, sources[copy] = padding.apply(stage, copy), buffer
         elif cheap:
             in_place.append(buffer)
             bare = {site.node: _read_of(site.node) for site in padding.sites}
             stage = rewrite(stage, partial(_looked_up, bare))
-    band = describe(draft, replace(leaf, stage=stage), loops, local, sources)
-    if not all(band.operands[n].packable for n in band.padded):
-        return describe(draft, leaf, loops, local)
+    summary = summarize(builder, replace(leaf, stage=stage), loops, local, sources)
+    if not all(summary.operands[n].packable for n in summary.padded):
+        return summarize(builder, leaf, loops, local)
     operands = [
         replace(op, guarded=True, packable=False) if op.buffer in in_place else op
-        for op in band.operands
+        for op in summary.operands
     ]
-    axes = describe(draft, leaf, loops, local).axes if in_place else band.axes
-    return replace(band, axes=axes, operands=tuple(operands))
+    axes = summarize(builder, leaf, loops, local).axes if in_place else summary.axes
+    return replace(summary, axes=axes, operands=tuple(operands))
 
 
 def _looked_up(table: Mapping[Expr, Expr], item: Expr) -> Expr:
@@ -90,9 +93,9 @@ def _has_guards(stage: Stage) -> bool:
     )
 
 
-def _stand_in(draft: ScheduleBuilder, padded: Buffer, source: Buffer) -> Buffer:
+def _stand_in(builder: ScheduleBuilder, padded: Buffer, source: Buffer) -> Buffer:
     """Laid out in the order of the source's memory, which is what copying it has to walk."""
-    steps = [abs(draft.estimate(stride)) for stride in strides_of(source)]
+    steps = [abs(builder.estimate(stride)) for stride in strides_of(source)]
     order = sorted(range(len(steps)), key=lambda dim: (steps[dim], -dim))
     shape = arith.as_factors(padded.shape)
     strides = [

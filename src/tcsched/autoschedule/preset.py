@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from tcsched.autoschedule.builder import Decisions, T
 from tcsched.autoschedule.default import default_nest, nest_for
 from tcsched.errors import ScheduleError
+from tcsched.hardware.gpu import Gpu
+from tcsched.hardware.host import Machine
 from tcsched.loopnest.nest import LoopNest
-
-if TYPE_CHECKING:
-    from tcsched.tune.db.identity import Hardware
 
 
 class _ByKind(Decisions):
@@ -27,7 +25,9 @@ class _ByKind(Decisions):
         return super().pick(name, known, next((x for x in known if x == wanted), preferred))
 
 
-def preset_nest(nest: LoopNest, hardware: Hardware, answers: Mapping[str, Hashable]) -> LoopNest:
+def preset_nest(
+    nest: LoopNest, hardware: Machine | Gpu, answers: Mapping[str, Hashable]
+) -> LoopNest:
     """The cost model's pick for every other decision, and for all if the answers are refused."""
     try:
         return nest_for(nest, hardware, _ByKind(answers))

@@ -8,7 +8,7 @@ from functools import partial
 
 from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.statements import schedule_statement
-from tcsched.autoschedule.cpu.tiled import Setting
+from tcsched.autoschedule.cpu.tiled import Enclosure
 from tcsched.errors import ScheduleError
 from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Path, leaves
@@ -25,11 +25,11 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
     nest = begun.copy()
 
     def attempt(write: Callable[[ScheduleBuilder], None]) -> bool:
-        draft = ScheduleBuilder(nest._tree, hardware, decisions)
+        builder = ScheduleBuilder(nest._tree, hardware, decisions)
         with suppress(Refusal, ScheduleError):
-            write(draft)
-            nest.apply(Schedule(step for step, _ in draft.history))
-            return bool(draft.history)
+            write(builder)
+            nest.apply(Schedule(step for step, _ in builder.history))
+            return bool(builder.history)
         return False
 
     if isinstance(hardware, Gpu):
@@ -60,29 +60,33 @@ def _is_claimed(loop: Loop, stage: Stage) -> bool:
     return loop.kind != "serial" or bool(loop.storages or loop.prefetches) or inside != {stage.name}
 
 
-def _inner_loops(stage: Stage, draft: ScheduleBuilder) -> None:
+def _inner_loops(stage: Stage, builder: ScheduleBuilder) -> None:
     """The scheduler's own tiling, for the loops inside the last one that is claimed."""
-    path, leaf = draft.place(stage.name)
-    if sum(other.stage.name == stage.name for _, other in leaves(draft.tree.body)) > 1:
+    path, leaf = builder.place(stage.name)
+    if sum(other.stage.name == stage.name for _, other in leaves(builder.tree.body)) > 1:
         return  # it has a tail
     claimed = max((n for n, loop in enumerate(path, 1) if _is_claimed(loop, stage)), default=0)
-    kept = draft.decisions.pick(f"{stage.name}.kept_loops", range(claimed, len(path) + 1), claimed)
+    kept = builder.decisions.pick(
+        f"{stage.name}.kept_loops", range(claimed, len(path) + 1), claimed
+    )
     around = path[:kept]
     parallel = max((n for n, loop in enumerate(around, 1) if loop.kind == "parallel"), default=0)
-    schedule_statement(draft, leaf.stage, (), Setting(tuple(x.name for x in around), parallel))
+    schedule_statement(builder, leaf.stage, (), Enclosure(tuple(x.name for x in around), parallel))
 
 
-def _vectors(stage: Stage, draft: ScheduleBuilder) -> None:
-    loop = draft.place(stage.name)[0][-1]
-    if loop.kind == "serial" and draft.decisions.pick(f"{stage.name}.vectors", (False, True), True):
-        draft.do("vectorize", loop.name)
+def _vectors(stage: Stage, builder: ScheduleBuilder) -> None:
+    loop = builder.place(stage.name)[0][-1]
+    if loop.kind == "serial" and builder.decisions.pick(
+        f"{stage.name}.vectors", (False, True), True
+    ):
+        builder.do("vectorize", loop.name)
 
 
-def _threads(stage: Stage, draft: ScheduleBuilder) -> None:
-    path, leaf = draft.place(stage.name)
+def _threads(stage: Stage, builder: ScheduleBuilder) -> None:
+    path, leaf = builder.place(stage.name)
     free = [x for x in path if x.kind == "serial" and x.var in leaf.write.variables]
-    names = [loop.name for loop in free if draft.estimate(loop.extent) > 1][:3]
-    points = draft.count(loop.extent for loop in path)
+    names = [loop.name for loop in free if builder.estimate(loop.extent) > 1][:3]
+    points = builder.count(loop.extent for loop in path)
     preferred = names[0] if names and points >= 1 << 16 else None
-    if name := draft.decisions.pick(f"{stage.name}.shared_loop", [None, *names], preferred):
-        draft.do("parallel", name)
+    if name := builder.decisions.pick(f"{stage.name}.shared_loop", [None, *names], preferred):
+        builder.do("parallel", name)

@@ -19,14 +19,14 @@ _WRITTEN = 4  # times as long as a run that is read, since the ends of a streame
 
 
 def block_tiles(
-    draft: ScheduleBuilder, stage: str, band: AccessSummary, traffic: Traffic
+    builder: ScheduleBuilder, stage: str, summary: AccessSummary, traffic: Traffic
 ) -> GroupTiles | None:
     """None if the statement is one block, or if even the smallest block does not fit."""
-    machine, extents = draft.machine, [axis.extent for axis in band.axes]
-    large = [operand for operand in band.operands if operand.buffer in traffic.large]
+    machine, extents = builder.machine, [axis.extent for axis in summary.axes]
+    large = [operand for operand in summary.operands if operand.buffer in traffic.large]
     if len({operand.buffer for operand in large}) < len(large):
         return None  # a tensor that is read in two ways forms no box to prefetch
-    run = draft.decisions.pick(f"{stage}.block_run", (PAGE // 4, PAGE // 2, 4 * PAGE), PAGE)
+    run = builder.decisions.pick(f"{stage}.block_run", (PAGE // 4, PAGE // 2, 4 * PAGE), PAGE)
     # A read under a quotient follows the target, and a minor operand's runs matter little.
     major = [
         operand
@@ -36,16 +36,16 @@ def block_tiles(
     ]
     if (
         not major
-        or (spans := _spans(band, large, major, run, machine.l2 // 3, machine.line)) is None
+        or (spans := _spans(summary, large, major, run, machine.l2 // 3, machine.line)) is None
     ):
         return None
     source = max(major[1:] or major, key=lambda operand: traffic.large[operand.buffer])
-    reused = reused_axes(band, traffic)
-    order = sorted(band.spatial, key=lambda n: (n in reused, -abs(source.strides.get(n) or 0)))
-    written = draft.place(stage)[1].write.indices
+    reused = reused_axes(summary, traffic)
+    order = sorted(summary.spatial, key=lambda n: (n in reused, -abs(source.strides.get(n) or 0)))
+    written = builder.place(stage)[1].write.indices
     tiles, tasks = GroupTiles(), 1
     for n in (n for n in order if spans[n] < extents[n]):
-        var = Var(band.axes[n].loops[0])
+        var = Var(summary.axes[n].loops[0])
         dim = next(dim for dim, index in enumerate(written) if var in index.variables)
         tiles.sizes[dim] = _divisor_near(extents[n], spans[n])
         tiles.parallel += machine.threads > 1 and tasks < 16 * machine.threads
@@ -53,15 +53,15 @@ def block_tiles(
     return tiles if tasks >= 4 * machine.threads else None
 
 
-def reused_axes(band: AccessSummary, traffic: Traffic) -> list[int]:
+def reused_axes(summary: AccessSummary, traffic: Traffic) -> list[int]:
     """The long axes along which a large operand is read again."""
-    large = [operand for operand in band.operands if operand.buffer in traffic.large]
-    long = [n for n in band.spatial if band.axes[n].extent > _SHORT]
+    large = [operand for operand in summary.operands if operand.buffer in traffic.large]
+    long = [n for n in summary.spatial if summary.axes[n].extent > _SHORT]
     return [n for n in long if any(n not in operand.strides for operand in large)]
 
 
 def _spans(
-    band: AccessSummary,
+    summary: AccessSummary,
     large: list[Operand],
     major: list[Operand],
     run: int,
@@ -69,12 +69,12 @@ def _spans(
     line: int,
 ) -> list[int] | None:
     """Doubles the shortest run, until all are long enough or the block is full."""
-    extents = [axis.extent for axis in band.axes]
+    extents = [axis.extent for axis in summary.axes]
     spans = [
         axis.extent
         if axis.reduces or (axis.extent <= _SHORT and any(n not in op.strides for op in large))
         else 1
-        for n, axis in enumerate(band.axes)
+        for n, axis in enumerate(summary.axes)
     ]
 
     def size(spans: list[int]) -> float:
@@ -88,7 +88,9 @@ def _spans(
             length = footprint(operand, spans, line).run
             moving = sorted(operand.strides.items(), key=lambda item: abs(item[1] or 0))
             if length < run and (axes := [n for n, _ in moving if spans[n] < extents[n]]):
-                short.append((length / (_WRITTEN if operand is band.operands[0] else 1), axes[0]))
+                short.append(
+                    (length / (_WRITTEN if operand is summary.operands[0] else 1), axes[0])
+                )
         if not short:
             return spans
         n = min(short)[1]

@@ -17,19 +17,19 @@ from tcsched.lower.flatten import offset
 from tcsched.lower.passes import localized
 
 
-def _own_loops(draft: ScheduleBuilder, stage: str) -> list[Loop]:
-    return [loop for loop in draft.place(stage)[0] if loop.name.startswith(f"{stage}.")]
+def _own_loops(builder: ScheduleBuilder, stage: str) -> list[Loop]:
+    return [loop for loop in builder.place(stage)[0] if loop.name.startswith(f"{stage}.")]
 
 
 def _stem(loop: str) -> str:
     return loop.rpartition(".")[2].rstrip("_")
 
 
-def _strides(draft: ScheduleBuilder, path: Path, access: Load) -> dict[str, int | None]:
+def _strides(builder: ScheduleBuilder, path: Path, access: Load) -> dict[str, int | None]:
     """How many elements each loop moves an access, in the storage that it really uses."""
-    scopes = [draft.tree.storages, *(loop.storages for loop in path)]
+    scopes = [builder.tree.storages, *(loop.storages for loop in path)]
     storages = {w.buffer: w for scope in scopes for w in scope}
-    stored = localized(access, storages, facts_at(draft.tree, path))
+    stored = localized(access, storages, facts_at(builder.tree, path))
     assert isinstance(stored, Load)
     place = offset(stored.buffer, stored.indices)
     found = {}
@@ -39,15 +39,15 @@ def _strides(draft: ScheduleBuilder, path: Path, access: Load) -> dict[str, int 
     return found
 
 
-def finish_tile(draft: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
+def finish_tile(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
     """Unrolls a statement's copy of the register tile, with vectors along its target's memory.
 
     `tile` names the loops that those were copied from.
     """
-    path, leaf = draft.place(stage)
-    strides = _strides(draft, path, leaf.write)
+    path, leaf = builder.place(stage)
+    strides = _strides(builder, path, leaf.write)
     copied = set(map(_stem, tile))
-    loops = [loop for loop in _own_loops(draft, stage) if _stem(loop.name) in copied]
+    loops = [loop for loop in _own_loops(builder, stage) if _stem(loop.name) in copied]
     if not loops:
         return
     along = [x for x in loops if strides[x.name] == 1 and x.extent != arith.ONE]
@@ -55,62 +55,62 @@ def finish_tile(draft: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None
     if leaf.stage.reducer and vector.var not in leaf.write.variables:
         return
     others = [loop.name for loop in loops if loop is not vector]
-    draft.reorder(stage, [*others, vector.name])
+    builder.reorder(stage, [*others, vector.name])
     # Unrolling pays only where the values are still in registers, or are transposed there.
-    if len(loops) == len(_own_loops(draft, stage)) or vector is not loops[-1]:
+    if len(loops) == len(_own_loops(builder, stage)) or vector is not loops[-1]:
         for name in others:
-            draft.do("unroll", name)
-    draft.do("vectorize", vector.name)
+            builder.do("unroll", name)
+    builder.do("vectorize", vector.name)
 
 
-def level_total(draft: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
+def level_total(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
     """Gives levels to the statement that adds up the parts of a sum, if there may be many."""
-    leaf = draft.place(stage)[1]
-    loops = _own_loops(draft, stage)
+    leaf = builder.place(stage)[1]
+    loops = _own_loops(builder, stage)
     parts = [loop.name for loop in loops if loop.var not in leaf.write.variables]
-    if is_unbounded(draft, stage, parts):
-        draft.do("widen", stage)
+    if is_unbounded(builder, stage, parts):
+        builder.do("widen", stage)
         return
-    terms, sums = short_chains(draft, stage, parts)
+    terms, sums = short_chains(builder, stage, parts)
     if sums:
         copied = set(map(_stem, tile))
         others = [loop.name for loop in loops if loop.name not in parts]
         inside = [name for name in others if _stem(name) in copied]
-        draft.reorder(stage, [*(name for name in others if name not in inside), *terms, *inside])
+        builder.reorder(stage, [*(name for name in others if name not in inside), *terms, *inside])
     for loop in sums:
-        draft.do("cache_write", draft.place(stage)[1].stage.target.name, loop)
+        builder.do("cache_write", builder.place(stage)[1].stage.target.name, loop)
 
 
-def finish_pack(draft: ScheduleBuilder, stage: str, *, threads: bool, group: int) -> None:
+def finish_pack(builder: ScheduleBuilder, stage: str, *, threads: bool, group: int) -> None:
     """Reads the source in the order of its memory, and transposes in registers where it must.
 
     The copy interleaves `group` rows, if one instruction takes that many steps.
     """
-    path, leaf = draft.place(stage)
-    loops = [loop for loop in _own_loops(draft, stage) if loop.extent != arith.ONE]
+    path, leaf = builder.place(stage)
+    loops = [loop for loop in _own_loops(builder, stage) if loop.extent != arith.ONE]
     if not loops or not leaf.reads:
         return
-    source = _strides(draft, path, leaf.reads[0])
-    sizes = {loop.name: draft.estimate(loop.extent) for loop in loops}
+    source = _strides(builder, path, leaf.reads[0])
+    sizes = {loop.name: builder.estimate(loop.extent) for loop in loops}
     *names, vector = (loop.name for loop in loops)
-    inside, woven = [], 1
+    inside, interleaved = [], 1
     if arith.constant(loops[-1].extent) in (2, group) and names:
-        inside, woven, vector = [vector], sizes[vector], names.pop()
+        inside, interleaved, vector = [vector], sizes[vector], names.pop()
     names.sort(key=lambda name: -(source[name] or math.inf))
     element = leaf.reads[0].dtype.widened.size
     unrolled = []
-    turned = source[vector] != 1 and names and source[names[-1]] in (1, woven)
-    if turned and (height := min(16 // element // woven, sizes[names[-1]])) > 1:
-        names[-1], rows = draft.split(names[-1], height)
+    transposed = source[vector] != 1 and names and source[names[-1]] in (1, interleaved)
+    if transposed and (height := min(16 // element // interleaved, sizes[names[-1]])) > 1:
+        names[-1], rows = builder.split(names[-1], height)
         unrolled = [rows]
         if sizes[vector] > 64:
-            lanes = draft.machine.target.vector_bytes // element
-            outer, vector = draft.split(vector, lanes)
+            lanes = builder.machine.target.vector_bytes // element
+            outer, vector = builder.split(vector, lanes)
             names.insert(-1, outer)
-    draft.reorder(stage, [*names, *unrolled, vector, *inside])
+    builder.reorder(stage, [*names, *unrolled, vector, *inside])
     for name in (*unrolled, *inside):
-        draft.do("unroll", name)
-    draft.do("vectorize", vector)
-    elements = draft.count(loop.extent for loop in loops)
-    if threads and names and elements > 4 * FORK_CYCLES and draft.machine.threads > 1:
-        draft.do("parallel", names[0])
+        builder.do("unroll", name)
+    builder.do("vectorize", vector)
+    elements = builder.count(loop.extent for loop in loops)
+    if threads and names and elements > 4 * FORK_CYCLES and builder.machine.threads > 1:
+        builder.do("parallel", names[0])

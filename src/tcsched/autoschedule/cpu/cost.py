@@ -1,4 +1,4 @@
-"""An analytic estimate, in cycles, of a band under a tiling: arithmetic, caches and threads.
+"""An analytic estimate, in cycles, of a tiled statement: arithmetic, caches and threads.
 
 Only the ranking of tilings matters. Sizes of caches and the count of threads come from the machine.
 """
@@ -52,35 +52,37 @@ def _starts(piece: Footprint) -> float:
     return min(_FAR_START / piece.run, _MOST_STALLED)
 
 
-class Model:
-    """The costs of one band on `threads` of the machine.
+class TilingModel:
+    """The costs of one statement on `threads` of the machine.
 
-    `serves` says for how many runs of the band one packed copy of an operand would do.
+    `serves` says for how many runs of the statement one packed copy of an operand would do.
     """
 
     def __init__(
-        self, band: AccessSummary, machine: Machine, threads: int, serves: Mapping[int, int]
+        self, summary: AccessSummary, machine: Machine, threads: int, serves: Mapping[int, int]
     ):
-        self.band, self.machine, self.threads, self.serves = band, machine, threads, serves
-        self.tiles = TileCosts(band, machine)
-        self.extents = tuple(axis.extent for axis in band.axes)
+        self.summary, self.machine, self.threads, self.serves = summary, machine, threads, serves
+        self.tiles = TileCosts(summary, machine)
+        self.extents = tuple(axis.extent for axis in summary.axes)
         self._costs: dict[Tiling, float] = {}
         self._footprints: dict[tuple[int, bool, Spans], Footprint] = {}
-        sizes = [self._footprint(n, False, self.extents).bytes for n in range(len(band.operands))]
+        sizes = [
+            self._footprint(n, False, self.extents).bytes for n in range(len(summary.operands))
+        ]
         self._near_bytes = 8 + machine.target.vector_bytes / 2  # L2 keeps up with vectors
         self._far_bytes = _L3_BYTES if sum(sizes) <= machine.l3 * 0.6 else MEMORY_BYTES
         self._large = [
             n
             for n, size in enumerate(sizes)
-            if size > machine.l2 / 2 and not band.operands[n].local
+            if size > machine.l2 / 2 and not summary.operands[n].local
         ]
 
     def _footprint(self, number: int, packed: bool, spans: Spans) -> Footprint:
         key = number, packed, spans
         if key not in self._footprints:
-            operand = self.band.operands[number]
+            operand = self.summary.operands[number]
             size = operand.buffer.dtype.size
-            if operand.buffer.dtype.is_integer and size < self.band.element:
+            if operand.buffer.dtype.is_integer and size < self.summary.element:
                 size = 4 // self.tiles.group
             size = max(size, operand.buffer.dtype.widened.size)
             line = self.machine.line
@@ -88,17 +90,17 @@ class Model:
         return self._footprints[key]
 
     def _nest(self, tiling: Tiling) -> _Nest:
-        band, block, tile, extents = self.band, tiling.block, tiling.tile, self.extents
+        summary, block, tile, extents = self.summary, tiling.block, tiling.tile, self.extents
         loops = []
         if tiling.parts > 1:
-            first = band.reducing[0]
+            first = summary.reducing[0]
             share = ceil_div(ceil_div(extents[first], block[first]), tiling.parts)
             loops.append((first, share * block[first]))
-        loops += [(n, block[n]) for n in band.spatial if block[n] < extents[n]]
+        loops += [(n, block[n]) for n in summary.spatial if block[n] < extents[n]]
         shared = len(loops)
-        loops += [(n, block[n]) for n in band.reducing if block[n] < extents[n]]
+        loops += [(n, block[n]) for n in summary.reducing if block[n] < extents[n]]
         outer = len(loops)
-        loops += [(n, tile[n]) for n in (*tiling.order, *band.reducing) if tile[n] < block[n]]
+        loops += [(n, tile[n]) for n in (*tiling.order, *summary.reducing) if tile[n] < block[n]]
         spans, runs = [extents], [1.0]
         for axis, span in loops:
             runs.append(runs[-1] * ceil_div(spans[-1][axis], span))
@@ -107,7 +109,7 @@ class Model:
 
     def _pack_depth(self, number: int, nest: _Nest) -> int:
         """How many loops surround an operand's packing. Parallel loops cannot be parted."""
-        strides = self.band.operands[number].strides
+        strides = self.summary.operands[number].strides
         depth = max(
             (d for d, a in enumerate(nest.axes[: nest.outer], 1) if a in strides), default=0
         )
@@ -115,19 +117,19 @@ class Model:
 
     def columns(self, tiling: Tiling) -> list[int]:
         """The large operands of which each step of a tile reads another, distant row, in place."""
-        band = self.band
-        steps = [n for n in band.reducing if tiling.tile[n] < tiling.block[n]]
+        summary = self.summary
+        steps = [n for n in summary.reducing if tiling.tile[n] < tiling.block[n]]
         if not steps or tiling.block[steps[-1]] < _COLUMN_STEPS or self.tiles.is_across(tiling):
             return []
         return [
             n
-            for n, operand in enumerate(band.operands)
+            for n, operand in enumerate(summary.operands)
             if n in self._large and n not in tiling.packed and operand.taps == 1
             if abs(operand.strides.get(steps[-1]) or 0) * operand.buffer.dtype.size >= _FAR_ROWS
             if (row := self._footprint(n, False, tiling.tile)).runs == 1
             if row.run <= 2.5 * self.machine.line  # the hardware follows a longer one
             # Along a fused axis, each lane's address would be worked out alone.
-            if all(len(band.axes[a].loops) == 1 for a in operand.strides)
+            if all(len(summary.axes[a].loops) == 1 for a in operand.strides)
         ]
 
     def _times(self, spans: Spans) -> float:
@@ -147,7 +149,7 @@ class Model:
         moving, stalled = self._memory(tiling, nest)
         total = max(compute, moving) + _EXPOSED * min(compute, moving) + stalled
         total += _TASK_CYCLES * nest.runs[nest.outer]
-        if list(tiling.order) != self.band.spatial:
+        if list(tiling.order) != self.summary.spatial:
             total *= _REORDERED
         before = scratch = 0.0
         for n in tiling.packed:
@@ -178,7 +180,7 @@ class Model:
 
     def _memory(self, tiling: Tiling, nest: _Nest) -> tuple[float, float]:
         """Cycles of moving data into L1 and L2 beside the arithmetic, and of waiting for it."""
-        numbers = range(len(self.band.operands))
+        numbers = range(len(self.summary.operands))
         prints = [[self._footprint(n, n in tiling.packed, s) for n in numbers] for s in nest.spans]
         totals = [sum([piece.bytes for piece in row]) for row in prints]
 
@@ -204,7 +206,7 @@ class Model:
             moving += cycles
             stalled += cycles * _NEAR_START / piece.run
 
-        reducing = self.band.reducing
+        reducing = self.summary.reducing
         one_tile = tuple(
             [tiling.block[n] if n in reducing else s for n, s in enumerate(tiling.tile)]
         )
@@ -213,7 +215,7 @@ class Model:
         streams, reads = sum(runs.values()), sum(runs.values()) - runs.get(0, 0)
         for n, depth, piece in reloaded(self.machine.l2 * _L2_SHARE):
             kept = n in tiling.packed and self._pack_depth(n, nest) > depth
-            if kept or self.band.operands[n].local:
+            if kept or self.summary.operands[n].local:
                 continue
             cycles = piece.bytes * self._times(nest.spans[depth]) * (1 + (n == 0)) / self._far_bytes
             # One stream cannot fill the bus.
@@ -229,7 +231,7 @@ class Model:
 
     def packing(self, number: int, tiling: Tiling, spans: Spans) -> float:
         """Cycles for one packed copy of what `spans` touch of an operand."""
-        operand, lanes = self.band.operands[number], self.tiles.lanes
+        operand, lanes = self.summary.operands[number], self.tiles.lanes
         source, copy = (self._footprint(number, packed, spans) for packed in (False, True))
         vectors = copy.bytes / self.machine.target.vector_bytes
         inner = [a for a in (*tiling.unrolled, tiling.vector) if a in operand.strides]

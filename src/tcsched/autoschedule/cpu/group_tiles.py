@@ -8,16 +8,9 @@ from dataclasses import dataclass, field
 
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
-from tcsched.autoschedule.fusion import (
-    Group,
-    TileFootprint,
-    cycles_of,
-    reach_of,
-    reads_of,
-    reuses,
-    runs_along,
-    tile_unit,
-)
+from tcsched.autoschedule.cpu.groups import cycles_of, runs_along, tile_unit
+from tcsched.autoschedule.dataflow import reads_of, reuses
+from tcsched.autoschedule.fusion import Group, TileFootprint, tile_footprint
 from tcsched.expr.nodes import Buffer
 
 _ROWS = 12  # a multiple of the usual heights of a register tile
@@ -31,51 +24,63 @@ class GroupTiles:
     strip: int = 0  # if not 0, the members slide over this many iterations of the last one
 
     def extents(
-        self, draft: ScheduleBuilder, buffer: Buffer, reach: Mapping[int, TileFootprint]
+        self, builder: ScheduleBuilder, buffer: Buffer, footprints: Mapping[int, TileFootprint]
     ) -> list[int]:
         """The shape of what one tile touches of a tensor."""
-        extents = [max(draft.estimate(extent), 1) for extent in buffer.shape]
+        extents = [max(builder.estimate(extent), 1) for extent in buffer.shape]
         for dim, size in self.sizes.items():
-            along = reach[dim]
+            along = footprints[dim]
             extents[along.dim] = min(extents[along.dim], along.scale * size + along.halo)
         return extents
 
 
-def _shared(draft: ScheduleBuilder, group: Group) -> dict[Buffer, dict[int, TileFootprint]]:
+def _shared(builder: ScheduleBuilder, group: Group) -> dict[Buffer, dict[int, TileFootprint]]:
     """The members, and the other tensors that several statements read tile by tile."""
-    found = {buffer: group.reach[buffer] for buffer in group.members}
-    dims = group.reach[group.root.stage.target]
+    found = {buffer: group.footprints[buffer] for buffer in group.members}
+    dims = group.footprints[group.root.stage.target]
     for buffer in dict.fromkeys(load.buffer for stage in group.stages for load in reads_of(stage)):
         users = [s for s in group.stages if any(load.buffer == buffer for load in reads_of(s))]
-        if buffer not in group.reach and len(users) > 1:
-            users = [s for s in users if all(reach_of(draft, group, d, buffer, [s]) for d in dims)]
-            reach = {d: r for d in dims if (r := reach_of(draft, group, d, buffer, users))}
-            found |= {buffer: reach} if len(reach) == len(dims) and len(users) > 1 else {}
+        if buffer not in group.footprints and len(users) > 1:
+            users = [
+                s
+                for s in users
+                if all(tile_footprint(builder, group, d, buffer, [s]) for d in dims)
+            ]
+            footprints = {
+                d: r for d in dims if (r := tile_footprint(builder, group, d, buffer, users))
+            }
+            found |= {buffer: footprints} if len(footprints) == len(dims) and len(users) > 1 else {}
     return found
 
 
-def group_tiles(draft: ScheduleBuilder, group: Group, *, is_far: bool) -> GroupTiles:
+def group_tiles(builder: ScheduleBuilder, group: Group, *, is_far: bool) -> GroupTiles:
     """Cuts the root's dimensions, outermost first, until a tile fits and every thread has work."""
-    machine, root = draft.machine, group.root.stage.target
-    threads = machine.threads if cycles_of(draft, group.stages) > 3 * FORK_CYCLES else 1
+    machine, root = builder.machine, group.root.stage.target
+    threads = machine.threads if cycles_of(builder, group.stages) > 3 * FORK_CYCLES else 1
     # A statement that reuses its operands needs tiles large enough to spread its packing over.
-    dense = any(reuses(draft, stage) for stage in group.stages)
-    shared, tiles = _shared(draft, group), GroupTiles()
+    dense = any(reuses(builder, stage) for stage in group.stages)
+    shared, tiles = _shared(builder, group), GroupTiles()
 
     def fits(dim: int, size: int) -> bool:
         tiles.sizes[dim] = size
-        shapes = {buffer: tiles.extents(draft, buffer, reach) for buffer, reach in shared.items()}
+        shapes = {
+            buffer: tiles.extents(builder, buffer, footprints)
+            for buffer, footprints in shared.items()
+        }
         # A tile that reads large weights again should be about as large as they are.
-        weights = min(_weights(draft, group, tiles.sizes), 8 * machine.l2)
+        weights = min(_weights(builder, group, tiles.sizes), 8 * machine.l2)
         budget = max(machine.l2 / 2, weights) if dense else machine.l1 / 2
         return sum(math.prod(shape) * b.dtype.size for b, shape in shapes.items()) <= budget
 
-    tasks, dims = 1, sorted(group.reach[root])
+    tasks, dims = 1, sorted(group.footprints[root])
     for dim in dims:
-        extent = draft.estimate(root.shape[dim])
-        halo = max(ceil_div(reach[dim].halo, reach[dim].scale) for reach in group.reach.values())
-        contiguous = runs_along(draft, group, dim)
-        unit = tile_unit(draft, root) if contiguous else _ROWS if dense else 1
+        extent = builder.estimate(root.shape[dim])
+        halo = max(
+            ceil_div(footprints[dim].halo, footprints[dim].scale)
+            for footprints in group.footprints.values()
+        )
+        contiguous = runs_along(builder, group, dim)
+        unit = tile_unit(builder, root) if contiguous else _ROWS if dense else 1
         options = sorted({min(unit << n, extent) for n in range(32)})
         is_rows = dim == dims[-1] and dim >= len(root.shape) - 2  # of a register tile, not a batch
         options = options if contiguous or halo or is_rows else sorted({1, *options})
@@ -87,10 +92,12 @@ def group_tiles(draft: ScheduleBuilder, group: Group, *, is_far: bool) -> GroupT
         if size < _HALOS * halo and unit == 1:
             size, strip = 1, max(2 * _HALOS * halo, ceil_div(extent, 2 * wanted))
             strips = [option for option in options if option > 2 * halo]
-            tiles.strip = draft.decisions.pick(f"{group.root.stage.name}.strip", strips, strip)
+            tiles.strip = builder.decisions.pick(f"{group.root.stage.name}.strip", strips, strip)
         else:
             size = _evened(extent, max(size, _HALOS * halo), unit, threads if wanted > 1 else 1)
-            size = draft.decisions.pick(f"{group.root.stage.name}.fused_tile.{dim}", options, size)
+            size = builder.decisions.pick(
+                f"{group.root.stage.name}.fused_tile.{dim}", options, size
+            )
         done = fits(dim, size)
         tiles.parallel += threads > 1 and tasks < 8 * threads and tasks % threads != 0
         tasks *= ceil_div(extent, tiles.strip or size)
@@ -99,14 +106,14 @@ def group_tiles(draft: ScheduleBuilder, group: Group, *, is_far: bool) -> GroupT
     return tiles
 
 
-def _weights(draft: ScheduleBuilder, group: Group, sizes: Mapping[int, int]) -> int:
+def _weights(builder: ScheduleBuilder, group: Group, sizes: Mapping[int, int]) -> int:
     """The bytes that products read in every tile along the last of the dimensions in `sizes`."""
     total = 0
-    for stage in (stage for stage in group.stages if reuses(draft, stage)):
-        cut = [stage.indices[group.reach[stage.target][dim].dim] for dim in sizes]
+    for stage in (stage for stage in group.stages if reuses(builder, stage)):
+        cut = [stage.indices[group.footprints[stage.target][dim].dim] for dim in sizes]
         for read in (read for read in reads_of(stage) if cut[-1] not in read.variables):
             spans = zip(read.indices, read.buffer.shape, strict=True)
-            whole = [draft.estimate(n) for index, n in spans if index.variables.isdisjoint(cut)]
+            whole = [builder.estimate(n) for index, n in spans if index.variables.isdisjoint(cut)]
             total += math.prod(whole) * read.dtype.size
     return total
 

@@ -32,7 +32,7 @@ class Tiling:
     """Loops from the outside in: `parts` of the reduction and blocks, in parallel; passes over the
     reduction's blocks; tiles in `order`; the terms of one pass; the register tile.
 
-    `tile` and `block` give a size for each axis of the band.
+    `tile` and `block` give a size for each axis of the summary.
     """
 
     vector: int | None
@@ -60,27 +60,27 @@ def _distinct(operand: Operand, sizes: list[int], vector: int | None) -> int:
     return count
 
 
-def _group(band: AccessSummary, target: Processor) -> int:
+def _group(summary: AccessSummary, target: Processor) -> int:
     """Bytes go four at a time where the CPU can, and else two at a time as int16."""
     lanes = target.vector_bytes // 4
-    if not band.factors or DType.UINT16 in band.factors:
+    if not summary.factors or DType.UINT16 in summary.factors:
         return 1
-    a, b = band.factors
+    a, b = summary.factors
     if a.size == b.size == 1 and dots.instruction(a, b, lanes, target):
         return 4
     return 2 if dots.instruction(DType.INT16, DType.INT16, lanes, target) else 1
 
 
 class TileCosts:
-    def __init__(self, band: AccessSummary, machine: Machine) -> None:
-        self.band, self.machine = band, machine
-        self.lanes = machine.target.vector_bytes // band.element
-        self.group = _group(band, machine.target)
+    def __init__(self, summary: AccessSummary, machine: Machine) -> None:
+        self.summary, self.machine = summary, machine
+        self.lanes = machine.target.vector_bytes // summary.element
+        self.group = _group(summary, machine.target)
         self._known: dict[object, tuple[float, float]] = {}
 
     def is_across(self, tiling: Tiling) -> bool:
         """Whether the lanes hold terms of one result."""
-        return tiling.vector is not None and self.band.axes[tiling.vector].reduces
+        return tiling.vector is not None and self.summary.axes[tiling.vector].reduces
 
     def grouped(self, tiling: Tiling) -> int:
         """How many steps at a time become one instruction on small integers."""
@@ -94,33 +94,35 @@ class TileCosts:
         sizes = self._vectors(tiling, tiling.tile)
         nest = [*tiling.unrolled, *([] if tiling.vector is None else [tiling.vector])]
         live = 0
-        for operand in self.band.operands[1:]:
+        for operand in self.summary.operands[1:]:
             idle = [n for n, a in enumerate(nest) if a not in operand.strides and sizes[a] > 1]
             if idle:
                 live += math.prod(sizes[a] for a in nest[idle[0] :] if a in operand.strides)
             elif (shared := _distinct(operand, sizes, tiling.vector)) < math.prod(sizes):
                 live += shared // 2
-        accumulators = math.prod(sizes) if self.band.reducing else 0
-        return accumulators + max(live + self.band.temporaries, 1)
+        accumulators = math.prod(sizes) if self.summary.reducing else 0
+        return accumulators + max(live + self.summary.temporaries, 1)
 
     def instructions(self, tiling: Tiling) -> float:
         """The arithmetic that is written out for the tile, and for its ragged versions."""
-        band, sizes = self.band, self._vectors(tiling, tiling.tile)
+        summary, sizes = self.summary, self._vectors(tiling, tiling.tile)
         tiled = [
-            (axis, size) for axis, size in zip(band.axes, tiling.tile, strict=True) if size > 1
+            (axis, size) for axis, size in zip(summary.axes, tiling.tile, strict=True) if size > 1
         ]
         versions = 1 << sum(not axis.exact or axis.extent % size > 0 for axis, size in tiled)
         if not all(axis.exact for axis, _ in tiled):  # rows that each have a guard share nothing
-            return versions * math.prod(sizes) * band.work
-        return versions * sum(n * math.prod(sizes[a] for a in along) for n, along in band.efforts)
+            return versions * math.prod(sizes) * summary.work
+        return versions * sum(
+            n * math.prod(sizes[a] for a in along) for n, along in summary.operations
+        )
 
     def _access(self, operand: Operand, tiling: Tiling, packed: bool) -> tuple[float, float]:
         """Loads and other instructions to fetch (or store) one vector."""
         if tiling.vector not in operand.strides:
-            return 1.0, 0.0 if packed or operand.buffer.dtype.size == self.band.element else 2.0
+            return 1.0, 0.0 if packed or operand.buffer.dtype.size == self.summary.element else 2.0
         assert tiling.vector is not None
         stride, size = operand.strides[tiling.vector], operand.buffer.dtype.size
-        widening = float(size < self.band.element and not packed)
+        widening = float(size < self.summary.element and not packed)
         others = [s for axis, s in operand.strides.items() if axis != tiling.vector]
         if packed:  # packing reorders dimensions, but leaves a strided or sliding one as it is
             steps = next(s for dim in operand.dimensions if tiling.vector in (s := dict(dim.steps)))
@@ -130,7 +132,7 @@ class TileCosts:
             shifted = operand.taps > 1 or any(s is None or s % self.lanes for s in others)
             shifted = shifted or not (packed or operand.local)  # NumPy aligns to 16 bytes only
             return 1.0 + shifted * self.lanes * size / self.machine.line, widening
-        if operand is self.band.operands[0] and not self.band.reducing:
+        if operand is self.summary.operands[0] and not self.summary.reducing:
             return self.lanes, 1.5 * self.lanes  # only an accumulator is transposed on its way out
         if stride is not None and abs(stride) <= 4:
             return max(abs(stride), 1), abs(stride) + widening
@@ -147,11 +149,13 @@ class TileCosts:
         return self._known[key]
 
     def _cycles(self, tiling: Tiling) -> tuple[float, float]:
-        band, axes = self.band, self.band.axes
-        costs = [self._access(op, tiling, n in tiling.packed) for n, op in enumerate(band.operands)]
+        summary, axes = self.summary, self.summary.axes
+        costs = [
+            self._access(op, tiling, n in tiling.packed) for n, op in enumerate(summary.operands)
+        ]
         store = _LANE_SUM if self.is_across(tiling) else costs[0][0] + costs[0][1] / 2
-        terms = math.prod(ceil_div(axes[n].extent, tiling.tile[n]) for n in band.reducing)
-        latency = _LATENCY * min(terms / _OVERLAPPED, 1) if band.reducing else 0
+        terms = math.prod(ceil_div(axes[n].extent, tiling.tile[n]) for n in summary.reducing)
+        latency = _LATENCY * min(terms / _OVERLAPPED, 1) if summary.reducing else 0
         # Each axis has full tiles, and perhaps one that is ragged.
         kinds = [
             [
@@ -165,40 +169,46 @@ class TileCosts:
             sizes = self._vectors(tiling, tuple([size for size, _ in kind]))
             count, vectors = math.prod([count for _, count in kind]), math.prod(sizes)
             loads = drag = 0.0
-            work = sum([n * math.prod([sizes[a] for a in along]) for n, along in band.efforts])
-            for operand, (load, extra) in zip(band.operands[1:], costs[1:], strict=True):
+            work = sum(
+                [n * math.prod([sizes[a] for a in along]) for n, along in summary.operations]
+            )
+            for operand, (load, extra) in zip(summary.operands[1:], costs[1:], strict=True):
                 fetched = operand.taps * _distinct(operand, sizes, tiling.vector)
                 loads, work = loads + fetched * load, work + fetched * extra
                 drag += fetched * load * (_LOAD if tiling.vector in operand.strides else _BROADCAST)
             busy = max(work / 2, loads / 2, (work + loads + 2) / _ISSUE) + drag
             steps += count * max(busy, latency)
-            results = math.prod([sizes[n] for n in band.spatial])
+            results = math.prod([sizes[n] for n in summary.spatial])
             edges += count / terms * (results * store + _LOOP * (terms > 9))
             code += vectors
         factor = (1 + _CODE_SIZE * code) * (_EVICTED if self._evicts_itself(tiling) else 1)
-        factor *= self._awkwardness(tiling)
+        factor *= self._penalty(tiling)
         return factor * steps / self.grouped(tiling), edges
 
-    def _awkwardness(self, tiling: Tiling) -> float:
+    def _penalty(self, tiling: Tiling) -> float:
         """A factor for what counting instructions misses in transposed and in guarded tiles."""
-        band, vector, factor = self.band, tiling.vector, 1.0
+        summary, vector, factor = self.summary, tiling.vector, 1.0
         if vector is None:
             return factor
-        width, extent = tiling.tile[vector], band.axes[vector].extent
-        if band.chained and (tiling.unrolled or (band.reducing and not self.is_across(tiling))):
+        width, extent = tiling.tile[vector], summary.axes[vector].extent
+        if summary.chained and (
+            tiling.unrolled or (summary.reducing and not self.is_across(tiling))
+        ):
             factor *= 1.3  # only a long vector loop runs several chains in step
-        turned = any(abs(op.strides.get(vector) or 0) > 4 for op in band.operands)
-        if not band.reducing and (tiling.unrolled or turned):
+        transposed = any(abs(op.strides.get(vector) or 0) > 4 for op in summary.operands)
+        if not summary.reducing and (tiling.unrolled or transposed):
             # The rows of a transposed tile are far apart, so each should fill its cache line.
-            line = self.machine.line // band.operands[0].buffer.dtype.size
+            line = self.machine.line // summary.operands[0].buffer.dtype.size
             fills = tiling.unrolled and width >= min(line, 2 * self.lanes, extent)
             factor *= 1 if fills else 1.3
-        if guarded := [dict(d.steps) for op in band.operands if op.guarded for d in op.dimensions]:
+        if guarded := [
+            dict(d.steps) for op in summary.operands if op.guarded for d in op.dimensions
+        ]:
             # The two ends of a row are written out, with masks, so a short row is best one tile.
             count = ceil_div(extent, width)
             factor *= 1 + 0.3 / count if 1 < count <= 4 else 1
             # Under a tall window, neighbouring rows share most loads and choices of address.
-            tall = [n for n in band.reducing if band.axes[n].extent > 3]
+            tall = [n for n in summary.reducing if summary.axes[n].extent > 3]
             shares = any(a in d and b in d for d in guarded for a in tall for b in tiling.unrolled)
             factor *= 0.97 if shares else 1
         return factor
@@ -207,7 +217,7 @@ class TileCosts:
         """Whether one step reads more rows than the L1 set that they share can hold."""
         rows = (
             footprint(operand, tiling.tile, self.machine.line)
-            for n, operand in enumerate(self.band.operands)
+            for n, operand in enumerate(self.summary.operands)
             if n and n not in tiling.packed
         )
         return sum(row.runs for row in rows if row.gap and row.gap % PAGE == 0) > WAYS

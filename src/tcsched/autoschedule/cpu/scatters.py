@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
-from tcsched.autoschedule.fusion import points
+from tcsched.autoschedule.dataflow import points
 from tcsched.expr import arith
 from tcsched.expr.stage import Stage
 from tcsched.loopnest.edit import new_tensor_name, stages_of
@@ -14,36 +14,38 @@ _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth 
 _TASK = 16 * FORK_CYCLES  # points
 
 
-def share_scatters(draft: ScheduleBuilder) -> set[str]:
+def share_scatters(builder: ScheduleBuilder) -> set[str]:
     """Gives the new statements whose threads each take copies: their target's first dimension."""
     shared = set()
-    for stage in stages_of(draft.tree):
+    for stage in stages_of(builder.tree):
         if not (stage.is_scatter and stage.reducer):
             continue
-        path, leaf = draft.place(stage.name)
+        path, leaf = builder.place(stage.name)
         if not (terms := [loop for loop in path if loop.var not in leaf.write.indices]):
             continue
-        longest = max(terms, key=lambda loop: draft.estimate(loop.extent))
-        extent, count = draft.estimate(longest.extent), 1
+        longest = max(terms, key=lambda loop: builder.estimate(loop.extent))
+        extent, count = builder.estimate(longest.extent), 1
         # Threads can as well share a plain subscript, unless that would cut the target's rows.
-        rows = draft.count(x.extent for x in path if x.var in leaf.write.indices[:-1])
+        rows = builder.count(x.extent for x in path if x.var in leaf.write.indices[:-1])
         exact = all(arith.constant(axis.extent) for axis in stage.axes)
-        if exact and rows < draft.machine.threads:
-            count = _copies(draft, stage)
+        if exact and rows < builder.machine.threads:
+            count = _copies(builder, stage)
         if count > 1:
-            count = min(draft.decisions.pick(f"{stage.name}.copies", (1, 2 * count), count), extent)
+            count = min(
+                builder.decisions.pick(f"{stage.name}.copies", (1, 2 * count), count), extent
+            )
         if count > 1:
-            shared.add(new_tensor_name(draft.tree, f"{stage.target.name}_partial"))
-            draft.do(
-                "rfactor", draft.split(longest.name, ceil_div(extent, count))[0], separate=True
+            shared.add(new_tensor_name(builder.tree, f"{stage.target.name}_partial"))
+            builder.do(
+                "rfactor", builder.split(longest.name, ceil_div(extent, count))[0], separate=True
             )
     return shared
 
 
-def _copies(draft: ScheduleBuilder, stage: Stage) -> int:
-    count, element = max(draft.count(stage.target.shape), 1), stage.target.dtype.size
+def _copies(builder: ScheduleBuilder, stage: Stage) -> int:
+    count, element = max(builder.count(stage.target.shape), 1), stage.target.dtype.size
     # Threads that write one page fight over its lines, so each takes several copies in turn.
     each = 1 if count * element >= 16 * PAGE else 1 + ceil_div(PAGE, count * element)
     least = max(_UPDATES * each * count, _TASK)
-    threads = min(draft.machine.threads, points(draft, stage) // least)
+    threads = min(builder.machine.threads, points(builder, stage) // least)
     return threads * each if threads > 1 else 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tcsched.autoschedule.accesses import AccessSummary, merged
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.traffic import Traffic
+from tcsched.autoschedule.dataflow import Phase
 from tcsched.autoschedule.footprint import footprint
-from tcsched.autoschedule.fusion import Phase
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.nodes import Buffer, Var
@@ -19,82 +19,82 @@ _LONG = 1024  # bytes of a run in which the partial lines at its ends matter lit
 _INTENSITY = 2.0
 
 
-def wants_streaming(draft: ScheduleBuilder, phase: Phase, traffic: Traffic) -> bool:
-    target, machine = traffic.target, draft.machine
+def wants_streaming(builder: ScheduleBuilder, phase: Phase, traffic: Traffic) -> bool:
+    target, machine = traffic.target, builder.machine
     if target not in traffic.large or phase.stage.is_scatter:
         return False
     names = {stage.name for stage in phase.stages}
-    first = draft.place(phase.stage.name)[0][:1]
-    for stage in stages_of(draft.tree):
+    first = builder.place(phase.stage.name)[0][:1]
+    for stage in stages_of(builder.tree):
         if stage.target != target or stage.name in names:
             continue
-        if not stage.name.endswith("#init") or draft.place(stage.name)[0][:1] != first:
+        if not stage.name.endswith("#init") or builder.place(stage.name)[0][:1] != first:
             return False
     # A temporary is read again soon, and a result that is nearly all the traffic has L3 to itself.
-    room = 1.5 if traffic.written > 2 / 3 else 0 if target in draft.tree.outputs else 0.5
+    room = 1.5 if traffic.written > 2 / 3 else 0 if target in builder.tree.outputs else 0.5
     evicted = traffic.large[target] > room * machine.l3
     pays = traffic.past_l3 and traffic.written >= 1 / 8 and traffic.intensity < _INTENSITY
     # Arm cores notice a run of whole lines by themselves.
     preferred = pays and evicted and machine.target.is_x86
-    return draft.decisions.pick(f"{target.name}.stream", (False, True), preferred)
+    return builder.decisions.pick(f"{target.name}.stream", (False, True), preferred)
 
 
-def is_turned(band: AccessSummary) -> bool:
+def is_transposed(summary: AccessSummary) -> bool:
     """Whether a read of every point runs across the target's rows."""
-    whole = [op for op in band.operands[1:] if op.strides.keys() >= set(band.spatial)]
-    return any(abs(op.strides[n] or 0) > 4 for op in whole for n in band.spatial[-1:])
+    whole = [op for op in summary.operands[1:] if op.strides.keys() >= set(summary.spatial)]
+    return any(abs(op.strides[n] or 0) > 4 for op in whole for n in summary.spatial[-1:])
 
 
-def writes_lines(band: AccessSummary) -> bool:
+def writes_lines(summary: AccessSummary) -> bool:
     """Whether the statement's own vector loop is likely to fill one line after another."""
-    if band.reducing or not band.spatial or is_turned(band):
+    if summary.reducing or not summary.spatial or is_transposed(summary):
         return False
-    size = band.operands[0].buffer.dtype.size
-    while (row := band.axes[band.spatial[-1]].extent * size) < _LONG and row % LINE:
-        if len(band.spatial) == 1 or (longer := merged(band, *band.spatial[-2:])) is None:
+    size = summary.operands[0].buffer.dtype.size
+    while (row := summary.axes[summary.spatial[-1]].extent * size) < _LONG and row % LINE:
+        if len(summary.spatial) == 1 or (longer := merged(summary, *summary.spatial[-2:])) is None:
             return False
-        band = longer
+        summary = longer
     return True
 
 
-def needs_copy(band: AccessSummary) -> bool:
+def needs_copy(summary: AccessSummary) -> bool:
     """Whether a tile's stores would not fill whole lines, but those of a copy of it would."""
-    run = footprint(band.operands[0], [axis.extent for axis in band.axes], LINE).run
-    return run >= _LONG and not writes_lines(band)
+    run = footprint(summary.operands[0], [axis.extent for axis in summary.axes], LINE).run
+    return run >= _LONG and not writes_lines(summary)
 
 
-def copy_out(draft: ScheduleBuilder, stage: str) -> None:
+def copy_out(builder: ScheduleBuilder, stage: str) -> None:
     """Makes the statement that writes a block out as few and long vector loops as it can be."""
-    loops = [x for x in draft.place(stage)[0] if x.name.startswith(f"{stage}.")]
-    steps = {loop.name: _step(draft, stage, loop) for loop in loops}
+    loops = [x for x in builder.place(stage)[0] if x.name.startswith(f"{stage}.")]
+    steps = {loop.name: _step(builder, stage, loop) for loop in loops}
     loops.sort(key=lambda loop: -abs(steps[loop.name] or 0))
-    draft.reorder(stage, [loop.name for loop in loops])
+    builder.reorder(stage, [loop.name for loop in loops])
     run: list[str] = []
     length = 1
     for loop in reversed(loops):
         if run and steps[loop.name] != length:
             break
         run.insert(0, loop.name)
-        length *= draft.estimate(loop.extent)
+        length *= builder.estimate(loop.extent)
     if run:
-        draft.do("vectorize", draft.fuse(*run) if len(run) > 1 else run[0])
+        builder.do("vectorize", builder.fuse(*run) if len(run) > 1 else run[0])
 
 
-def stream(draft: ScheduleBuilder, target: Buffer) -> None:
+def stream(builder: ScheduleBuilder, target: Buffer) -> None:
     """Streams the target, if its statements did come to write whole lines, and each only once."""
-    stages = [stage for stage in stages_of(draft.tree) if stage.target == target]
-    path, leaf = draft.place(stages[-1].name)
-    if not path or path[-1].kind != "vector" or _step(draft, stages[-1].name, path[-1]) != 1:
+    stages = [stage for stage in stages_of(builder.tree) if stage.target == target]
+    path, leaf = builder.place(stages[-1].name)
+    if not path or path[-1].kind != "vector" or _step(builder, stages[-1].name, path[-1]) != 1:
         return
-    if any(_has_passes(*draft.place(stage.name)) for stage in stages):
+    if any(_has_passes(*builder.place(stage.name)) for stage in stages):
         return
     if any(x.kind == "unrolled" and x.var in leaf.write.variables for x in path):
         return  # memory takes lines slowly unless they follow one another
-    size, run = leaf.write.dtype.size, draft.estimate(path[-1].extent)
+    size, run = leaf.write.dtype.size, builder.estimate(path[-1].extent)
     terms, start = arith.terms_of(offset(leaf.write.buffer, leaf.write.indices))
     jumps = [step for atom, step in terms.items() if atom != Var(path[-1].name)]
     if run * size >= _LONG or not any(n * size % LINE for n in (run, start, *jumps)):
-        draft.do("stream", target.name)
+        builder.do("stream", target.name)
 
 
 def _has_passes(path: Path, leaf: Leaf) -> bool:
@@ -105,6 +105,6 @@ def _has_passes(path: Path, leaf: Leaf) -> bool:
     return moves != sorted(moves, reverse=True)
 
 
-def _step(draft: ScheduleBuilder, stage: str, loop: Loop) -> int | None:
-    write = draft.place(stage)[1].write
+def _step(builder: ScheduleBuilder, stage: str, loop: Loop) -> int | None:
+    write = builder.place(stage)[1].write
     return coefficient(offset(write.buffer, write.indices), loop.var)

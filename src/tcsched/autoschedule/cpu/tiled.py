@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tcsched.autoschedule.accesses import Operand
 from tcsched.autoschedule.builder import ScheduleBuilder, T, as_consumer, ceil_div
 from tcsched.autoschedule.cpu import copies
-from tcsched.autoschedule.cpu.cost import Model
+from tcsched.autoschedule.cpu.cost import TilingModel
 from tcsched.autoschedule.cpu.prefetching import prefetch
 from tcsched.autoschedule.cpu.register_tile import Tiling
 from tcsched.autoschedule.summation import MAX_CHAIN, is_unbounded, last_added, short_chains
@@ -32,7 +32,7 @@ def _pack_depth(leaf: Leaf, operand: Operand, loops: Sequence[str], parallel: in
 
 
 @dataclass(frozen=True)
-class Setting:
+class Enclosure:
     """Where a statement runs: inside `around`, of which the first `parallel` share the threads."""
 
     around: tuple[str, ...] = ()
@@ -50,12 +50,17 @@ class TiledNest:
     """Each axis becomes up to three loops: over blocks, over a block's tiles, and in a tile."""
 
     def __init__(
-        self, draft: ScheduleBuilder, stage: Stage, model: Model, tiling: Tiling, setting: Setting
+        self,
+        builder: ScheduleBuilder,
+        stage: Stage,
+        model: TilingModel,
+        tiling: Tiling,
+        enclosure: Enclosure,
     ) -> None:
-        self.draft, self.stage, self.setting = draft, stage, setting
-        self.band, self.tiling, self.costs = model.band, tiling, model.tiles
+        self.builder, self.stage, self.enclosure = builder, stage, enclosure
+        self.summary, self.tiling, self.costs = model.summary, tiling, model.tiles
         self.columns = model.columns(tiling)
-        self.exact = all(axis.exact for axis in self.band.axes)
+        self.exact = all(axis.exact for axis in self.summary.axes)
         self.parallel = model.estimate(tiling)[1] or (not self.exact and model.threads > 1)
         if model.threads > 1 and tiling.block != model.extents:
             self.parallel = self._pick("parallel", (False, True), self.parallel)
@@ -65,158 +70,160 @@ class TiledNest:
 
     def build(self, epilogues: Sequence[Stage]) -> bool:
         """Says whether the epilogues were fused too."""
-        draft, band, tiling = self.draft, self.band, self.tiling
-        for number in range(len(band.axes)):
+        builder, summary, tiling = self.builder, self.summary, self.tiling
+        for number in range(len(summary.axes)):
             self._split(number)
-        blocks = [self.outer[n] for n in band.spatial if n in self.outer]
+        blocks = [self.outer[n] for n in summary.spatial if n in self.outer]
         if len(blocks) > 1 and self._pick("swap_blocks", (False, True), False):
             blocks.reverse()
         parts, passes = self._parts(self._passes())
         sums: list[str] = []
-        is_wide = band.rounds and is_unbounded(draft, self.stage.name, passes)
-        if band.rounds and not is_wide:
-            passes, sums = short_chains(draft, self.stage.name, passes)
+        is_wide = summary.rounds and is_unbounded(builder, self.stage.name, passes)
+        if summary.rounds and not is_wide:
+            passes, sums = short_chains(builder, self.stage.name, passes)
         tiles = [self.middle[n] for n in tiling.order if n in self.middle]
-        terms = [self.middle[n] for n in band.reducing if n in self.middle]
+        terms = [self.middle[n] for n in summary.reducing if n in self.middle]
         tile = [self.inner[n] for n in (*tiling.unrolled, tiling.vector) if n in self.inner]
         dot: list[str] = []
         if terms and (group := self.costs.grouped(tiling)) > 1:
-            terms[-1], *dot = draft.split(terms[-1], group)
+            terms[-1], *dot = builder.split(terms[-1], group)
         shared = parts + blocks
-        draft.reorder(self.stage.name, [*shared, *passes, *tiles, *terms, *tile, *dot])
-        for number in sorted(tiling.packed, key=self._turn):
+        builder.reorder(self.stage.name, [*shared, *passes, *tiles, *terms, *tile, *dot])
+        for number in sorted(tiling.packed, key=self._packing_order):
             self._pack(number, shared + passes, len(shared) * self.parallel)
 
         # An element is finished only inside the loops that come before any of the reduction's.
         finishing = [] if parts else [*blocks, *([] if passes else tiles)]
         if epilogues and not finishing:
-            around = self.setting.around
-            finishing = [x for x in around[-1:] if not draft.is_inside(epilogues[0].name, x)]
+            around = self.enclosure.around
+            finishing = [x for x in around[-1:] if not builder.is_inside(epilogues[0].name, x)]
         fused = [epilogue.name for epilogue in epilogues if finishing]
         for name in fused:
-            draft.fuse_into(name, finishing[-1])
-        before = set(draft.tree.order)
+            builder.fuse_into(name, finishing[-1])
+        before = set(builder.tree.order)
         if parts:
-            draft.do("rfactor", parts[0])
-            if band.rounds:
-                copies.level_total(draft, last_added(draft, before), tile)
-        if is_wide and not parts and self._turns_to_store():
+            builder.do("rfactor", parts[0])
+            if summary.rounds:
+                copies.level_total(builder, last_added(builder, before), tile)
+        if is_wide and not parts and self._transposes_to_store():
             sums += blocks[-1:]  # so that the passes add along their vectors
         if self._needs_accumulator(passes):
             sums += [*shared, *passes, *tiles][-1:]
         for loop in sums:
-            earlier = set(draft.tree.order)
-            draft.do("cache_write", self._leaf.stage.target.name, loop)
+            earlier = set(builder.tree.order)
+            builder.do("cache_write", self._leaf.stage.target.name, loop)
         if is_wide:
-            draft.do("widen", last_added(draft, earlier))
-        added = [name for name in draft.tree.order if name not in before and "#init" not in name]
+            builder.do("widen", last_added(builder, earlier))
+        added = [name for name in builder.tree.order if name not in before and "#init" not in name]
 
         steps = self._short_terms(terms)
         if terms and tile and not steps and (factor := self._pick("unroll", (1, 2, 4), 1)) > 1:
-            terms[-1], *steps = draft.split(terms[-1], factor)
+            terms[-1], *steps = builder.split(terms[-1], factor)
         for name in (*tile[:-1], *dot, *steps):
-            draft.do("unroll", name)
+            builder.do("unroll", name)
         if tile:
-            draft.do("vectorize", tile[-1])
+            builder.do("vectorize", tile[-1])
         for name in shared if self.parallel else ():
-            draft.do("parallel", name)
+            builder.do("parallel", name)
         for name in added + fused:
-            copies.finish_tile(draft, name, tile)
-        prefetch(draft, self.stage.name, tiling, terms + tiles[::-1])
-        for operand in (band.operands[n] for n in self.columns if terms):
+            copies.finish_tile(builder, name, tile)
+        prefetch(builder, self.stage.name, tiling, terms + tiles[::-1])
+        for operand in (summary.operands[n] for n in self.columns if terms):
             if ahead := self._pick(f"column.{operand.label}", (0, 8, 32), _ROWS_AHEAD):
-                draft.do("prefetch", operand.buffer.name, terms[-1], ahead)
+                builder.do("prefetch", operand.buffer.name, terms[-1], ahead)
         return bool(finishing)
 
     def _pick(self, name: str, options: Iterable[T], preferred: T) -> T:
-        return self.draft.decisions.pick(f"{self.stage.name}.{name}", options, preferred)
+        return self.builder.decisions.pick(f"{self.stage.name}.{name}", options, preferred)
 
     @property
     def _leaf(self) -> Leaf:
-        return self.draft.place(self.stage.name)[1]
+        return self.builder.place(self.stage.name)[1]
 
     def _extent(self, name: str) -> Expr:
-        return next(x.extent for x in self.draft.place(self.stage.name)[0] if x.name == name)
+        return next(x.extent for x in self.builder.place(self.stage.name)[0] if x.name == name)
 
     def _split(self, number: int) -> None:
-        draft, band, tiling = self.draft, self.band, self.tiling
-        axis, tile, block = band.axes[number], tiling.tile[number], tiling.block[number]
-        name = draft.fuse(*axis.loops) if len(axis.loops) > 1 else axis.loops[0]
+        builder, summary, tiling = self.builder, self.summary, self.tiling
+        axis, tile, block = summary.axes[number], tiling.tile[number], tiling.block[number]
+        name = builder.fuse(*axis.loops) if len(axis.loops) > 1 else axis.loops[0]
         # A symbolic extent may be far past its estimate, and then it needs its blocks after all.
-        bounded = band.rounds if axis.reduces else bool(tiling.packed) or number == band.spatial[0]
+        bounded = (
+            summary.rounds if axis.reduces else bool(tiling.packed) or number == summary.spatial[0]
+        )
         whole = block >= axis.extent and (axis.exact or not bounded)
-        accumulates = band.reducing and not (axis.reduces or band.scatter)
+        accumulates = summary.reducing and not (axis.reduces or summary.scatter)
         if number == tiling.vector and not tiling.unrolled and not accumulates:
             # With no tile around it, a vector loop is left long, for the emitter to cut.
             if not whole:
-                self.outer[number], name = draft.split(name, block)
+                self.outer[number], name = builder.split(name, block)
             self.inner[number] = name
             return
         if number == tiling.vector or tile > 1:
-            name, self.inner[number] = draft.split(name, tile)
+            name, self.inner[number] = builder.split(name, tile)
         if whole:
             self.middle[number] = name
         elif block == tile:
             self.outer[number] = name
         else:
-            self.outer[number], self.middle[number] = draft.split(name, ceil_div(block, tile))
+            self.outer[number], self.middle[number] = builder.split(name, ceil_div(block, tile))
 
     def _passes(self) -> list[str]:
         """The loops over the blocks of the reduction."""
-        return [self.outer[n] for n in self.band.reducing if n in self.outer]
+        return [self.outer[n] for n in self.summary.reducing if n in self.outer]
 
     def _parts(self, passes: list[str]) -> tuple[list[str], list[str]]:
         """Shares the reduction's outermost loop among threads. Gives that loop, and the passes."""
         if self.tiling.parts == 1 or not passes or not self.parallel:
             return [], passes
-        share = ceil_div(self.draft.estimate(self._extent(passes[0])), self.tiling.parts)
+        share = ceil_div(self.builder.estimate(self._extent(passes[0])), self.tiling.parts)
         if not self.exact:
             share = max(share, 16)  # the parts are stored, and their count grows with the size
         if share <= 1:
             return passes[:1], passes[1:]
-        outer, inner = self.draft.split(passes[0], share)
+        outer, inner = self.builder.split(passes[0], share)
         return [outer], [inner, *passes[1:]]
 
     def _needs_accumulator(self, passes: list[str]) -> bool:
         """Whether the emitter cannot simply hold the target's own elements in registers."""
-        band, vector = self.band, self.tiling.vector
-        if not band.reducing or band.scatter:
+        summary, vector = self.summary, self.tiling.vector
+        if not summary.reducing or summary.scatter:
             return False
-        terms = math.prod(band.axes[n].extent for n in band.reducing)
-        if band.rounds and passes and (terms > MAX_CHAIN or not self.exact):
+        terms = math.prod(summary.axes[n].extent for n in summary.reducing)
+        if summary.rounds and passes and (terms > MAX_CHAIN or not self.exact):
             return True
         if vector is None or self.costs.is_across(self.tiling):
             return False
-        return not self.exact or band.operands[0].strides.get(vector) != 1
+        return not self.exact or summary.operands[0].strides.get(vector) != 1
 
-    def _turns_to_store(self) -> bool:
+    def _transposes_to_store(self) -> bool:
         """Whether the tile's vectors hold elements that are not neighbours in the target."""
         vector, indices = self.tiling.vector, self._leaf.write.indices
-        if vector not in self.band.spatial:
+        if vector not in self.summary.spatial:
             return False
         is_last = Var(self.inner[vector]) in indices[-1].variables
-        return not is_last or self.band.operands[0].strides.get(vector) != 1
+        return not is_last or self.summary.operands[0].strides.get(vector) != 1
 
-    def _turn(self, number: int) -> tuple[int, int]:
+    def _packing_order(self, number: int) -> tuple[int, int]:
         """Padding comes first, and in the order in which it was planned."""
         sources = [read.buffer for read in loads(self.stage.value)]
-        unpadded = self.band.operands[number].unpadded
+        unpadded = self.summary.operands[number].unpadded
         return sources.index(unpadded) if unpadded else len(sources), number
 
     def _pack(self, number: int, outside: list[str], parallel: int) -> None:
-        operand, group = self.band.operands[number], self.costs.grouped(self.tiling)
-        buffer, dtype, setting = operand.source, operand.buffer.dtype, self.setting
+        operand, group = self.summary.operands[number], self.costs.grouped(self.tiling)
+        buffer, dtype, enclosure = operand.source, operand.buffer.dtype, self.enclosure
         loops = [
-            *setting.around[: setting.pack_depth(self._leaf, operand)],
+            *enclosure.around[: enclosure.pack_depth(self._leaf, operand)],
             *outside[: _pack_depth(self._leaf, operand, outside, parallel)],
         ]
         options: dict[str, object] = {"consumer": as_consumer(self.stage)}
         if self.tiling.vector in operand.strides or not (group > 1 or operand.unpadded):
             options["layout"] = "packed"
         elif buffer.strides is not None:  # it only needs widening or padding, in its own order
-            steps = [-abs(self.draft.estimate(stride)) for stride in buffer.strides]
+            steps = [-abs(self.builder.estimate(stride)) for stride in buffer.strides]
             options["layout"] = tuple(sorted(range(len(steps)), key=steps.__getitem__))
-        if dtype.is_integer and dtype.size < min(self.band.element, 4 // group):
+        if dtype.is_integer and dtype.size < min(self.summary.element, 4 // group):
             options["dtype"] = f"int{32 // group}"
         if dtype.is_short_float:
             options["dtype"] = "float"
@@ -225,24 +232,24 @@ class TiledNest:
         if operand.read is not None:
             reads = [read for read in loads(self._leaf.stage) if read.buffer == buffer]
             options["read"] = reads.index(operand.read)
-        name = cache_name(self.draft.tree, buffer.name)
-        self.draft.do("cache_read", buffer.name, *loops[-1:], **options)
-        copies.finish_pack(self.draft, name, threads=not loops, group=group)
+        name = cache_name(self.builder.tree, buffer.name)
+        self.builder.do("cache_read", buffer.name, *loops[-1:], **options)
+        copies.finish_pack(self.builder, name, threads=not loops, group=group)
 
     def _short_terms(self, terms: list[str]) -> list[str]:
         """The innermost reduction loops, as far as they are short enough to write out."""
-        band, tiling, costs = self.band, self.tiling, self.costs
+        summary, tiling, costs = self.summary, self.tiling, self.costs
         if costs.is_across(tiling) or costs.grouped(tiling) > 1:
             return []
-        work = ceil_div(math.prod(tiling.tile), costs.lanes) * band.work
-        roomy = 2 * costs.registers(tiling) <= self.draft.machine.target.vector_registers
-        subscripts = [dict(dim.steps).keys() for op in band.operands for dim in op.dimensions]
+        work = ceil_div(math.prod(tiling.tile), costs.lanes) * summary.work
+        roomy = 2 * costs.registers(tiling) <= self.builder.machine.target.vector_registers
+        subscripts = [dict(dim.steps).keys() for op in summary.operands for dim in op.dimensions]
         guarded = [
-            dict(d.steps).keys() for op in band.operands if op.guarded for d in op.dimensions
+            dict(d.steps).keys() for op in summary.operands if op.guarded for d in op.dimensions
         ]
         found = []
-        for number in reversed(band.reducing):
-            axis = band.axes[number]
+        for number in reversed(summary.reducing):
+            axis = summary.axes[number]
             work *= axis.extent
             # Along a stencil, unrolled steps share loads, which then need registers of their own.
             shares = any(number in axes and axes & set(tiling.unrolled) for axes in subscripts)

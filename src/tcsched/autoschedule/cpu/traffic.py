@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import MEMORY_BYTES
-from tcsched.autoschedule.fusion import Group, cycles_of, points, reads_of
+from tcsched.autoschedule.cpu.groups import cycles_of
+from tcsched.autoschedule.dataflow import points, reads_of
+from tcsched.autoschedule.fusion import Group
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer
 
@@ -30,17 +32,17 @@ class Traffic:
         return self.large.get(self.target, 0) / max(sum(self.large.values()), 1)
 
 
-def traffic_of(draft: ScheduleBuilder, group: Group) -> Traffic:
-    machine, target = draft.machine, group.root.stages[-1].target
+def traffic_of(builder: ScheduleBuilder, group: Group) -> Traffic:
+    machine, target = builder.machine, group.root.stages[-1].target
     own = {stage.target for stage in group.stages} - {target}
     large: dict[Buffer, int] = {}
     if all(arith.constant(axis.extent) for stage in group.stages for axis in stage.axes):
         for stage in group.stages:
             for buffer in (*(read.buffer for read in reads_of(stage)), stage.target):
-                size = draft.bytes_of(buffer)
+                size = builder.bytes_of(buffer)
                 if not stage.reduction_axes:  # a gather may touch little of its table
                     size = min(
-                        size, len(reads_of(stage)) * points(draft, stage) * buffer.dtype.size
+                        size, len(reads_of(stage)) * points(builder, stage) * buffer.dtype.size
                     )
                 if size > machine.l2 and buffer not in own:
                     large[buffer] = max(size, large.get(buffer, 0))
@@ -51,5 +53,5 @@ def traffic_of(draft: ScheduleBuilder, group: Group) -> Traffic:
         large,
         past_l2=total > 4 * machine.threads * machine.l2,
         past_l3=total > 0.75 * max(machine.l3, machine.threads * share),
-        intensity=cycles_of(draft, group.stages) * MEMORY_BYTES / max(total, 1),
+        intensity=cycles_of(builder, group.stages) * MEMORY_BYTES / max(total, 1),
     )

@@ -1,4 +1,4 @@
-"""Takes back a draft's `unroll` steps until the CPU accepts it. Nothing else depends on them."""
+"""Takes back `unroll` steps until the CPU accepts the tree. Nothing else depends on them."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.size import check_size_on_cpu
 
 
-def limit_unrolling(draft: ScheduleBuilder, start: Tree) -> None:
-    """`start` is the tree before the draft's first step."""
-    while _is_too_large(draft.tree, draft.tree.body):
-        steps = [step for step, _ in draft.history]
-        if (outermost := _step_to_drop(draft.tree, steps)) is None:
+def limit_unrolling(builder: ScheduleBuilder, start: Tree) -> None:
+    """`start` is the tree before the builder's first step."""
+    while _is_too_large(builder.tree, builder.tree.body):
+        steps = [step for step, _ in builder.history]
+        if (outermost := _step_to_drop(builder.tree, steps)) is None:
             return
-        draft.tree, draft.history = start, []
+        builder.tree, builder.history = start, []
         for step in steps:
             if step != outermost:
-                draft.do(step.name, *step.args, **dict(step.options))
+                builder.do(step.name, *step.args, **dict(step.options))
 
 
 def _step_to_drop(tree: Tree, steps: list[Step]) -> Step | None:

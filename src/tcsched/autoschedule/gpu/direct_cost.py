@@ -10,9 +10,9 @@ from tcsched.autoschedule.accesses import Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.footprint import footprint
 from tcsched.autoschedule.gpu import splitting, timing
-from tcsched.autoschedule.gpu.parts import Part, Parts
+from tcsched.autoschedule.gpu.parts import KernelStage, KernelStages
 from tcsched.autoschedule.gpu.steps import unrolled_depth
-from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, Demand
+from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, BlockUsage
 from tcsched.expr.nodes import Buffer
 from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
@@ -26,7 +26,7 @@ _Lanes = list[tuple[int, int, int]]  # (axis, a warp's lanes along it, points be
 
 
 @dataclass(frozen=True)
-class Layout:
+class ThreadLayout:
     """A block has `rows` tiles, each with `lanes` threads."""
 
     tile: Sequence[int]
@@ -36,25 +36,25 @@ class Layout:
     vector: int
     unroll: int
 
-    def room(self, part: Part, points: int) -> float:
+    def room(self, part: KernelStage, points: int) -> float:
         """How many steps of so many points may be written out."""
         return self.unroll * 2 / (min(part.work + part.hosted_work, _LIGHT) + 1) / points
 
-    def holds(self, part: Part) -> bool:
+    def holds(self, part: KernelStage) -> bool:
         """Whether a thread's share of a statement's rows is small enough for its registers."""
-        if not all(part.band.axes[n].exact for n in part.columns):
+        if not all(part.summary.axes[n].exact for n in part.columns):
             return False
         rows = math.prod(self.tile[r.dim] * r.scale + r.halo for r in part.rows.values())
         turns = ceil_div(part.size(part.columns), self.lanes * self.vector)
         return rows * turns * (self.vector if part.columns else 1) <= HELD
 
-    def writes_out(self, part: Part) -> bool:
+    def writes_out(self, part: KernelStage) -> bool:
         """Whether a statement's columns are unrolled, because they index registers."""
         return part.indexes_rows and self.holds(part)
 
 
 @dataclass
-class _Loops:
+class _ThreadLoops:
     """How a thread runs a statement. Each list has a number of points for each axis."""
 
     extents: list[int]
@@ -68,8 +68,8 @@ class _Loops:
     moving: frozenset[int] = frozenset()  # their axes
 
 
-class Estimate:
-    def __init__(self, gpu: Gpu, parts: Parts, layout: Layout, splits: int) -> None:
+class DirectEstimate:
+    def __init__(self, gpu: Gpu, parts: KernelStages, layout: ThreadLayout, splits: int) -> None:
         self.gpu, self.parts, self.layout, self.splits = gpu, parts, layout, splits
         self.counts = [ceil_div(a.extent, n) for a, n in zip(parts.rows, layout.tile, strict=True)]
         in_warp = min(layout.rows, WARP) if layout.across else max(WARP // layout.lanes, 1)
@@ -89,7 +89,7 @@ class Estimate:
             self._add(part, self._loops(part))
         rows = zip(self.parts.rows, layout.tile, strict=True)
         masks = 1.25 if any(n > 1 and (a.extent % n or not a.exact) for a, n in rows) else 1
-        demand = Demand(
+        usage = BlockUsage(
             layout.lanes * layout.rows,
             _BASE_REGISTERS + self.held + self.busiest,
             0,
@@ -99,19 +99,19 @@ class Estimate:
             self.waiting,
             self.instructions / self.trips,
         )
-        if demand.registers * 1.2 > min(REGISTER_FILE / demand.threads, 200):
+        if usage.registers * 1.2 > min(REGISTER_FILE / usage.threads, 200):
             return math.inf
         if self.shared * layout.rows > 0.4 * self.gpu.shared_per_block:  # it may be padded
             return math.inf
-        terms = [root.band.axes[n].extent for n in root.columns]
+        terms = [root.summary.axes[n].extent for n in root.columns]
         shares, splits = splitting.shares(terms, self.splits)
         blocks = ceil_div(math.prod(self.counts) * splits, layout.rows)
         ragged = 1.1 if any(map(int.__mod__, terms, shares)) else 1
-        total = timing.cycles(self.gpu, blocks, demand) * ragged
-        return total + splitting.cycles(self.gpu, root.band, splits)
+        total = timing.cycles(self.gpu, blocks, usage) * ragged
+        return total + splitting.cycles(self.gpu, root.summary, splits)
 
-    def _loops(self, part: Part) -> _Loops:
-        layout, extents = self.layout, [axis.extent for axis in part.band.axes]
+    def _loops(self, part: KernelStage) -> _ThreadLoops:
+        layout, extents = self.layout, [axis.extent for axis in part.summary.axes]
         if self.splits > 1 and (part is self.parts.root or part.host):
             shares, _ = splitting.shares([extents[n] for n in part.columns], self.splits)
             for n, share in zip(part.columns, shares, strict=True):
@@ -143,10 +143,10 @@ class Estimate:
             step[axes[-1]] *= count if layout.lanes == 1 or axes[-1] in part.private else 1
         trips = math.prod(count for _, count in rolled) // factor
         moving = frozenset(n for axes, _ in rolled for n in axes)
-        return _Loops(extents, body, step, block, lanes, tile, turns, trips, moving)
+        return _ThreadLoops(extents, body, step, block, lanes, tile, turns, trips, moving)
 
-    def _add(self, part: Part, loops: _Loops) -> None:
-        layout, band = self.layout, part.band
+    def _add(self, part: KernelStage, loops: _ThreadLoops) -> None:
+        layout, summary = self.layout, part.summary
         each, once = self._access(part, loops)
         self.trips = max(self.trips, loops.trips)
         self.instructions += loops.trips * (math.prod(loops.body) * part.work + 4)
@@ -160,11 +160,11 @@ class Estimate:
             elif part.branches:
                 rounds = 1 if once <= HELD else once / 4
             self.waiting += LATENCY * rounds * (0.5 if part.host else 1)
-        size = max(band.element / 4, 1)
-        row = loops.tile if part.combines else math.prod(loops.body[n] for n in band.spatial)
+        size = max(summary.element / 4, 1)
+        row = loops.tile if part.combines else math.prod(loops.body[n] for n in summary.spatial)
         if part.is_stored:
             self.held += row * size
-            self.shared += row * band.element * (1 if part.combines else layout.lanes)
+            self.shared += row * summary.element * (1 if part.combines else layout.lanes)
         results: float = row if part.private or part.combines else math.prod(loops.step)
         results *= size * (not part.is_stored)
         busy = results + min(each, 2 * _IN_FLIGHT) + once
@@ -178,14 +178,14 @@ class Estimate:
             self.instructions += loops.tile * (3 * steps + 4)
             self.wavefronts += loops.tile * steps
             self.waiting += 25 * steps * loops.tile**0.5 + 60
-            self.shared += loops.tile * band.element * layout.lanes * layout.across
+            self.shared += loops.tile * summary.element * layout.lanes * layout.across
 
-    def _access(self, part: Part, loops: _Loops) -> tuple[float, float]:
+    def _access(self, part: KernelStage, loops: _ThreadLoops) -> tuple[float, float]:
         """Counts a statement's loads and stores. Gives the registers for what it loads in each
         trip, and for what it loads only once."""
         each = once = 0.0
         for operand in part.stored:
-            buffer, is_target = operand.buffer, operand is part.band.operands[0]
+            buffer, is_target = operand.buffer, operand is part.summary.operands[0]
             count = timing.distinct(operand, loops.body)
             is_held = buffer in self.parts.rereads and not loops.moving
             if is_held and buffer in self.traffic:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from tcsched.autoschedule.accesses import Axis
+from tcsched.autoschedule.accesses import LoopAxis
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.gpu import splitting
-from tcsched.autoschedule.gpu.direct_cost import HELD, Estimate, Layout
-from tcsched.autoschedule.gpu.groups import Kernel
+from tcsched.autoschedule.gpu.direct_cost import HELD, DirectEstimate, ThreadLayout
+from tcsched.autoschedule.gpu.groups import KernelGroup
 from tcsched.autoschedule.gpu.knobs import Knobs, Point
-from tcsched.autoschedule.gpu.parts import Parts, is_coarse
+from tcsched.autoschedule.gpu.parts import KernelStages, is_coarse
 from tcsched.autoschedule.gpu.steps import THREADS, VECTOR_BYTES, needs_terms
 
 _TILE = 64  # points of a thread's tile
@@ -23,39 +23,41 @@ _MAX_ACROSS = 64  # partial results that one thread combines
 
 
 class DirectModel:
-    def __init__(self, draft: ScheduleBuilder, kernel: Kernel, may_split: bool) -> None:
-        self.gpu, self.parts = draft.gpu, Parts(draft, kernel)
-        self.band = self.parts.root.band
+    def __init__(self, builder: ScheduleBuilder, kernel: KernelGroup, may_split: bool) -> None:
+        self.gpu, self.parts = builder.gpu, KernelStages(builder, kernel)
+        self.summary = self.parts.root.summary
         self._tiles = [f"tile.{axis.label}" for axis in self.parts.rows]
         options = self._options(may_split and not kernel.kept)
-        if any(part.combines and needs_terms(draft, part.stage) for part in self.parts.all):
+        if any(part.combines and needs_terms(builder, part.stage) for part in self.parts.all):
             options["lanes"] = [1]
         coupled = ["parts", "lanes", "threads", *self._tiles]
         self.knobs = Knobs(options, self._cost, self._seeds(options), coupled)
 
-    def layout(self, point: Point) -> Layout:
+    def layout(self, point: Point) -> ThreadLayout:
         tile, lanes = [point[name] for name in self._tiles], point["lanes"]
         rows = max(point["threads"] // lanes, 1)
-        return Layout(tile, rows, lanes, bool(point["across"]), point["vector"], point["unroll"])
+        return ThreadLayout(
+            tile, rows, lanes, bool(point["across"]), point["vector"], point["unroll"]
+        )
 
     def _options(self, may_split: bool) -> dict[str, list[int]]:
         parts, root = self.parts.all, self.parts.root
-        widest = VECTOR_BYTES // min(x.buffer.dtype.size for p in parts for x in p.band.operands)
+        widest = VECTOR_BYTES // min(x.buffer.dtype.size for p in parts for x in p.summary.operands)
         spread = [part for part in parts if part.columns and not part.host]
         columns = max((part.size(part.columns) for part in spread), default=1)
-        lasts = [part.band.axes[part.columns[-1]] for part in spread]
+        lasts = [part.summary.axes[part.columns[-1]] for part in spread]
         is_light = all(part.size(part.columns) <= HELD for part in spread if part is not root)
         may_split = may_split and root.combines and is_light
         options: dict[str, list[int]] = {
-            "parts": splitting.options(self.band) if may_split else [1],
+            "parts": splitting.options(self.summary) if may_split else [1],
             "lanes": [1 << n for n in range(11) if 1 << n < 2 * columns],
             "across": [False, True] if root.rows and columns > 1 else [False],
             "vector": [n for n in (1, 2, 4, 8, 16) if n <= widest and _divides(n, lasts)],
         }
         for name, n in reversed(list(zip(self._tiles, root.rows, strict=True))):
             most = max(widest, 9) if name == self._tiles[-1] else 16
-            most = 1 if len(parts) > 1 and is_coarse(self.band, n) else most
-            options[name] = _tile_options(self.band.axes[n], most)
+            most = 1 if len(parts) > 1 and is_coarse(self.summary, n) else most
+            options[name] = _tile_options(self.summary.axes[n], most)
         options["threads"] = [32, 64, 128, 256, 512] if root.rows else [1]
         options["unroll"] = [16, 64, 256, 1024] if any(x.columns for x in parts) else [64]
         return options
@@ -81,15 +83,15 @@ class DirectModel:
             return math.inf
         if math.prod(layout.tile) > _TILE:
             return math.inf
-        return Estimate(self.gpu, self.parts, layout, point["parts"]).cycles()
+        return DirectEstimate(self.gpu, self.parts, layout, point["parts"]).cycles()
 
 
-def _tile_options(axis: Axis, most: int) -> list[int]:
+def _tile_options(axis: LoopAxis, most: int) -> list[int]:
     """Sizes that leave no remainder, and powers of two that leave little."""
     sizes = [1, *(n for n in (2, 4, 8, 16) if 4 * n <= axis.extent or not axis.exact)]
     sizes += [n for n in (*range(2, 10), 16) if axis.exact and axis.extent % n == 0]
     return sorted({n for n in sizes if n <= most})
 
 
-def _divides(vector: int, axes: Sequence[Axis]) -> bool:
+def _divides(vector: int, axes: Sequence[LoopAxis]) -> bool:
     return vector == 1 or any(a.extent % vector == 0 or a.extent >= 64 * vector for a in axes)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations, product
 
 from tcsched.autoschedule.builder import Decisions
+from tcsched.autoschedule.descent import coordinate_descent
 
 Point = dict[str, int]
 
@@ -81,28 +83,18 @@ class Knobs:
             for knob, values in self.options.items()
         }
 
-    def _near(self, point: Point, knob: str, reach: int) -> list[int]:
+    def _near(self, knob: str, point: Point) -> list[Point]:
         values = self.options[knob]
         at = values.index(point[knob])
-        return [*values[max(at - reach, 0) : at], *values[at + 1 : at + 1 + reach]]
+        return [point | {knob: x} for x in (*values[max(at - 2, 0) : at], *values[at + 1 : at + 3])]
 
-    def _pairs(self, point: Point, knobs: Sequence[str]) -> Iterator[Point]:
+    def _pairs(self, knobs: Sequence[str], point: Point) -> Iterator[Point]:
         for a, b in combinations(knobs, 2):
             for x, y in product(self._doubled(point, a), self._doubled(point, b)):
                 if (x > point[a]) != (y > point[b]) or "parts" in (a, b):
                     yield point | {a: x, b: y}
 
     def _descend(self, point: Point, free: Sequence[str], coupled: Sequence[str]) -> Point:
-        while True:
-            start = point
-            for knob in free:
-                moves = (point | {knob: value} for value in self._near(point, knob, 2))
-                point = self._better(point, moves)
-            if point is start:
-                point = self._better(point, self._pairs(point, [x for x in coupled if x in free]))
-            if point is start:
-                return point
-
-    def _better(self, point: Point, moves: Iterable[Point]) -> Point:
-        best = min(moves, key=self.cost, default=point)
-        return best if self.cost(best) < 0.995 * self.cost(point) else point
+        singles = [partial(self._near, knob) for knob in free]
+        pairs = partial(self._pairs, [knob for knob in coupled if knob in free])
+        return coordinate_descent(point, self.cost, singles, escape=pairs, ratio=0.995)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tcsched.autoschedule.accesses import AccessSummary, Axis, Dimension, Operand
+from tcsched.autoschedule.accesses import AccessSummary, Dimension, LoopAxis, Operand
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
-from tcsched.autoschedule.fusion import Phase
+from tcsched.autoschedule.dataflow import Phase
 from tcsched.autoschedule.gpu import timing
 from tcsched.autoschedule.gpu.knobs import Point
 from tcsched.autoschedule.gpu.parts import is_coarse
@@ -26,51 +26,54 @@ _SLOTS = 7  # issue slots that an instruction keeps its tensor core busy for
 _WINDOW = 27  # terms of a stencil that a chunk holds whole
 
 
-def narrow_size(draft: ScheduleBuilder, stage: Stage, band: AccessSummary) -> int | None:
+def narrow_size(builder: ScheduleBuilder, stage: Stage, summary: AccessSummary) -> int | None:
     """The bytes of each factor, if a statement sums products of two narrow operands."""
-    for operand in band.operands:
-        if operand.unpadded and (padding := find_padding(draft.tree, [stage], operand.unpadded)):
+    for operand in summary.operands:
+        if operand.unpadded and (padding := find_padding(builder.tree, [stage], operand.unpadded)):
             stage = padding.apply(stage, operand.buffer)
     with suppress(Refusal):
         a, b = factors(stage)
-        if isinstance(a, Load) and isinstance(b, Load) and len(band.operands) == 3:
+        if isinstance(a, Load) and isinstance(b, Load) and len(summary.operands) == 3:
             return a.dtype.size if a.dtype.size <= 2 else None
     return None
 
 
-def _term_axis(band: AccessSummary) -> int | None:
+def _term_axis(summary: AccessSummary) -> int | None:
     """A long reduction axis that goes through both operands element by element."""
 
     def is_plain(axis: int) -> bool:
-        dims = [moved_by(operand, axis) for operand in band.operands[1:]]
+        dims = [moved_by(operand, axis) for operand in summary.operands[1:]]
         return all(dim and dict(dim.steps)[axis] == 1 for dim in dims)
 
-    axes = [n for n in band.reducing if is_plain(n)]
-    return _longest(band, axes) if axes else None
+    axes = [n for n in summary.reducing if is_plain(n)]
+    return _longest(summary, axes) if axes else None
 
 
-def _longest(band: AccessSummary, axes: Sequence[int]) -> int:
-    return max(reversed(axes), key=lambda n: min(band.axes[n].extent, 16))
+def _longest(summary: AccessSummary, axes: Sequence[int]) -> int:
+    return max(reversed(axes), key=lambda n: min(summary.axes[n].extent, 16))
 
 
-def matrix_axes(band: AccessSummary) -> tuple[int, int, int] | None:
+def matrix_axes(summary: AccessSummary) -> tuple[int, int, int] | None:
     """The axes of a matrix instruction's rows, columns and terms."""
-    _, a, b = band.operands
-    axes = [n for n in band.spatial if band.axes[n].extent > 1 and not is_coarse(band, n)]
+    _, a, b = summary.operands
+    axes = [n for n in summary.spatial if summary.axes[n].extent > 1 and not is_coarse(summary, n)]
     sides = [
         [n for n in axes if n in x.strides and n not in y.strides] for x, y in ((a, b), (b, a))
     ]
-    if (terms := _term_axis(band)) is None or not all(sides):
+    if (terms := _term_axis(summary)) is None or not all(sides):
         return None
-    rows, columns = sorted((_longest(band, side) for side in sides), key=band.spatial.index)
+    rows, columns = sorted((_longest(summary, side) for side in sides), key=summary.spatial.index)
     return rows, columns, terms
 
 
-def dot_axis(band: AccessSummary) -> int | None:
+def dot_axis(summary: AccessSummary) -> int | None:
     """The axis whose bytes a dot instruction can take four at a time."""
-    if (number := _term_axis(band)) is None:
+    if (number := _term_axis(summary)) is None:
         return None
-    axis, dims = band.axes[number], [moved_by(operand, number) for operand in band.operands[1:]]
+    axis, dims = (
+        summary.axes[number],
+        [moved_by(operand, number) for operand in summary.operands[1:]],
+    )
     starts = [step for dim in dims if dim for n, step in dim.steps if n != number]
     return number if axis.exact and math.gcd(axis.extent, *starts) % DOT_TERMS == 0 else None
 
@@ -79,23 +82,23 @@ class _NarrowModel(StagedModel):
     """Its instruction covers `units` of some axes, the last of which has the terms."""
 
     def __init__(
-        self, gpu: Gpu, phase: Phase, band: AccessSummary, may_split: bool, axes: tuple[int, ...]
+        self, gpu: Gpu, phase: Phase, summary: AccessSummary, may_split: bool, axes: tuple[int, ...]
     ) -> None:
         self.covered = axes
-        self.bytes = band.operands[1].buffer.dtype.size
-        super().__init__(gpu, phase, band, may_split)
+        self.bytes = summary.operands[1].buffer.dtype.size
+        super().__init__(gpu, phase, summary, may_split)
 
     def _terms(self) -> tuple[list[int], int]:
         whole: list[int] = []
-        for n in reversed(self.band.reducing):
-            fits = self.band.axes[n].exact and self._size([n, *whole]) <= _WINDOW
+        for n in reversed(self.summary.reducing):
+            fits = self.summary.axes[n].exact and self._size([n, *whole]) <= _WINDOW
             if n != self.covered[-1] and fits:
                 whole.insert(0, n)
         return whole, self.covered[-1]
 
     def _counts(self, number: int, most: int = 8) -> list[int]:
         """The numbers of units along an axis that divide it, or are powers of two."""
-        count = ceil_div(self.band.axes[number].extent, self.units.get(number, 1))
+        count = ceil_div(self.summary.axes[number].extent, self.units.get(number, 1))
         return [n for n in range(1, min(most, count) + 1) if n.bit_count() == 1 or count % n == 0]
 
     def stored_size(self, operand: Operand) -> int:
@@ -108,7 +111,7 @@ class DotModel(_NarrowModel):
     def _units(self) -> dict[int, int]:
         return {self.covered[0]: DOT_TERMS}
 
-    def _chunks(self, axis: Axis) -> list[int]:
+    def _chunks(self, axis: LoopAxis) -> list[int]:
         return [DOT_TERMS * n for n in self._counts(self.chunked, 32)]
 
     def stored_last(self, operand: Operand, point: Point) -> Dimension:
@@ -130,7 +133,7 @@ class MatrixModel(_NarrowModel):
     threads_knob, lanes = "warps", WARP
 
     def tile(self, axis: int) -> str:
-        return f"fragments.{self.band.axes[axis].label}"
+        return f"fragments.{self.summary.axes[axis].label}"
 
     def _units(self) -> dict[int, int]:
         return dict(zip(self.covered, (ROWS, COLUMNS, _TERM_BYTES // self.bytes), strict=True))
@@ -142,7 +145,7 @@ class MatrixModel(_NarrowModel):
     def _threads(self, number: int) -> list[int]:
         return self._counts(number)
 
-    def _chunks(self, axis: Axis) -> list[int]:
+    def _chunks(self, axis: LoopAxis) -> list[int]:
         return [self.units[self.chunked] * n for n in self._counts(self.chunked)]
 
     def _shapes(self) -> list[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tcsched.autoschedule.accesses import AccessSummary
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
-from tcsched.autoschedule.fusion import points
+from tcsched.autoschedule.dataflow import points
 from tcsched.autoschedule.gpu.steps import THREADS
 from tcsched.autoschedule.gpu.timing import LATENCY, LAUNCH
 from tcsched.expr import arith
@@ -24,19 +24,22 @@ _UNCONTENDED = 1 << 16  # elements, over which atomic updates seldom meet
 _MANY_TERMS = 50_000  # whose waiting costs more than another kernel
 
 
-def options(band: AccessSummary) -> list[int]:
+def options(summary: AccessSummary) -> list[int]:
     """The numbers of parts that make sense."""
-    terms = math.prod(band.axes[n].extent for n in band.reducing)
-    if not all(band.axes[n].exact for n in band.spatial):
+    terms = math.prod(summary.axes[n].extent for n in summary.reducing)
+    if not all(summary.axes[n].exact for n in summary.spatial):
         return [1]  # the partial results could be of any size
     return [
         1,
-        *(n for n in _PARTS if n * _FEWEST_TERMS <= terms and n * _bytes(band) <= _MAX_BYTES),
+        *(n for n in _PARTS if n * _FEWEST_TERMS <= terms and n * _bytes(summary) <= _MAX_BYTES),
     ]
 
 
-def _bytes(band: AccessSummary) -> int:
-    return math.prod(band.axes[n].extent for n in band.spatial) * band.operands[0].buffer.dtype.size
+def _bytes(summary: AccessSummary) -> int:
+    return (
+        math.prod(summary.axes[n].extent for n in summary.spatial)
+        * summary.operands[0].buffer.dtype.size
+    )
 
 
 def shares(extents: Sequence[int], parts: int) -> tuple[list[int], int]:
@@ -55,49 +58,49 @@ def shares(extents: Sequence[int], parts: int) -> tuple[list[int], int]:
     return found, count
 
 
-def cycles(gpu: Gpu, band: AccessSummary, parts: int) -> float:
+def cycles(gpu: Gpu, summary: AccessSummary, parts: int) -> float:
     """What the second kernel takes."""
     if parts == 1:
         return 0
-    moving = parts * _bytes(band) / 9 / gpu.multiprocessors
+    moving = parts * _bytes(summary) / 9 / gpu.multiprocessors
     return LAUNCH + 2 * LATENCY + 30 * math.sqrt(parts) + moving
 
 
-def split(draft: ScheduleBuilder, band: AccessSummary, parts: int) -> str:
+def split(builder: ScheduleBuilder, summary: AccessSummary, parts: int) -> str:
     """Gives the name of the tensor of partial results."""
-    axes = [band.axes[n] for n in band.reducing]
+    axes = [summary.axes[n] for n in summary.reducing]
     kept = []
     for axis, share in zip(axes, shares([axis.extent for axis in axes], parts)[0], strict=True):
         (loop,) = axis.loops
         if share < axis.extent:
-            kept.append(loop if share == 1 else draft.split(loop, share)[0])
-    return _separate(draft, kept)
+            kept.append(loop if share == 1 else builder.split(loop, share)[0])
+    return _separate(builder, kept)
 
 
-def spread_scatter(draft: ScheduleBuilder, stage: Stage) -> str | None:
+def spread_scatter(builder: ScheduleBuilder, stage: Stage) -> str | None:
     """Atomic updates of one element wait for each other, so a small target gets several copies,
     which runs of terms take in turn. Gives their tensor's name."""
     elements = arith.constant(arith.product(stage.target.shape))
     axes = [axis for axis in stage.axes if axis.var not in stage.indices]
     if not elements or not axes or not any(map(loads, stage.indices)):
         return None
-    axis, total = max(axes, key=lambda x: draft.estimate(x.extent)), points(draft, stage)
-    run = max(THREADS * draft.estimate(axis.extent) // max(total, 1), 1)
-    most = min(draft.estimate(axis.extent) // run, total // elements // _FEWEST_TERMS)
+    axis, total = max(axes, key=lambda x: builder.estimate(x.extent)), points(builder, stage)
+    run = max(THREADS * builder.estimate(axis.extent) // max(total, 1), 1)
+    most = min(builder.estimate(axis.extent) // run, total // elements // _FEWEST_TERMS)
     offered = [n for n in _COPIES if n <= most]
     if not offered:
         return None
     wanted = [n for n in offered if n * elements <= _UNCONTENDED and total >= _MANY_TERMS]
-    copies = draft.decisions.pick(f"{stage.name}.parts", [1, *offered], max(wanted, default=1))
+    copies = builder.decisions.pick(f"{stage.name}.parts", [1, *offered], max(wanted, default=1))
     if copies == 1:
         return None
-    runs = draft.split(axis.var.name, run)[0] if run > 1 else axis.var.name
+    runs = builder.split(axis.var.name, run)[0] if run > 1 else axis.var.name
     # Small copies in double need none of the kernels that `widen` would add.
-    options = {"dtype": "double"} if stage.name in long_scatters(draft.tree) else {}
-    return _separate(draft, [draft.split(runs, copies)[1]], **options)
+    options = {"dtype": "double"} if stage.name in long_scatters(builder.tree) else {}
+    return _separate(builder, [builder.split(runs, copies)[1]], **options)
 
 
-def _separate(draft: ScheduleBuilder, kept: Sequence[str], **options: str) -> str:
-    before = set(draft.tree.order)
-    draft.do("rfactor", *kept, separate=True, **options)
-    return min(set(draft.tree.order) - before)
+def _separate(builder: ScheduleBuilder, kept: Sequence[str], **options: str) -> str:
+    before = set(builder.tree.order)
+    builder.do("rfactor", *kept, separate=True, **options)
+    return min(set(builder.tree.order) - before)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tcsched.autoschedule.accesses import Operand
 from tcsched.autoschedule.builder import ScheduleBuilder, as_consumer
-from tcsched.autoschedule.fusion import Phase, reads_of
+from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.autoschedule.gpu import steps
 from tcsched.autoschedule.gpu.knobs import Point
 from tcsched.autoschedule.gpu.staged_model import StagedModel
@@ -21,9 +21,9 @@ from tcsched.lower.flatten import strides_of
 _UNROLLED = (256, 512, 1024, 2048)  # instructions in the body of the innermost loop
 
 
-def memory_order(draft: ScheduleBuilder, buffer: Buffer) -> list[int]:
+def memory_order(builder: ScheduleBuilder, buffer: Buffer) -> list[int]:
     """A tensor's dimensions, the most contiguous first, as `Operand.dimensions` has them."""
-    strides = [abs(draft.estimate(stride)) for stride in strides_of(buffer)]
+    strides = [abs(builder.estimate(stride)) for stride in strides_of(buffer)]
     return sorted(range(len(strides)), key=lambda dim: strides[dim])
 
 
@@ -37,7 +37,7 @@ def which_read(uncopied: list[Load], operand: Operand, phase: Phase) -> dict[str
 
 
 @dataclass
-class _Loops:
+class _StagedLoops:
     """Each list outermost first."""
 
     blocks: list[str] = field(default_factory=list)
@@ -50,91 +50,95 @@ class _Loops:
 
 class StagedKernel:
     def __init__(
-        self, draft: ScheduleBuilder, phase: Phase, model: StagedModel, point: Point
+        self, builder: ScheduleBuilder, phase: Phase, model: StagedModel, point: Point
     ) -> None:
-        self.draft, self.phase, self.model, self.point = draft, phase, model, point
-        self.name, self.loops = phase.stage.name, _Loops()
+        self.builder, self.phase, self.model, self.point = builder, phase, model, point
+        self.name, self.loops = phase.stage.name, _StagedLoops()
         self.step, self.block = model.spans(point)
         self._uncopied = list(reads_of(phase.stage))
 
     def build(self) -> None:
-        draft, model, loops, stage = self.draft, self.model, self.loops, self.phase.stage
-        for n in model.band.spatial:
+        builder, model, loops, stage = self.builder, self.model, self.loops, self.phase.stage
+        for n in model.summary.spatial:
             self._split_elements(n)
-        for n in [*(n for n in model.band.reducing if n != model.chunked and n not in model.whole)]:
-            loops.chunks += model.band.axes[n].loops
+        for n in [
+            *(n for n in model.summary.reducing if n != model.chunked and n not in model.whole)
+        ]:
+            loops.chunks += model.summary.axes[n].loops
         self._split_terms()
         threads = self._thread_order()
         units = [loops.units[n] for n in model.units]
         inner = [*threads, *loops.terms, *loops.tile, *units]
-        draft.reorder(self.name, [*loops.blocks, *loops.chunks, *inner])
-        home = steps.joined(draft, loops.blocks)
-        steps.launch(draft, home, 1)
-        chunks = [steps.joined(draft, loops.chunks)] if loops.chunks else []
-        terms = math.prod(self.block[n] for n in model.band.reducing)
-        chunks, sums = steps.short_chains(draft, stage, chunks, terms, levels=1)
+        builder.reorder(self.name, [*loops.blocks, *loops.chunks, *inner])
+        home = steps.joined(builder, loops.blocks)
+        steps.launch(builder, home, 1)
+        chunks = [steps.joined(builder, loops.chunks)] if loops.chunks else []
+        terms = math.prod(self.block[n] for n in model.summary.reducing)
+        chunks, sums = steps.short_chains(builder, stage, chunks, terms, levels=1)
         count = math.prod(self.point[model.threads(n)] for n in model.axes)
         shape = (WARP, count) if model.lanes > 1 else (count, 1)
         for operand in model.operands:
             copy = self._stage(operand, [home, *chunks][-1], shape)
             if chunks and self.point["double_buffer"]:
-                draft.do("double_buffer", copy)
-        draft.do("bind", steps.joined(draft, threads), THREAD_Y if model.lanes > 1 else THREAD_X)
+                builder.do("double_buffer", copy)
+        builder.do(
+            "bind", steps.joined(builder, threads), THREAD_Y if model.lanes > 1 else THREAD_X
+        )
         if units:
-            draft.do("tensorize", *units)
+            builder.do("tensorize", *units)
         self._unroll(bool(units))
         if sums:
-            steps.fuse_epilogues(draft, self.phase.epilogues, home)
-            before, is_open = set(draft.tree.order), is_unbounded(draft, self.name, sums)
-            steps.accumulate(draft, self.name, sums)
+            steps.fuse_epilogues(builder, self.phase.epilogues, home)
+            before, is_open = set(builder.tree.order), is_unbounded(builder, self.name, sums)
+            steps.accumulate(builder, self.name, sums)
             if is_open:  # another level would take a second tile of registers
-                draft.do("widen", last_added(draft, before))
+                builder.do("widen", last_added(builder, before))
         else:
-            steps.finish(draft, stage, self.phase.epilogues, home)
+            steps.finish(builder, stage, self.phase.epilogues, home)
 
     def _split_elements(self, number: int) -> None:
-        draft, model, loops = self.draft, self.model, self.loops
-        axis, block, step = model.band.axes[number], self.block[number], self.step[number]
+        builder, model, loops = self.builder, self.model, self.loops
+        axis, block, step = model.summary.axes[number], self.block[number], self.step[number]
         (name,) = axis.loops
         if block == 1 and (loops.threads or number != model.axes[-1]):
             loops.blocks.append(name)
             return
         if not (loops.blocks and axis.exact and block == axis.extent):
-            outer, name = draft.split(name, block)
+            outer, name = builder.split(name, block)
             loops.blocks.append(outer)
         is_plain = number in model.axes and model.lanes == 1
         if is_plain and (run := model.run_of(number, self.point)) < step:
             block, step = block // step * run, run
-            group, name = draft.split(name, block)
+            group, name = builder.split(name, block)
             loops.tile.append(group)
         unit = model.units.get(number, 1)
         if block > step or (number == model.axes[-1] and not loops.threads):
             if step == 1:
                 loops.threads[number] = name
                 return
-            loops.threads[number], name = draft.split(name, step)
+            loops.threads[number], name = builder.split(name, step)
         if unit == 1:
             loops.tile.append(name)
         elif step == unit:
             loops.units[number] = name
         else:
-            outer, loops.units[number] = draft.split(name, unit)
+            outer, loops.units[number] = builder.split(name, unit)
             loops.tile.append(outer)
 
     def _split_terms(self) -> None:
-        draft, model, loops = self.draft, self.model, self.loops
-        axis, chunk = model.band.axes[model.chunked], self.point["chunk"]
+        builder, model, loops = self.builder, self.model, self.loops
+        axis, chunk = model.summary.axes[model.chunked], self.point["chunk"]
         (name,) = axis.loops
         if chunk == 1:
             loops.chunks.append(name)
         else:
             if not (axis.exact and chunk == axis.extent):
-                outer, name = draft.split(name, chunk)
+                outer, name = builder.split(name, chunk)
                 loops.chunks.append(outer)
             if unit := model.units.get(model.chunked):
-                name, loops.units[model.chunked] = draft.split(name, unit)
+                name, loops.units[model.chunked] = builder.split(name, unit)
             loops.terms.append(name)
-        loops.terms += [model.band.axes[n].loops[0] for n in model.whole]
+        loops.terms += [model.summary.axes[n].loops[0] for n in model.whole]
 
     def _thread_order(self) -> list[str]:
         """Pairs of lanes can share what they read along the last axis, which halves its cost."""
@@ -146,29 +150,29 @@ class StagedKernel:
             for n in others
             if self.point[model.threads(n)] % 2 == 0 and all(n not in x.strides for x in readers)
         ]
-        wide = self.step[last] * model.band.element >= VECTOR_BYTES and not model.units
+        wide = self.step[last] * model.summary.element >= VECTOR_BYTES and not model.units
         if not (sharing and wide):
             return list(threads.values())
-        if not self.draft.decisions.pick(f"{self.name}.paired_lanes", (False, True), True):
+        if not self.builder.decisions.pick(f"{self.name}.paired_lanes", (False, True), True):
             return list(threads.values())
-        outer, pair = self.draft.split(threads[sharing[-1]], 2)
+        outer, pair = self.builder.split(threads[sharing[-1]], 2)
         return [*(threads | {sharing[-1]: outer}).values(), pair]
 
     def _unroll(self, tensorized: bool) -> None:
-        draft, model, tile, terms = self.draft, self.model, self.loops.tile, self.loops.terms
-        budget = draft.decisions.pick(f"{self.name}.unroll", _UNROLLED, 1024)
+        builder, model, tile, terms = self.builder, self.model, self.loops.tile, self.loops.terms
+        budget = builder.decisions.pick(f"{self.name}.unroll", _UNROLLED, 1024)
         size = math.prod(self.step[n] for n in model.axes) / model.lanes
         work = size / 2 if tensorized else size * max(model.work, 1)
-        extents = [steps.extent_of(draft, self.name, name) for name in terms]
+        extents = [steps.extent_of(builder, self.name, name) for name in terms]
         depth, factor = steps.unrolled_depth(extents, min(budget / work, 2048 / size))
         unrolled = terms[len(terms) - depth :]
         if factor > 1:
-            unrolled.append(draft.split(terms[-depth - 1], factor)[1])
-        steps.unroll(draft, [*unrolled, *tile], None if tensorized or not tile else tile[-1])
+            unrolled.append(builder.split(terms[-depth - 1], factor)[1])
+        steps.unroll(builder, [*unrolled, *tile], None if tensorized or not tile else tile[-1])
 
     def _stage(self, operand: Operand, loop: str, shape: tuple[int, int]) -> str:
-        draft, model, buffer = self.draft, self.model, operand.source
-        order = memory_order(draft, operand.buffer)
+        builder, model, buffer = self.builder, self.model, operand.source
+        order = memory_order(builder, operand.buffer)
         last = order[operand.dimensions.index(model.stored_last(operand, self.point))]
         layout = (*(dim for dim in reversed(order) if dim != last), last)
         options = which_read(self._uncopied, operand, self.phase)
@@ -178,14 +182,18 @@ class StagedKernel:
             options["padded"] = True
         if model.stored_size(operand) > operand.buffer.dtype.size:
             options["dtype"] = "float32" if operand.buffer.dtype.is_float else "int32"
-        copy = cache_name(draft.tree, buffer.name)
-        draft.do("cache_read", buffer.name, loop, **options)
-        names = dict(zip(layout, (x.name for x in steps.loops_of(draft, copy, loop)), strict=True))
+        copy = cache_name(builder.tree, buffer.name)
+        builder.do("cache_read", buffer.name, loop, **options)
+        names = dict(
+            zip(layout, (x.name for x in steps.loops_of(builder, copy, loop)), strict=True)
+        )
         width = model.copy_width(operand, self.block)
         if width > 1 and last != order[0] and not model.units:
             # Single elements can be transposed by cp.async, which needs no registers.
-            wide = draft.decisions.pick(f"{self.name}.wide.{operand.label}", (False, True), True)
+            wide = builder.decisions.pick(f"{self.name}.wide.{operand.label}", (False, True), True)
             width = width if wide else 1
         loops = [names[dim] for dim in reversed(order)]
-        steps.share(draft, copy, loops, shape, width, model.row_threads(operand, self.point, width))
+        steps.share(
+            builder, copy, loops, shape, width, model.row_threads(operand, self.point, width)
+        )
         return copy

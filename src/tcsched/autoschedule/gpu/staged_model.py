@@ -10,15 +10,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tcsched.autoschedule.accesses import AccessSummary, Axis, Dimension, Operand
+from tcsched.autoschedule.accesses import AccessSummary, Dimension, LoopAxis, Operand
 from tcsched.autoschedule.builder import ceil_div
+from tcsched.autoschedule.dataflow import Phase
 from tcsched.autoschedule.footprint import footprint
-from tcsched.autoschedule.fusion import Phase
 from tcsched.autoschedule.gpu import splitting, timing
 from tcsched.autoschedule.gpu.knobs import Knobs, Point
 from tcsched.autoschedule.gpu.parts import is_coarse
-from tcsched.autoschedule.gpu.steps import MAX_CHAIN, VECTOR_BYTES, dealt
-from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, Demand
+from tcsched.autoschedule.gpu.steps import MAX_CHAIN, VECTOR_BYTES, thread_box
+from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, BlockUsage
 from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.gpu.axes import MAX_THREADS, REGISTER_FILE, WARP
 
@@ -28,11 +28,11 @@ _MAX_CHUNK, _MAX_TILE, _MAX_TURNS = 256, 128, 32
 _BASE_REGISTERS, _FEWEST_THREADS = 28, 16
 
 
-def can_stage(band: AccessSummary) -> bool:
-    operands = band.operands[1:]
-    if band.scatter or not band.reducing or not band.spatial:
+def can_stage(summary: AccessSummary) -> bool:
+    operands = summary.operands[1:]
+    if summary.scatter or not summary.reducing or not summary.spatial:
         return False
-    extents = [axis.extent for axis in band.axes]
+    extents = [axis.extent for axis in summary.axes]
     touched = sum(timing.distinct(x, extents) for x in operands)
     staged = [x for x in operands if x.dimensions]
     plain = bool(staged) and all(x.packable for x in staged)
@@ -65,50 +65,54 @@ class StagedModel:
 
     threads_knob, lanes = "threads", 1
 
-    def __init__(self, gpu: Gpu, phase: Phase, band: AccessSummary, may_split: bool) -> None:
-        self.gpu, self.band = gpu, band
-        self.operands = [operand for operand in band.operands[1:] if operand.dimensions]
-        tiled = [n for n in band.spatial if band.axes[n].extent > 1 and not is_coarse(band, n)]
-        self.axes = tiled or band.spatial[-1:]
+    def __init__(self, gpu: Gpu, phase: Phase, summary: AccessSummary, may_split: bool) -> None:
+        self.gpu, self.summary = gpu, summary
+        self.operands = [operand for operand in summary.operands[1:] if operand.dimensions]
+        tiled = [
+            n for n in summary.spatial if summary.axes[n].extent > 1 and not is_coarse(summary, n)
+        ]
+        self.axes = tiled or summary.spatial[-1:]
         self.units: dict[int, int] = self._units()
         self.whole, self.chunked = self._terms()
         self.work = timing.work_of(gpu, phase.stage)
-        options = {"parts": splitting.options(band) if may_split else [1]}
+        options = {"parts": splitting.options(summary) if may_split else [1]}
         for n in reversed(self.axes):
             options[self.tile(n)] = self._tiles(n)
         for n in reversed(self.axes):
             options[self.threads(n)] = self._threads(n)
-        options["chunk"] = self._chunks(band.axes[self.chunked])
+        options["chunk"] = self._chunks(summary.axes[self.chunked])
         options["double_buffer"] = [False, True]
         coupled = ["parts", *map(self.tile, self.axes), *map(self.threads, self.axes)]
         self.knobs = Knobs(options, self._cost, self._seeds(), coupled)
 
     def tile(self, axis: int) -> str:
-        return f"tile.{self.band.axes[axis].label}"
+        return f"tile.{self.summary.axes[axis].label}"
 
     def threads(self, axis: int) -> str:
-        return f"{self.threads_knob}.{self.band.axes[axis].label}"
+        return f"{self.threads_knob}.{self.summary.axes[axis].label}"
 
     def _units(self) -> dict[int, int]:
         return {}
 
     def _terms(self) -> tuple[list[int], int]:
         """The reduction's axes that a chunk holds whole, and the one that it cuts."""
-        *outer, chunked = self.band.reducing
+        *outer, chunked = self.summary.reducing
         whole: list[int] = []
-        while outer and self.band.axes[chunked].exact and self._size([*whole, chunked]) <= _SHORT:
+        while (
+            outer and self.summary.axes[chunked].exact and self._size([*whole, chunked]) <= _SHORT
+        ):
             whole, chunked = [chunked, *whole], outer.pop()
         return whole, chunked
 
     def _size(self, axes: Sequence[int]) -> int:
-        return math.prod(self.band.axes[n].extent for n in axes)
+        return math.prod(self.summary.axes[n].extent for n in axes)
 
     def is_stencil(self, axis: int) -> bool:
         dims = (moved_by(operand, axis) for operand in self.operands)
         return any(dim and (len(dim.steps) > 1 or dim.spread) for dim in dims)
 
     def _tiles(self, number: int) -> list[int]:
-        axis = self.band.axes[number]
+        axis = self.summary.axes[number]
         shares = self.is_stencil(number) or not all(number in x.strides for x in self.operands)
         most = 16 if shares else 4 if number == self.axes[-1] else 1
         sizes = [n for n in (1, 2, 4, 8, 16) if n <= axis.extent]
@@ -116,12 +120,12 @@ class StagedModel:
         return sorted({n for n in sizes if n <= most})
 
     def _threads(self, number: int) -> list[int]:
-        axis = self.band.axes[number]
+        axis = self.summary.axes[number]
         counts = [1 << n for n in range(9) if 1 << n < 2 * axis.extent]
         counts += [n for n in range(3, 33) if axis.exact and axis.extent % n == 0]
         return sorted(set(counts))
 
-    def _chunks(self, axis: Axis) -> list[int]:
+    def _chunks(self, axis: LoopAxis) -> list[int]:
         inner = self._size(self.whole)
         sizes = {1 << n for n in range(8) if 1 << n < axis.extent}
         sizes |= {n for n in range(1, 129) if axis.extent % n == 0 and (n % 4 == 0 or n < 8)}
@@ -149,12 +153,12 @@ class StagedModel:
 
     def _seed(self, point: Point, sides: list[list[int]], tiles: list[int], threads: int) -> int:
         """Gives each side `tiles` and about so many threads. Returns the number of blocks."""
-        blocks, room = self._size(self.band.spatial), threads**2
+        blocks, room = self._size(self.summary.spatial), threads**2
         for side in sides:
             left = room if side is sides[-1] else threads
             order = sorted(side, key=lambda n: (n not in self.units, -side.index(n)))
             for n, tile in zip(order, [*tiles, *[1] * len(side)], strict=False):
-                units = ceil_div(self.band.axes[n].extent, self.units.get(n, 1))
+                units = ceil_div(self.summary.axes[n].extent, self.units.get(n, 1))
                 size = point[self.tile(n)] = min(tile, units)
                 count = point[self.threads(n)] = max(min(left, units // size), 1)
                 left, room = left // count, room // count
@@ -175,7 +179,7 @@ class StagedModel:
     def run_of(self, axis: int, point: Point) -> int:
         """How many of a thread's points along an axis are consecutive. Neighbouring threads read
         neighbouring vectors, so along the last axis a longer tile comes in several runs."""
-        tile, width = point[self.tile(axis)], VECTOR_BYTES // max(self.band.element, 4)
+        tile, width = point[self.tile(axis)], VECTOR_BYTES // max(self.summary.element, 4)
         in_runs = axis == self.axes[-1] and point[self.threads(axis)] > 1 and tile % width == 0
         return width if in_runs and self.lanes == 1 and not self.is_stencil(axis) else tile
 
@@ -187,7 +191,9 @@ class StagedModel:
         row, *others = operand.dimensions
         if row.stride != 1 or operand.unpadded:
             return 1
-        starts = [step * block[n] for n, step in row.steps if block[n] < self.band.axes[n].extent]
+        starts = [
+            step * block[n] for n, step in row.steps if block[n] < self.summary.axes[n].extent
+        ]
         strides = [dim.stride for dim in others if dim.extent > 1]
         widest = VECTOR_BYTES // operand.buffer.dtype.size
         return math.gcd(widest, _reach(row, block), *starts, *strides)
@@ -199,12 +205,12 @@ class StagedModel:
 
     def spans(self, point: Point) -> tuple[list[int], list[int]]:
         """The points along each axis of a thread's step, and of a block's chunk."""
-        step, block = [1] * len(self.band.axes), [1] * len(self.band.axes)
+        step, block = [1] * len(self.summary.axes), [1] * len(self.summary.axes)
         for n in self.axes:
             step[n] = point[self.tile(n)] * self.units.get(n, 1)
             block[n] = step[n] * point[self.threads(n)]
         for n in self.whole:
-            step[n] = block[n] = self.band.axes[n].extent
+            step[n] = block[n] = self.summary.axes[n].extent
         step[self.chunked], block[self.chunked] = self.units.get(self.chunked, 1), point["chunk"]
         return step, block
 
@@ -231,7 +237,7 @@ class StagedModel:
             instructions += loads
             wavefronts += loads * max(different * gap * size / LINE, width * size / 8, 1)
             registers += timing.distinct(operand, row) * size / 4
-        return instructions, wavefronts, 1.5 * registers, results * max(self.band.element / 4, 1)
+        return instructions, wavefronts, 1.5 * registers, results * max(self.summary.element / 4, 1)
 
     def _copy(self, operand: Operand, point: Point, block: list[int], threads: int) -> _Copy:
         reaches = {dim: _reach(dim, block) for dim in operand.dimensions}
@@ -239,7 +245,7 @@ class StagedModel:
         last, size = self.stored_last(operand, point), self.stored_size(operand)
         width, crossed = self.copy_width(operand, block), last is not operand.dimensions[0]
         most = self.row_threads(operand, point, width)
-        turns = dealt((*rows[::-1], run // width), threads, most)[0]
+        turns = thread_box((*rows[::-1], run // width), threads, most)[0]
         touched, piece = footprint(operand, block, SECTOR), width * operand.buffer.dtype.size
         lines = max(WARP * piece / min(touched.run, most * piece, LINE), 1)
         row = reaches.pop(last) * size
@@ -255,11 +261,11 @@ class StagedModel:
 
     def _write_out(self, point: Point, step: list[int], block: list[int]) -> tuple[float, ...]:
         """A warp's instructions and wavefronts, and a block's bytes."""
-        target, last = self.band.operands[0], self.axes[-1]
+        target, last = self.summary.operands[0], self.axes[-1]
         if self.lanes > 1:  # four lanes have a pair each of a fragment's row
             gap, run = 2, 8
         else:
-            gap, run = self.run_of(last, point), min(block[last], self.band.axes[last].extent)
+            gap, run = self.run_of(last, point), min(block[last], self.summary.axes[last].extent)
         width, size = math.gcd(timing.vector_width(target, step), gap), target.buffer.dtype.size
         stores = math.prod(step[n] for n in self.axes) / self.lanes / width
         lines = max(WARP * gap * size / min(run * size, LINE), width)
@@ -267,15 +273,17 @@ class StagedModel:
         return 3 * stores, stores * lines, footprint(target, block, SECTOR).bytes * waste
 
     def _cost(self, point: Point) -> float:
-        band, (step, block) = self.band, self.spans(point)
-        extents = [axis.extent for axis in band.axes]
+        summary, (step, block) = self.summary, self.spans(point)
+        extents = [axis.extent for axis in summary.axes]
         threads = self.lanes * math.prod(point[self.threads(n)] for n in self.axes)
         is_large = math.prod(step[n] for n in self.axes) > _MAX_TILE * self.lanes
         overhangs = any(block[n] >= 2 * max(extents[n], self.units.get(n, 1)) for n in self.axes)
         if is_large or overhangs or not _FEWEST_THREADS <= threads <= MAX_THREADS:
             return math.inf
-        terms, parts = splitting.shares([extents[n] for n in band.reducing], point["parts"])
-        chunks = math.prod(ceil_div(x, block[n]) for n, x in zip(band.reducing, terms, strict=True))
+        terms, parts = splitting.shares([extents[n] for n in summary.reducing], point["parts"])
+        chunks = math.prod(
+            ceil_div(x, block[n]) for n, x in zip(summary.reducing, terms, strict=True)
+        )
         doubled = bool(point["double_buffer"])
         copies = [self._copy(operand, point, block, threads) for operand in self.operands]
         copy = _Copy(*map(sum, zip(*copies, strict=True)))
@@ -286,15 +294,17 @@ class StagedModel:
         steps = point["chunk"] // step[self.chunked]
         instructions, wavefronts, fragments, results = self._step(point, step)
         instructions = instructions * steps + 12
-        if terms[band.reducing.index(self.chunked)] % point["chunk"]:
+        if terms[summary.reducing.index(self.chunked)] % point["chunk"]:
             instructions *= 1 + 1 / chunks  # the last chunk has masks
         instructions += copy.instructions
-        is_long = math.prod(terms) > MAX_CHAIN or not all(band.axes[n].exact for n in band.reducing)
-        sums = 2 if band.rounds and is_long else 1
+        is_long = math.prod(terms) > MAX_CHAIN or not all(
+            summary.axes[n].exact for n in summary.reducing
+        )
+        sums = 2 if summary.rounds and is_long else 1
         stores, store_wavefronts, written = self._write_out(point, step, block)
         fetch = LATENCY + copy.traffic / 32
         wait = 40 + (max(LATENCY - instructions, 0) if doubled else fetch)
-        demand = Demand(
+        usage = BlockUsage(
             threads,
             _BASE_REGISTERS + copy.registers + fragments + results * sums,
             copy.shared * (1 + (doubled and chunks > 1)),
@@ -304,7 +314,7 @@ class StagedModel:
             chunks * wait + fetch * doubled,
             results=written,
         )
-        if demand.registers * 1.15 > min(REGISTER_FILE / threads, timing.MAX_REGISTERS):
+        if usage.registers * 1.15 > min(REGISTER_FILE / threads, timing.MAX_REGISTERS):
             return math.inf
-        blocks = parts * math.prod(ceil_div(extents[n], block[n]) for n in band.spatial)
-        return timing.cycles(self.gpu, blocks, demand) + splitting.cycles(self.gpu, band, parts)
+        blocks = parts * math.prod(ceil_div(extents[n], block[n]) for n in summary.spatial)
+        return timing.cycles(self.gpu, blocks, usage) + splitting.cycles(self.gpu, summary, parts)

@@ -23,38 +23,38 @@ BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
 MAX_CHAIN, RUN, GROUP = MAX_ROW, 2048, 512
 
 
-def loops_of(draft: ScheduleBuilder, stage: str, inside: str | None = None) -> list[Loop]:
+def loops_of(builder: ScheduleBuilder, stage: str, inside: str | None = None) -> list[Loop]:
     """The loops around a stage, or those of them within the loop `inside`."""
-    path = draft.place(stage)[0]
+    path = builder.place(stage)[0]
     names = [loop.name for loop in path]
     return list(path[names.index(inside) + 1 :] if inside else path)
 
 
-def extent_of(draft: ScheduleBuilder, stage: str, loop: str) -> int | None:
-    return arith.constant(next(x.extent for x in draft.place(stage)[0] if x.name == loop))
+def extent_of(builder: ScheduleBuilder, stage: str, loop: str) -> int | None:
+    return arith.constant(next(x.extent for x in builder.place(stage)[0] if x.name == loop))
 
 
-def joined(draft: ScheduleBuilder, loops: Sequence[str]) -> str:
-    return draft.fuse(*loops) if len(loops) > 1 else loops[0]
+def joined(builder: ScheduleBuilder, loops: Sequence[str]) -> str:
+    return builder.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
-def launch(draft: ScheduleBuilder, loop: str, threads: int, axis: str = THREAD_X) -> None:
+def launch(builder: ScheduleBuilder, loop: str, threads: int, axis: str = THREAD_X) -> None:
     """Deals the iterations of a loop to blocks, and `threads` of them to each."""
     block, thread = loop, None
     if threads > 1:
-        block, thread = draft.split(block, threads)
-    draft.do("bind", block, BLOCK_X)
+        block, thread = builder.split(block, threads)
+    builder.do("bind", block, BLOCK_X)
     if thread:
-        draft.do("bind", thread, axis)
+        builder.do("bind", thread, axis)
 
 
-def unroll(draft: ScheduleBuilder, loops: Iterable[str], vector: str | None = None) -> None:
+def unroll(builder: ScheduleBuilder, loops: Iterable[str], vector: str | None = None) -> None:
     for name in loops:
-        draft.do("vectorize" if name == vector else "unroll", name)
+        builder.do("vectorize" if name == vector else "unroll", name)
 
 
 @lru_cache(maxsize=4096)
-def dealt(
+def thread_box(
     extents: tuple[int, ...], threads: int, most: int = 1024, fewest: int = 8
 ) -> tuple[int, tuple[int, ...]]:
     """The fewest turns in which threads cover a box, and how many of them go along each side.
@@ -70,13 +70,13 @@ def dealt(
     for turns in (*range(least, least + 4), 8 * least, last):
         count = min(last, most) if turns == least and last % turns else -(-last // turns)
         if turns == least or count >= fewest:
-            more, counts = dealt(tuple(outer), threads // count, fewest=1)
+            more, counts = thread_box(tuple(outer), threads // count, fewest=1)
             options.append((more * -(-last // count), (*counts, count)))
     return min(options, key=lambda option: option[0])
 
 
 def share(
-    draft: ScheduleBuilder,
+    builder: ScheduleBuilder,
     stage: str,
     loops: Sequence[str],
     block: tuple[int, int],
@@ -86,26 +86,26 @@ def share(
     """Has the threads of a `block` (x, y) run these loops, the last one in vectors."""
     names, lanes = list(loops), list[str]()
     if vector > 1:
-        names[-1], *lanes = draft.split(names[-1], vector)
-    extents = tuple(max(extent_of(draft, stage, name) or 1, 1) for name in names)
+        names[-1], *lanes = builder.split(names[-1], vector)
+    extents = tuple(max(extent_of(builder, stage, name) or 1, 1) for name in names)
     turns, threads = [], []
-    counts = dealt(extents, block[0] * block[1], most)[1]
+    counts = thread_box(extents, block[0] * block[1], most)[1]
     for name, extent, count in zip(names, extents, counts, strict=True):
         if count == extent:
             threads.append(name)
         elif count == 1 and name != names[-1]:
             turns.append(name)
         else:
-            turn, thread = draft.split(name, count)
+            turn, thread = builder.split(name, count)
             turns.append(turn)
             threads.append(thread)
-    draft.reorder(stage, [*threads, *turns, *lanes])
-    thread = joined(draft, threads)
+    builder.reorder(stage, [*threads, *turns, *lanes])
+    thread = joined(builder, threads)
     if block[1] > 1:
-        row, thread = draft.split(thread, block[0])
-        draft.do("bind", row, THREAD_Y)
-    draft.do("bind", thread, THREAD_X)
-    unroll(draft, [*turns, *lanes], lanes[0] if lanes else None)
+        row, thread = builder.split(thread, block[0])
+        builder.do("bind", row, THREAD_Y)
+    builder.do("bind", thread, THREAD_X)
+    unroll(builder, [*turns, *lanes], lanes[0] if lanes else None)
 
 
 def unrolled_depth(extents: Sequence[int | None], room: float) -> tuple[int, int]:
@@ -124,14 +124,14 @@ def rounds(stage: Stage) -> bool:
 
 
 def short_chains(
-    draft: ScheduleBuilder, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
+    builder: ScheduleBuilder, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
 ) -> tuple[list[str], list[str]]:
     """Splits the nested serial `loops` of a sum, whose every iteration adds `terms`.
 
     Gives the loops as they then are, and those whose iterations each need a sum of their own,
     outermost first. A symbolic extent gets `levels` of those.
     """
-    extents = [extent_of(draft, stage.name, name) for name in loops]
+    extents = [extent_of(builder, stage.name, name) for name in loops]
     known = [MAX_CHAIN + 1 if extent is None else extent for extent in extents]
     if not rounds(stage) or terms * int(arith.product(known)) <= MAX_CHAIN:
         return list(loops), []
@@ -139,59 +139,59 @@ def short_chains(
     while terms * known[count - 1] <= RUN:
         count -= 1
         terms *= known[count]
-    name, inner = joined(draft, loops[:count]), list(loops[count:])
+    name, inner = joined(builder, loops[:count]), list(loops[count:])
     sums: list[str] = []
     room = max(RUN // terms, 1)
     while True:
-        name, piece = draft.split(name, room)
+        name, piece = builder.split(name, room)
         inner.insert(0, piece)
         sums = [name, *(piece if n == 0 else old for n, old in enumerate(sums))]
-        extent, room = extent_of(draft, stage.name, name), GROUP
+        extent, room = extent_of(builder, stage.name, name), GROUP
         if len(sums) >= levels if extent is None else extent <= GROUP:
             return [name, *inner], sums
 
 
-def accumulate(draft: ScheduleBuilder, stage: str, loops: Iterable[str]) -> None:
+def accumulate(builder: ScheduleBuilder, stage: str, loops: Iterable[str]) -> None:
     """Gives a stage a local result at each of `loops`, outermost first."""
     for name in loops:
-        draft.do("cache_write", draft.place(stage)[1].stage.target.name, name)
+        builder.do("cache_write", builder.place(stage)[1].stage.target.name, name)
 
 
-def fuse_epilogues(draft: ScheduleBuilder, epilogues: Iterable[Stage], loop: str) -> None:
+def fuse_epilogues(builder: ScheduleBuilder, epilogues: Iterable[Stage], loop: str) -> None:
     for epilogue in epilogues:
-        if all(outer.name != loop for outer in draft.place(epilogue.name)[0]):
-            draft.do("fuse_consumer", epilogue.name, loop)
+        if all(outer.name != loop for outer in builder.place(epilogue.name)[0]):
+            builder.do("fuse_consumer", epilogue.name, loop)
 
 
-def finish(draft: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
+def finish(builder: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
     """Completes each element within `loop`, in registers, so that it is stored only once."""
-    fuse_epilogues(draft, epilogues, loop)
+    fuse_epilogues(builder, epilogues, loop)
     updated = [s.target for s in (stage, *epilogues) if s.reducer or "#" in s.name]
     for target in dict.fromkeys(updated):
-        storages = (w.buffer for x in draft.place(stage.name)[0] for w in x.storages)
+        storages = (w.buffer for x in builder.place(stage.name)[0] for w in x.storages)
         if target not in storages:
             with suppress(Refusal):  # it may continue from values that are stored already
-                hold(draft, target.name, loop)
+                hold(builder, target.name, loop)
 
 
-def hold(draft: ScheduleBuilder, tensor: str, loop: str) -> None:
+def hold(builder: ScheduleBuilder, tensor: str, loop: str) -> None:
     """Gives a tensor a local result at `loop`, if that has a constant size and can be started."""
-    writers = (s for s in stages_of(draft.tree) if s.target.name == tensor)
-    first = next((s for s in writers if draft.is_inside(s.name, loop)), None)
-    if first and needs_terms(draft, first):
+    writers = (s for s in stages_of(builder.tree) if s.target.name == tensor)
+    first = next((s for s in writers if builder.is_inside(s.name, loop)), None)
+    if first and needs_terms(builder, first):
         return
-    before, count = draft.tree, len(draft.history)
-    draft.do("cache_write", tensor, loop)
-    if unsized(draft.tree) - unsized(before):
-        draft.tree, draft.history[count:] = before, []
+    before, count = builder.tree, len(builder.history)
+    builder.do("cache_write", tensor, loop)
+    if unsized(builder.tree) - unsized(before):
+        builder.tree, builder.history[count:] = before, []
 
 
-def needs_terms(draft: ScheduleBuilder, stage: Stage) -> bool:
+def needs_terms(builder: ScheduleBuilder, stage: Stage) -> bool:
     """Whether a reduction has an extent that is simpler where it has terms: `H - max(R - 1, 0)`.
 
     Its subscripts are then right only there, so no partial result can start outside its terms.
     """
-    outside = facts_at(draft.tree, ())
+    outside = facts_at(builder.tree, ())
     inside = outside.assume(*(arith.less(0, axis.extent) for axis in stage.reduction_axes))
     extents = (axis.extent for axis in stage.axes if axis.extent.variables)
     return any(inside.simplify(extent) != outside.simplify(extent) for extent in extents)

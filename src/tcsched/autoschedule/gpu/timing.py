@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tcsched.autoschedule import accesses as band
+from tcsched.autoschedule import accesses
 from tcsched.autoschedule.accesses import Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.gpu.steps import VECTOR_BYTES
@@ -30,7 +30,7 @@ _SAVED = {"fabs": 1, "exp": 9, "exp2": 13, "rsqrt": 12}  # instructions, against
 _STRAIGHT = {*_SAVED, "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
 
 
-class Demand(NamedTuple):
+class BlockUsage(NamedTuple):
     """Of one block. `instructions` and `wavefronts` (cycles of L1) are for each of its warps."""
 
     threads: int
@@ -58,23 +58,23 @@ def resident_blocks(gpu: Gpu, threads: int, registers: float, shared: float) -> 
     )
 
 
-def cycles(gpu: Gpu, blocks: int, demand: Demand) -> float:
-    resident = resident_blocks(gpu, demand.threads, demand.registers, demand.shared)
+def cycles(gpu: Gpu, blocks: int, usage: BlockUsage) -> float:
+    resident = resident_blocks(gpu, usage.threads, usage.registers, usage.shared)
     if not resident:
         return math.inf
     each = ceil_div(blocks, gpu.multiprocessors)
-    warps = each * ceil_div(demand.threads, WARP)
-    issue = ceil_div(warps, _SCHEDULERS) * demand.instructions
-    transfer = demand.traffic * max(each / _L2_ALONE, blocks / gpu.multiprocessors / _L2_SHARE)
+    warps = each * ceil_div(usage.threads, WARP)
+    issue = ceil_div(warps, _SCHEDULERS) * usage.instructions
+    transfer = usage.traffic * max(each / _L2_ALONE, blocks / gpu.multiprocessors / _L2_SHARE)
     waves = max(each / resident, 1) / 2 + ceil_div(each, resident) / 2
-    chain = waves * (demand.waiting + 1.3 * demand.instructions)
+    chain = waves * (usage.waiting + 1.3 * usage.instructions)
     # These overlap, but never perfectly.
-    limits = issue, warps * demand.wavefronts, transfer, chain, each * _BLOCK_START
+    limits = issue, warps * usage.wavefronts, transfer, chain, each * _BLOCK_START
     overlapped = sum(limit**3 for limit in limits) ** (1 / 3)
     # Memory has nothing to do while the last blocks finish.
-    drain = 0.5 * demand.tail * warps * min(resident / each, 1) / _SCHEDULERS
-    idle = 0.15 * waves * demand.waiting + min(drain, transfer / 2)
-    idle += 0.7 * min(each, resident) * demand.results / _L2_ALONE
+    drain = 0.5 * usage.tail * warps * min(resident / each, 1) / _SCHEDULERS
+    idle = 0.15 * waves * usage.waiting + min(drain, transfer / 2)
+    idle += 0.7 * min(each, resident) * usage.results / _L2_ALONE
     return LAUNCH + float(0.9 * overlapped + 0.1 * sum(limits) + idle)
 
 
@@ -91,7 +91,7 @@ def padded_bytes(row: int, counts: Sequence[int]) -> float:
 
 def work_of(gpu: Gpu, stage: Stage) -> float:
     """Issue slots for the arithmetic of one point."""
-    work, dtype = band.work_of(stage.value, stage.reducer), stage.value.dtype
+    work, dtype = accesses.work_of(stage.value, stage.reducer), stage.value.dtype
     work -= 2 * (stage.reducer in ("min", "max"))
     work -= sum(_SAVED.get(x.name, 0) for x in set(usual_nodes(stage.value)) if isinstance(x, Call))
     if dtype is FLOAT64:

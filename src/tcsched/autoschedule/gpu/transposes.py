@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tcsched.autoschedule.accesses import AccessSummary, Operand
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
-from tcsched.autoschedule.fusion import Phase, reads_of
+from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.autoschedule.gpu import steps, timing
 from tcsched.autoschedule.gpu.staged import memory_order, which_read
 from tcsched.loopnest.primitives.caching import cache_name
@@ -17,14 +17,14 @@ _MAX_BYTES = 40 << 10  # of the copies
 _RUNS, _ELEMENTS = (16, 32, 64, 128), (512, 1024, 2048, 4096, 8192)
 
 
-def crossed_operands(band: AccessSummary) -> list[Operand]:
+def crossed_operands(summary: AccessSummary) -> list[Operand]:
     """The large operands in which neighbours along the target's rows lie far apart."""
-    axes = [n for n in band.spatial if band.axes[n].extent > 1]
-    if band.reducing or band.scatter or len(axes) < 2:
+    axes = [n for n in summary.spatial if summary.axes[n].extent > 1]
+    if summary.reducing or summary.scatter or len(axes) < 2:
         return []
     found = [
         operand
-        for operand in band.operands[1:]
+        for operand in summary.operands[1:]
         if operand.packable
         and all(len(d.steps) <= 1 and not d.spread for d in operand.dimensions)
         and all(abs(step) == 1 for d in operand.dimensions for _, step in d.steps)
@@ -38,10 +38,10 @@ def _order(operand: Operand, axes: Sequence[int]) -> list[int]:
     return sorted(axes, key=lambda n: abs(operand.strides.get(n) or 0))
 
 
-def _grown(band: AccessSummary, box: list[int], order: Sequence[int], run: int) -> None:
+def _grown(summary: AccessSummary, box: list[int], order: Sequence[int], run: int) -> None:
     """Widens a box until it has about `run` consecutive elements, with the axes in that order."""
     for n in order:
-        axis = band.axes[n]
+        axis = summary.axes[n]
         if axis.exact and axis.extent <= max(run * 3 // 2, box[n]):
             box[n], run = axis.extent, run // axis.extent
         else:
@@ -49,55 +49,57 @@ def _grown(band: AccessSummary, box: list[int], order: Sequence[int], run: int) 
             return
 
 
-def schedule_transpose(draft: ScheduleBuilder, phase: Phase, band: AccessSummary) -> None:
-    name, crossed = phase.stage.name, crossed_operands(band)
-    axes = [n for n in band.spatial if band.axes[n].extent > 1]
+def schedule_transpose(builder: ScheduleBuilder, phase: Phase, summary: AccessSummary) -> None:
+    name, crossed = phase.stage.name, crossed_operands(summary)
+    axes = [n for n in summary.spatial if summary.axes[n].extent > 1]
     size = sum(operand.buffer.dtype.size for operand in crossed)
-    room = min(_MAX_BYTES, draft.gpu.shared_per_block / 4)  # they will be padded
-    total = math.prod(axis.extent for axis in band.axes)
+    room = min(_MAX_BYTES, builder.gpu.shared_per_block / 4)  # they will be padded
+    total = math.prod(axis.extent for axis in summary.axes)
 
     def box_for(run: int, elements: int) -> list[int]:
-        box = [1] * len(band.axes)
-        for operand in (band.operands[0], *crossed):
-            _grown(band, box, _order(operand, axes), run)
+        box = [1] * len(summary.axes)
+        for operand in (summary.operands[0], *crossed):
+            _grown(summary, box, _order(operand, axes), run)
         while math.prod(box) * 2 <= elements and run < elements:
             run *= 2
-            _grown(band, box, axes[::-1], run)
+            _grown(summary, box, axes[::-1], run)
         return box
 
     runs = [run for run in (2, 4, 8, *_RUNS) if math.prod(box_for(run, 1)) * size <= room]
-    wanted = 64 if total >= 4096 * 4 * draft.gpu.multiprocessors else 32
-    run = draft.decisions.pick(f"{name}.run", runs[-3:], min(wanted, runs[-1]))
+    wanted = 64 if total >= 4096 * 4 * builder.gpu.multiprocessors else 32
+    run = builder.decisions.pick(f"{name}.run", runs[-3:], min(wanted, runs[-1]))
     counts = [n for n in _ELEMENTS if math.prod(box_for(run, n)) * size <= room] or [1]
-    box = box_for(run, draft.decisions.pick(f"{name}.elements", counts, min(2048, counts[-1])))
+    box = box_for(run, builder.decisions.pick(f"{name}.elements", counts, min(2048, counts[-1])))
     enough = min(max(1 << ceil_div(math.prod(box), 8).bit_length() - 1, 32), 256)
-    threads = draft.decisions.pick(f"{name}.threads", (64, 128, 256, 512), enough)
+    threads = builder.decisions.pick(f"{name}.threads", (64, 128, 256, 512), enough)
 
     blocks, inner = list[str](), list[str]()
-    for n in band.spatial:
-        axis = band.axes[n]
+    for n in summary.spatial:
+        axis = summary.axes[n]
         (loop,) = axis.loops
         if box[n] > 1 and not (blocks and axis.exact and box[n] == axis.extent):
-            outer, loop = draft.split(loop, box[n])
+            outer, loop = builder.split(loop, box[n])
             blocks.append(outer)
         (inner if box[n] > 1 else blocks).append(loop)
-    draft.reorder(name, [*blocks, *inner])
-    home = steps.joined(draft, blocks)
-    steps.launch(draft, home, 1)
-    wide = draft.decisions.pick(f"{name}.wide", (False, True), True)
-    vector = timing.vector_width(band.operands[0], box) if wide else 1
+    builder.reorder(name, [*blocks, *inner])
+    home = steps.joined(builder, blocks)
+    steps.launch(builder, home, 1)
+    wide = builder.decisions.pick(f"{name}.wide", (False, True), True)
+    vector = timing.vector_width(summary.operands[0], box) if wide else 1
     uncopied = list(reads_of(phase.stage))
     for operand in crossed:
         layout: list[int | tuple[int, int]] = []
-        for dim, along in zip(memory_order(draft, operand.buffer), operand.dimensions, strict=True):
+        for dim, along in zip(
+            memory_order(builder, operand.buffer), operand.dimensions, strict=True
+        ):
             # Lanes read rows a vector apart. Groups of that many can be padded into other banks.
             is_grouped = vector > 1 and axes[-1] in dict(along.steps)
             layout = [*[(dim, vector)] * is_grouped, dim, *layout]
-        copy = cache_name(draft.tree, operand.buffer.name)
+        copy = cache_name(builder.tree, operand.buffer.name)
         options = which_read(uncopied, operand, phase)
-        draft.do("cache_read", operand.buffer.name, home, layout=tuple(layout), **options)
-        loops = [loop.name for loop in steps.loops_of(draft, copy, home)]
+        builder.do("cache_read", operand.buffer.name, home, layout=tuple(layout), **options)
+        loops = [loop.name for loop in steps.loops_of(builder, copy, home)]
         width = timing.vector_width(operand, box) if wide else 1
-        steps.share(draft, copy, loops, (threads, 1), width)
-    steps.share(draft, name, inner, (threads, 1), vector)
-    steps.finish(draft, phase.stage, phase.epilogues, home)
+        steps.share(builder, copy, loops, (threads, 1), width)
+    steps.share(builder, name, inner, (threads, 1), vector)
+    steps.finish(builder, phase.stage, phase.epilogues, home)
