@@ -7,10 +7,11 @@ from tcsched.cli.roofline import Work
 from tcsched.expr.nodes import Binary, Call, Load
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import INDEX
+from tcsched.loopnest.nest import state_of
 
 
 def program_of(source, shapes):
-    return tc.define(source).loop_nest(*shapes)._program
+    return state_of(tc.define(source).loop_nest(*shapes)).program
 
 
 def points(axes):

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tcsched.support import table
 from tests.runtime.cpu.modules import run_script
 
@@ -159,7 +160,7 @@ def test_hazard_15_views_of_one_shape_in_turn(target):
 
 def test_the_schedule_sees_strides_only_where_they_matter():
     def strides(x):
-        found = tc.define(ROWS).loop_nest(x)._program.inputs[0].strides
+        found = state_of(tc.define(ROWS).loop_nest(x)).program.inputs[0].strides
         return found and tuple(map(int, found))
 
     x = numbers(3, 4)

@@ -3,6 +3,7 @@ import pytest
 
 import tcsched as tc
 from benchmarks.operators import OPERATORS
+from tcsched.loopnest.nest import state_of
 from tests.helpers import replay
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
@@ -43,4 +44,4 @@ def test_the_full_sizes_fit_the_operators():
     assert len({operator.name for operator in OPERATORS}) == 31
     for operator in OPERATORS:
         nest = tc.define(operator.source).loop_nest(*operator.shapes(*operator.sizes[-1]))
-        assert all(int(extent) > 0 for extent in nest._program.outputs[0].shape)
+        assert all(int(extent) > 0 for extent in state_of(nest).program.outputs[0].shape)

@@ -19,7 +19,7 @@ from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, FLOAT16, FLOAT32
 from tcsched.loopnest.gpu.axes import bound_loops
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op
 from tcsched.runtime.arrays.layout import addressable, stand_in
@@ -75,11 +75,11 @@ def check(
     choice = chosen(schedule, None)
     if target is None:
         given = scheduled(nest, choice, "reference")
-        target = "cuda-sim" if bound_loops(given._tree) else "cpu"
+        target = "cuda-sim" if bound_loops(state_of(given).tree) else "cpu"
     tried = scheduled(nest, choice, target)
     if rtol is None:
         single = any(
-            isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(nest._program)
+            isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(state_of(nest).program)
         )
         rtol = 1e-4 if single else 1e-10
     case = _Case(tried, inputs, named, np.random.default_rng(seed), rtol, atol)
@@ -101,10 +101,10 @@ class _Case:
         rtol: float,
         atol: float,
     ) -> None:
-        self.nest, self.program = nest, nest._program
+        self.nest, self.program = nest, state_of(nest).program
         self.rng, self.rtol, self.atol = rng, rtol, atol
         known, self.sizes = _bind(self.program, given, named)
-        nest._check_sizes(self.sizes)
+        state_of(nest).check_sizes(self.sizes)
         self._unscheduled = LoopNest(self.program).prepare_for_codegen()
         self._starts = [self._draw(buffer, None) for buffer in self.program.outputs]
         limits = {

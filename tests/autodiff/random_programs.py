@@ -7,6 +7,7 @@ import numpy as np
 
 import tcsched as tc
 from tcsched.autodiff import differentiate
+from tcsched.loopnest.nest import state_of
 from tests.autodiff.support import floats, runner
 
 STEP = 1e-6
@@ -158,9 +159,13 @@ def check_seed(seed, target="reference"):
     made, rng = Def(seed), np.random.default_rng(seed)
     try:
         nest = tc.define(made.source, dynamic=made.dynamic).loop_nest(*made.inputs)
-        program, arguments, first = compare(nest._program, made.inputs, made.sizes, rng, target)
+        program, arguments, first = compare(
+            state_of(nest).program, made.inputs, made.sizes, rng, target
+        )
         # A saved maximum cannot move apart from its terms.
-        saved = {x.target.name for x in nest._program.stages if x.reducer in ("min", "max")}
+        saved = {
+            x.target.name for x in state_of(nest).program.stages if x.reducer in ("min", "max")
+        }
         if not first or saved & {buffer.name for buffer in program.inputs}:
             return first, 0
         try:

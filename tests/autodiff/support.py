@@ -4,12 +4,13 @@ import numpy as np
 
 import tcsched as tc
 from tcsched.autodiff import differentiate
+from tcsched.loopnest.nest import state_of
 
 STEP = 1e-6
 
 
 def program_of(source, *inputs):
-    return tc.define(source).loop_nest(*inputs)._program
+    return state_of(tc.define(source).loop_nest(*inputs)).program
 
 
 def runner(program, target="reference", **sizes):

@@ -7,6 +7,7 @@ import tcsched as tc
 from tcsched.autodiff import differentiate
 from tcsched.expr.nodes import Compare
 from tcsched.expr.traverse import walk
+from tcsched.loopnest.nest import state_of
 from tests.autodiff.support import check, check_text, draw, gradients, program_of
 
 
@@ -91,7 +92,7 @@ def test_dynamic_sizes_at_their_edges(a, b, shapes):
             where a = {a}, b = {b}
     }}"""
     sizes = {"H": shapes[0][0], "J": shapes[1][0], "I": shapes[2][0]}
-    program = tc.define(source, dynamic=list(sizes)).loop_nest(*shapes)._program
+    program = state_of(tc.define(source, dynamic=list(sizes)).loop_nest(*shapes)).program
     assert len(program.sizes) == 3
     check(program, draw(*shapes), **sizes)
 

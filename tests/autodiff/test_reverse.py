@@ -5,6 +5,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.autodiff import differentiate
+from tcsched.loopnest.nest import state_of
 from tests.autodiff.support import check, check_text, draw, gradients, program_of
 
 IDS = np.array([2, 0, 2, 3, 0], np.int32)
@@ -157,7 +158,9 @@ def test_symbolic_sizes():
     n, r = tc.Var("N"), tc.Var("R")
     x, k = tc.Buffer("X", "float64", (2 * n + r,)), tc.Buffer("K", "float64", (r,))
     conv = tc.Reduce("C", (n,), tc.Sum, lambda i, j: x[2 * i + j] * k[j] * x[i + j], over=(r,))
-    program = tc.LoopNest(tc.Compute("Y", (2 * n,), lambda i: conv[i // 2] * x[i]))._program
+    program = state_of(
+        tc.LoopNest(tc.Compute("Y", (2 * n,), lambda i: conv[i // 2] * x[i]))
+    ).program
     for size, taps in ((5, 3), (1, 4), (0, 2), (3, 0)):
         inputs = draw((2 * size + taps,), (taps,))
         check(program, inputs, order=2, N=size, R=taps)

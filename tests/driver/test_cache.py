@@ -20,6 +20,7 @@ from tcsched.driver.stored import StoredKernel
 from tcsched.errors import ScheduleError
 from tcsched.frontend.tc import reading
 from tcsched.hardware.host import host
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime import cache
 from tcsched.runtime.cpu import jit
 from tests.helpers import numbers
@@ -183,7 +184,7 @@ def test_a_proof_that_waits_for_the_sizes_is_still_made(monkeypatch):
     fused = tc.define(ADD, dynamic=("N",)).loop_nest(X).fuse("Y.i", "Y.j").schedule
     tc.define(ADD, dynamic=("N",))(X, schedule=fused)
     op, proved = tc.define(ADD, dynamic=("N",)), []
-    monkeypatch.setattr(tc.LoopNest, "_check_sizes", lambda _, sizes: proved.append(sizes))
+    monkeypatch.setattr(ScheduledProgram, "check_sizes", lambda _, sizes: proved.append(sizes))
     np.testing.assert_array_equal(op(X[:, :3].copy(), schedule=fused), X[:, :3] + 1)
     assert is_stored(op.compile(X, schedule=fused)) and proved == [{tc.Var("N"): 3}]
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import tcsched as tc
 from tcsched.driver import targets as backends
 from tcsched.driver.kernel import Kernel
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.support import table
 
 M, N = tc.Var("M"), tc.Var("N")
@@ -48,7 +49,7 @@ def test_one_compilation_serves_every_size(compiled):
 def test_sizes_are_checked_once_and_the_memo_is_bounded(monkeypatch):
     seen = []
     monkeypatch.setattr(table, "LIMIT", 3)
-    monkeypatch.setattr(tc.LoopNest, "_check_sizes", lambda _, sizes: seen.append(sizes[N]))
+    monkeypatch.setattr(ScheduledProgram, "check_sizes", lambda _, sizes: seen.append(sizes[N]))
     kernel = Kernel(scaling())
     for n in [2, 2, 3, 2, 4, 5, 6, 2]:
         kernel(numbers(2, n), numbers(n))

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.frontend.tc.conditions import conditions_of
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.identity import program_key
 from tests.frontend.tc.support import assert_same, run
 
@@ -166,7 +167,9 @@ def test_einsum_still_wraps():
     ],
 )
 def test_a_sum_that_fits_keeps_its_tuning_key(source, shapes, dynamic, key):
-    assert program_key(tc.define(source, dynamic=dynamic).loop_nest(*shapes)._program) == key
+    assert (
+        program_key(state_of(tc.define(source, dynamic=dynamic).loop_nest(*shapes)).program) == key
+    )
 
 
 def test_hazard_32_a_product_with_a_dynamic_depth_keeps_its_dot_instructions():

@@ -22,7 +22,8 @@ import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.schedule import PRIMITIVES, Origin
+from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.schedule import PRIMITIVES, Origin, origin_of, with_origin
 from tests.fuzz import generator, mutations
 from tests.helpers import numbers, replay
 
@@ -198,7 +199,7 @@ def check_source(seed, seconds=SECONDS):
             nest = op.loop_nest(*inputs)
         except tc.ArgumentError:
             return "defined"
-        if rng.random() < 0.6 or not _is_small(nest._program):
+        if rng.random() < 0.6 or not _is_small(state_of(nest).program):
             return "nest"
         str(nest).encode()
         expected, names = _results(nest, inputs), op._definition.size_names
@@ -234,7 +235,7 @@ def schedules():
         nests = [tc.define(f"def f{source}").loop_nest(*shapes)]
         for step in replay(nests[0].copy(), "nest." + re.sub(r"\n\s*", "", script)).schedule:
             nests.append(nests[-1].copy().apply(tc.Schedule([step])))
-        program = nests[0]._program
+        program = state_of(nests[0]).program
         inputs = [numbers(*map(int, x.shape), dtype=x.dtype.numpy) for x in program.inputs]
         words = {loop for nest in nests for loop in nest.loops}
         words |= {word.partition(".")[0] for word in words} | {x.name for x in program.inputs}
@@ -251,7 +252,7 @@ def _keywords():
 def _mutated_schedule(rng, case):
     schedule = rng.choice(case.nests[1:]).schedule
     if rng.random() < 0.1:
-        schedule = schedule._from(Origin("a1", "b2", (("C.tile", (4, 8)), ("C.pack", True))))
+        schedule = with_origin(schedule, Origin("a1", "b2", (("C.tile", (4, 8)), ("C.pack", True))))
     text, kind = schedule.to_json(), rng.random()
     if kind < 0.35:
         change = rng.choice([mutations.characters, mutations.characters, mutations.tokens])
@@ -291,7 +292,11 @@ def check_schedule(seed, seconds=SECONDS):
             return "refused"
         f"{schedule} {schedule!r}".encode()
         again = tc.Schedule.from_json(schedule.to_json().encode())
-        assert (again, hash(again), again._origin) == (schedule, hash(schedule), schedule._origin)
+        assert (again, hash(again), origin_of(again)) == (
+            schedule,
+            hash(schedule),
+            origin_of(schedule),
+        )
         # The steps before the damage were taken when the case was made.
         nest = next(
             nest.copy()

@@ -13,6 +13,7 @@ from tcsched.autoschedule.builder import Decisions
 from tcsched.autoschedule.default import nest_for
 from tcsched.expr.tree import leaves
 from tcsched.hardware.processors import check_runs_here, machine_for
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.gpu.points import some_gpu
 from tests.autoschedule.machines import MACHINES, RandomDecisions
@@ -180,7 +181,7 @@ class Run:
         if self.kind == "steps":
             if self.is_gpu:
                 gpu_steps(rng, nest, Tally())
-            elif leaves(nest._tree.body):
+            elif leaves(state_of(nest).tree.body):
                 random_steps(rng, nest, Tally(), rng.choice([3, 6, 10]), CPU_CHOICES)
             return nest
         if self.is_gpu:

@@ -7,6 +7,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.expr.tree import leaves
+from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.loopnest.random_steps import MAX_LEAVES, compiled, definition, draw_step, evaluated
 
@@ -88,11 +89,11 @@ def draw(rng, longest):
     numbers = np.random.default_rng(rng.getrandbits(32))
     inputs = [
         numbers.integers(-3, 4, [int(n) for n in x.shape]).astype(x.dtype.numpy)
-        for x in nest._program.inputs
+        for x in state_of(nest).program.inputs
     ]
     if is_float and rng.random() < 0.4:
         inputs[2][rng.randrange(2), rng.randrange(3)] = rng.choice([np.inf, -np.inf])
-    (result,) = nest._program.outputs
+    (result,) = state_of(nest).program.outputs
     return (
         source,
         nest,
@@ -102,15 +103,15 @@ def draw(rng, longest):
 
 def _by_hand(rng, nest):
     for _ in range(8):
-        path, _ = rng.choice(leaves(nest._tree.body))
+        path, _ = rng.choice(leaves(state_of(nest).tree.body))
         try:
             if rng.random() < 0.4:
                 loop = rng.choice([None, *(loop.name for loop in path)])
                 nest.cache_read(
                     rng.choice("XXZ"), loop, layout=rng.choice([None, "packed"]), padded=True
                 )
-            elif len(leaves(nest._tree.body)) < MAX_LEAVES // 2:
-                step = draw_step(rng, nest._tree)
+            elif len(leaves(state_of(nest).tree.body)) < MAX_LEAVES // 2:
+                step = draw_step(rng, state_of(nest).tree)
                 getattr(nest, step.name)(*step.args, **dict(step.options))
         except tc.ScheduleError:
             pass
@@ -121,7 +122,7 @@ def check_seed(seed):
     """Gives the schedule, which is random steps or a random point of the CPU's space."""
     rng = random.Random(seed)
     source, nest, call = draw(rng, 9 if seed % 2 else 150)
-    program = nest._program
+    program = state_of(nest).program
     expected = evaluated(program, definition(program), call)
     try:
         if seed % 2:

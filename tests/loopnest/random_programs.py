@@ -10,6 +10,7 @@ import tcsched as tc
 from tcsched.expr import arith
 from tcsched.expr.traverse import specialize
 from tcsched.frontend.tc import parse
+from tcsched.loopnest.nest import state_of
 
 TYPES = ["bool", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "double"]
 TYPES += ["int32", "float"] * 4
@@ -302,7 +303,7 @@ def draw_case(rng, extents=SIZES, max_points=MAX_POINTS):
             low, high = 0, int(specialize(arith.add(limit), sizes))
         return numbers.integers(low, high, shape).astype(buffer.dtype.numpy)
 
-    program = nest._program
+    program = state_of(nest).program
     calls = [
         (
             {var: sizes[var] for var in program.sizes},

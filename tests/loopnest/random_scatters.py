@@ -9,6 +9,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.expr import arith
+from tcsched.loopnest.nest import state_of
 from tcsched.lower import busy, wide
 from tcsched.lower.passes import lower
 from tcsched.runtime.cuda.devices import gpu_for
@@ -65,7 +66,7 @@ def _draw(rng):
     g, h = (data.choice([0, 0, 0, 1, 5, 8, 8], shape) for shape in ((b, n), (n, d)))
     inputs = [x, g.astype(np.int32), h.astype(np.uint8)]
     nest = tc.define(source, dynamic=dynamic).loop_nest(*inputs)
-    sizes = {var: {"B": b, "N": n, "D": d}[var.name] for var in nest._program.sizes}
+    sizes = {var: {"B": b, "N": n, "D": d}[var.name] for var in state_of(nest).program.sizes}
     start = data.integers(-9, 10, eval(f"[{shape}]", {"B": b, "N": n, "D": d}))
     return source, nest, (sizes, inputs, [start.astype(np.float32)])
 
@@ -74,7 +75,9 @@ def check_point(seed, tally, gpu=None):
     """A random point of the tuner's space, which may refuse nothing."""
     rng = random.Random(seed)
     source, nest, call = _draw(rng)
-    expected = steps.evaluated(nest._program, steps.definition(nest._program), call)
+    expected = steps.evaluated(
+        state_of(nest).program, steps.definition(state_of(nest).program), call
+    )
     hardware = gpu_for(gpu) if gpu else rng.choice(list(MACHINES.values()))
     with low_limits():
         nest = nest_for(nest, hardware, RandomDecisions(seed))
@@ -87,7 +90,7 @@ def check_scatter(seed, tally, gpu=None):
     """Gives the statements that the CPU ran, or None if it is for a GPU."""
     rng = random.Random(seed)
     source, nest, call = _draw(rng)
-    program = nest._program
+    program = state_of(nest).program
     expected = steps.evaluated(program, steps.definition(program), call)
     choices = [name for name in CHOICES if not gpu or name != "parallel"]
     try:

@@ -15,6 +15,7 @@ from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.expr import arith
 from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
+from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import PRIMITIVES, Step
 from tcsched.lower.busy import rounds
 from tests.fuzz.views import Placed
@@ -171,19 +172,21 @@ def check_seed(seed, tally):
     """Takes random steps on a random program, and checks the nest after each of them."""
     rng = random.Random(seed)
     case = draw_case(rng)
-    nest, program = case.nest.copy(), case.nest._program
+    nest, program = case.nest.copy(), state_of(case.nest).program
     expected = [evaluated(program, definition(program), call) for call in case.calls]
     step = None
     try:
         for _ in range(rng.choice([4, 8, 12])):
-            if not 0 < len(leaves(nest._tree.body)) <= MAX_LEAVES:
+            if not 0 < len(leaves(state_of(nest).tree.body)) <= MAX_LEAVES:
                 break
-            step, before = draw_step(rng, nest._tree), (nest._tree, nest.schedule)
+            step, before = draw_step(rng, state_of(nest).tree), (state_of(nest).tree, nest.schedule)
             tally.tried[step.name] += 1
             try:
                 getattr(nest, step.name)(*step.args, **dict(step.options))
             except tc.ScheduleError:
-                assert (nest._tree, nest.schedule) == before, "a refused step changed the nest"
+                assert (state_of(nest).tree, nest.schedule) == before, (
+                    "a refused step changed the nest"
+                )
                 continue
             _check_statements(nest, case.calls, expected, tally)
             _check_machine_code(nest, case.calls, expected, tally)
@@ -191,7 +194,9 @@ def check_seed(seed, tally):
         _check_bad_subscripts(nest, case, expected, tally)
         restored = tc.Schedule.from_json(nest.schedule.to_json())
         assert restored == nest.schedule
-        assert case.nest.copy().apply(restored)._tree == nest._tree, "the replay differs"
+        assert state_of(case.nest.copy().apply(restored)).tree == state_of(nest).tree, (
+            "the replay differs"
+        )
     except Exception as error:
         sizes = [{var.name: value for var, value in call[0].items()} for call in case.calls]
         error.add_note(f"seed {seed}, sizes {sizes}\n{case.text}\n{nest.schedule}\nlast: {step}")
@@ -202,7 +207,7 @@ def allowed(nest, calls, expected, tally):
     """The calls and their results, less those that a proof which waited for the sizes refuses."""
     for call, wanted in zip(calls, expected, strict=True):
         try:
-            nest._check_sizes(call[0])
+            state_of(nest).check_sizes(call[0])
         except tc.ScheduleError as error:
             tally.late.append(str(error))
             continue
@@ -210,8 +215,12 @@ def allowed(nest, calls, expected, tally):
 
 
 def _check_statements(nest, calls, expected, tally):
-    program, printed, lowered = nest._program, nest.root_stmt, nest.prepare_for_codegen().body
-    assert str(printed) or not leaves(nest._tree.body)
+    program, printed, lowered = (
+        state_of(nest).program,
+        nest.root_stmt,
+        nest.prepare_for_codegen().body,
+    )
+    assert str(printed) or not leaves(state_of(nest).tree.body)
     for call, wanted in allowed(nest, calls, expected, tally):
         assert_same(evaluated(program, printed, call), wanted, "root_stmt")
         assert_same(evaluated(program, lowered, call), wanted, "lower()")
@@ -230,7 +239,7 @@ def _check_machine_code(nest, calls, expected, tally):
 
 def _check_bad_subscripts(nest, case, expected, tally):
     """A subscript that is out of range raises IndexError, unless the result does not need it."""
-    program = nest._program
+    program = state_of(nest).program
     for (sizes, inputs, start), wanted in allowed(nest, case.calls, expected, tally):
         bad = [
             np.full_like(array, 255) if buffer.name in case.subscripts else array

@@ -8,6 +8,7 @@ from tcsched.codegen.llvm.emit import emit
 from tcsched.expr import arith
 from tcsched.expr.stmt import Allocate, Block, For, If, Prefetch
 from tcsched.expr.traverse import substitute
+from tcsched.loopnest.nest import state_of
 from tcsched.lower.flatten import flatten_indexes
 from tcsched.runtime.cpu.jit import assembly
 from tests.autoschedule.machines import AVX2, AVX512, NEON
@@ -160,4 +161,4 @@ def test_the_steps_print_and_survive_json():
     nest = TWICE.loop_nest((4, 64)).prefetch("X", "Y.i", 2, within="Y.j").stream("Y")
     assert str(nest.schedule) == "nest.prefetch('X', 'Y.i', 2, within='Y.j')\nnest.stream('Y')"
     restored = tc.Schedule.from_json(nest.schedule.to_json())
-    assert TWICE.loop_nest((4, 64)).apply(restored)._tree == nest._tree
+    assert state_of(TWICE.loop_nest((4, 64)).apply(restored)).tree == state_of(nest).tree

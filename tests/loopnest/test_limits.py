@@ -9,8 +9,8 @@ import pytest
 
 import tcsched as tc
 from tcsched.bounds import effort
-from tcsched.loopnest import limits
-from tcsched.loopnest import nest as nest_module
+from tcsched.loopnest import limits, state
+from tcsched.loopnest.nest import state_of
 from tests.helpers import assert_gives, numbers, refusal, run
 from tests.loopnest.programs import BLUR, MATMUL, ROWS, TWICE
 
@@ -42,7 +42,7 @@ def test_the_cpu_unrolls_less_than_a_gpu():
     np.testing.assert_array_equal(tc.build(nest, "reference")(x), 2 * x)
     np.testing.assert_array_equal(tc.SimpleIREvaluator(nest)(x), 2 * x)
     np.testing.assert_array_equal(run(nest.bind("Y.i0", "blockIdx.x"), "reference", x), 2 * x)
-    doubling(1024).unroll("Y.i0")._prepare_for_cpu()
+    state_of(doubling(1024).unroll("Y.i0")).lower_for_cpu()
 
 
 def test_a_vector_loop_may_be_as_long_as_any_factor():
@@ -176,7 +176,7 @@ def test_limits_that_take_long_to_reach(monkeypatch, limit, value, before, step,
 
 
 def test_steps(monkeypatch):
-    monkeypatch.setattr(nest_module, "MAX_STEPS", 500)
+    monkeypatch.setattr(state, "MAX_STEPS", 500)
     nest = TWICE.nest('unroll("Y.i")')
     nest.apply(tc.Schedule([*nest.schedule] * 499))
     assert "limited to 500 steps" in refusal(nest, 'unroll("Y.i")')

@@ -8,6 +8,7 @@ import pytest
 import tcsched as tc
 from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
+from tcsched.loopnest.nest import state_of
 
 H, W = tc.Var("H"), tc.Var("W")
 SIZES = pytest.mark.parametrize("sizes", [(10, 11), (H, W)], ids=["constant", "symbolic"])
@@ -70,7 +71,7 @@ def run(nest, steps):
 def test_a_placement_follows_its_loop(sizes, placing, reshaping, placed_later):
     nest = run(run(chain(*sizes), placing), reshaping)
     assert str(nest) == str(run(run(chain(*sizes), reshaping), placed_later or placing))
-    assert chain(*sizes).apply(nest.schedule)._tree == nest._tree
+    assert state_of(chain(*sizes).apply(nest.schedule)).tree == state_of(nest).tree
     check_chain(nest)
     assert str(nest.undo()) == str(run(chain(*sizes), placing))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tests.helpers import assert_prints, numbers, refusal
 from tests.loopnest.programs import Example
 
@@ -59,7 +60,7 @@ def test_a_result_moves_and_stays_a_result():
     x = numbers(3, 4)
     example = Example(CENTRED.format("m"), [x], None)
     nest = example.nest('compute_at("Top", "Y.m", keep=True)')
-    assert len(nest._tree.body) == 1
+    assert len(state_of(nest).tree.body) == 1
     y, top = tc.build(nest)(x)
     np.testing.assert_array_equal(top, x.max(1))
     np.testing.assert_array_equal(y, x - top[:, None])

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tcsched.ops.contraction import source_for
 from tests.helpers import numbers
 
@@ -105,7 +106,7 @@ def test_bad_keywords(how):
 )
 def test_the_order_of_contraction_is_cheap(subscripts, shapes, most):
     op = tc.define(source_for(subscripts, [(shape, np.dtype("float32")) for shape in shapes]))
-    stages = op.loop_nest(*shapes)._program.stages
+    stages = state_of(op.loop_nest(*shapes)).program.stages
     assert max(np.prod([int(axis.extent) for axis in stage.axes]) for stage in stages) == most
 
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tcsched.ops import conv, gemm, pool
 
 
@@ -70,7 +71,10 @@ def test_a_binding_of_shapes_schedules_the_call_on_arrays():
     binding = gemm.bind((4, 3), (3, 8), dtype=np.float64, alpha=2)
     op, inputs = binding
     assert inputs == ((4, 3), (3, 8), 2)
-    assert tc.define(binding.source).loop_nest(*inputs)._program == op.loop_nest(*inputs)._program
+    assert (
+        state_of(tc.define(binding.source).loop_nest(*inputs)).program
+        == state_of(op.loop_nest(*inputs)).program
+    )
     a, b = ramp(4, 3, dtype="float64"), ramp(3, 8, dtype="float64")
     schedule = op.loop_nest(*inputs).split("Y.n", 4).schedule
     assert np.array_equal(gemm(a, b, alpha=2, schedule=schedule), 2 * a @ b)

@@ -3,6 +3,7 @@
 import pytest
 
 import tcsched as tc
+from tcsched.loopnest.schedule import origin_of, with_origin
 
 torch = pytest.importorskip("torch")
 
@@ -110,7 +111,7 @@ def test_a_tuned_schedule_keeps_its_decisions_in_a_graph(monkeypatch):
     from tcsched.tune.db import stored
 
     origin = Origin("program", "family", (("tile", (4, (2, None))), ("pack", True)))
-    schedule, seen = OP.loop_nest(X, X).split("Y.i", 2).schedule._from(origin), []
-    monkeypatch.setattr(stored, "fitted", lambda nest, s, _: seen.append(s._origin) or nest)
+    schedule, seen = with_origin(OP.loop_nest(X, X).split("Y.i", 2).schedule, origin), []
+    monkeypatch.setattr(stored, "fitted", lambda nest, s, _: seen.append(origin_of(s)) or nest)
     compiled(lambda x: OP(x, x, schedule=schedule, target="reference"), fullgraph=True)(X)
     assert seen == [origin]

@@ -9,6 +9,7 @@ import tcsched as tc
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.points import Space
 from tests.loopnest.random_programs import draw_case
 from tests.loopnest.random_steps import (
@@ -56,9 +57,9 @@ def test_on_a_gpu_the_other_statements_are_bound():
 def check_completions(seed):
     rng = random.Random(seed)
     case = draw_case(rng)
-    begun, program = case.nest.copy(), case.nest._program
+    begun, program = case.nest.copy(), state_of(case.nest).program
     for _ in range(rng.choice([2, 4, 8]) if begun.loops else 0):
-        step = draw_step(rng, begun._tree)
+        step = draw_step(rng, state_of(begun).tree)
         with suppress(tc.ScheduleError):
             getattr(begun, step.name)(*step.args, **dict(step.options))
     expected = [evaluated(program, definition(program), call) for call in case.calls]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.measure.local import LocalBench
 from tests.tune.planted import Miscompiling
 from tests.tune.tuning import MATMUL, QUICK, product, random, store
@@ -94,7 +95,7 @@ def audit_of(source, *shapes):
     from tcsched.tune.measure.inputs import attempts
 
     op = tc.define(source)
-    program = op.loop_nest(*shapes)._program
+    program = state_of(op.loop_nest(*shapes)).program
     inputs = next(attempts(program, {}, {}, signed=True))
     return Audit(program, inputs, {}), np.array(op(*inputs)), inputs
 

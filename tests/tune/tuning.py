@@ -8,7 +8,8 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.host import host
-from tcsched.loopnest.schedule import Origin
+from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.schedule import Origin, with_origin
 from tcsched.tune.db.identity import problem_of, steps_key
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.records import Best, Trial
@@ -37,7 +38,9 @@ def plant(monkeypatch, folder, *faults, slow_default=False):
 
 
 def problem(nest, hardware=None):
-    return problem_of(nest._program, hardware or host(), {}, tc.Schedule(), simulated=False)
+    return problem_of(
+        state_of(nest).program, hardware or host(), {}, tc.Schedule(), simulated=False
+    )
 
 
 def tuned(nest, wanted, ratio=0.5, hardware=None):
@@ -46,7 +49,7 @@ def tuned(nest, wanted, ratio=0.5, hardware=None):
     steps = Space()(nest, hardware or host(), steering).schedule
     # What the default is depends on the host, and a test must not take it for a tuned schedule.
     assert not wanted or steps != Space()(nest, hardware or host(), NearestDecisions({})).schedule
-    schedule = steps._from(Origin(key.program, key.family, tuple(steering.changed.items())))
+    schedule = with_origin(steps, Origin(key.program, key.family, tuple(steering.changed.items())))
     trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial
 

@@ -7,7 +7,7 @@ from tcsched.errors import ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, nest_of, state_of
 from tcsched.lower.busy import long_scatters
 
 
@@ -20,15 +20,15 @@ def nest_for(
     else:
         from tcsched.autoschedule.cpu.space import schedule_program
 
-    nest = unscheduled.copy()
-    builder = ScheduleBuilder(nest._tree, hardware, decisions)
+    state = state_of(unscheduled)
+    builder = ScheduleBuilder(state.tree, hardware, decisions)
     try:
         schedule_program(builder, fuse=fuse)
         for name in long_scatters(builder.tree):  # no decision, so the tuner cannot leave it out
             builder.do("widen", name)
     except Refusal as refusal:
         raise ScheduleError(f"after {len(builder.history)} steps: {refusal.reason}") from refusal
-    return nest._adopt(builder.history)
+    return nest_of(state.adopt(builder.history))
 
 
 def default_nest(unscheduled: LoopNest, hardware: Machine | Gpu) -> LoopNest:

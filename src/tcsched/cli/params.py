@@ -13,7 +13,7 @@ from typing import Any
 from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.nearest import Choices, NearestDecisions, distance
 from tcsched.errors import ScheduleError, suggestion
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import decisions_from
 from tcsched.tune.db.identity import Hardware, digest, family_key, hardware_key, program_key
 
@@ -34,8 +34,10 @@ class Params:
 
     @staticmethod
     def printed(decisions: Choices, nest: LoopNest, hardware: Hardware) -> Params:
-        problem = digest(program_key(nest._program) + hardware_key(hardware) + version("tcsched"))
-        return Params(decisions, problem[:12], family_key(nest._program, hardware)[:12])
+        problem = digest(
+            program_key(state_of(nest).program) + hardware_key(hardware) + version("tcsched")
+        )
+        return Params(decisions, problem[:12], family_key(state_of(nest).program, hardware)[:12])
 
     @staticmethod
     def of(data: dict[str, Any]) -> Params:

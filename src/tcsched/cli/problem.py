@@ -19,6 +19,7 @@ from tcsched.expr.sizes import index_value, shape_of
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
+from tcsched.loopnest.nest import state_of
 from tcsched.op import Op
 from tcsched.runtime.arrays.layout import allocator
 from tcsched.runtime.arrays.signature import Array
@@ -49,7 +50,7 @@ class Problem(ABC):
     ) -> None:
         self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
         self.source = op._definition.text
-        self.program: Program = op.loop_nest(*shapes)._program
+        self.program: Program = state_of(op.loop_nest(*shapes)).program
         self._given = given
 
     @cached_property

@@ -20,6 +20,7 @@ from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
 from tcsched.frontend.tc.limits import ELEMENTS
 from tcsched.frontend.tc.syntax import Name
+from tcsched.loopnest.nest import state_of
 from tcsched.op import Op, define
 from tcsched.runtime.arrays.arguments import Array, as_array
 from tcsched.runtime.call import as_tuple
@@ -169,7 +170,7 @@ class _File(Problem):
     def _plainly(self, op: Op, inputs: Sequence[Any]) -> Sequence[Array]:
         """Runs the loops with no tiles, copies or fusion, so that each sum keeps its order."""
         nest = op.loop_nest(*inputs)
-        for stage in nest._program.stages if self.flops > _SLOW_FLOPS else ():
+        for stage in state_of(nest).program.stages if self.flops > _SLOW_FLOPS else ():
             summed = [axis.var.name for axis in stage.reduction_axes]
             kept = [axis.var.name for axis in stage.axes if axis.var.name not in summed]
             if kept and summed and not stage.is_scatter:
@@ -179,9 +180,9 @@ class _File(Problem):
         outputs = [
             np.full(
                 [int(x) for x in buffer.shape],
-                nest._program.neutral.get(buffer.name, 0),
+                state_of(nest).program.neutral.get(buffer.name, 0),
                 buffer.dtype.numpy,
             )
-            for buffer in nest._program.outputs
+            for buffer in state_of(nest).program.outputs
         ]
         return as_tuple(op(*inputs, outputs=outputs, schedule=nest.schedule, target="cpu"))

@@ -21,7 +21,7 @@ from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest import schedule as saved
 from tcsched.loopnest.nest import LoopNest
-from tcsched.loopnest.schedule import Origin, Schedule
+from tcsched.loopnest.schedule import Origin, Schedule, origin_of, with_origin
 from tcsched.tune.db.identity import family_key, program_key
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.stored import best_nest, fitted, portable, recalled
@@ -65,7 +65,7 @@ class Chooser:
             return steps
         program = problem.program
         keys = program_key(program), family_key(program, self.device.hardware)
-        return steps._from(Origin(*keys, (*steering.changed.items(),)))
+        return with_origin(steps, Origin(*keys, (*steering.changed.items(),)))
 
     def params(self, problem: Problem) -> Params:
         _, steering = self._explained(problem)
@@ -95,8 +95,8 @@ class Chooser:
         if source is None:
             is_simulated = self.device.target == "cuda-sim"
             source = recalled(nest, self.device.hardware, self.cache, simulated=is_simulated)
-        if isinstance(source, Schedule) and source._origin is not None:
-            decisions = source._origin.decisions
+        if isinstance(source, Schedule) and (origin := origin_of(source)):
+            decisions = origin.decisions
             return [dict(decisions), dict(portable(decisions)), {}]
         return [source, {}] if isinstance(source, dict) else [{}]
 

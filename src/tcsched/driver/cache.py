@@ -27,7 +27,7 @@ from tcsched.expr.nodes import Const, Var
 from tcsched.expr.sizes import index_data, index_from
 from tcsched.frontend.tc import Definition
 from tcsched.hardware.host import host
-from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.schedule import Schedule, origin_of
 from tcsched.runtime import cache as disk
 from tcsched.runtime.arrays.layout import Shape
 from tcsched.runtime.cpu import jit
@@ -119,7 +119,7 @@ class Recall:
         """The kernel for this computer, from its entry if the database has not changed since."""
         definition = self._definition
         path = None if isinstance(choice, Schedule) else database_path(cache)
-        how = (choice.steps, choice._origin) if isinstance(choice, Schedule) else choice
+        how = (choice.steps, origin_of(choice)) if isinstance(choice, Schedule) else choice
         key = _key(
             "kernel", definition.text, definition.name, case, how, path, host(), jit.version()
         )
@@ -141,7 +141,9 @@ class Recall:
         from tcsched.tune.db.identity import family_key
 
         nest, warnings = LoopNest(case.program(self._definition)), warnings_given()
-        family = family_key(nest._program, host())
+        from tcsched.loopnest.nest import state_of
+
+        family = family_key(state_of(nest).program, host())
         before = stamp(path, family)  # first, so that a change from here on makes it stale
         kernel = build_for(nest, "cpu", choice, cache)
         if before is not None and warnings == warnings_given():

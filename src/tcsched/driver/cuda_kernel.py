@@ -15,7 +15,7 @@ from tcsched.driver.kernel import Kernel
 from tcsched.driver.safeguard import Precheck
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Buffer
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.runtime.arrays.foreign import SIMULATOR, host_view
 from tcsched.runtime.arrays.kinds import refuse_recorded
 from tcsched.runtime.call import as_tuple
@@ -51,7 +51,7 @@ class CudaKernel(Kernel):
     def _compile(self) -> None:
         self._gpu = gpu_for(self._target, self._device)
         precheck = None if self._injection else Precheck.of(self._program)
-        self._variants = Variants(self._nest._tree, self._injection, precheck)
+        self._variants = Variants(state_of(self._nest).tree, self._injection, precheck)
         self._module = self._variants.module(self._gpu, {}, frozenset())
         self._bound: dict[Hashable, Bound] = {}
 
@@ -147,7 +147,7 @@ class CudaKernel(Kernel):
         if unfit:
             return ConvertingCall(resolve, place, buffers, unfit)
         key = frozenset(sizes.items())
-        remember(self._checked_sizes, key, lambda: self._nest._check_sizes(sizes))
+        remember(self._checked_sizes, key, lambda: state_of(self._nest).check_sizes(sizes))
         return DeviceCall(self._variants, self._results, place, arrays, sizes)
 
     def _stand_ins(self, inputs: Values) -> list[Any]:

@@ -42,7 +42,9 @@ class Kernel:
     """
 
     def __init__(self, nest: LoopNest, target: str = "cpu") -> None:
-        self._loops, program = nest.copy(), nest._program
+        from tcsched.loopnest.nest import state_of
+
+        self._loops, program = nest.copy(), state_of(nest).program
         self._start(Results(Signature.of(program), program.neutral, dict(program.unreset)), target)
         self._compile()
 
@@ -60,7 +62,9 @@ class Kernel:
 
     @property
     def _program(self) -> Program:
-        return self._nest._program
+        from tcsched.loopnest.nest import state_of
+
+        return state_of(self._nest).program
 
     def _compile(self) -> None:
         from tcsched.loopnest.gpu.axes import bound_loops
@@ -68,14 +72,18 @@ class Kernel:
         nest, target = self._nest, self._target
         if is_cuda(target):
             raise ArgumentError(f"use tc.build(nest, {target!r}) to make a kernel for a GPU")
-        if target != "reference" and (bound := bound_loops(nest._tree)):
+        from tcsched.loopnest.nest import state_of
+
+        if target != "reference" and (bound := bound_loops(state_of(nest).tree)):
             raise ScheduleError(
                 f"the loop {bound[0].name!r} is bound to a GPU axis, so it cannot run on the CPU; "
                 "pass target='cuda', 'cuda-sim' or 'reference', or use parallel() instead of bind()"
             )
         with COMPILING:
-            prepare = nest.prepare_for_codegen if target == "reference" else nest._prepare_for_cpu
-            self._backend = backend_for(target, prepare(), nest._program)
+            prepare = (
+                nest.prepare_for_codegen if target == "reference" else state_of(nest).lower_for_cpu
+            )
+            self._backend = backend_for(target, prepare(), state_of(nest).program)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._nest, self._target)
@@ -206,7 +214,9 @@ class Kernel:
 
     def _check_sizes(self, sizes: Mapping[Var, int]) -> None:
         key = frozenset(sizes.items())
-        remember(self._checked_sizes, key, lambda: self._nest._check_sizes(sizes))
+        from tcsched.loopnest.nest import state_of
+
+        remember(self._checked_sizes, key, lambda: state_of(self._nest).check_sizes(sizes))
 
 
 def runner_for(call: Call, values: Sequence[Any], arrays: Arrays) -> tuple[tuple[Any, ...], Runner]:

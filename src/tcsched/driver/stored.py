@@ -61,6 +61,8 @@ def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
     """What `StoredKernel` takes, for a kernel of this computer."""
     signature, nest, backend = kernel._signature, kernel._nest, kernel._backend
     assert isinstance(backend, Cpu)
+    from tcsched.loopnest.nest import state_of
+
     data = {
         "inputs": [*map(_buffer_data, signature.inputs)],
         "outputs": [*map(_buffer_data, signature.outputs)],
@@ -69,7 +71,7 @@ def kernel_data(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
         "neutral": kernel._results.neutral,
         "unreset": kernel._results.unreset,
         "schedule": kernel.schedule.to_json(),
-        "is_proved": not nest._unproved_sizes(),
+        "is_proved": not state_of(nest).unproved_sizes(),
         "object": backend.object[1:],
         "precheck": backend.precheck and _precheck_data(backend.precheck),
         "updating": _extents_data(backend.updating),
@@ -121,8 +123,15 @@ class StoredKernel(Kernel):
         stored = Object(code, *data["object"])
         precheck = data["precheck"] and _precheck_from(data["precheck"], built)
         updating = _extents_from(data["updating"])
+        from tcsched.loopnest.nest import state_of
+
         self._backend = Cpu(
-            inputs, outputs, lambda: nest()._prepare_for_cpu(), precheck, updating, stored=stored
+            inputs,
+            outputs,
+            lambda: state_of(nest()).lower_for_cpu(),
+            precheck,
+            updating,
+            stored=stored,
         )
 
     @property

@@ -167,7 +167,9 @@ class Cpu:
         assert precheck is not None
         if not self.object.uses_pool:
             machine = replace(machine, threads=1)
-        lower = cache(lambda: precheck.nest(machine)._prepare_for_cpu())
+        from tcsched.loopnest.nest import state_of
+
+        lower = cache(lambda: state_of(precheck.nest(machine)).lower_for_cpu())
         code = self.recall(lambda: Object.of(self._emit(lower())))
         return Cpu(inputs, (Buffer("#unused", INT32, ()),), lower, stored=code)
 

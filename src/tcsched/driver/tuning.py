@@ -14,7 +14,7 @@ from tcsched.driver.dispatch import CallOptions, Dispatcher, Values, forget
 from tcsched.driver.specialization import on_host, size_value
 from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.foreign import device_name
 from tcsched.runtime.arrays.layout import as_input
@@ -49,7 +49,7 @@ def autotune(
     Ctrl-C ends the search and gives the best so far.
     """
     best, _ = search.tune(nest, target=target, arrays=arrays, schedule=schedule, **settings)
-    forget(nest._program)
+    forget(state_of(nest).program)
     return best
 
 
@@ -79,13 +79,13 @@ def tune_passes(
     deadline = began + whole.budget
     for side, nest in enumerate(nests):
         if side and is_cuda(target):  # as the backward pass is compiled there
-            nest = LoopNest(with_weak_borders(nest._program))
+            nest = LoopNest(with_weak_borders(state_of(nest).program))
         own = dict(settings)
         if len(nests) > 1:
             own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)
         if side and whole.plot:
             own["plot"] = whole.plot.with_stem(f"{whole.plot.stem}_backward")
-        start, program = chosen(how.schedule, how.options, side), nest._program
+        start, program = chosen(how.schedule, how.options, side), state_of(nest).program
         if isinstance(start, Options):
             start = scheduled(nest, start, target, False, device).schedule
         names = {buffer.name for buffer in program.inputs} | {var.name for var in program.sizes}

@@ -116,11 +116,6 @@ class Schedule:
             raise ScheduleError("a Schedule holds steps; take one from nest.schedule or from_json")
         object.__setattr__(self, "steps", given)
 
-    def _from(self, origin: Origin) -> Schedule:
-        tuned = Schedule(self.steps)
-        object.__setattr__(tuned, "_origin", origin)
-        return tuned
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Schedule.from_json, (self.to_json(),)  # a pickle too holds the versioned format
 
@@ -177,10 +172,21 @@ class Schedule:
         if len(steps) > MAX_STEPS:
             raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
         schedule = cls(_step(number, step) for number, step in enumerate(steps, 1))
-        return _with_origin(schedule, data["tuned"]) if "tuned" in data else schedule
+        return _read_origin(schedule, data["tuned"]) if "tuned" in data else schedule
 
 
-def _with_origin(schedule: Schedule, data: Any) -> Schedule:
+def origin_of(schedule: Schedule) -> Origin | None:
+    """What the tuner decided, if it made the schedule."""
+    return schedule._origin
+
+
+def with_origin(schedule: Schedule, origin: Origin | None) -> Schedule:
+    tuned = Schedule(schedule.steps)
+    object.__setattr__(tuned, "_origin", origin)
+    return tuned
+
+
+def _read_origin(schedule: Schedule, data: Any) -> Schedule:
     match data:
         case {"program": str(program), "family": str(family), "steps": steps, "decisions": given}:
             if steps != schedule._checksum():
@@ -189,7 +195,7 @@ def _with_origin(schedule: Schedule, data: Any) -> Schedule:
                 decisions = decisions_from(given)
             except ValueError as error:
                 raise ScheduleError(f"in the schedule's 'tuned' part, {error}") from None
-            return schedule._from(Origin(program, family, tuple(decisions.items())))
+            return with_origin(schedule, Origin(program, family, tuple(decisions.items())))
     raise ScheduleError("the schedule's 'tuned' part needs program, family, steps and decisions")
 
 

@@ -28,7 +28,7 @@ from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Checked, memo
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
-from tcsched.loopnest.schedule import Origin, Schedule, Step
+from tcsched.loopnest.schedule import Origin, Schedule, Step, origin_of, with_origin
 from tcsched.op import Op, define
 from tcsched.runtime.call import as_tuple
 from tcsched.torch import autograd
@@ -87,7 +87,7 @@ def _frozen(value: Any) -> Any:
     """A keyword's value as literals. Each tuple starts with a tag."""
     if isinstance(value, Schedule):
         steps = _frozen([(step.name, step.args, step.options) for step in value.steps])
-        if (origin := value._origin) is None:
+        if (origin := origin_of(value)) is None:
             return "schedule", steps
         return "tuned", steps, _frozen((origin.program, origin.family, origin.decisions))
     if isinstance(value, Options):
@@ -104,7 +104,7 @@ def _thawed(value: Any) -> Any:
         case "schedule", steps:
             return Schedule(Step(*fields) for fields in _thawed(steps))
         case "tuned", steps, origin:
-            return _thawed(("schedule", steps))._from(Origin(*_thawed(origin)))
+            return with_origin(_thawed(("schedule", steps)), Origin(*_thawed(origin)))
         case "options", preset:
             return Options(preset)
         case "items", items:

@@ -14,7 +14,7 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Path, leaves
 from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.edit import Refusal, stages_of
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.tune.db.identity import Hardware
 from tcsched.tune.db.stored import widened
@@ -25,7 +25,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
     nest = begun.copy()
 
     def attempt(write: Callable[[ScheduleBuilder], None]) -> bool:
-        builder = ScheduleBuilder(nest._tree, hardware, decisions)
+        builder = ScheduleBuilder(state_of(nest).tree, hardware, decisions)
         with suppress(Refusal, ScheduleError):
             write(builder)
             nest.apply(Schedule(step for step, _ in builder.history))
@@ -39,7 +39,7 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
         with suppress(ScheduleError):
             return widened(nest, hardware)
         return nest
-    for stage in reversed(stages_of(begun._tree)):
+    for stage in reversed(stages_of(state_of(begun).tree)):
         if "#init" in stage.name or not _path(nest, stage):
             continue
         attempt(partial(_inner_loops, stage))
@@ -51,7 +51,9 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
 
 
 def _path(nest: LoopNest, stage: Stage) -> Path:
-    return next((p for p, leaf in leaves(nest._tree.body) if leaf.stage.name == stage.name), ())
+    return next(
+        (p for p, leaf in leaves(state_of(nest).tree.body) if leaf.stage.name == stage.name), ()
+    )
 
 
 def _is_claimed(loop: Loop, stage: Stage) -> bool:

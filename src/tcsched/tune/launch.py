@@ -11,8 +11,8 @@ from typing import Any
 
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import ScheduleError
-from tcsched.loopnest.nest import LoopNest
-from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.nest import LoopNest, state_of
+from tcsched.loopnest.schedule import Schedule, origin_of, with_origin
 from tcsched.lower.busy import long_scatters
 from tcsched.runtime.arrays.signature import index_value
 from tcsched.support.lock import COMPILING
@@ -39,9 +39,9 @@ def launch(
     reporter: Callable[[Settings], Progress] = Progress,
 ) -> tuple[Schedule, bool]:
     harness = harness_for(target, settings.gpus)
-    sizes, kept = bind(nest._program, arrays)
+    sizes, kept = bind(state_of(nest).program, arrays)
     with COMPILING:
-        nest._check_sizes({var: sizes[var] for var in nest._program.sizes})
+        state_of(nest).check_sizes({var: sizes[var] for var in state_of(nest).program.sizes})
     interrupted = False
     with ExitStack() as stack:
         progress = stack.enter_context(closing(reporter(settings)))
@@ -56,13 +56,15 @@ def launch(
         if seed is not None:
             with COMPILING:
                 fitted(nest, seed, hardware)  # refuses a schedule for another program
-        problem = problem_of(nest._program, hardware, sizes, nest.schedule, target == "cuda-sim")
+        problem = problem_of(
+            state_of(nest).program, hardware, sizes, nest.schedule, target == "cuda-sim"
+        )
         work = {
             stage.name: math.prod(max(index_value(axis.extent, sizes), 0) for axis in stage.axes)
-            for stage in nest._program.stages
+            for stage in state_of(nest).program.stages
         }
         run = Run(problem, settings, strategy_for(settings, work), progress, start)
-        if run.stored and long_scatters(nest._tree):
+        if run.stored and long_scatters(state_of(nest).tree):
             with COMPILING:
                 run.amend(_accurate(run.stored.schedule, nest, hardware))
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)
@@ -105,7 +107,7 @@ def _accurate(stored: Schedule, nest: LoopNest, hardware: Hardware) -> Schedule 
         steps = widened(nest.copy().apply(remainder(nest, stored)), hardware).schedule
     except ScheduleError:
         return None
-    return steps._from(stored._origin) if stored._origin else steps
+    return with_origin(steps, origin_of(stored)) if origin_of(stored) else steps
 
 
 def _seeded(problem: Problem, *schedules: Schedule | None) -> tuple[Space, list[Choices]]:
@@ -114,7 +116,7 @@ def _seeded(problem: Problem, *schedules: Schedule | None) -> tuple[Space, list[
     for schedule in schedules:
         if schedule is None:
             continue
-        if (origin := schedule._origin) and origin.family == problem.family:
+        if (origin := origin_of(schedule)) and origin.family == problem.family:
             seeds.append(dict(origin.decisions))
         elif space.seed is None:
             space = Space(schedule)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tcsched.autoschedule.nearest import Choices, is_from_seed
 from tcsched.errors import ArgumentError, BackendError, warn_user
-from tcsched.loopnest.schedule import Origin, Schedule
+from tcsched.loopnest.schedule import Origin, Schedule, with_origin
 from tcsched.tune.db.identity import Problem
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.predict import predictions
@@ -244,8 +244,8 @@ class Run:
         is_unscheduled = self._fault and not result.changed
         if is_from_seed(result.changed) or problem.has_first_steps or is_unscheduled:
             return result.schedule
-        return result.schedule._from(
-            Origin(problem.program, problem.family, (*result.changed.items(),))
+        return with_origin(
+            result.schedule, Origin(problem.program, problem.family, (*result.changed.items(),))
         )
 
     def conclude(self) -> Schedule | None:

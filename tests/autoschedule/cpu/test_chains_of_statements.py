@@ -7,6 +7,7 @@ import tcsched as tc
 from tcsched.autodiff import differentiate
 from tcsched.driver.compile import build_for, scheduled
 from tcsched.expr.traverse import walk
+from tcsched.loopnest.nest import state_of
 
 TARGETS = ["cpu:skylake", "cuda:sm_90"]
 # `a` is the last link, and `b` the one before it.
@@ -41,7 +42,7 @@ def built(length):
 
 
 def gradient(nest):
-    return tc.LoopNest(differentiate(nest._program, [0]).program)
+    return tc.LoopNest(differentiate(state_of(nest).program, [0]).program)
 
 
 CHAINS = {name: lambda n, link=link: statements(link, n) for name, link in LINKS.items()}
@@ -51,7 +52,7 @@ CHAINS |= {"builder": built, "gradient": lambda n: gradient(statements(LINKS["ne
 def sizes(nest, target):
     """The objects that each pass visits, and the text that LLVM or NVRTC is given."""
     nest = scheduled(nest, None, target, cache=False)
-    objects = sum(1 for _ in walk(nest._tree))
+    objects = sum(1 for _ in walk(state_of(nest).tree))
     return np.array([objects, len(build_for(nest, target, None, False).source)])
 
 
@@ -71,7 +72,7 @@ def test_hazard_42_inlining_by_hand_from_the_first_link():
     nest = statements(LINKS["chebyshev"], 16)
     for n in range(16):
         nest.compute_inline(f"T{n}")
-    assert sum(1 for _ in walk(nest._tree)) < 200
+    assert sum(1 for _ in walk(state_of(nest).tree)) < 200
 
 
 def check_chebyshev(degree, target):

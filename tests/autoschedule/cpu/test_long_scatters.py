@@ -12,6 +12,7 @@ from tcsched.autoschedule.default import nest_for
 from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
 from tcsched.hardware.host import host
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.identity import problem_of
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.records import Best
@@ -131,7 +132,7 @@ def test_hazard_30_a_stored_schedule_that_adds_in_a_row(tmp_path):
     x = np.full(len(groups), TERM)
     nest = op.loop_nest(x, groups)
     plain = nest.copy().vectorize("S#init.d0")
-    problem = problem_of(nest._program, host(), {}, nest.schedule, False)
+    problem = problem_of(state_of(nest).program, host(), {}, nest.schedule, False)
     with opened(database_path(tmp_path / "db"), write=True) as store:
         store.conclude(problem, Best(plain.schedule, 1e-4, 0.1))
     kernel = tc.build(nest, cache=tmp_path / "db")
@@ -144,8 +145,8 @@ def test_hazard_30_a_stored_schedule_that_adds_in_a_row(tmp_path):
 def test_hazard_30_the_tuner_refuses_a_seed_that_adds_in_a_row():
     nest = tc.define(SUM.format(size=9, add="+=!")).loop_nest((10_000,), (10_000,))
     with pytest.raises(tc.ScheduleError, match="10000 floats in a row"):
-        check_chains(nest._tree, {})
-    check_chains(nest.widen("S")._tree, {})
+        check_chains(state_of(nest).tree, {})
+    check_chains(state_of(nest.widen("S")).tree, {})
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,8 @@ def test_a_sparse_scatter_takes_little_memory(source, shape):
     nest = nest_for(plain, replace(MACHINES["avx2"], threads=1), Decisions())
     buffers = [x.buffer for x in walk(nest.prepare_for_codegen()) if isinstance(x, Allocate)]
     target, *sizes = (
-        np.prod([*map(int, x.shape)]) * x.dtype.size for x in (*nest._program.outputs, *buffers)
+        np.prod([*map(int, x.shape)]) * x.dtype.size
+        for x in (*state_of(nest).program.outputs, *buffers)
     )
     assert sum(sizes) < target / 100
 

@@ -10,6 +10,7 @@ from benchmarks.operators import OPERATORS
 from benchmarks.scaling import with_ten_times_the_work
 from tcsched.autoschedule.default import default_nest
 from tcsched.expr.tree import Leaf
+from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import MACHINES
 
 MACHINE = replace(MACHINES["avx2"], threads=64, l2=512 << 10, l3=64 << 20)
@@ -39,9 +40,9 @@ def longest_path(node):
 def test_large_work_is_shared_among_many_threads(operator):
     op = tc.define(operator.source)
     unscheduled = op.loop_nest(*operator.shapes(*operator.sizes[-1]))
-    if sum(map(runs, unscheduled._tree.body)) < MACHINE.threads * WORTH_A_THREAD:
+    if sum(map(runs, state_of(unscheduled).tree.body)) < MACHINE.threads * WORTH_A_THREAD:
         unscheduled = op.loop_nest(*with_ten_times_the_work(operator.name))
-    body = default_nest(unscheduled, MACHINE)._tree.body
+    body = state_of(default_nest(unscheduled, MACHINE)).tree.body
     total = sum(map(runs, body))
     useful_threads = min(MACHINE.threads, total / WORTH_A_THREAD)
     assert total / sum(map(longest_path, body)) >= 0.6 * useful_threads

@@ -14,6 +14,7 @@ from tcsched.expr.sizes import shape_of
 from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves, loops
+from tcsched.loopnest.nest import nest_of, state_of
 from tests.autoschedule.machines import MACHINES, NEON
 from tests.helpers import numbers
 
@@ -78,14 +79,16 @@ def test_a_sum_in_several_passes_is_not_streamed():
 
 def test_a_group_asks_for_its_next_tile_only_if_that_is_far():
     hints = [
-        hint for _, x in loops(scheduled(CENTRE, (401, 777))._tree.body) for hint in x.prefetches
+        hint
+        for _, x in loops(state_of(scheduled(CENTRE, (401, 777))).tree.body)
+        for hint in x.prefetches
     ]
     assert [hint.tensor for hint in hints if hint.within] == ["X"]
     assert "prefetch" not in steps(scheduled(CENTRE, (16, 777)))
 
 
 def tasks(nest, stage):
-    path = next(path for path, leaf in leaves(nest._tree.body) if leaf.stage.name == stage)
+    path = next(path for path, leaf in leaves(state_of(nest).tree.body) if leaf.stage.name == stage)
     return math.prod(loop.extent.value for loop in path if loop.kind == "parallel")
 
 
@@ -114,7 +117,9 @@ def test_a_sliding_producer_unrolls_no_rows():
         R(y,x) +=! X(y,x + s) * K(s)  Y(y,x) +=! R(y + r,x) * K(r) }"""
     nest = scheduled(source, (2000, 3000), (5,), machine=MACHINES["avx2"])
     assert "store_at" in steps(nest)
-    assert [x.kind for _, x in loops(nest._tree.body) if x.name.startswith("R.y")] == ["serial"]
+    assert [x.kind for _, x in loops(state_of(nest).tree.body) if x.name.startswith("R.y")] == [
+        "serial"
+    ]
 
 
 def test_the_guard_of_a_fused_loop_becomes_its_bound():
@@ -180,7 +185,9 @@ def test_a_packed_copy_unrolls_no_symbolic_loop():
     text = """def f(float(M,K,2) X, float(J) W) -> Y {
         T(m,k,j) = X(m,k,j) * W(j)  Y(m,j) +=! T(m,k,j) }"""
     nest = tc.define(text, dynamic="J").loop_nest((6, 40, 2), (2,)).cache_read("T")
-    draft = ScheduleBuilder(nest._tree, SMALL, Decisions())
+    draft = ScheduleBuilder(state_of(nest).tree, SMALL, Decisions())
     finish_pack(draft, "T_cache", threads=False, group=1)
     x, w = numbers(6, 40, 2), numbers(2)
-    np.testing.assert_array_equal(tc.build(nest._adopt(draft.history))(x, w), x.sum(1) * w)
+    np.testing.assert_array_equal(
+        tc.build(nest_of(state_of(nest).adopt(draft.history)))(x, w), x.sum(1) * w
+    )

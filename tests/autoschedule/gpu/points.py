@@ -10,6 +10,7 @@ from benchmarks.operators import OPERATORS
 from tcsched.autoschedule.builder import Decisions
 from tcsched.autoschedule.default import nest_for
 from tcsched.hardware.gpu import named_gpu
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.machines import RandomDecisions
 from tests.loopnest.random_programs import LARGE_SIZES, draw_case
@@ -49,7 +50,9 @@ def check_random_program(seed, target):
         plain = tc.build(case.nest, schedule=tc.Schedule())
         for call in case.calls:
             assert_same(compiled(kernel, call), compiled(plain, call), target)
-        assert case.nest.copy().apply(nest.schedule)._tree == nest._tree  # each step proved alone
+        assert (
+            state_of(case.nest.copy().apply(nest.schedule)).tree == state_of(nest).tree
+        )  # each step proved alone
     except Exception as error:
         error.add_note(f"seed {seed}\n{case.text}\n{decisions.taken}")
         raise

@@ -10,6 +10,7 @@ from tcsched.autoschedule.builder import Decisions
 from tcsched.autoschedule.default import nest_for
 from tcsched.codegen.cuda.emit import emit
 from tcsched.hardware.gpu import named_gpu
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.gpu.points import H100
 
@@ -50,7 +51,7 @@ def run(source, inputs, target, given=None, gpu=None):
 
 def launches(source, *shapes):
     nest = nest_for(tc.define(source).loop_nest(*shapes), H100, Decisions())
-    return emit(nest._tree, H100).steps
+    return emit(state_of(nest).tree, H100).steps
 
 
 @pytest.mark.parametrize(
@@ -200,7 +201,7 @@ def test_a_softmax_of_any_width_is_one_kernel(gpu_target):
     }"""
     plain, gpu = tc.define(source, dynamic=("M", "N")).loop_nest((64, 1000)), named_gpu("sm_75")
     nest = nest_for(plain, gpu, Decisions())
-    assert len(nest._tree.body) == 1
+    assert len(state_of(nest).tree.body) == 1
     kernel = tc.build(nest, gpu_target)
     for width in (0, 1, 259):
         x = numbers(3, width)
@@ -214,7 +215,7 @@ def test_the_plainest_schedule(gpu_target):
     np.testing.assert_allclose(
         tc.build(nest, gpu_target)(x), expected / expected.sum(1)[:, None], 1e-4
     )
-    assert len(emit(nest._tree, H100).steps) == 4
+    assert len(emit(state_of(nest).tree, H100).steps) == 4
 
 
 def test_decisions_rebuild_a_schedule_and_move_to_another_size(gpu_target):

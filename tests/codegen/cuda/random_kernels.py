@@ -8,6 +8,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
 from tcsched.expr.tree import leaves, loops
+from tcsched.loopnest.nest import state_of
 from tests.loopnest import random_steps as steps
 from tests.loopnest.random_programs import draw_case
 
@@ -28,14 +29,14 @@ def attempt(nest, tally, name, *args, **options):
 
 def random_steps(rng, nest, tally, count, choices):
     for _ in range(count):
-        if 0 < len(leaves(nest._tree.body)) <= steps.MAX_LEAVES // 2:
-            step = steps.draw_step(rng, nest._tree, choices)
+        if 0 < len(leaves(state_of(nest).tree.body)) <= steps.MAX_LEAVES // 2:
+            step = steps.draw_step(rng, state_of(nest).tree, choices)
             attempt(nest, tally, step.name, *step.args, **dict(step.options))
 
 
 def _bind_freely(rng, nest, tally):
     """Offers most loops to an axis, and outer ones to blocks."""
-    for path, _ in leaves(nest._tree.body):
+    for path, _ in leaves(state_of(nest).tree.body):
         blocks = rng.choice([0, 1, 1, 1, 2])
         for depth, loop in enumerate(path):
             if loop.kind == "serial" and rng.random() < (0.25 if loop.storages and depth else 0.8):
@@ -44,7 +45,9 @@ def _bind_freely(rng, nest, tally):
 
 
 def double_freely(nest, tally):
-    for name in sorted({w.buffer.name for _, x in loops(nest._tree.body) for w in x.storages}):
+    for name in sorted(
+        {w.buffer.name for _, x in loops(state_of(nest).tree.body) for w in x.storages}
+    ):
         attempt(nest, tally, "double_buffer", name)
 
 
@@ -81,7 +84,7 @@ def check_nest(rng, nest, calls, expected, subscripts, tally, target):
         return
     for (sizes, inputs, start), wanted in zip(calls, expected, strict=True):
         oddness, layouts = rng.choice([0, 0, 0.15, 0.5]), rng.getrandbits(32)
-        named = zip(nest._program.inputs, inputs, strict=True)
+        named = zip(state_of(nest).program.inputs, inputs, strict=True)
         bad = [_spoiled(rng, x) if buffer.name in subscripts else x for buffer, x in named]
         for given in [inputs, bad][: 1 + bool(subscripts)]:
             try:
@@ -104,7 +107,7 @@ def check_program(seed, tally, target):
     """A random program under random steps."""
     rng = random.Random(seed)
     case = draw_case(rng)
-    nest, program = case.nest.copy(), case.nest._program
+    nest, program = case.nest.copy(), state_of(case.nest).program
     expected = [steps.evaluated(program, steps.definition(program), call) for call in case.calls]
     try:
         gpu_steps(rng, nest, tally)
@@ -188,7 +191,7 @@ def check_product(seed, tally, target):
             if rng.random() < 0.8:
                 _stage(rng, nest, tally, tensor, 32)
         random_steps(rng, nest, tally, rng.choice([0, 0, 3]), CHOICES)
-        wanted = (a @ b).astype(nest._program.outputs[0].dtype.numpy)
+        wanted = (a @ b).astype(state_of(nest).program.outputs[0].dtype.numpy)
         check_nest(rng, nest, [({}, inputs, [wanted + 1])], [[wanted]], (), tally, target)
     except Exception as error:
         error.add_note(f"seed {seed}, {kind} {left} {right} {m}x{n}x{k}\n{nest.schedule}")

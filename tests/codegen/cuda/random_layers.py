@@ -9,6 +9,7 @@ import tcsched as tc
 from tcsched.expr import arith
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
 from tcsched.expr.tree import leaves, loops
+from tcsched.loopnest.nest import state_of
 from tests.codegen.cuda.random_kernels import attempt, check_nest, double_freely, random_steps
 
 SIZES = [3, 4, 7, 8, 12, 16, 24, 30, 32, 33, 40, 64]
@@ -50,7 +51,9 @@ LAYERS = {
 
 
 def _path(nest, name):
-    return next((path for path, leaf in leaves(nest._tree.body) if leaf.stage.name == name), ())
+    return next(
+        (path for path, leaf in leaves(state_of(nest).tree.body) if leaf.stage.name == name), ()
+    )
 
 
 def _own(nest, name):
@@ -60,12 +63,14 @@ def _own(nest, name):
 
 
 def _extent(nest, name):
-    extents = (arith.constant(x.extent) for _, x in loops(nest._tree.body) if x.name == name)
+    extents = (
+        arith.constant(x.extent) for _, x in loops(state_of(nest).tree.body) if x.name == name
+    )
     return next(extents) or 32
 
 
 def _stages(nest):
-    names = (leaf.stage.name for _, leaf in leaves(nest._tree.body))
+    names = (leaf.stage.name for _, leaf in leaves(state_of(nest).tree.body))
     return [name for name in dict.fromkeys(names) if "#init" not in name]
 
 
@@ -115,7 +120,7 @@ def check_layer(seed, tally, target):
     x, v, i = data.integers(-3, 4, (m, n)), data.integers(-3, 4, n), data.integers(0, m, m)
     inputs = [x.astype(kind), v.astype(kind), i.astype(np.int32)]
     nest = tc.define(text, dynamic=dynamic).loop_nest(*inputs)
-    (output,) = nest._program.outputs
+    (output,) = state_of(nest).program.outputs
     wanted = np.asarray(LAYERS[body](x, v, i)).astype(output.dtype.numpy)
     try:
         last = _stages(nest)[-1]

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tcsched as tc
 from tcsched.codegen.cuda.emit import emit
 from tcsched.hardware.gpu import named_gpu
+from tcsched.loopnest.nest import state_of
 from tests.helpers import numbers, refusal, replay, run
 from tests.runtime.cuda.launching import launch
 from tests.test_hazards import define, floats, ones, result
@@ -238,7 +239,9 @@ def test_an_operand_of_a_dot_product_that_is_a_constant_in_the_tail(gpu_target):
 def test_no_prefetch_names_an_address_outside_its_tensor():
     op = define("(float(V) T, int32(N) I) -> Y { Y(i) = T(I(i)) }")
     table, indices = floats([10, 20, 30]), np.int32([2, 99, -5, 1])
-    (step,) = (module := emit(op.loop_nest(table, indices).prefetch("T", "Y.i")._tree, SM90)).steps
+    (step,) = (
+        module := emit(state_of(op.loop_nest(table, indices).prefetch("T", "Y.i")).tree, SM90)
+    ).steps
     reading = module.text.replace("tc::prefetch(", "failed.value += *(volatile const float*)(")
     assert reading != module.text and step.buffers == ("T", "I", "Y")
     arrays = table, indices, ones(4), np.int64([0, 0])
@@ -254,7 +257,7 @@ def test_the_simulator_catches_each_barrier_removed_from_an_emitted_kernel():
     nest.bind("C.m_inner", "threadIdx.y").bind("C.n_inner", "threadIdx.x")
     nest.cache_write("C", "C.n_outer").cache_read("A", "C.k_outer")
     nest.bind("A_cache.m", "threadIdx.y").bind("A_cache.k", "threadIdx.x")
-    module = emit(nest._tree, SM90)
+    module = emit(state_of(nest).tree, SM90)
     (step,) = module.steps
     arrays = [{"A": a, "B": b, "C": ones(16, 16)}[name] for name in step.buffers]
 

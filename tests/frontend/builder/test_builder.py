@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 from tests.helpers import numbers, on_each_target, run
 
 N, M = tc.Var("N"), tc.Var("M")
@@ -49,7 +50,7 @@ def evaluated(tensor, **arguments):
 def test_formulas(target, formula, truth):
     x, j = np.arange(-9, 10, dtype="float32"), numbers(19, dtype="int32")
     nest = tc.LoopNest(tc.Compute("Y", (N,), lambda i: formula(X[i], J[i])))
-    inputs = [{X: x, J: j}[buffer] for buffer in nest._program.inputs]
+    inputs = [{X: x, J: j}[buffer] for buffer in state_of(nest).program.inputs]
     assert_array_equal(run(nest, target, *inputs), (truth or formula)(x, j))
 
 

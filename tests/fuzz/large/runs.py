@@ -11,6 +11,7 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.hardware.processors import NAMES, check_runs_here, machine_for
+from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import RandomDecisions
 from tests.fuzz.large import emulator
 from tests.fuzz.large.cases import draw_case
@@ -96,7 +97,7 @@ def _compiled(case, inputs, target, decisions):
         built, assembly = time.thread_time(), kernel.assembly
         # `build` makes machine code for this computer, but only LLVM IR for a named processor.
         end = built if target == "cpu" else time.thread_time()
-        return kernel, assembly, nest._program, end - start
+        return kernel, assembly, state_of(nest).program, end - start
 
 
 def _placed(rng, array, oddness, *, aligned):

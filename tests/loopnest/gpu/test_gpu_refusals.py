@@ -3,6 +3,7 @@
 import pytest
 
 import tcsched as tc
+from tcsched.loopnest.nest import state_of
 
 CHAIN = "def f(float(N,M) X) -> (Y) { T(i,j) = X(i,j) + 1  Y(i,j) = T(i,j) + T(i,j + 1) }"
 
@@ -17,10 +18,10 @@ def product(kind="half", formula="A(m,k) * B(k,n)", reducer="+", terms=16):
 
 
 def refusal(nest, name, *args, **options):
-    before = nest._tree
+    before = state_of(nest).tree
     with pytest.raises(tc.ScheduleError) as caught:
         getattr(nest, name)(*args, **options)
-    assert nest._tree == before
+    assert state_of(nest).tree == before
     return str(caught.value)
 
 

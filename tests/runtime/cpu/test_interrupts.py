@@ -11,6 +11,7 @@ from tcsched.codegen.llvm import polling
 from tcsched.codegen.llvm.emit import emit
 from tcsched.hardware.host import host
 from tcsched.hardware.processors import machine_for
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cpu.entry import NativeCode
 from tests.runtime.cpu.modules import HAS_MALLINFO, run_script
 
@@ -188,7 +189,7 @@ def polls_of(nest, inputs, **sizes):
     """The results of a nest, and how many times it polled."""
     calls = []
     poll = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: calls.append(0) or False)
-    code = NativeCode(emit(nest._prepare_for_cpu(), host().target))
+    code = NativeCode(emit(state_of(nest).lower_for_cpu(), host().target))
     output = tc.build(nest, "reference").prepare_outputs(*inputs)
     words = [x.ctypes.data for x in (*inputs, output)] + [sizes[x] for x in code.object.variables]
     report = np.int64([0, 0, 0, ctypes.cast(poll, ctypes.c_void_p).value])
@@ -214,6 +215,6 @@ def test_small_kernels_and_inner_loops_do_not_poll():
 
     def sites(size, dynamic=()):
         nest = tc.define(text, dynamic=dynamic).loop_nest((size, size), (size, size))
-        return emit(nest._prepare_for_cpu(), target).text.count(".poll:")
+        return emit(state_of(nest).lower_for_cpu(), target).text.count(".poll:")
 
     assert (sites(40), sites(1000), sites(40, ["M", "K"])) == (0, 1, 1)

@@ -11,6 +11,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.hardware.host import host
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.identity import family_key, problem_of, program_key
 from tcsched.tune.db.location import backward_cache
 from tcsched.tune.db.records import Best
@@ -51,7 +52,7 @@ def test_a_path_gains_the_suffix(tmp_path):
 
 def test_hazard_19_the_key_covers_meaning_sizes_strides_and_types():
     def key(source, *inputs):
-        return program_key(tc.define(source).loop_nest(*inputs)._program)
+        return program_key(state_of(tc.define(source).loop_nest(*inputs)).program)
 
     source, x = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) + 1 }", np.ones((4, 4), np.float32)
     changes = [("+ 1", "+ 2"), ("+ 1", "- 1"), ("X(i,j) +", "X(j,i) +"), ("float", "double")]
@@ -64,7 +65,7 @@ def test_hazard_19_the_key_covers_meaning_sizes_strides_and_types():
 def test_a_family_is_a_program_at_any_size():
     def family(body, *shape):
         op = tc.define(f"def f(float(M,N) X) -> (Y) {{ {body} }}")
-        return family_key(op.loop_nest(shape)._program, host())
+        return family_key(state_of(op.loop_nest(shape)).program, host())
 
     mean = "Y(i) +=! X(i,j) / N"
     assert len({family(mean, *shape) for shape in [(3, 5), (64, 64), (1, 7), (7, 1)]}) == 1
@@ -215,7 +216,9 @@ def test_a_merge_keeps_which_sizes_were_tuned_last(tmp_path):
     first, last = (nest.copy().split("C.n", factor).schedule for factor in (2, 4))
     with opened(tmp_path / "a.cuda", write=True) as tables:
         for size, schedule, ratio in (5, first, 0.9), (9, first, 0.9), (5, last, 0.5):
-            key = problem_of(nest._program, host(), {tc.Var("M"): size}, tc.Schedule(), False)
+            key = problem_of(
+                state_of(nest).program, host(), {tc.Var("M"): size}, tc.Schedule(), False
+            )
             tables.conclude(key, Best(schedule, 1.0, ratio))
     tc.Database(tmp_path / "b").merge(tmp_path / "a")
     assert [best_nest(nest, host(), tmp_path / name).schedule for name in "ab"] == [last, last]

@@ -17,6 +17,8 @@ import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.cli.schedules import _read
+from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.schedule import origin_of
 from tcsched.tune.db.identity import problem_of, steps_key
 from tcsched.tune.db.store import opened
 from tcsched.tune.db.stored import best_nest, fitted
@@ -53,13 +55,13 @@ def test_each_record_is_found_and_replays(number, database):
     (name, hardware), row = RECORDS[number], exported()["problems"][number]
     make, inputs, truth = PROGRAMS[name]
     nest, stored = make(), tc.Schedule.from_json(json.dumps(row["schedule"]))
-    key = problem_of(nest._program, hardware, SIZES, tc.Schedule(), simulated=False)
+    key = problem_of(state_of(nest).program, hardware, SIZES, tc.Schedule(), simulated=False)
     names = ("program", "family", "hardware", "variant")
     assert [getattr(key, name) for name in names] == [row[name] for name in names]
     assert list(key.extents) == row["extents"] and steps_key(stored) == row["trials"][0]["steps"]
     assert best_nest(nest, hardware, database.path).schedule == stored
 
-    decisions = dict(stored._origin.decisions)  # which take the schedule to other sizes
+    decisions = dict(origin_of(stored).decisions)  # which take the schedule to other sizes
     nest_for(nest, hardware, steering := NearestDecisions(decisions))
     assert decisions.keys() <= steering.options.keys()
     if hardware is CPU:
@@ -70,7 +72,9 @@ def test_each_record_is_found_and_replays(number, database):
 def test_a_run_from_first_steps_finds_its_record(database):
     begun = PROGRAMS["product"][0]().split("C.m", 8)
     with opened(database.path) as store:
-        best = store.best(problem_of(begun._program, CPU, {}, begun.schedule, simulated=False))
+        best = store.best(
+            problem_of(state_of(begun).program, CPU, {}, begun.schedule, simulated=False)
+        )
     assert best.schedule.steps[:1] == begun.schedule.steps
 
 

@@ -6,6 +6,7 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.summation import MAX_ROW
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.measure.inputs import attempts, bind
 from tcsched.tune.measure.summation import longest_chain
 from tcsched.tune.measure.truth import Truth
@@ -13,7 +14,7 @@ from tests.autoschedule.machines import MACHINES, RandomDecisions
 
 
 def program(source, *inputs):
-    return tc.define(source).loop_nest(*inputs)._program
+    return state_of(tc.define(source).loop_nest(*inputs)).program
 
 
 def test_only_values_that_steer_the_program_are_kept():
@@ -79,8 +80,8 @@ def test_any_element_that_is_not_written_shows(values):
 def test_hazard_13_the_points_of_the_space_keep_their_sums_short(shape):
     op = tc.define("def f(float(K,N) X) -> (Y) { Y(n) +=! X(k,n) }")
     nest, x = op.loop_nest(shape), np.full(shape, 0.1, np.float32)
-    assert longest_chain(nest._tree, {}) == shape[0]
+    assert longest_chain(state_of(nest).tree, {}) == shape[0]
     for seed in range(4):
         point = nest_for(nest, MACHINES["avx2"], RandomDecisions(seed))
-        assert longest_chain(point._tree, {}) <= MAX_ROW
+        assert longest_chain(state_of(point).tree, {}) <= MAX_ROW
         np.testing.assert_allclose(op(x, schedule=point.schedule), shape[0] / 10, rtol=1e-4)

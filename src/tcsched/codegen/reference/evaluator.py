@@ -317,8 +317,10 @@ class SimpleIREvaluator:
             self._signature = _signature_of(self._function)
             self._accumulated = self._function.outputs
         else:
+            from tcsched.loopnest.nest import state_of
+
             self._nest = _snapshot(nest_or_stmt)
-            program = self._nest._program
+            program = state_of(self._nest).program
             self._function = self._nest.prepare_for_codegen()
             self._signature = Signature.of(program)
             self._accumulated, self._neutral = program.accumulated, program.neutral
@@ -328,7 +330,9 @@ class SimpleIREvaluator:
         inputs, sizes = self._signature.bind(args, kwargs)
         self._signature.check_fixed(inputs)
         if self._nest is not None:
-            self._nest._check_sizes(sizes)
+            from tcsched.loopnest.nest import state_of
+
+            state_of(self._nest).check_sizes(sizes)
         if outputs is None:
             results = self._signature.allocate(sizes)
             for buffer, array in zip(self._function.outputs, results, strict=True):

@@ -17,7 +17,7 @@ from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.hardware.processors import machine_for
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.support.lock import COMPILING
 from tcsched.support.writing import write_whole
@@ -37,9 +37,9 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
         _require_proof(nest, machine)
         interface = interface_of(nest, name)
         if isinstance(hardware, Gpu):
-            suffix, code = ".cu", source_file(interface, nest._tree, hardware).encode()
+            suffix, code = ".cu", source_file(interface, state_of(nest).tree, hardware).encode()
         else:
-            suffix, code = ".o", object_file(interface, nest._prepare_for_cpu(), hardware)
+            suffix, code = ".o", object_file(interface, state_of(nest).lower_for_cpu(), hardware)
         header = header_file(interface, hardware).encode()
     paths = Path(f"{stem}.h"), Path(f"{stem}{suffix}")
     write_whole(dict(zip(paths, (header, code), strict=True)))
@@ -49,9 +49,9 @@ def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Pat
 def _require_proof(nest: LoopNest, machine: Machine | Gpu) -> None:
     """Python finishes some proofs at each call's sizes, which C cannot. The default schedule does
     not depend on them: it fuses only loops whose iterations it knows to be independent."""
-    if not (sizes := nest._unproved_sizes()):
+    if not (sizes := state_of(nest).unproved_sizes()):
         return
-    if nest.schedule != default_nest(LoopNest(nest._program), machine).schedule:
+    if nest.schedule != default_nest(LoopNest(state_of(nest).program), machine).schedule:
         raise ScheduleError(
             f"this schedule can be proved only for given values of {', '.join(map(str, sizes))}, "
             "so it cannot be exported; fuse no loop of symbolic extent into an outer one, or "

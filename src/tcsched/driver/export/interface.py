@@ -19,7 +19,7 @@ from tcsched.frontend.tc.limits import ELEMENTS
 from tcsched.frontend.tc.programs import DynamicProgram
 from tcsched.frontend.tc.values import MAX_DYNAMIC
 from tcsched.frontend.widening import LimitedProgram
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.verify.reads import out_of_bounds
 
 # Where a proof has to wait for the sizes, it is made at these: around and past any tile.
@@ -86,8 +86,8 @@ class Interface:
 
 
 def interface_of(nest: LoopNest, name: str) -> Interface:
-    program, assumptions = nest._program, nest._tree.assumptions
-    if nest._reads_depend_on_sizes:
+    program, assumptions = state_of(nest).program, state_of(nest).tree.assumptions
+    if state_of(nest).reads_depend_on_sizes:
         raise ArgumentError(
             "these loops stay inside their arrays only at some sizes, which exported code cannot "
             f"check: {out_of_bounds(program, assumptions)}; use fewer symbolic sizes"
@@ -147,13 +147,13 @@ def _magnitude(formula: object, greatest: int) -> int:
 
 def _prove_at_samples(nest: LoopNest, conditions: Sequence[Expr]) -> tuple[Var, ...]:
     """Returns the sizes whose values the proof of some step depends on."""
-    if sampled := nest._unproved_sizes():
+    if sampled := state_of(nest).unproved_sizes():
         for first, step in product(range(len(SAMPLES)), (0, 1)):  # all equal, and all unlike
             values = islice(cycle(SAMPLES), first, None) if step else repeat(SAMPLES[first])
-            sizes = dict(zip(nest._program.sizes, values, strict=False))
+            sizes = dict(zip(state_of(nest).program.sizes, values, strict=False))
             known = {var: Const(value) for var, value in sizes.items()}
             if all(substitute(condition, known) == arith.TRUE for condition in conditions):
-                nest._check_sizes(sizes)
+                state_of(nest).check_sizes(sizes)
     return sampled
 
 

@@ -13,6 +13,7 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
 from tcsched.expr.tree import Tree
 from tcsched.hardware.gpu import Gpu
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.arrays.layout import Shape
 from tcsched.runtime.arrays.signature import index_value
 from tcsched.runtime.arrays.strides import restrided
@@ -43,7 +44,7 @@ class Variants:
         """The code of the precheck."""
         precheck = self.precheck
         assert precheck is not None
-        return remember(self._checkers, gpu, lambda: Variants(precheck.nest(gpu)._tree))
+        return remember(self._checkers, gpu, lambda: Variants(state_of(precheck.nest(gpu)).tree))
 
     def module(
         self, gpu: Gpu, changed: Mapping[Buffer, Buffer], unaligned: frozenset[str]

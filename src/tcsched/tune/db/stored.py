@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from tcsched.errors import ArgumentError, ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.nest import LoopNest
-from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.nest import LoopNest, state_of
+from tcsched.loopnest.schedule import Schedule, origin_of
 from tcsched.lower.busy import long_scatters
 from tcsched.tune.db.location import database_path
 
@@ -63,7 +63,7 @@ def _looked_up(
     from tcsched.tune.db.predict import predictions
     from tcsched.tune.db.store import opened
 
-    program, device = nest._program, hardware_key(hardware, simulated)
+    program, device = state_of(nest).program, hardware_key(hardware, simulated)
     with opened(path) as store:
         if best := store.latest(program_key(program), device):
             return best.schedule
@@ -75,18 +75,18 @@ def _looked_up(
 
 def fitted(nest: LoopNest, schedule: Schedule, hardware: Hardware | None) -> LoopNest:
     """A copy of `nest` with `schedule` applied, or with its decisions if it was tuned elsewhere."""
-    origin = schedule._origin
+    origin = origin_of(schedule)
     if origin is None or hardware is None or nest.schedule:
         return nest.copy().apply(remainder(nest, schedule))
     from tcsched.tune.db.identity import family_key, program_key
 
-    if origin.family != family_key(nest._program, hardware):
+    if origin.family != family_key(state_of(nest).program, hardware):
         try:
             return widened(nest.copy().apply(schedule), hardware)
         except ScheduleError as error:
             message = f"this schedule was tuned for another program or target: {error}"
             raise ScheduleError(message) from None
-    if origin.program == program_key(nest._program):
+    if origin.program == program_key(state_of(nest).program):
         return widened(nest.copy().apply(schedule), hardware)
     from tcsched.autoschedule.default import default_nest
 
@@ -98,13 +98,13 @@ def fitted(nest: LoopNest, schedule: Schedule, hardware: Hardware | None) -> Loo
 
 def widened(nest: LoopNest, hardware: Hardware) -> LoopNest:
     """A tuned nest in which every long scatter is accurate, whichever release tuned it."""
-    names = long_scatters(nest._tree)
+    names = long_scatters(state_of(nest).tree)
     for name in names:
         nest = nest.copy().widen(name)
     if names and isinstance(hardware, Gpu):
         from tcsched.codegen.cuda.lower import lower
 
-        lower(nest._tree)  # refuses a scatter that a GPU cannot widen
+        lower(state_of(nest).tree)  # refuses a scatter that a GPU cannot widen
     return nest
 
 
@@ -129,5 +129,7 @@ def _replayed(
     if isinstance(hardware, Gpu):
         from tcsched.codegen.cuda.emit import emit
 
-        emit(moved._tree, hardware)  # only the emitter knows whether the tiles fit on the chip
+        emit(
+            state_of(moved).tree, hardware
+        )  # only the emitter knows whether the tiles fit on the chip
     return moved

@@ -15,7 +15,7 @@ from tcsched.expr.sizes import shape_of
 from tcsched.expr.stage import Program
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine, host
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.runtime.arrays.layout import allocator
 from tcsched.runtime.arrays.signature import Array
 from tcsched.runtime.cpu import jit
@@ -95,7 +95,7 @@ class Cpu:
         from tcsched.codegen.llvm.emit import emit
 
         assert isinstance(hardware, Machine)
-        module = emit(nest._prepare_for_cpu(), hardware.target)
+        module = emit(state_of(nest).lower_for_cpu(), hardware.target)
         jit.object_code(module.text, hardware.target)
         return module
 
@@ -168,7 +168,9 @@ class Cuda:
         assert isinstance(hardware, Gpu)
         if self.target == "cuda":
             # This process does not start the driver, so it is told of the device.
-            report = compile_cuda(emit(nest._tree, hardware).text, hardware.architecture).report
+            report = compile_cuda(
+                emit(state_of(nest).tree, hardware).text, hardware.architecture
+            ).report
             spilled = max([usage.spill_stores for usage in report], default=0)
             if strict and spilled > _SPILL_BYTES:
                 raise ScheduleError(f"it spills {spilled} bytes of registers")

@@ -12,7 +12,7 @@ from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import BackendError
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.db.identity import Hardware
@@ -55,7 +55,7 @@ class Task:
 
     @property
     def tensor_bytes(self) -> int:
-        program = self.nest._program
+        program = state_of(self.nest).program
         buffers = {*program.inputs, *(stage.target for stage in program.stages)}
         return sum(math.prod(shape_of(b, self.sizes)) * b.dtype.size for b in buffers)
 

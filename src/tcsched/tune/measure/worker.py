@@ -24,6 +24,7 @@ from tcsched.autoschedule.nearest import NearestDecisions, is_from_seed
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.db.identity import Hardware, digest, steps_key
@@ -79,10 +80,12 @@ class Compiler:
             result = replace(result, steps=steps_key(nest.schedule), schedule=nest.schedule)
             if result.steps in known:
                 return result
-            nest._check_sizes({var: task.sizes[var] for var in nest._program.sizes})
+            state_of(nest).check_sizes(
+                {var: task.sizes[var] for var in state_of(nest).program.sizes}
+            )
             is_foreign = is_from_seed(steering.changed) or (is_literal and not candidate)
             if is_foreign and not task.nest.schedule:  # the schedulers keep their own sums short
-                check_chains(nest._tree, task.sizes)
+                check_chains(state_of(nest).tree, task.sizes)
             strict = bool(steering.changed) and not is_literal
             code = task.harness.compile(nest, self._hardware, strict=strict)
         except ScheduleError as error:
@@ -211,7 +214,7 @@ class Timer:
 
 def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth, Audit]:
     """The arrays, the default schedule's kernel, its results, and their judge."""
-    program = task.nest._program
+    program = state_of(task.nest).program
     starts = blank_outputs(program, task.sizes)
     for inputs in attempts(program, task.sizes, task.kept, signed=signed):
         rig = task.harness.rig(program, inputs, task.sizes)

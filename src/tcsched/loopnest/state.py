@@ -1,0 +1,166 @@
+"""A program with the steps taken on it and the tree that each gave, as an immutable record.
+
+The schedulers, the tuner and the driver work on this. `LoopNest` wraps it for users.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tcsched.bounds.effort import allowance
+from tcsched.errors import ArgumentError, ScheduleError, SourceError
+from tcsched.expr.nodes import Var
+from tcsched.expr.stage import Program
+from tcsched.expr.stmt import Function
+from tcsched.expr.tree import Tree
+from tcsched.frontend.widening import with_stand_ins
+from tcsched.loopnest.advice import way_out
+from tcsched.loopnest.construct import unscheduled
+from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.history import Trail, take
+from tcsched.loopnest.limits import MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
+from tcsched.loopnest.proof import prove
+from tcsched.loopnest.schedule import Schedule, Step, fault_in
+from tcsched.loopnest.size import check_size_on_cpu
+from tcsched.loopnest.steps import positional
+from tcsched.lower.passes import lower
+from tcsched.verify.reads import out_of_bounds
+from tcsched.verify.verifier import nonlinear_sizes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScheduledProgram:
+    """Each method that takes steps returns a new record, or raises ScheduleError.
+
+    `steps` are in the order given, and `trail` is in the order in which they took effect.
+    `earlier` has the trail after so many steps, wherever the next step did more than add to it.
+    """
+
+    program: Program
+    start: Tree
+    steps: tuple[Step, ...] = ()
+    trail: Trail = ()
+    earlier: Mapping[int, Trail] = field(default_factory=dict)
+    reads_depend_on_sizes: bool = False  # whether they are in bounds is checked at each call
+
+    @staticmethod
+    def of(program: Program) -> ScheduledProgram:
+        """The program with no steps taken."""
+        return ScheduledProgram(program, unscheduled(program))
+
+    def with_reads_checked(self) -> ScheduledProgram:
+        """For a program whose front end does not prove that its reads are in bounds."""
+        fault = out_of_bounds(self.program, self.start.assumptions)
+        if fault is not None and not self.start.sizes:
+            raise SourceError(fault)
+        return replace(self, reads_depend_on_sizes=fault is not None)
+
+    @property
+    def tree(self) -> Tree:
+        return self.trail[-1][1] if self.trail else self.start
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.steps)
+
+    def apply(self, schedule: Iterable[Step]) -> ScheduledProgram:
+        """Takes the steps, and proves each."""
+        steps = tuple(schedule)
+        _check_count(len(self.steps) + len(steps))
+        if (start := self._start_for(steps)) is not self.start:
+            restarted = replace(self, start=start, steps=(), trail=(), earlier={})
+            return restarted.apply(self.steps + steps)
+        taken, trail, earlier = list(self.steps), self.trail, dict(self.earlier)
+        for step in steps:
+            statements = len((trail[-1][1] if trail else start).order)
+            with allowance(max(STEP_SECONDS, SECONDS_A_STATEMENT * statements)):
+                try:
+                    step = positional(step)
+                    longer = take(start, trail, step)
+                except Refusal as refusal:
+                    refusal.fix = way_out(start, trail, step, refusal)
+                    raise _refused(len(taken) + 1, step, refusal) from None
+            if len(longer) != len(trail) + 1 or (trail and longer[-2] is not trail[-1]):
+                earlier[len(taken)] = trail
+            taken.append(step)
+            trail = longer
+        return replace(self, steps=tuple(taken), trail=trail, earlier=earlier)
+
+    def _start_for(self, steps: Sequence[Step]) -> Tree:
+        """The unscheduled loops, with the statements that the steps name and these sizes lack."""
+        values = [x for step in steps for x in (*step.args, *dict(step.options).values())]
+        named = {x.partition(".")[0] for x in values if isinstance(x, str)}
+        program = with_stand_ins(self.program, named.union(self.start.order))
+        is_same = program is self.program or len(program.stages) == len(self.start.order)
+        return self.start if is_same else unscheduled(program)
+
+    def adopt(self, history: Iterable[tuple[Step, Tree]]) -> ScheduledProgram:
+        """Takes on a scheduler's steps. Proving only the last tree keeps first calls quick."""
+        trail = tuple(history)
+        _check_count(len(trail))
+        if trail:
+            _prove(len(trail), *trail[-1])
+            _check_for_cpu(trail[-1][1])
+        return replace(self, steps=tuple(step for step, _ in trail), trail=trail, earlier={})
+
+    def undo(self) -> ScheduledProgram:
+        if not self.steps:
+            raise ScheduleError("there is no step to undo")
+        count, earlier = len(self.steps) - 1, dict(self.earlier)
+        trail = earlier.pop(count, self.trail[:-1])
+        if trail:  # `adopt` proves only its last tree
+            _prove(count, self.steps[-2], trail[-1][1])
+        return replace(self, steps=self.steps[:-1], trail=trail, earlier=earlier)
+
+    def unproved_sizes(self) -> tuple[Var, ...]:
+        """The sizes without whose values some step is proved only at samples."""
+        needed = {var for _, tree in self.trail for var in nonlinear_sizes(tree)}
+        return tuple(var for var in self.start.sizes if var in needed)
+
+    def check_sizes(self, sizes: Mapping[Var, int]) -> None:
+        """Finishes the proofs that had to wait for the values of symbolic sizes."""
+        if self.reads_depend_on_sizes and (
+            fault := out_of_bounds(self.program, self.start.assumptions, sizes)
+        ):
+            raise ArgumentError(fault)
+        # Steps that rewrite stages trust the tree before them, so each tree is proved.
+        for number, (step, tree) in enumerate(self.trail if sizes else (), 1):
+            if needed := nonlinear_sizes(tree):
+                _prove(number, step, tree, {var: sizes[var] for var in needed})
+
+    def lower_for_cpu(self) -> Function:
+        """The CPU unrolls less than a GPU, whereas the evaluator takes what any target does."""
+        _check_for_cpu(self.tree)
+        return lower(self.tree)
+
+
+def _check_count(steps: int) -> None:
+    if steps > MAX_STEPS:
+        raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
+
+
+def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
+    try:
+        prove(tree, sizes)
+    except Refusal as refusal:
+        raise _refused(number, step, refusal) from None
+
+
+def _check_for_cpu(tree: Tree) -> None:
+    try:
+        check_size_on_cpu(tree)
+    except Refusal as refusal:
+        raise _explained("these loops cannot be compiled.", refusal) from None
+
+
+def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:
+    call = f"{step.name}(...)" if fault_in(step) else step
+    return _explained(f"step {number}, {call}: refused.", refusal)
+
+
+def _explained(title: str, refusal: Refusal) -> ScheduleError:
+    lines = [title, f"  reason:  {refusal.reason}"]
+    lines += [f"  example: {refusal.example}"] if refusal.example else []
+    lines += [f"  fix:     {refusal.fix}"] if refusal.fix else []
+    return ScheduleError("\n".join(lines))
