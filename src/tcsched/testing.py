@@ -14,11 +14,11 @@ from tcsched.codegen.faults import BAD_DATA
 from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.driver.compile import build, chosen, scheduled
 from tcsched.errors import ArgumentError, BackendError
+from tcsched.expr.lookup import bound_loops
 from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, FLOAT16, FLOAT32
-from tcsched.loopnest.gpu.axes import bound_loops
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op

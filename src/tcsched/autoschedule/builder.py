@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tcsched.expr import arith
+from tcsched.expr.lookup import leaves_where
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import running
@@ -14,7 +15,6 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
-from tcsched.loopnest.edit import leaves_where
 from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.schedule import Step

@@ -6,8 +6,8 @@ from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.errors import ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.nest import LoopNest, nest_of, state_of
+from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.busy import long_scatters
 
 

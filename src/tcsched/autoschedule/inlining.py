@@ -7,14 +7,15 @@ from contextlib import suppress
 from tcsched.autoschedule.accesses import work_of
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.dataflow import points, reads_of
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Binary, Buffer, Checked
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import reading
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves
 from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.loopnest.primitives.inline import formula_of
+from tcsched.loopnest.refusal import Refusal
 
 _REPEATED_WORK = 3  # instructions an element that are cheaper to repeat than to store and load
 _MAX_READS = 64  # in one statement; inlining a chain of stencils multiplies them

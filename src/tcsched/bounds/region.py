@@ -13,12 +13,12 @@ from itertools import permutations
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Bound, Facts
+from tcsched.expr.lookup import facts_at, leaves_where
 from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
 from tcsched.expr.stmt import BLOCK_AXES
 from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.tree import Item, Leaf, Path, Storage, Tree
-from tcsched.loopnest.edit import facts_at, leaves_where
 
 _OVERHANG = 32
 _LONG = 1024  # elements along one dimension, past which a span or a block may dwarf the tensor

@@ -67,7 +67,7 @@ class Kernel:
         return state_of(self._nest).program
 
     def _compile(self) -> None:
-        from tcsched.loopnest.gpu.axes import bound_loops
+        from tcsched.expr.lookup import bound_loops
 
         nest, target = self._nest, self._target
         if is_cuda(target):

@@ -112,6 +112,7 @@ class Loop(Node):
 
 
 Item = Loop | Leaf
+Items = tuple[Item, ...]
 Path = tuple[Loop, ...]
 
 

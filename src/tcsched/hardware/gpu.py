@@ -9,6 +9,12 @@ from tcsched.errors import ArgumentError
 
 _KIB = 1024
 
+# Every CUDA device has these limits.
+WARP, MAX_THREADS = 32, 1024
+REGISTER_FILE = 1 << 16  # of a multiprocessor
+MAX_EXTENTS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
+MAX_EXTENTS |= {"threadIdx.x": 1024, "threadIdx.y": 1024, "threadIdx.z": 64}
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -10,10 +10,11 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.stage import short_name
 from tcsched.expr.tree import Tree, leaves
-from tcsched.loopnest.edit import Refusal, Way, find_loop
+from tcsched.loopnest.edit import find_loop
 from tcsched.loopnest.history import Trail, take
 from tcsched.loopnest.primitives.loops import split_names
 from tcsched.loopnest.proof import Disproved
+from tcsched.loopnest.refusal import Refusal, Way
 from tcsched.loopnest.schedule import Step
 
 _MAX_TRIALS = 4

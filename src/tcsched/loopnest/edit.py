@@ -1,61 +1,28 @@
-"""Finding things in a tree and rebuilding it: what the primitives have in common."""
+"""What the primitives share: finding what a step names, naming what it makes, rebuilding trees."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from tcsched.errors import suggestion
 from tcsched.expr import arith
-from tcsched.expr.facts import Facts
+from tcsched.expr.lookup import (
+    LeafTest,
+    buffers_of,
+    facts_at,
+    loop_names,
+    stages_by_name,
+    stages_of,
+)
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, short_name
-from tcsched.expr.summary import holding, summary, writing
+from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves, loops
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves, loops
 from tcsched.frontend.widening import STAND_INS
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
-
-Items = tuple[Item, ...]
-LeafTest = Callable[[Leaf], bool]
-
-
-# Steps to take in place of a refused one. A mapping stands for that step with these options, where
-# None leaves one out; `...` as a step's last argument stands for some loop of the tensor's readers.
-Way = Sequence[Step | Mapping[str, object]]
-
-
-class Refusal(Exception):
-    """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step.
-
-    A `fix` that proposes calls lists them in `ways`, and is shown only if one of those is accepted.
-    `blames` names tensors and loops whose earlier steps are in the way.
-    """
-
-    def __init__(
-        self,
-        reason: str,
-        fix: str = "",
-        example: str = "",
-        blames: Iterable[str] = (),
-        ways: Sequence[Way] = (),
-    ) -> None:
-        super().__init__(reason)
-        self.reason, self.fix, self.example, self.blames = reason, fix, example, frozenset(blames)
-        self.ways = ways
-
-
-def by_halves(loop: str, primitive: str, *args: str, factor: int = 2) -> Way:
-    """Splits a loop, and takes a step on its inner part."""
-    return [Step("split", (loop, factor)), Step(primitive, (f"{loop}_inner", *args))]
-
-
-def loop_names(tree: Tree) -> list[str]:
-    names: dict[str, None] = {}
-    for item in tree.body:
-        names |= summary(item).loops
-    return list(names)
 
 
 def find_loop(tree: Tree, name: str) -> list[tuple[Path, Loop]]:
@@ -76,25 +43,6 @@ def _copies(items: Items, name: str, path: Path) -> Iterator[tuple[Path, Loop]]:
         if item.name == name:
             yield path, item
         yield from _copies(item.body, name, (*path, item))
-
-
-def stages_of(tree: Tree) -> list[Stage]:
-    """The stages in program order."""
-    by_name = _stages(tree.body)
-    return [by_name[name] for name in tree.order]
-
-
-@lru_cache(maxsize=4)
-def _stages(items: Items) -> Mapping[str, Stage]:
-    found: dict[str, Stage] = {}
-    for item in items:
-        found |= summary(item).stages
-    return found
-
-
-def buffers_of(tree: Tree) -> dict[str, Buffer]:
-    written = (buffer for item in tree.body for buffer in summary(item).written)
-    return {buffer.name: buffer for buffer in (*tree.inputs, *written, *tree.outputs)}
 
 
 def find_tensor(tree: Tree, name: str) -> Buffer:
@@ -122,20 +70,10 @@ def find_producer(tree: Tree, name: str) -> tuple[Buffer, list[Stage]]:
     return buffer, stages
 
 
-def stored_names(tree: Tree) -> set[str]:
-    """The tensors that some step has given a place to be stored."""
-    inner = (storage for _, loop in loops(tree.body) for storage in loop.storages)
-    return {storage.buffer.name for storage in (*tree.storages, *inner)}
-
-
 def scopes_around(tree: Tree, name: str) -> list[str | None]:
     """A loop, the loops around it from the inside out, and None for the whole tree."""
     paths = [path for path, _ in find_loop(tree, name)]
     return [name, *dict.fromkeys(loop.name for path in paths for loop in reversed(path)), None]
-
-
-def reads(leaf: Leaf, buffer: Buffer) -> bool:
-    return any(load.buffer == buffer for load in leaf.reads)
 
 
 def unused(name: str, taken: Collection[str]) -> str:
@@ -183,18 +121,6 @@ def new_stage_name(tree: Tree, tensor: str) -> str:
 def insert_stages(tree: Tree, after: str, *names: str) -> Tree:
     at = tree.order.index(after) + 1
     return replace(tree, order=(*tree.order[:at], *names, *tree.order[at:]))
-
-
-@lru_cache(maxsize=1024)
-def _facts(assumptions: tuple[Expr, ...], ranges: tuple[tuple[Var, Expr], ...]) -> Facts:
-    if not ranges:
-        return Facts(assumptions)
-    return _facts(assumptions, ranges[:-1]).within(ranges[-1][0], 0, ranges[-1][1])
-
-
-def facts_at(tree: Tree, path: Iterable[Loop]) -> Facts:
-    """What holds inside the loops of `path`."""
-    return _facts(tree.assumptions, tuple((loop.var, loop.extent) for loop in path))
 
 
 def map_loops(
@@ -259,16 +185,6 @@ def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
     )
 
 
-def stored_inside(items: Iterable[Item], buffer: Buffer) -> Loop | None:
-    """A loop among or within `items` that has storage of its own for `buffer`."""
-    homes = (
-        loop
-        for _, loop in loops(writing(items, buffer))
-        if any(w.buffer == buffer for w in loop.storages)
-    )
-    return next(homes, None)
-
-
 def live_storage(storages: tuple[Storage, ...], body: Items) -> tuple[Storage, ...]:
     """The windows that some leaf writes, other than through a window further in."""
     written = frozenset().union(*map(_written_outside, body)) if storages else ()
@@ -283,31 +199,6 @@ def _written_outside(item: Item) -> frozenset[Buffer]:
     return written - {storage.buffer for storage in item.storages}
 
 
-def writers(items: Items, buffer: Buffer) -> list[tuple[Path, Leaf]]:
-    """The leaves that write `buffer` in the storage that surrounds `items`."""
-    found = leaves_where(items, lambda some: writing(some, buffer))
-    return [(path, leaf) for path, leaf in found if owner_depth(path, buffer) == 0]
-
-
-def leaves_where(
-    items: Iterable[Item], select: Callable[[Iterable[Item]], list[Item]], path: Path = ()
-) -> Iterator[tuple[Path, Leaf]]:
-    """The leaves that are reached through only the items that `select` keeps at each level."""
-    for item in select(items):
-        if isinstance(item, Leaf):
-            yield path, item
-        else:
-            yield from leaves_where(item.body, select, (*path, item))
-
-
-def owner_depth(path: Path, buffer: Buffer) -> int:
-    """How many loops of `path` surround the storage that an access at its end uses."""
-    for depth in range(len(path), 0, -1):
-        if any(storage.buffer == buffer for storage in path[depth - 1].storages):
-            return depth
-    return 0
-
-
 def map_nests(items: Items, nests: Iterable[Item], change: Callable[[Items], Items]) -> Items:
     """Changes each of `items` that is among `nests`, and leaves the others unvisited."""
     chosen = set(nests)
@@ -318,13 +209,9 @@ def keep_leaves(items: Iterable[Item], wanted: LeafTest) -> Items:
     return map_leaves(items, lambda _, leaf: leaf if wanted(leaf) else None)
 
 
-def contains(item: Item, wanted: LeafTest) -> bool:
-    return any(wanted(leaf) for _, leaf in leaves([item]))
-
-
 def with_body(tree: Tree, body: Items) -> Tree:
     """The tree with a body from which leaves may have gone."""
-    left = _stages(body)
+    left = stages_by_name(body)
     order = tuple(name for name in tree.order if name in left)
     return replace(tree, body=body, order=order, storages=live_storage(tree.storages, body))
 

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
+from tcsched.expr.lookup import stored_names
 from tcsched.expr.tree import Tree, leaves, loops
-from tcsched.loopnest.edit import Refusal, stored_names
 from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.proof import Disproved, prove
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import perform
 

@@ -10,12 +10,12 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from tcsched.errors import ScheduleError, suggestion
+from tcsched.expr.lookup import loop_names
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
 from tcsched.expr.tree import Tree
 from tcsched.frontend.builder.compute import Tensor, program_of
-from tcsched.loopnest.edit import loop_names
 from tcsched.loopnest.gpu import axes, doubling, tensorize
 from tcsched.loopnest.limits import MAX_ARGUMENTS
 from tcsched.loopnest.primitives import (

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tcsched.expr import arith
+from tcsched.expr.lookup import stored_names
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.edit import Refusal, by_halves, stored_names
 from tcsched.loopnest.gpu.form import check_gpu_form
+from tcsched.loopnest.refusal import Refusal, by_halves
 from tcsched.loopnest.size import check_size
 from tcsched.verify.verifier import Violation, verify
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tcsched.bounds.region import stored_extents
 from tcsched.expr import arith
+from tcsched.expr.lookup import bound_loops
 from tcsched.expr.nodes import Buffer, Call, Expr, Node, memo
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Item, Leaf, Loop, Storage, Tree, loops
 from tcsched.loopnest import limits
-from tcsched.loopnest.edit import Refusal, by_halves
-from tcsched.loopnest.gpu.axes import bound_loops
+from tcsched.loopnest.refusal import Refusal, by_halves
 
 _LANES, _VECTORS = 8, 8  # a vector loop is written out as up to this many vectors of that width
 _CALL = 20  # operations in a function such as exp

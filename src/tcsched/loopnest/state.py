@@ -17,10 +17,10 @@ from tcsched.expr.tree import Tree
 from tcsched.frontend.widening import with_stand_ins
 from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.history import Trail, take
 from tcsched.loopnest.limits import MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
 from tcsched.loopnest.proof import prove
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Schedule, Step, fault_in
 from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import positional

@@ -6,7 +6,7 @@ import inspect
 from functools import cache
 
 from tcsched.expr.tree import Tree
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import PRIMITIVES, Step, fault_in, is_data
 
 signature_of = cache(inspect.signature)

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Affine, Binary, Expr, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Tree
 from tcsched.expr.types import FLOAT32, INT64
-from tcsched.loopnest.edit import stages_of
 
 FEW = 2048  # terms of one element of a scatter, which may be added in a row
 FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy

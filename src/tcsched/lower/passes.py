@@ -14,12 +14,12 @@ from itertools import groupby
 from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
+from tcsched.expr.lookup import facts_at, owner_depth, stages_of
 from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node
 from tcsched.expr.stmt import For, Function, If, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.expr.types import FLOAT64
-from tcsched.loopnest.edit import facts_at, owner_depth, stages_of
 from tcsched.lower.partition import clip, guarded, is_linear, partition, specialized
 from tcsched.lower.prefetch import is_gather, prefetches
 from tcsched.lower.wide import Copy, Counts, WideSum, in_strips, versions, wide_sums

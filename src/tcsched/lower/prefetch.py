@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from tcsched.bounds import region
 from tcsched.bounds.region import Site
 from tcsched.expr import arith
+from tcsched.expr.lookup import buffers_of, facts_at, owner_depth
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import For, If, Prefetch, Stmt
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
-from tcsched.loopnest.edit import buffers_of, facts_at, owner_depth
 from tcsched.lower.flatten import offset, strides_of
 from tcsched.lower.partition import specialized
 

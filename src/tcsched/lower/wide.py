@@ -13,14 +13,13 @@ from dataclasses import replace
 from functools import cached_property, reduce
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis
 from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, Store, allocated
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
-from tcsched.loopnest import edit
 from tcsched.lower import busy
 from tcsched.lower.partition import clip, guarded, is_linear
 
@@ -106,13 +105,13 @@ class WideSum:
         sources = {load.buffer for index in indices for load in loads(index)}
         can_count = (
             self.key_dims
-            and not edit.owner_depth(self.path, self.target)
+            and not lookup.owner_depth(self.path, self.target)
             and all(storage.buffer != self.target for storage in self.tree.storages)
             and all(loop.kind in ("serial", "unrolled") for loop in around[self.depth :])
             and all(loop.kind != "vector" for loop in around)
             and last.kind in ("serial", "unrolled", "vector")
             and all(outer.isdisjoint(rewrite(index, _unread).variables) for index in indices)
-            and not edit.contains(last, lambda leaf: leaf.stage.target in sources)
+            and not lookup.contains(last, lambda leaf: leaf.stage.target in sources)
         )
         return arith.less(self.terms, arith.mul(self.keys, _DENSE)) if can_count else arith.FALSE
 

@@ -10,11 +10,12 @@ from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.statements import schedule_statement
 from tcsched.autoschedule.cpu.tiled import Enclosure
 from tcsched.errors import ScheduleError
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Path, leaves
 from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.edit import Refusal, stages_of
 from tcsched.loopnest.nest import LoopNest, state_of
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Schedule
 from tcsched.tune.db.identity import Hardware
 from tcsched.tune.db.stored import widened

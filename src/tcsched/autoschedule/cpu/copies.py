@@ -10,9 +10,9 @@ from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.summation import is_unbounded, short_chains
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
+from tcsched.expr.lookup import facts_at
 from tcsched.expr.nodes import Load
 from tcsched.expr.tree import Loop, Path
-from tcsched.loopnest.edit import facts_at
 from tcsched.lower.flatten import offset
 from tcsched.lower.passes import localized
 

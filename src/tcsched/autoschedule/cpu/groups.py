@@ -19,10 +19,10 @@ from tcsched.autoschedule.dataflow import (
 )
 from tcsched.autoschedule.fusion import Group, TileFootprint, greedy_groups, tile_footprint
 from tcsched.expr import arith
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
-from tcsched.loopnest.edit import stages_of
 
 
 def groups(builder: ScheduleBuilder, *, fuse: bool) -> Iterator[tuple[Group, list[Phase]]]:

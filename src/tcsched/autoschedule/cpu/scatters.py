@@ -6,8 +6,9 @@ from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
 from tcsched.autoschedule.dataflow import points
 from tcsched.expr import arith
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
-from tcsched.loopnest.edit import new_tensor_name, stages_of
+from tcsched.loopnest.edit import new_tensor_name
 from tcsched.lower.prefetch import PAGE
 
 _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth its filling

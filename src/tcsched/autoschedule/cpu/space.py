@@ -25,7 +25,8 @@ from tcsched.codegen.llvm.borders import step_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.summary import writing
 from tcsched.expr.tree import leaves
-from tcsched.loopnest.edit import Refusal, new_stage_name
+from tcsched.loopnest.edit import new_stage_name
+from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.prefetch import PAGE, is_gather
 
 _INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake

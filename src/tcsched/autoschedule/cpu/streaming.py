@@ -9,9 +9,9 @@ from tcsched.autoschedule.dataflow import Phase
 from tcsched.autoschedule.footprint import footprint
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.tree import Leaf, Loop, Path
-from tcsched.loopnest.edit import stages_of
 from tcsched.lower.flatten import offset
 from tcsched.lower.prefetch import LINE
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.expr.tree import Item, Tree, loops
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.size import check_size_on_cpu
 

@@ -14,8 +14,7 @@ from tcsched.autoschedule.gpu.parts import KernelStage, KernelStages
 from tcsched.autoschedule.gpu.steps import unrolled_depth
 from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, BlockUsage
 from tcsched.expr.nodes import Buffer
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
+from tcsched.hardware.gpu import REGISTER_FILE, WARP, Gpu
 
 HELD = 64  # elements of one tensor that a thread may keep in registers
 _BASE_REGISTERS, _IN_FLIGHT = 20, 24  # the second for the loads that a thread has under way

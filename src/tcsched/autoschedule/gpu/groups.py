@@ -24,9 +24,9 @@ from tcsched.autoschedule.dataflow import (
 from tcsched.autoschedule.fusion import Group, TileFootprint, greedy_groups, tile_footprint
 from tcsched.autoschedule.gpu.timing import LAUNCH
 from tcsched.expr import arith
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stage import Stage
-from tcsched.loopnest.edit import stages_of
 
 _LANES = 128  # of a multiprocessor
 _ACCESS = 12  # instructions that take as long as moving an element to or from L2

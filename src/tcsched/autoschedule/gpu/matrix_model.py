@@ -15,11 +15,10 @@ from tcsched.autoschedule.gpu.parts import is_coarse
 from tcsched.autoschedule.gpu.staged_model import StagedModel, moved_by
 from tcsched.expr.nodes import Load
 from tcsched.expr.stage import Stage
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP, Gpu
 from tcsched.loopnest.gpu.tensorize import COLUMNS, DOT_TERMS, ROWS, factors
 from tcsched.loopnest.padding import find_padding
+from tcsched.loopnest.refusal import Refusal
 
 _TERM_BYTES = 32  # of an operand's row, in one instruction
 _SLOTS = 7  # issue slots that an instruction keeps its tensor core busy for

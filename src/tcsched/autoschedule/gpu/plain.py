@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.gpu import steps
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
-from tcsched.loopnest.edit import stages_of
 
 
 def schedule_plainly(builder: ScheduleBuilder) -> None:

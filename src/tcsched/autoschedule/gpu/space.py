@@ -24,11 +24,12 @@ from tcsched.autoschedule.gpu.staged import StagedKernel
 from tcsched.autoschedule.gpu.staged_model import StagedModel, can_stage
 from tcsched.autoschedule.inlining import inline
 from tcsched.autoschedule.padded import padded_summary
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Compare
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import INDEX
-from tcsched.loopnest.edit import Refusal, stages_of
+from tcsched.loopnest.refusal import Refusal
 
 KernelModel = DirectModel | StagedModel
 

@@ -14,7 +14,7 @@ from tcsched.autoschedule.gpu.staged_model import StagedModel
 from tcsched.autoschedule.gpu.steps import THREAD_X, THREAD_Y, VECTOR_BYTES
 from tcsched.autoschedule.summation import is_unbounded, last_added
 from tcsched.expr.nodes import Buffer, Load
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP
 from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.lower.flatten import strides_of
 

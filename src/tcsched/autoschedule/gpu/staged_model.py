@@ -19,8 +19,7 @@ from tcsched.autoschedule.gpu.knobs import Knobs, Point
 from tcsched.autoschedule.gpu.parts import is_coarse
 from tcsched.autoschedule.gpu.steps import MAX_CHAIN, VECTOR_BYTES, thread_box
 from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, BlockUsage
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import MAX_THREADS, REGISTER_FILE, WARP
+from tcsched.hardware.gpu import MAX_THREADS, REGISTER_FILE, WARP, Gpu
 
 _REUSE = 4  # points for each element that a statement touches, below which staging cannot pay
 _SHORT = 64  # terms of the inner axes that a chunk always holds whole

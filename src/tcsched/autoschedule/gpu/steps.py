@@ -10,11 +10,12 @@ from functools import lru_cache
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.expr import arith
+from tcsched.expr.lookup import facts_at, stages_of
 from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
 from tcsched.expr.types import FLOAT32
-from tcsched.loopnest.edit import Refusal, facts_at, stages_of
+from tcsched.loopnest.refusal import Refusal
 
 THREADS, VECTOR_BYTES = 256, 16
 BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"

@@ -14,8 +14,7 @@ from tcsched.expr.nodes import Binary, Call
 from tcsched.expr.speculation import usual_nodes
 from tcsched.expr.stage import Stage
 from tcsched.expr.types import FLOAT64, INDEX
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import REGISTER_FILE, WARP
+from tcsched.hardware.gpu import REGISTER_FILE, WARP, Gpu
 
 LAUNCH = 3000  # cycles that one more kernel costs
 LATENCY = 600  # of a load that misses L1

@@ -15,7 +15,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stmt import For, Stmt, Store
 from tcsched.expr.traverse import loads, walk
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP
 
 _BANKS, _WORD = 32, 4
 _PADDED_DIMENSIONS = 3

@@ -14,11 +14,10 @@ from tcsched.codegen.cuda.writer import CHECKED, Writer
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
+from tcsched.expr.lookup import facts_at
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY
 from tcsched.expr.tree import Tree, loops
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.edit import facts_at
-from tcsched.loopnest.gpu.axes import MAX_EXTENTS
+from tcsched.hardware.gpu import MAX_EXTENTS, Gpu
 
 
 def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> Module:

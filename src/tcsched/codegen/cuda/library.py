@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from tcsched.expr.builtins import STRONG
 from tcsched.expr.types import FLOAT64, DType
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from tcsched.codegen.cuda.nodes import Fold, holds, when
 from tcsched.codegen.cuda.wide import Compensated, WideScatter
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
+from tcsched.expr.lookup import facts_at, owner_depth, reads, stored_names
 from tcsched.expr.nodes import Checked, Load, Node
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
-from tcsched.loopnest.edit import facts_at, owner_depth, reads, stored_names
 from tcsched.loopnest.gpu.tensorize import Tile, factors
 from tcsched.lower import busy
 from tcsched.lower.partition import guarded

@@ -17,7 +17,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Var, node
 from tcsched.expr.stmt import For, If, Stmt, Store, sequence
 from tcsched.expr.traverse import substitute, walk
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP
 from tcsched.loopnest.gpu.tensorize import GROUP, PAIR, Tile
 
 _ROW_BYTES = 16  # of one of ldmatrix's rows, and of half of an operand's terms

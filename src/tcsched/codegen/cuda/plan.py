@@ -33,7 +33,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Load, Node
 from tcsched.expr.stmt import Allocate, For, Stmt, Store
 from tcsched.expr.traverse import replace_buffers, rewrite, walk
-from tcsched.loopnest.gpu.axes import WARP
+from tcsched.hardware.gpu import WARP
 from tcsched.lower.partition import specialized
 
 # The driver sets this much aside for every thread that the device can hold at once.

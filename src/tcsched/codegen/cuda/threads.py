@@ -30,7 +30,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Checked, Const, Expr, Load, Node, Var
 from tcsched.expr.stmt import EMPTY, THREAD_AXES, Allocate, Block, For, If, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, rewrite, substitute, walk
-from tcsched.loopnest.gpu.axes import MAX_THREADS
+from tcsched.hardware.gpu import MAX_THREADS
 
 _X = THREAD_AXES[0]
 

@@ -25,8 +25,8 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
 from tcsched.expr.stmt import For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, map_children, substitute
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.gpu.tensorize import DOT_TERMS, narrow_factors
+from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.flatten import offset
 
 _MAX_LANES = 32

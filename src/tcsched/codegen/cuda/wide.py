@@ -13,6 +13,7 @@ from dataclasses import replace
 from tcsched.codegen.cuda.nodes import Fold, Intrinsic, when
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
+from tcsched.expr.lookup import owner_depth
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.stmt import (
@@ -29,7 +30,6 @@ from tcsched.expr.stmt import (
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT32, INT64
-from tcsched.loopnest.edit import owner_depth
 from tcsched.lower import busy
 
 _THREADS = 256

@@ -29,8 +29,7 @@ from tcsched.expr.printer import SUM
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import REGISTER_FILE
+from tcsched.hardware.gpu import REGISTER_FILE, Gpu
 
 _MAX_STATIC_SHARED = 48 << 10
 _WORKING_REGISTERS = 56

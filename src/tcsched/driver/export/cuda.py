@@ -14,8 +14,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Compare, Const, Expr, Select, Var
 from tcsched.expr.stmt import BLOCK_AXES
 from tcsched.expr.tree import Tree
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import MAX_EXTENTS
+from tcsched.hardware.gpu import MAX_EXTENTS, Gpu
 
 _FUNCTIONS = {"/": "quotient", "%": "modulo", "min": "least", "max": "greatest"}
 

@@ -6,15 +6,11 @@ import math
 
 from tcsched.errors import suggestion
 from tcsched.expr import arith
-from tcsched.expr.stmt import BLOCK_AXES, GPU_AXES, TENSOR_KINDS, THREAD_AXES
-from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.edit import Refusal, by_halves
+from tcsched.expr.stmt import BLOCK_AXES, GPU_AXES, THREAD_AXES
+from tcsched.expr.tree import Loop, Path, Tree
+from tcsched.hardware.gpu import MAX_EXTENTS, MAX_THREADS
 from tcsched.loopnest.primitives.loops import set_kind
-
-# Every CUDA device has these limits.
-WARP, MAX_THREADS = 32, 1024
-REGISTER_FILE = 1 << 16  # of a multiprocessor
-MAX_EXTENTS = dict(zip(GPU_AXES, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
+from tcsched.loopnest.refusal import Refusal, by_halves
 
 
 def bind(tree: Tree, loop: str, axis: str) -> Tree:
@@ -29,11 +25,6 @@ def bind(tree: Tree, loop: str, axis: str) -> Tree:
             f"the axes are {', '.join(GPU_AXES)}.",
         )
     return set_kind(tree, loop, axis)
-
-
-def bound_loops(tree: Tree) -> list[Loop]:
-    """The loops that only a GPU can run."""
-    return [loop for _, loop in loops(tree.body) if loop.kind in GPU_AXES + TENSOR_KINDS]
 
 
 def check_bound(path: Path, loop: Loop) -> None:

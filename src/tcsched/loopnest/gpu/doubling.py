@@ -8,7 +8,7 @@ from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
 from tcsched.expr.summary import summary, summary_of, writing
 from tcsched.expr.tree import Loop, Path, Tree, leaves, loops
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Refusal
+from tcsched.loopnest.refusal import Refusal
 
 
 def double_buffer(tree: Tree, tensor: str) -> Tree:

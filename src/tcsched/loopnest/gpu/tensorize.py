@@ -8,16 +8,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Cast, Expr, Node, Var, node
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, INT32
+from tcsched.hardware.gpu import WARP
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Refusal
-from tcsched.loopnest.gpu.axes import WARP
 from tcsched.loopnest.primitives.loops import (
     fuse,
     fused_name,
@@ -26,6 +25,7 @@ from tcsched.loopnest.primitives.loops import (
     split,
     split_names,
 )
+from tcsched.loopnest.refusal import Refusal
 
 ROWS, COLUMNS, DOT_TERMS = 16, 8, 4
 _TERM_BYTES = 32  # of one row of an operand, in a matrix instruction
@@ -70,7 +70,7 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
     tree = split(tree, rows, ROWS // 2)
     pair, column, _ = split_names(tree, columns)
     tree = reorder(split(tree, columns, 2), group, pair, half, column, terms)
-    lane = Var(edit.unused(f"{rows.rpartition('.')[0]}.lane", edit.loop_names(tree)))
+    lane = Var(edit.unused(f"{rows.rpartition('.')[0]}.lane", lookup.loop_names(tree)))
     fused = Var(fused_name(tree, group, pair))
     tree = fuse(tree, group, pair)
     tree = replace(tree, body=edit.rebind(tree.body, {fused: lane}))

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import reading, running, writing
 from tcsched.expr.traverse import loads, replace_buffers
-from tcsched.expr.tree import Leaf, Path, Storage, Tree, leaves
+from tcsched.expr.tree import Items, Leaf, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.partials import (
     Walk,
     accumulator,
@@ -21,6 +20,7 @@ from tcsched.loopnest.primitives.partials import (
     homes_of,
     spatial_axes,
 )
+from tcsched.loopnest.refusal import Refusal
 from tcsched.lower import busy
 
 
@@ -33,10 +33,10 @@ def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
     buffer = edit.find_written(tree, tensor, loop)
     copies = edit.find_loop(tree, loop)
     names = {s.leaf.stage.name for _, x in copies for s in region.write_sites(x.body, buffer)}
-    stages = [stage for stage in edit.stages_of(tree) if stage.name in names]
+    stages = [stage for stage in lookup.stages_of(tree) if stage.name in names]
     if not stages:
         raise Refusal(f"nothing inside {loop!r} writes {tensor!r}.")
-    if home := edit.stored_inside((item for _, x in copies for item in x.body), buffer):
+    if home := lookup.stored_inside((item for _, x in copies for item in x.body), buffer):
         raise Refusal(
             f"{tensor!r} exists only inside {home.name!r}.", "name that loop, or one inside it."
         )
@@ -60,7 +60,7 @@ def widen(tree: Tree, statement: str, *, exact: bool = False) -> Tree:
     A sparse scatter gives doubles only to the elements that get many terms. It finds them in a
     sample of the terms, or with `exact=True` by counting them all.
     """
-    sums = [stage.name for stage in edit.stages_of(tree) if busy.rounds(stage)]
+    sums = [stage.name for stage in lookup.stages_of(tree) if busy.rounds(stage)]
     if statement not in sums:
         fix = f"the sums of floats are {', '.join(sums)}." if sums else ""
         raise Refusal(f"{statement!r} is not a statement that adds into floats.", fix)
@@ -70,7 +70,7 @@ def widen(tree: Tree, statement: str, *, exact: bool = False) -> Tree:
 
 def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     first, buffer = stages[0], stages[0].target
-    facts = edit.facts_at(tree, ())
+    facts = lookup.facts_at(tree, ())
     covers = all(
         facts.proves(arith.at_least(a.start, b.start))
         and facts.proves(arith.at_least(b.stop, a.stop))
@@ -94,12 +94,12 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
 
     def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         def pending(inner: Path, leaf: Leaf) -> Leaf | None:
-            mine = leaf.stage.target == local and not edit.owner_depth(inner, local)
+            mine = leaf.stage.target == local and not lookup.owner_depth(inner, local)
             return leaf if mine else None
 
         if not (writes := edit.map_leaves(body, pending)):
             return body, []
-        at = 1 + max(n for n, item in enumerate(body) if edit.writers((item,), local))
+        at = 1 + max(n for n, item in enumerate(body) if lookup.writers((item,), local))
         copy = edit.relabel(tree, edit.mirror(writes, twin), name, lambda _: True)
         storage = accumulator(tree, path, region.write_sites(writes, local))
         return (*body[:at], *copy, *body[at:]), [storage]

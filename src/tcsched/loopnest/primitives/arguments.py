@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import ELEMENT_TYPES, DType, promote
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.limits import MAX_FACTOR
+from tcsched.loopnest.refusal import Refusal
 
 
 def check_positive(number: int, what: str) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.summary import reading
 from tcsched.expr.traverse import loads, rewrite
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.padding import Padding, find_padding
 from tcsched.loopnest.primitives.arguments import wider
+from tcsched.loopnest.refusal import Refusal
 
 Layout = str | Sequence[int | Sequence[int]] | None
 
@@ -60,13 +60,13 @@ def cache_read(
         raise Refusal(
             f"nothing {'in the nest' if loop is None else 'in this loop'} reads {tensor!r}."
         )
-    if home := edit.stored_inside((item for body in bodies for item in body), buffer):
+    if home := lookup.stored_inside((item for body in bodies for item in body), buffer):
         raise Refusal(
             f"{tensor!r} exists only inside {home.name!r}.", "name that loop, or one inside it."
         )
     ranks = [tree.order.index(name) for name in readers]
     first, last = min(ranks), max(ranks)
-    if any(stage.target == buffer for stage in edit.stages_of(tree)[first:last]):
+    if any(stage.target == buffer for stage in lookup.stages_of(tree)[first:last]):
         raise Refusal(
             f"{tensor!r} is updated between these reads of it.",
             "name a loop, or a consumer, that has only one of them.",
@@ -126,8 +126,8 @@ def cache_read(
 
 def _statements_of(tree: Tree, consumer: str, source: Buffer, single: bool) -> set[str]:
     """Where a `single` statement is needed, a tensor's name means its first, if that can be."""
-    stages = edit.stages_of(tree)
-    if consumer in tree.order and consumer not in edit.buffers_of(tree):
+    stages = lookup.stages_of(tree)
+    if consumer in tree.order and consumer not in lookup.buffers_of(tree):
         return {consumer}
     target = edit.find_tensor(tree, consumer)
     own = [

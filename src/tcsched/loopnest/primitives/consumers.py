@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.summary import reading, running, summary, writing
 from tcsched.expr.traverse import loads
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 
@@ -39,7 +39,7 @@ def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
             f"for a stencil or a gather, use compute_at at a loop of {consumer!r}.",
             ways=[
                 [Step("compute_at", (x.target.name, ...))]
-                for x in edit.stages_of(tree)
+                for x in lookup.stages_of(tree)
                 if x.name in _inside(tree, loop)
             ],
         )
@@ -55,7 +55,7 @@ def _inside(tree: Tree, loop: str) -> set[str]:
 def _waiting(tree: Tree, consumer: str, loop: str) -> list[Stage]:
     """The consumer's stages that come after the loop's first stage, and after its own in there."""
     inside = _inside(tree, loop)
-    stages = edit.stages_of(tree)
+    stages = lookup.stages_of(tree)
     ranks = [rank for rank, stage in enumerate(stages) if stage.name in inside]
     start = max((rank for rank in ranks if stages[rank].target.name == consumer), default=ranks[0])
     return [
@@ -73,7 +73,7 @@ def _source(tree: Tree, consumer: Stage, loop: str) -> tuple[Stage, Load] | None
     if consumer.reducer and not consumer.reduction_axes:
         reads.append(Load(consumer.target, consumer.indices))
     inside = _inside(tree, loop)
-    for stage in reversed(edit.stages_of(tree)[: tree.order.index(consumer.name)]):
+    for stage in reversed(lookup.stages_of(tree)[: tree.order.index(consumer.name)]):
         if stage.name in inside and not stage.is_scatter:
             for read in reads:
                 plain = len(axes & set(read.indices)) == len(read.indices)
@@ -82,7 +82,7 @@ def _source(tree: Tree, consumer: Stage, loop: str) -> tuple[Stage, Load] | None
     return None
 
 
-def _is(stage: Stage) -> edit.LeafTest:
+def _is(stage: Stage) -> lookup.LeafTest:
     return lambda leaf: leaf.stage.name == stage.name
 
 
@@ -188,12 +188,14 @@ def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
     users = [
         path
         for path, leaf in leaves(nests)
-        if leaf.stage.target == buffer or edit.reads(leaf, buffer)
+        if leaf.stage.target == buffer or lookup.reads(leaf, buffer)
     ]
     depths = [[outer.name for outer in path] for path in users]
     if buffer in tree.outputs or any(loop not in names for names in depths):
         return tree
-    if any(edit.owner_depth(p, buffer) > n.index(loop) for p, n in zip(users, depths, strict=True)):
+    if any(
+        lookup.owner_depth(p, buffer) > n.index(loop) for p, n in zip(users, depths, strict=True)
+    ):
         return tree
     for _, copy in edit.find_loop(tree, loop):
         writes, reads = (f(copy.body, buffer) for f in (region.write_sites, region.read_sites))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.bounds.region import read_sites, write_sites
+from tcsched.expr import lookup
 from tcsched.expr.tree import Hint, Loop, Path, Tree, loops
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.primitives.arguments import check_positive
+from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.prefetch import can_prefetch, is_gather
 
 
@@ -25,7 +26,7 @@ def prefetch(
     body = [item for old in copies for item in old.body]
     if not (sites := read_sites(body, buffer) or write_sites(body, buffer)):
         raise Refusal(f"nothing in this loop reads {tensor!r}, or writes it.")
-    if home := edit.stored_inside(copies, buffer):
+    if home := lookup.stored_inside(copies, buffer):
         raise Refusal(f"{tensor!r} is stored anew in each iteration of {home.name!r}.")
     if not all(can_prefetch(tree, site.access) for site in sites):
         raise Refusal(f"the subscripts of {tensor!r} cannot be worked out ahead of time.")
@@ -52,7 +53,7 @@ def stream(tree: Tree, tensor: str) -> Tree:
     the tensor's memory.
     """
     buffer, stages = edit.find_producer(tree, tensor)
-    if home := edit.stored_inside(tree.body, buffer):
+    if home := lookup.stored_inside(tree.body, buffer):
         raise Refusal(f"{tensor!r} exists only inside {home.name!r}, so it belongs in the cache.")
     if stages[-1].is_scatter:
         raise Refusal(f"{tensor!r} is a scatter, which reads each element that it writes.")

@@ -9,14 +9,14 @@ from functools import cache, partial, reduce
 from itertools import product
 
 from tcsched.bounds.accesses import ALWAYS, guarded_loads
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Checked, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import excess, loads, rewrite, substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Refusal, Way
+from tcsched.loopnest.refusal import Refusal, Way
 from tcsched.loopnest.schedule import Step
 
 MAX_TERMS = 32  # of a reduction that is written out
@@ -25,7 +25,7 @@ MAX_TERMS = 32  # of a reduction that is written out
 def compute_inline(tree: Tree, producer: str) -> Tree:
     """Replaces each read of `producer` with its formula, so that it is never stored."""
     stage, last = _formula(tree, producer)
-    program = edit.stages_of(tree)
+    program = lookup.stages_of(tree)
     sources = {load.buffer for load in loads(stage.value)}
 
     value_at = cache(partial(_value_at, stage))
@@ -37,7 +37,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
         old = leaf.stage
         if old.target == stage.target:
             return None
-        if not edit.reads(leaf, stage.target):
+        if not lookup.reads(leaf, stage.target):
             return leaf
         if tree.order.index(old.name) < tree.order.index(last):
             raise Refusal(f"{old.name!r} reads {producer!r} before its last statement.")
@@ -89,11 +89,11 @@ def _formula(tree: Tree, producer: str) -> tuple[Stage, str]:
     readers = [
         path
         for path, leaf in leaves(reading(tree.body, buffer))
-        if edit.reads(leaf, buffer) and leaf.stage.target != buffer
+        if lookup.reads(leaf, buffer) and leaf.stage.target != buffer
     ]
     for path, leaf in (x for x in leaves(writing(tree.body, buffer)) if x[1].stage in stages):
         for source in (load.buffer for load in leaf.reads if load.buffer != buffer):
-            home = [loop.name for loop in path[: edit.owner_depth(path, source)]][-1:]
+            home = [loop.name for loop in path[: lookup.owner_depth(path, source)]][-1:]
             if home and not all(any(x.name in home for x in reader) for reader in readers):
                 raise Refusal(
                     f"{producer!r} reads {source.name!r}, which exists only inside {home[0]!r}.",

@@ -6,24 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tcsched.expr import arith
+from tcsched.expr.lookup import loop_names
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
-from tcsched.loopnest.edit import (
-    Items,
-    Refusal,
-    find_loop,
-    loop_names,
-    merge_copies,
-    rebind,
-    tidy,
-    unused,
-    update_loops,
-)
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.loopnest.edit import find_loop, merge_copies, rebind, tidy, unused, update_loops
 from tcsched.loopnest.primitives.arguments import check_positive
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 _MARKS = {"unrolled": "unroll", "vector": "vectorize", "parallel": "parallel"}

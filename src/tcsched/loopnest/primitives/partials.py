@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
 from tcsched.loopnest.primitives.separation import separate_partials
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.lower.busy import plain_dimensions
 
@@ -86,7 +86,7 @@ def _shortened(tree: Tree, name: str) -> Tree:
         if (extent := arith.constant(loop.extent) or 0) <= _LONG:
             return [loop]
         last = max(
-            edit.facts_at(tree, path + inner).assume(*leaf.guard).upper(loop.var)
+            lookup.facts_at(tree, path + inner).assume(*leaf.guard).upper(loop.var)
             for inner, leaf in leaves([loop])
         )
         return [replace(loop, extent=arith.add(max(last + 1, 1))) if 2 * last < extent else loop]
@@ -248,7 +248,7 @@ def _make_partial(
             n
             for n, item in enumerate(body)
             if (at is not None or (isinstance(item, Loop) and item.var in reducing))
-            and edit.contains(item, pending)
+            and lookup.contains(item, pending)
         ]
         if not mine:
             return body, []
@@ -281,7 +281,7 @@ def _restated(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
     if not any(loop.extent.variables for loop in path if loop.var in dropped):
         return leaf
     kept = (loop for loop in path if loop.var not in dropped)
-    inside, outside = edit.facts_at(tree, path), edit.facts_at(tree, kept)
+    inside, outside = lookup.facts_at(tree, path), lookup.facts_at(tree, kept)
     # A mask that leaves the `dropped` loops no iteration was folded to false, and is lost too.
     guard = tuple(g for g in leaf.guard if g != arith.FALSE)
     lost = [

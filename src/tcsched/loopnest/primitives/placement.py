@@ -6,13 +6,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.summary import writing
 from tcsched.expr.traverse import replace_buffers, substitute
-from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 
@@ -35,7 +35,7 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
         raise Refusal(f"{producer!r} starts from the caller's values, so it cannot be redone.")
     stays = buffer in tree.outputs or len(region.read_sites(tree.body, buffer)) > len(readers)
     stays = stays and not keep
-    if keep and (needed != stages or buffer.name in edit.stored_names(tree)):
+    if keep and (needed != stages or buffer.name in lookup.stored_names(tree)):
         raise Refusal(
             f"{producer!r} is updated later, or is stored at a loop.",
             "leave out keep=.",
@@ -54,7 +54,7 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
     def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         if not (sites := region.read_sites(body, buffer)):
             return body, []
-        depth = edit.owner_depth(path, buffer)
+        depth = lookup.owner_depth(path, buffer)
         source = _extract(path[depth - 1].body if depth else tree.body, buffer, names)
         around, own = {outer.var for outer in path}, (f"{producer}.", f"{producer}#")
         source = edit.relabel(
@@ -105,7 +105,7 @@ def _readers(tree: Tree, buffer: Buffer, loop: str) -> list[region.Site]:
         return sites
     inside = [leaf for _, copy in copies for _, leaf in leaves(copy.body)]
     for reader in (site.leaf.stage.target for site in region.read_sites(tree.body, buffer)):
-        if any(edit.reads(leaf, reader) for leaf in inside):
+        if any(lookup.reads(leaf, reader) for leaf in inside):
             raise Refusal(
                 f"{loop!r} reads {name!r} only through {reader.name!r}, which is computed outside.",
                 f"first call compute_at({reader.name!r}, {loop!r}).",
@@ -127,7 +127,7 @@ def _extract(items: Items, buffer: Buffer, stages: Collection[str]) -> Items:
     """The part of `items` that runs some stages of `buffer`, with the temporaries local to it."""
 
     def wanted(path: Path, leaf: Leaf) -> Leaf | None:
-        is_local = edit.owner_depth(path, leaf.stage.target) > 0
+        is_local = lookup.owner_depth(path, leaf.stage.target) > 0
         if leaf.stage.target == buffer:
             return leaf if leaf.stage.name in stages and not is_local else None
         return leaf if is_local else None
@@ -196,7 +196,7 @@ def _needed_iterations(
             x[dims[0]] for x in (site.access.indices, storage.origin, storage.extent)
         )
         step = arith.coefficient(index, loop.var) or 0
-        facts = edit.facts_at(tree, (*path, loop, *site.loops))
+        facts = lookup.facts_at(tree, (*path, loop, *site.loops))
         rest = arith.sub(index, arith.mul(loop.var, step))
         low, high = (region.bound(rest, site.loops, facts, upper=up) for up in (False, True))
         if step <= 0 or low is None or high is None:
@@ -209,5 +209,5 @@ def _needed_iterations(
     if len(spans) != 1:
         return None
     ((start, count),) = spans
-    fewer = not edit.facts_at(tree, path).proves(arith.at_least(count, loop.extent))
+    fewer = not lookup.facts_at(tree, path).proves(arith.at_least(count, loop.extent))
     return (start, count) if fewer and count.variables <= set(tree.sizes) else None

@@ -13,8 +13,8 @@ from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
 from tcsched.expr.types import DType
 from tcsched.loopnest import edit
 from tcsched.loopnest.construct import unscheduled
-from tcsched.loopnest.edit import Refusal
 from tcsched.loopnest.primitives.arguments import wider
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.size import check_local
 
 

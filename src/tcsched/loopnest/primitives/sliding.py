@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Path, Storage, Tree, loops
+from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, loops
 from tcsched.loopnest import edit
-from tcsched.loopnest.edit import Items, Refusal
+from tcsched.loopnest.refusal import Refusal
 
 
 def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
@@ -66,7 +66,7 @@ def _slide(
     tree: Tree, between: Path, storage: Storage, element: Sequence[Expr]
 ) -> tuple[Storage, list[Expr]]:
     """The window around all of `between`, and when `element` is new to it."""
-    facts = edit.facts_at(tree, ())
+    facts = lookup.facts_at(tree, ())
     origin, extent = list(storage.origin), list(storage.extent)
     fresh: list[Expr] = []
     ring: tuple[int, int] | None = None

@@ -12,8 +12,7 @@ from typing import Protocol
 
 from tcsched.errors import BackendError
 from tcsched.expr.stmt import BLOCK_AXES, THREAD_AXES
-from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.gpu.axes import MAX_EXTENTS, MAX_THREADS
+from tcsched.hardware.gpu import MAX_EXTENTS, MAX_THREADS, Gpu
 
 _SPIN_SECONDS = 0.01  # after which a sleep's lateness no longer counts
 

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from tcsched.errors import BackendError
-from tcsched.loopnest.gpu.axes import MAX_THREADS
+from tcsched.hardware.gpu import MAX_THREADS
 from tcsched.runtime import cache as disk
 from tcsched.runtime.cuda.driver import needing_the_system
 
