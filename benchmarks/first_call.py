@@ -15,7 +15,7 @@ def timed(action, *arguments):
 
 def main():
     np, numpy_seconds = timed(__import__, "numpy")
-    tc, import_seconds = timed(__import__, "tcsched")
+    tc, import_seconds = timed(__import__, "tcsched", None, None, ["define"])  # loaded lazily
     import json
 
     rows = []

@@ -15,8 +15,9 @@ def loaded_by(code):
 
 
 def test_importing_loads_no_compiler():
+    assert "numpy" not in loaded_by("")
     compiler = {"islpy", "lark", "tcsched.loopnest.nest", "tcsched.codegen.llvm.emit"}
-    assert not loaded_by("") & compiler
+    assert not loaded_by("tc.define") & compiler
 
 
 def test_a_call_loads_only_what_it_uses():
