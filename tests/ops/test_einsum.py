@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.frontend.einsum import source_for
 from tcsched.loopnest.nest import state_of
-from tcsched.ops.contraction import source_for
 from tests.helpers import numbers
 
 

@@ -123,6 +123,15 @@ def arithmetic_type(dtype: DType) -> DType:
     return INT32 if dtype.bits < 32 and not dtype.is_float else dtype.widened
 
 
+def is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    if "bfloat16" in (source.name, target.name):  # it holds 8 bits, with the range of a float
+        widens = target.kind == "f" and target.itemsize >= 4
+        return source == target or source.itemsize == 1 or widens
+    if source.kind in "iu" and target.kind == "f":
+        return source.itemsize < target.itemsize  # NumPy calls int64 to float64 safe
+    return bool(np.can_cast(source, target, "safe"))
+
+
 def round_short(value: float, dtype: DType) -> float:
     """The 16-bit float nearest to `value`; a tie goes to the even one."""
     if not math.isfinite(value):

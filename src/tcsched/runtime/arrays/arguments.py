@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer
-from tcsched.expr.types import DType
+from tcsched.expr.types import DType, is_lossless
 from tcsched.runtime.arrays.foreign import host_view, is_instance
 from tcsched.runtime.arrays.overlap import addresses_meet, may_overlap
 
@@ -107,12 +107,3 @@ def _huge(value: int, name: str, dtype: DType) -> int | float:
     raise ArgumentError(
         f"{name!r} is an integer of {value.bit_length()} bits, too large for {dtype}"
     )
-
-
-def is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    if "bfloat16" in (source.name, target.name):  # it holds 8 bits, with the range of a float
-        widens = target.kind == "f" and target.itemsize >= 4
-        return source == target or source.itemsize == 1 or widens
-    if source.kind in "iu" and target.kind == "f":
-        return source.itemsize < target.itemsize  # NumPy calls int64 to float64 safe
-    return bool(np.can_cast(source, target, "safe"))

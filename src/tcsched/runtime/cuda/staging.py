@@ -9,7 +9,7 @@ import numpy as np
 
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer, Var
-from tcsched.runtime.arrays.arguments import is_lossless
+from tcsched.expr.types import is_lossless
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
 from tcsched.runtime.call import Results, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect

@@ -1,4 +1,9 @@
-"""`tc.einsum`: NumPy's subscripts, written out as a TC def."""
+"""Translates NumPy's `einsum` subscripts into a TC def.
+
+    "ij,jk->ik"   becomes   result(i,k) +=! operand0(i,j) * operand1(j,k)
+
+More than two operands are contracted in pairs, in the order that `numpy.einsum_path` finds.
+"""
 
 from __future__ import annotations
 
@@ -7,113 +12,33 @@ import string
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import index
 from typing import Any
 
 import numpy as np
 
-from tcsched.driver.training import is_compiling
 from tcsched.errors import ArgumentError
-from tcsched.expr.types import BOOL, ELEMENT_TYPES, FLOAT32, INT32, INT64, DType, arithmetic_type
-from tcsched.op import Op
-from tcsched.ops.generated import memoized, operator_for
-from tcsched.runtime.arrays.arguments import is_lossless
-from tcsched.runtime.arrays.foreign import device_name, host_view, is_tensor
+from tcsched.expr.types import (
+    BOOL,
+    ELEMENT_TYPES,
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    arithmetic_type,
+    is_lossless,
+)
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of implicit results
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
-_MAX_OPERANDS = 64
 _EXHAUSTIVE = 5  # operands, up to which every order of contraction is tried
-_ORDERS = ("K", "C", "F", "A")
-_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 Labels = tuple[str, ...]
-_Operand = tuple[tuple[int, ...], Any]  # a shape, and a type of NumPy or PyTorch
-_Types = tuple[Any, Any, Any]  # `dtype=`, the type of `out=`, and `casting=`
+Operand = tuple[tuple[int, ...], Any]  # a shape, and a type of NumPy or PyTorch
+TypeOptions = tuple[Any, Any, Any]  # `dtype=`, the type of `out=`, and `casting=`
 
 
-def einsum(
-    subscripts: Any,
-    /,
-    *operands: Any,
-    out: Any = None,
-    dtype: Any = None,
-    casting: str = "safe",
-    order: str | None = "K",
-    optimize: Any = True,
-    **choices: Any,
-) -> Any:
-    """`numpy.einsum` on any kind of array, as one compiled operator with gradients.
-
-    Operands are contracted in pairs, in a cheap order, whatever `optimize` says. `choices` are
-    keywords of an operator's call, such as `target`.
-    """
-    if isinstance(subscripts, bytes):
-        subscripts = subscripts.decode(errors="replace")
-    if not isinstance(subscripts, str):
-        subscripts, operands = _from_sublists((subscripts, *operands))
-    if not 0 < len(operands) <= _MAX_OPERANDS:
-        raise ArgumentError(f"einsum takes 1 to {_MAX_OPERANDS} operands, got {len(operands)}")
-    if "outputs" in choices:
-        raise ArgumentError("einsum writes into out=, not outputs=")
-    if order is not None and (not isinstance(order, str) or order.upper() not in _ORDERS):
-        raise ArgumentError(f"order= is one of {', '.join(map(repr, _ORDERS))}, not {order!r}")
-    if not isinstance(casting, str) or casting not in _CASTINGS:
-        raise ArgumentError(f"casting= is one of {', '.join(map(repr, _CASTINGS))}")
-    # A column-major result is a row-major one with its dimensions reversed.
-    turned = order != "K" and out is None and _wants_columns(order, operands)
-    if is_compiling():
-        types = dtype, None if out is None else out.dtype, casting
-        op = _traced(subscripts, operands, types, turned)
-    else:
-        described = tuple([_describe(x, f"operand {n}") for n, x in enumerate(operands)])
-        wanted = None if dtype is None else _element_type(dtype, "dtype=").label
-        stored = None if out is None else _describe(out, "out=")[1]
-        op = _operator(subscripts, described, (wanted, stored, casting), turned)
-    result = op(*operands, outputs=out, **choices)
-    if turned and len(result.shape) > 1:
-        return _transposed(result)
-    return result[()] if out is None and type(result) is np.ndarray and not result.ndim else result
-
-
-def _wants_columns(order: str | None, operands: Sequence[Any]) -> bool:
-    if order in ("A", "a"):
-        return all(_is_column_major(x, f"operand {n}") for n, x in enumerate(operands))
-    return order in ("F", "f")
-
-
-def _is_column_major(value: Any, subject: str) -> bool:
-    if isinstance(value, int | float):
-        return True
-    if is_tensor(array := _array(value, subject)):
-        return bool(_transposed(array).is_contiguous())
-    return bool((array if isinstance(array, np.ndarray) else array.outline()).flags.f_contiguous)
-
-
-def _transposed(array: Any) -> Any:
-    if is_tensor(array):
-        return array.permute(tuple(range(array.ndim))[::-1])
-    if hasattr(array, "transpose"):
-        return array.transpose()
-    return replace(array, shape=array.shape[::-1], strides=array.strides[::-1])  # a DeviceArray
-
-
-def _traced(subscripts: str, values: Sequence[Any], types: _Types, turned: bool) -> Op:
-    """With no order to choose, only broadcasting matters, so the shapes can stay symbolic."""
-    from tcsched.torch.constants import constant_op
-
-    operands: list[_Operand] = []
-    for value in values:
-        if isinstance(value, int | float):
-            operands.append(((), "float64" if isinstance(value, float) else "int64"))
-        else:
-            shape = [index(n) if len(values) > 2 else 1 if n == 1 else 2 for n in value.shape]
-            operands.append((tuple(shape), value.dtype))
-    return constant_op(_uncached, subscripts, tuple(operands), types, turned)
-
-
-def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+def from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     """The subscripts and operands of the form `einsum(a, [0, 1], b, [1, 2], [0, 2])`."""
 
     def letter(label: Any) -> str:
@@ -136,45 +61,17 @@ def _from_sublists(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     return text, arguments[::2]
 
 
-def _describe(value: Any, subject: str) -> _Operand:
-    array = value if type(value) is np.ndarray else _array(value, subject)
-    return array.shape, array.dtype
-
-
-def _array(value: Any, subject: str) -> Any:
-    """An array of NumPy's or PyTorch's, or a DeviceArray."""
-    if type(value) is not np.ndarray and not is_tensor(value):
-        if device_name(value) != "cpu":
-            from tcsched.runtime.cuda.arrays import describe
-
-            value = describe(value)
-        else:
-            view = host_view(value, subject)
-            try:
-                value = np.asarray(value) if view is None else view
-            except (RuntimeError, TypeError, ValueError) as error:
-                raise ArgumentError(f"{subject} is not an array: {error}") from None
-    return value
-
-
-def _uncached(subscripts: str, operands: tuple[_Operand, ...], types: _Types, turned: bool) -> Op:
-    return operator_for(source_for(subscripts, operands, types, turned))
-
-
-_operator = memoized(_uncached)
-
-
 def source_for(
     subscripts: str,
-    operands: Sequence[_Operand],
-    types: _Types = (None, None, "safe"),
-    turned: bool = False,
+    operands: Sequence[Operand],
+    types: TypeOptions = (None, None, "safe"),
+    transposed: bool = False,
 ) -> str:
-    """The def for operands of these shapes and types. If `turned`, its result is transposed."""
+    """The def for operands of these shapes and types. `transposed` reverses its result's axes."""
     shapes = [tuple(shape) for shape, _ in operands]
-    dtypes = [_element_type(dtype, f"operand {n}") for n, (_, dtype) in enumerate(operands)]
+    dtypes = [element_type(dtype, f"operand {n}") for n, (_, dtype) in enumerate(operands)]
     terms, kept = _parse(subscripts, [len(shape) for shape in shapes])
-    kept = kept[::-1] if turned else kept
+    kept = kept[::-1] if transposed else kept
     extents, (dtype, stored) = _extents(terms, shapes), _result_types(dtypes, *types)
     held = dtype if dtype is BOOL else arithmetic_type(dtype)
     parameters, factors = [], []
@@ -229,7 +126,7 @@ def _cast(value: str, source: DType, target: DType) -> str:
     return f"({value} < 0 ? {wrapped} : {target}({value}))" if target.size == 8 else wrapped
 
 
-def _element_type(dtype: Any, subject: str) -> DType:
+def element_type(dtype: Any, subject: str) -> DType:
     try:
         name = np.dtype(dtype).name
     except (TypeError, ValueError):
@@ -243,8 +140,8 @@ def _result_types(
     dtypes: Sequence[DType], wanted: Any, out: Any, casting: Any
 ) -> tuple[DType, DType]:
     """The type of the arithmetic, and that of the result."""
-    stored = [] if out is None else [_element_type(out, "out=")]
-    dtype = _promoted([*dtypes, *stored]) if wanted is None else _element_type(wanted, "dtype=")
+    stored = [] if out is None else [element_type(out, "out=")]
+    dtype = _promoted([*dtypes, *stored]) if wanted is None else element_type(wanted, "dtype=")
     casts = [(f"operand {n}", own, dtype) for n, own in enumerate(dtypes)]
     for subject, source, target in casts + [("the result", dtype, x) for x in stored]:
         if not np.can_cast(source.numpy, target.numpy, casting):
