@@ -169,7 +169,7 @@ def outside(history, origin, extent, ring):
     fixed = [d for d in range(len(origin)) if d != dim]
     found = set()
     if any(not 0 <= e.element[d] - origin[d] < extent[d] for e in history for d in fixed):
-        found.add("window")
+        found.add("storage")
     for use, write in product(history, history) if ring else ():
         if (
             write.verb != "read"

@@ -160,14 +160,14 @@ def test_a_scatter_may_collide_anywhere():
     assert refusal(mark(root, "H.n", "parallel"))[:2] == ("race", "H.n")
 
 
-def test_accesses_stay_in_their_window():
+def test_accesses_stay_in_their_storage():
     example = "with N=1, T writes T[1] at i=0, j=1, but only T[0:1] is stored."
-    assert refusal(blur(local(extent=1))) == ("window", "Y.i", example)
-    assert refusal(blur(local(origin=i + 1)))[0] == "window"
+    assert refusal(blur(local(extent=1))) == ("storage", "Y.i", example)
+    assert refusal(blur(local(origin=i + 1)))[0] == "storage"
     assert verify(blur(local(origin=i - 1, extent=3))) is None
 
 
-def test_each_copy_of_a_loop_has_its_own_window():
+def test_each_copy_of_a_loop_has_its_own_storage():
     root = split(blur(local()), "Y.i", 4, tail=True)
     assert verify(root) is None
     short = edit(root.body[1], "T.j", lambda old: [replace(old, extent=arith.ONE)])
@@ -220,12 +220,13 @@ FOLDING = replace(CONSUMER, reducer="+")
         (blur(nest(PRODUCER), loop(i, N, nest(CONSUMER))), "Y.i is already in use"),
         (blur(nest(PRODUCER), leaf(CONSUMER, i)), "depends on Y.i, which is not around it"),
         (blur(nest(PRODUCER), loop(i, j, leaf(CONSUMER, i))), "extent of Y.i depends on T.j"),
-        (blur(local(extent=i + 2)), "window of T cannot depend on Y.i"),
+        (blur(local(extent=i + 2)), "storage of T cannot depend on Y.i"),
         (blur(storages=[storage(T, [0, 0], [1, 1])]), "does not fit its dimensions"),
+        (blur(storages=[replace(storage(T, [0], [N + 1]), layout=((0, 2),))]), "does not fit"),
         (blur(storages=[storage(X, [0], [N + 1])]), "X starts from the caller's values"),
         (blur(stages=(PRODUCER, FOLDING), storages=[storage(Y, [0], [N])]), "Y starts from"),
         (blur(nest(PRODUCER), nest(CONSUMER), nest(FOLDING)), "two different statements"),
-        (replace(blur(), order=("Y",)), "T has no turn"),
+        (replace(blur(), order=("Y",)), "T is missing from the order"),
         (blur(stages=(SHIFTING,)), "that it writes at other points"),
         (blur(local(kind="simd")), "not a kind of loop"),
     ],

@@ -185,7 +185,7 @@ def test_constant_sizes(seeds=range(250)):
             continue
         assert found.kind in broken if found else not broken, (seed, found, broken)
         verdicts[found and found.kind] += 1
-    kinds = {None, "domain", "once", "window", "coverage", "order", "race", "vector", "ring"}
+    kinds = {None, "domain", "once", "storage", "coverage", "order", "race", "vector", "ring"}
     assert verdicts.keys() == kinds
     assert verdicts[None] > len(seeds) / 4
 

@@ -27,7 +27,7 @@ from tcsched.bounds.linear import (
     variable,
     with_definitions,
 )
-from tcsched.bounds.solver import shadow
+from tcsched.bounds.solver import project_out
 from tcsched.bounds.system import Part, connect, convex_cases
 
 Floors = dict[Terms, int]
@@ -80,7 +80,7 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
         return Image(known, True)
     cases: list[Formula] = []
     for rows in convex_cases(tuple(clause for clause in current if _hidden(clause))):
-        cases += shadow(rows, unknown) if rows else [()]
+        cases += project_out(rows, unknown) if rows else [()]
     return Image(known + either(cases), False)
 
 

@@ -1,4 +1,4 @@
-"""The questions that isl answers about a polyhedron: a point, its shadow, and its extremes.
+"""The questions that isl answers about a polyhedron: a point, its projection, and its extremes.
 
 Constraints go in as a matrix in the PolyLib format, which isl reads some 25 times faster than its
 own notation, and which holds no names. Each thread has a context of its own, and no isl object
@@ -101,7 +101,7 @@ def _leading(count: int, polyhedron: Any) -> Any:
     return polyhedron.to_set().project_out(kind, count, polyhedron.dim(kind) - count)
 
 
-def shadow(rows: Collection[Row], hidden: Collection[str]) -> list[Formula]:
+def project_out(rows: Collection[Row], hidden: Collection[str]) -> list[Formula]:
     """The cases in which some integer values of the `hidden` variables satisfy the rows."""
     import islpy as isl
 

@@ -1,4 +1,4 @@
-"""A tree as the verifier sees it: leaves in their loops, and their accesses by storage."""
+"""A tree in polyhedral form: the iteration domain of each leaf, and its access relations."""
 
 from __future__ import annotations
 
@@ -35,24 +35,27 @@ CACHED = 4096
 
 
 @node
-class Site(Node):
-    """Where a leaf runs. It leaves out all that no proof depends on, so that proofs are reused."""
+class IterationDomain(Node):
+    """The loops and the guard of a leaf, without the loops' kinds, so that proofs are reused."""
 
     loops: tuple[Var, ...]
     extents: tuple[Expr, ...]
     guard: tuple[Expr, ...]
 
     def scope(self, shared: int | None = None) -> Scope:
-        """The names of the loops; from `shared` on, those of a second execution."""
+        """The solver's names for the loops. Past `shared` loops, they name a second iteration."""
         first = self.loops[:shared]
         return _scope(first, self.loops[len(first) :])
 
 
 @node
-class Touch(Node):
-    """The elements that a site names when one of `cases` holds. No `shape`: the points it runs."""
+class AccessRelation(Node):
+    """Maps each iteration in which one of `cases` holds to the element that it accesses.
 
-    site: Site
+    Without a `shape`, it maps each iteration to the point of the stage that it runs.
+    """
+
+    domain: IterationDomain
     indices: tuple[Expr, ...]
     shape: tuple[Expr, ...] | None = None
     clipped: bool = False  # the proof may use that a stage stays inside the shape
@@ -60,7 +63,7 @@ class Touch(Node):
 
 
 @node
-class Domain(Node):
+class StageDomain(Node):
     """The points of a stage, and the element that each writes."""
 
     axes: tuple[Axis, ...]
@@ -82,31 +85,31 @@ class Domain(Node):
         spans = [(axis.start, axis.stop) for axis in self.axes]
         return not self.condition and spans == [(ZERO, extent) for extent in self.shape]
 
-    def by_element(self) -> Domain:
+    def by_element(self) -> StageDomain:
         """The points of a stage that has no reducer, with the axes in the order of the indices."""
         axes: dict[Expr, Axis] = {axis.var: axis for axis in self.axes}
         return replace(self, axes=tuple(axes[index] for index in self.indices))
 
 
-def domain_of(stage: Stage) -> Domain:
-    return Domain(stage.axes, stage.condition, stage.indices, stage.target.shape)
+def domain_of(stage: Stage) -> StageDomain:
+    return StageDomain(stage.axes, stage.condition, stage.indices, stage.target.shape)
 
 
-class Placed(NamedTuple):
-    """A leaf in the tree. `position` counts items from the top; `rank` is its stage's turn."""
+class PlacedLeaf(NamedTuple):
+    """A leaf. `position` is its index at each depth; `rank` is its stage's in `order`."""
 
     leaf: Leaf
     path: Path
     position: tuple[int, ...]
     rank: int
-    points: Touch
+    points: AccessRelation
 
 
 class Use(NamedTuple):
     """An access of a leaf. Its `verb` is "reads", "writes" or, for a fold, "updates"."""
 
-    place: Placed
-    touch: Touch
+    place: PlacedLeaf
+    relation: AccessRelation
     verb: str
 
 
@@ -120,12 +123,12 @@ class Instance:
     uses: list[Use] = field(default_factory=list)
 
 
-def survey(tree: Tree) -> tuple[list[Placed], list[Instance]]:
+def collect_accesses(tree: Tree) -> tuple[list[PlacedLeaf], list[Instance]]:
     """The leaves in the order of the text, and all storage but that of the inputs."""
     ranks = {name: rank for rank, name in enumerate(tree.order)}
     inputs = set(tree.inputs)
     whole = {buffer: Instance(buffer) for buffer in tree.outputs}
-    places: list[Placed] = []
+    places: list[PlacedLeaf] = []
     stored_locally: list[Instance] = []
 
     def visit(
@@ -144,12 +147,16 @@ def survey(tree: Tree) -> tuple[list[Placed], list[Instance]]:
                 continue
             loops, extents = tuple([p.var for p in path]), tuple([p.extent for p in path])
             points = _points(item.point, loops, extents, item.guard)
-            places.append(Placed(item, path, (*position, count), ranks[item.stage.name], points))
+            places.append(
+                PlacedLeaf(item, path, (*position, count), ranks[item.stage.name], points)
+            )
             for buffer in dict.fromkeys([*stage_reads(item.stage), item.stage.target]):
                 if buffer not in inputs:
                     instance = local.get(buffer) or whole.setdefault(buffer, Instance(buffer))
-                    touches = _touches(item.stage, points, buffer)
-                    instance.uses += [Use(places[-1], touch, verb) for touch, verb in touches]
+                    relations = _relations(item.stage, points, buffer)
+                    instance.uses += [
+                        Use(places[-1], relation, verb) for relation, verb in relations
+                    ]
 
     visit(tree.body, tree.storages, (), (), {})
     return places, [*stored_locally, *whole.values()]
@@ -161,20 +168,24 @@ def _points(
     loops: tuple[Var, ...],
     extents: tuple[Expr, ...],
     guard: tuple[Expr, ...],
-) -> Touch:
-    return Touch(Site(loops, extents, guard), point)
+) -> AccessRelation:
+    return AccessRelation(IterationDomain(loops, extents, guard), point)
 
 
 @lru_cache(maxsize=CACHED)
-def _touches(stage: Stage, points: Touch, buffer: Buffer) -> list[tuple[Touch, str]]:
+def _relations(
+    stage: Stage, points: AccessRelation, buffer: Buffer
+) -> list[tuple[AccessRelation, str]]:
     values = dict(zip([axis.var for axis in stage.axes], points.indices, strict=True))
 
     def bind(exprs: Iterable[Expr]) -> tuple[Expr, ...]:
         return tuple([substitute(expr, values) for expr in exprs])
 
-    touches = [
+    relations = [
         (
-            Touch(points.site, bind(load.indices), buffer.shape, True, tuple(map(bind, cases))),
+            AccessRelation(
+                points.domain, bind(load.indices), buffer.shape, True, tuple(map(bind, cases))
+            ),
             "reads",
         )
         for load, cases in stage_reads(stage).get(buffer, {}).items()
@@ -183,9 +194,9 @@ def _touches(stage: Stage, points: Touch, buffer: Buffer) -> list[tuple[Touch, s
         # Only the check of a call's sizes keeps a symbolic range inside a declared extent.
         spans = zip(stage.box or (), buffer.shape, strict=False)
         clipped = any(stop != end and (stop.variables or end.variables) for (_, stop), end in spans)
-        write = Touch(points.site, bind(stage.indices), buffer.shape, clipped)
-        touches.append((write, "updates" if stage.reducer else "writes"))
-    return touches
+        write = AccessRelation(points.domain, bind(stage.indices), buffer.shape, clipped)
+        relations.append((write, "updates" if stage.reducer else "writes"))
+    return relations
 
 
 def _scope(first: Iterable[Var], second: Iterable[Var]) -> Scope:
@@ -204,37 +215,39 @@ def _loop(var: Var, extent: Expr, first: frozenset[Var], second: frozenset[Var])
 
 
 @lru_cache(maxsize=CACHED)
-def iterations(site: Site, shared: int | None = None) -> Formula:
-    """The iterations in which a site runs. Sites share most loops, so each is remembered."""
-    first = frozenset(site.loops[:shared])
-    second = frozenset(site.loops) - first
+def iterations(domain: IterationDomain, shared: int | None = None) -> Formula:
+    """The constraints of a domain. Leaves share most loops, so those of each loop are cached."""
+    first = frozenset(domain.loops[:shared])
+    second = frozenset(domain.loops) - first
     formula: Formula = ()
-    for var, extent in zip(site.loops, site.extents, strict=True):
+    for var, extent in zip(domain.loops, domain.extents, strict=True):
         used = extent.variables | var.variables
         formula += _loop(var, extent, first & used, second & used)
-    for test in site.guard:
+    for test in domain.guard:
         formula += _test(test, first & test.variables, second & test.variables)
     return formula
 
 
 @lru_cache(maxsize=CACHED)
-def _system(site: Site, shared: int | None) -> System:
-    return System().given(iterations(site, shared))
+def _system(domain: IterationDomain, shared: int | None) -> System:
+    return System().given(iterations(domain, shared))
 
 
 @lru_cache(maxsize=CACHED)
-def elements(touch: Touch, shared: int | None = None) -> tuple[System, tuple[Form, ...]]:
+def elements(
+    relation: AccessRelation, shared: int | None = None
+) -> tuple[System, tuple[Form, ...]]:
     """When an access happens, and the element that it names."""
-    scope, system = touch.site.scope(shared), _system(touch.site, shared)
-    if touch.shape is None:
-        return system, tuple([form_of(index, scope) for index in touch.indices])
+    scope, system = relation.domain.scope(shared), _system(relation.domain, shared)
+    if relation.shape is None:
+        return system, tuple([form_of(index, scope) for index in relation.indices])
     level = FIRST if shared is None else SECOND
-    forms, known = subscripts_of(touch.indices, touch.shape, scope, level, touch.clipped)
-    taken = either(all_hold(case, scope, loose=True) for case in touch.cases)
+    forms, known = subscripts_of(relation.indices, relation.shape, scope, level, relation.clipped)
+    taken = either(all_hold(case, scope, loose=True) for case in relation.cases)
     return system.given(known + taken), forms
 
 
-def ranges(domain: Domain, point: Iterable[Form]) -> Formula:
+def ranges(domain: StageDomain, point: Iterable[Form]) -> Formula:
     """That `point` lies within the ranges of the axes."""
     return tuple(
         clause
@@ -244,8 +257,8 @@ def ranges(domain: Domain, point: Iterable[Form]) -> Formula:
 
 
 @lru_cache(maxsize=CACHED)
-def points_of(domain: Domain) -> tuple[System, Formula, tuple[Form, ...]]:
-    """A stage's points; what holds of the element that one writes; and that element."""
+def points_of(domain: StageDomain) -> tuple[System, Formula, tuple[Form, ...]]:
+    """A stage's points, the bounds on the element that a point writes, and that element."""
     scope = domain.scope
     inside = ranges(domain, map(variable, scope.values())) + all_hold(domain.condition, scope)
     forms, known = subscripts_of(domain.indices, domain.shape, scope, POINT, False)

@@ -1,6 +1,6 @@
 """The questions that make up a proof. Each returns its counterexamples as a system, or None.
 
-The answers are remembered. `facts` is what every call guarantees of the sizes.
+The answers are cached. `facts` is what every call guarantees of the sizes.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Storage
 from tcsched.verify.domains import (
     CACHED,
-    Domain,
-    Site,
-    Touch,
+    AccessRelation,
+    IterationDomain,
+    StageDomain,
     elements,
     iterations,
     points_of,
@@ -53,17 +53,17 @@ def _same(a: Iterable[Form], b: Iterable[Form]) -> Formula:
 
 
 @lru_cache(maxsize=CACHED)
-def stray(facts: System, points: Touch, domain: Domain) -> System | None:
+def out_of_domain(facts: System, points: AccessRelation, domain: StageDomain) -> System | None:
     """The iterations in which a leaf runs something that is not a point of its stage."""
     system, point = elements(points)
     values = dict(zip(domain.scope, points.indices, strict=True))
     condition = [substitute(test, values) for test in domain.condition]
-    inside = ranges(domain, point) + all_hold(condition, points.site.scope())
+    inside = ranges(domain, point) + all_hold(condition, points.domain.scope())
     return uncovered(system.meet(facts), [inside])
 
 
-def _box(storage: Storage, site: Site, element: Iterable[Form]) -> Formula:
-    scope = site.scope()
+def _box(storage: Storage, domain: IterationDomain, element: Iterable[Form]) -> Formula:
+    scope = domain.scope()
     formula: Formula = ()
     for dim, form in enumerate(element):
         if storage.ring is None or dim != storage.ring[0]:
@@ -74,38 +74,42 @@ def _box(storage: Storage, site: Site, element: Iterable[Form]) -> Formula:
 
 
 @lru_cache(maxsize=CACHED)
-def overflow(facts: System, touch: Touch, storage: Storage) -> System | None:
-    """The iterations in which an access lies outside its window."""
-    system, element = elements(touch)
-    return uncovered(system.meet(facts), [_box(storage, touch.site, element)])
+def out_of_storage(facts: System, relation: AccessRelation, storage: Storage) -> System | None:
+    """The iterations in which an access lies outside its storage."""
+    system, element = elements(relation)
+    return uncovered(system.meet(facts), [_box(storage, relation.domain, element)])
 
 
 @lru_cache(maxsize=CACHED)
-def image(points: Touch, depth: int) -> Image:
+def image(points: AccessRelation, depth: int) -> Image:
     """The points that a leaf runs in one iteration of its outer `depth` loops."""
-    scope = points.site.scope(depth)
+    scope = points.domain.scope(depth)
     forms = [form_of(index, scope) for index in points.indices]
-    axes = [variable(Domain.axis_name(place)) for place in range(len(forms))]
-    return project(iterations(points.site, depth) + _same(axes, forms))
+    axes = [variable(StageDomain.axis_name(place)) for place in range(len(forms))]
+    return project(iterations(points.domain, depth) + _same(axes, forms))
 
 
 @lru_cache(maxsize=CACHED)
-def _image_system(points: Touch, depth: int) -> System:
+def _image_system(points: AccessRelation, depth: int) -> System:
     return System().given(image(points, depth).formula)
 
 
 @lru_cache(maxsize=CACHED)
-def overlap(facts: System, a: Touch, b: Touch, depth: int) -> bool:
+def overlap(facts: System, a: AccessRelation, b: AccessRelation, depth: int) -> bool:
     """Whether two leaves run one point in one iteration of their outer `depth` loops."""
     check_effort()
     return _image_system(a, depth).meet(_image_system(b, depth)).meet(facts).possible
 
 
 @lru_cache(maxsize=CACHED)
-def skipped(
-    facts: System, domain: Domain, leaves: tuple[Touch, ...], outer: Site, storage: Storage | None
+def uncovered_points(
+    facts: System,
+    domain: StageDomain,
+    leaves: tuple[AccessRelation, ...],
+    outer: IterationDomain,
+    storage: Storage | None,
 ) -> System | None:
-    """The points that no leaf runs in an iteration of `outer`, of those that write to `storage`."""
+    """The points that write to `storage`, but that no leaf runs in an iteration of `outer`."""
     system, known, element = points_of(domain)
     if storage is not None:
         system = system.given(iterations(outer) + known + _box(storage, outer, element))
@@ -114,8 +118,12 @@ def skipped(
 
 
 @lru_cache(maxsize=CACHED)
-def missed(
-    facts: System, domain: Domain, leaves: tuple[Touch, ...], depth: int, read: Touch
+def unmet_reads(
+    facts: System,
+    domain: StageDomain,
+    leaves: tuple[AccessRelation, ...],
+    depth: int,
+    read: AccessRelation,
 ) -> System | None:
     """The points that `read` needs, and that no leaf runs in its iteration of `depth` loops."""
     system, known, written = points_of(domain)
@@ -125,7 +133,9 @@ def missed(
 
 
 @lru_cache(maxsize=CACHED)
-def undefined(facts: System, domains: tuple[Domain, ...], read: Touch) -> System | None:
+def undefined_reads(
+    facts: System, domains: tuple[StageDomain, ...], read: AccessRelation
+) -> System | None:
     """The iterations in which `read` names an element that none of the stages assigns."""
     domains = tuple(domain.by_element() for domain in domains)
     if any(domain.is_whole for domain in domains):
@@ -140,7 +150,9 @@ def undefined(facts: System, domains: tuple[Domain, ...], read: Touch) -> System
 
 
 @lru_cache(maxsize=CACHED)
-def _meeting(facts: System, a: Touch, b: Touch, shared: int, ring: Ring | None) -> System:
+def _same_element(
+    facts: System, a: AccessRelation, b: AccessRelation, shared: int, ring: Ring | None
+) -> System:
     (first, here), (second, there) = elements(a), elements(b, shared)
     system = first.meet(second).meet(facts)
     for dim, (x, y) in enumerate(zip(here, there, strict=True)):
@@ -153,7 +165,7 @@ def _meeting(facts: System, a: Touch, b: Touch, shared: int, ring: Ring | None) 
 
 
 @lru_cache(maxsize=CACHED)
-def _in_step(var: Var, gap: int) -> Formula:
+def _ordered(var: Var, gap: int) -> Formula:
     first, second = variable(named(FIRST, var)), variable(named(SECOND, var))
     if gap == 0:
         return equal(first, second)
@@ -161,18 +173,24 @@ def _in_step(var: Var, gap: int) -> Formula:
 
 
 @lru_cache(maxsize=4 * CACHED)
-def collision(
-    facts: System, a: Touch, b: Touch, shared: int, level: int, gap: int, ring: Ring | None = None
+def dependence(
+    facts: System,
+    a: AccessRelation,
+    b: AccessRelation,
+    shared: int,
+    level: int,
+    gap: int,
+    ring: Ring | None = None,
 ) -> System | None:
-    """Executions of `a` and `b` that name one element; with a ring, where b's lies a turn ahead.
+    """Iterations in which `a` and `b` access one element, or b's is a whole `ring` ahead of a's.
 
     They agree on the outer `level` loops, of which the first `shared` have one name for both. In
     the next loop, b's iteration is later if `gap` is 1, earlier if it is -1, and any if it is 0.
     """
     check_effort()
-    loops = a.site.loops
-    formula = tuple(clause for var in loops[shared:level] for clause in _in_step(var, 0))
+    loops = a.domain.loops
+    formula = tuple(clause for var in loops[shared:level] for clause in _ordered(var, 0))
     if gap:
-        formula += _in_step(loops[level], gap)
-    system = _meeting(facts, a, b, shared, ring).given(formula)
+        formula += _ordered(loops[level], gap)
+    system = _same_element(facts, a, b, shared, ring).given(formula)
     return system if system.possible else None

@@ -1,4 +1,4 @@
-"""The rules that a tree must keep, as searches for counterexamples."""
+"""Dependence analysis: proves that the loops compute what the tree's stages do, one by one."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from tcsched.expr.tree import Loop, Tree
 from tcsched.verify import queries
 from tcsched.verify.domains import (
     Instance,
-    Placed,
-    Site,
+    IterationDomain,
+    PlacedLeaf,
     Use,
+    collect_accesses,
     domain_of,
     elements,
     points_of,
-    survey,
 )
 from tcsched.verify.violation import Example, Violation, value_of
 
@@ -28,7 +28,7 @@ Violations = Iterator[Violation]
 CONCURRENT = ("parallel", "vector", *GPU_AXES)
 
 
-def _common_depth(a: Placed, b: Placed) -> int:
+def _common_depth(a: PlacedLeaf, b: PlacedLeaf) -> int:
     """How many loops enclose both leaves."""
     for depth, (x, y) in enumerate(zip(a.position, b.position, strict=False)):
         if x != y:
@@ -49,13 +49,13 @@ def _violation(kind: str, loop: Loop | None, stage: Stage, tensor: str, *text: s
     return Violation(kind, loop.name if loop else None, stage.name, tensor, *text)
 
 
-class Proof:
+class LoopProof:
     """The checks of one tree, in which the sizes `fixed` are already constants."""
 
     def __init__(self, tree: Tree, fixed: Mapping[Var, int]) -> None:
         self.tree, self.fixed = tree, fixed
         self.facts = queries.facts_of(tree.assumptions)
-        self.places, self.instances = survey(tree)
+        self.places, self.instances = collect_accesses(tree)
         self.writers: dict[Buffer, dict[int, Stage]] = {}
         for place in sorted(self.places, key=lambda place: place.rank):
             stage = place.leaf.stage
@@ -72,9 +72,9 @@ class Proof:
     def _example(self, found: System, *scopes: Scope) -> Example:
         return Example(found, self.facts, self.tree.sizes, self.fixed, scopes)
 
-    def _domain(self, place: Placed) -> Violations:
-        stage, scope = place.leaf.stage, place.points.site.scope
-        if found := queries.stray(self.facts, place.points, domain_of(stage)):
+    def _domain(self, place: PlacedLeaf) -> Violations:
+        stage, scope = place.leaf.stage, place.points.domain.scope
+        if found := queries.out_of_domain(self.facts, place.points, domain_of(stage)):
             example = self._example(found, scope())
             values = [value_of(form, example.model) for form in elements(place.points)[1]]
             point = ", ".join(
@@ -98,12 +98,14 @@ class Proof:
                 if not queries.image(place.points, depth).unique:
                     cases += [(place, place, level, 1) for level in range(depth, len(place.path))]
             for a, b, level, gap in cases:
-                if found := queries.collision(self.facts, a.points, b.points, depth, level, gap):
+                if found := queries.dependence(self.facts, a.points, b.points, depth, level, gap):
                     yield self._repeated(instance, a, b, found)
 
-    def _repeated(self, instance: Instance, a: Placed, b: Placed, found: System) -> Violation:
+    def _repeated(
+        self, instance: Instance, a: PlacedLeaf, b: PlacedLeaf, found: System
+    ) -> Violation:
         stage, tensor = a.leaf.stage, instance.buffer.name
-        first, second = a.points.site.scope(), b.points.site.scope(len(instance.path))
+        first, second = a.points.domain.scope(), b.points.domain.scope(len(instance.path))
         example = self._example(found, first, second)
         differing = (
             loop
@@ -115,7 +117,7 @@ class Proof:
             work = f"folds in its point ({point})"
         else:
             write = next(u for u in instance.uses if u.place is a and u.verb != "reads")
-            work = f"computes {example.element(tensor, elements(write.touch)[1])}"
+            work = f"computes {example.element(tensor, elements(write.relation)[1])}"
         text = f"{_label(stage)} {work}{example.at(first)} and again{example.at(second)}"
         reason = f"{_label(stage)} would run twice for one element of the same storage."
         loop = next(differing, None)
@@ -126,8 +128,8 @@ class Proof:
         if storage is None:
             return
         for use in instance.uses:
-            if found := queries.overflow(self.facts, use.touch, storage):
-                scope = use.touch.site.scope()
+            if found := queries.out_of_storage(self.facts, use.relation, storage):
+                scope = use.relation.domain.scope()
                 example = self._example(found, scope)
                 spans = []
                 for dim, ends in enumerate(zip(storage.origin, storage.extent, strict=True)):
@@ -135,17 +137,19 @@ class Proof:
                     slides = storage.ring is not None and storage.ring[0] == dim
                     spans.append(":" if slides else f"{start}:{start + count}")
                 text = (
-                    f"{_who(use)} {use.verb} {example.element(tensor, elements(use.touch)[1])}"
+                    f"{_who(use)} {use.verb} {example.element(tensor, elements(use.relation)[1])}"
                     f"{example.at(scope)}, but only {tensor}[{', '.join(spans)}] is stored"
                 )
                 reason = f"the storage of {tensor} does not hold all that {_who(use)} {use.verb}."
                 stage = use.place.leaf.stage
                 loop = instance.path[-1] if instance.path else None
-                yield _violation("window", loop, stage, tensor, reason, example.sentence(text))
+                yield _violation("storage", loop, stage, tensor, reason, example.sentence(text))
 
     def _coverage(self, instance: Instance) -> Violations:
         path, storage, tensor = instance.path, instance.storage, instance.buffer.name
-        outer = Site(tuple(loop.var for loop in path), tuple(loop.extent for loop in path), ())
+        outer = IterationDomain(
+            tuple(loop.var for loop in path), tuple(loop.extent for loop in path), ()
+        )
         is_result = storage is None and instance.buffer in self.tree.outputs
         reads = [use for use in instance.uses if use.verb != "writes"]
         last_read = max((use.place.rank for use in reads), default=-1)
@@ -156,7 +160,7 @@ class Proof:
             domain = domain_of(stage)
             leaves = tuple(place.points for place in by_rank.get(rank, ()))
             # Most stages fill their storage, and then no read needs a question of its own.
-            found = queries.skipped(self.facts, domain, leaves, outer, storage)
+            found = queries.uncovered_points(self.facts, domain, leaves, outer, storage)
             if found is None:
                 continue
             if is_result:
@@ -170,16 +174,22 @@ class Proof:
                 yield _violation("coverage", None, stage, tensor, reason, example.sentence(text))
             for use in reads:
                 if use.place.rank > rank and (
-                    found := queries.missed(self.facts, domain, leaves, len(path), use.touch)
+                    found := queries.unmet_reads(
+                        self.facts, domain, leaves, len(path), use.relation
+                    )
                 ):
-                    yield self._unready(instance, stage, use, found)
+                    yield self._unmet_read(instance, stage, use, found)
 
-    def _unready(self, instance: Instance, stage: Stage, use: Use, found: System) -> Violation:
-        scope, axes, tensor = use.touch.site.scope(), domain_of(stage).scope, instance.buffer.name
+    def _unmet_read(self, instance: Instance, stage: Stage, use: Use, found: System) -> Violation:
+        scope, axes, tensor = (
+            use.relation.domain.scope(),
+            domain_of(stage).scope,
+            instance.buffer.name,
+        )
         example = self._example(found, scope, axes)
         loop = instance.path[-1] if instance.path else None
         text = (
-            f"{_who(use)} {use.verb} {example.element(tensor, elements(use.touch)[1])}"
+            f"{_who(use)} {use.verb} {example.element(tensor, elements(use.relation)[1])}"
             f"{example.at(scope)}, but {_label(stage)} "
             + (f"does not run{example.at(axes)}" if stage.reducer else "does not write it")
             + (f" in that iteration of {loop.name}" if loop else "")
@@ -196,43 +206,48 @@ class Proof:
             if use.verb == "writes":
                 continue
             earlier = (s for rank, s in stages.items() if rank < use.place.rank and not s.reducer)
-            if found := queries.undefined(self.facts, tuple(map(domain_of, earlier)), use.touch):
-                scope = use.touch.site.scope()
+            if found := queries.undefined_reads(
+                self.facts, tuple(map(domain_of, earlier)), use.relation
+            ):
+                scope = use.relation.domain.scope()
                 example = self._example(found, scope)
-                element = example.element(tensor, elements(use.touch)[1])
+                element = example.element(tensor, elements(use.relation)[1])
                 text = example.sentence(f"{_who(use)} {use.verb} {element}{example.at(scope)}")
                 reason = f"{_who(use)} needs elements of {tensor} that nothing writes before it."
                 yield _violation("coverage", None, use.place.leaf.stage, tensor, reason, text)
 
     def _dependences(self, instance: Instance) -> Violations:
         depth = len(instance.path)
-        for a, b in _rivals(instance):
+        for a, b in _conflicting_pairs(instance):
             common = _common_depth(a.place, b.place)
             if a.place.rank != b.place.rank:
                 early, late = (a, b) if a.place.rank < b.place.rank else (b, a)
                 cases = [(level, -1) for level in range(depth, common)]
                 cases += [(common, 0)] if late is a else []
                 for level, gap in cases:
-                    pair = (early.touch, late.touch)
-                    if found := queries.collision(self.facts, *pair, depth, level, gap):
+                    pair = (early.relation, late.relation)
+                    if found := queries.dependence(self.facts, *pair, depth, level, gap):
                         yield self._reversed(instance, early, late, level if gap else None, found)
             folds = a.place.rank == b.place.rank and a.verb == b.verb == "updates"
             for level in range(depth, common):
                 loop = a.place.path[level]
                 if loop.kind in CONCURRENT and not (folds and _combines(loop, a, b)):
                     for gap in (1,) if a is b else (1, -1):
-                        pair = (a.touch, b.touch)
-                        if found := queries.collision(self.facts, *pair, depth, level, gap):
+                        pair = (a.relation, b.relation)
+                        if found := queries.dependence(self.facts, *pair, depth, level, gap):
                             yield self._race(instance, a, b, level, found)
 
     def _reversed(
         self, instance: Instance, early: Use, late: Use, level: int | None, found: System
     ) -> Violation:
         tensor = instance.buffer.name
-        first, second = early.touch.site.scope(), late.touch.site.scope(len(instance.path))
+        first, second = (
+            early.relation.domain.scope(),
+            late.relation.domain.scope(len(instance.path)),
+        )
         example = self._example(found, second, first)
         text = (
-            f"{_who(late)} {late.verb} {example.element(tensor, elements(early.touch)[1])}"
+            f"{_who(late)} {late.verb} {example.element(tensor, elements(early.relation)[1])}"
             f"{example.at(second)}, before {_who(early)} {early.verb} it{example.at(first)}"
         )
         action = {"reads": "read", "writes": "overwrite", "updates": "update"}[late.verb]
@@ -244,9 +259,9 @@ class Proof:
 
     def _race(self, instance: Instance, a: Use, b: Use, level: int, found: System) -> Violation:
         tensor, loop = instance.buffer.name, a.place.path[level]
-        first, second = a.touch.site.scope(), b.touch.site.scope(len(instance.path))
+        first, second = a.relation.domain.scope(), b.relation.domain.scope(len(instance.path))
         example = self._example(found, first, second)
-        element = example.element(tensor, elements(a.touch)[1])
+        element = example.element(tensor, elements(a.relation)[1])
         one, other = (example.values({loop.var: scope[loop.var]}) for scope in (first, second))
         if a.verb == b.verb and a.place.rank == b.place.rank:
             action = a.verb.removesuffix("s")
@@ -274,8 +289,8 @@ class Proof:
             cases += [(common, 0)] if write.place.position <= use.place.position else []
             cases += [(n, 1) for n in range(depth, common) if path[n].kind in CONCURRENT]
             for level, gap in cases:
-                pair = (use.touch, write.touch)
-                if found := queries.collision(self.facts, *pair, depth, level, gap, ring):
+                pair = (use.relation, write.relation)
+                if found := queries.dependence(self.facts, *pair, depth, level, gap, ring):
                     yield self._overwritten(
                         instance, use, write, path[level] if gap else None, found
                     )
@@ -284,12 +299,12 @@ class Proof:
         self, instance: Instance, use: Use, write: Use, loop: Loop | None, found: System
     ) -> Violation:
         tensor, depth = instance.buffer.name, len(instance.path)
-        first, second = use.touch.site.scope(), write.touch.site.scope(depth)
+        first, second = use.relation.domain.scope(), write.relation.domain.scope(depth)
         example = self._example(found, first, second)
         text = (
-            f"{_who(use)} {use.verb} {example.element(tensor, elements(use.touch)[1])}"
+            f"{_who(use)} {use.verb} {example.element(tensor, elements(use.relation)[1])}"
             f"{example.at(first)}, but the window may have moved past it when {_who(write)} "
-            f"{write.verb} {example.element(tensor, elements(write.touch, depth)[1])}"
+            f"{write.verb} {example.element(tensor, elements(write.relation, depth)[1])}"
             f"{example.at(second)}"
         )
         reason = f"the sliding window of {tensor} would drop an element that is still in use."
@@ -304,19 +319,19 @@ def _combines(loop: Loop, a: Use, b: Use) -> bool:
     return loop.kind == "vector"
 
 
-def _leaves_by_rank(instance: Instance) -> dict[int, list[Placed]]:
+def _leaves_by_rank(instance: Instance) -> dict[int, list[PlacedLeaf]]:
     """The leaves of each stage that writes to the storage."""
-    found: dict[int, list[Placed]] = {}
+    found: dict[int, list[PlacedLeaf]] = {}
     for use in instance.uses:
         if use.verb != "reads":
             found.setdefault(use.place.rank, []).append(use.place)
     return found
 
 
-def _rivals(instance: Instance) -> Iterator[tuple[Use, Use]]:
-    """Pairs of accesses in the order of the text, not both reads, that might run out of turn."""
+def _conflicting_pairs(instance: Instance) -> Iterator[tuple[Use, Use]]:
+    """Pairs of accesses, not both reads, that might run out of order. Each is in textual order."""
     depth, uses = len(instance.path), instance.uses
-    start, latest = 0, -1  # where the current nest starts, and the last stage before it
+    start, latest = 0, -1  # the first access of the current nest, and the highest rank before it
     for count, b in enumerate(uses):
         if b.place.position[depth] != uses[start].place.position[depth]:
             latest = max(latest, *[use.place.rank for use in uses[start:count]])

@@ -1,9 +1,10 @@
-"""The rules of a tree's form, which the proofs rest on, and the sizes that keep it from isl."""
+"""Well-formedness, which the other proofs assume, and the sizes that make a tree nonlinear."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 from tcsched.bounds.accesses import stage_reads
 from tcsched.expr.arith import unchecked
@@ -29,7 +30,7 @@ def _unbound(exprs: Iterable[Expr], bound: frozenset[Var]) -> str | None:
 
 
 def malformed(tree: Tree) -> Iterator[Violation]:
-    """Each broken rule. Only the first is sure to make sense."""
+    """Each broken rule. A check assumes that those before it passed, so take only the first."""
     sizes = frozenset(tree.sizes)
     stages: dict[str, Stage] = {}
     variants: dict[Stage, None] = {}
@@ -42,11 +43,13 @@ def malformed(tree: Tree) -> Iterator[Violation]:
             storages.append(storage)
             name = storage.buffer.name
             if any(storage.buffer == other.buffer for other in own[:count]):
-                yield _fault(f"{name} has two windows in one place", loop, tensor=name)
+                yield _fault(f"{name} is stored twice in one place", loop, tensor=name)
             if not _fits(storage):
-                yield _fault(f"the window of {name} does not fit its dimensions", loop, tensor=name)
+                yield _fault(
+                    f"the storage of {name} does not fit its dimensions", loop, tensor=name
+                )
             if var := _unbound(storage.origin, bound) or _unbound(storage.extent, sizes):
-                yield _fault(f"the window of {name} cannot depend on {var}", loop, tensor=name)
+                yield _fault(f"the storage of {name} cannot depend on {var}", loop, tensor=name)
         for item in items:
             if isinstance(item, Loop):
                 if item.var in bound:
@@ -73,9 +76,9 @@ def malformed(tree: Tree) -> Iterator[Violation]:
         if name not in stages:
             yield Violation("coverage", None, name, None, f"{name} never runs.", "it has no loop.")
     for name in stages.keys() - set(tree.order):
-        yield _fault(f"{name} has no turn in the order of the stages", stage=name)
+        yield _fault(f"{name} is missing from the order of the stages", stage=name)
     if len(tree.order) != len(stages):
-        yield _fault("a stage has two turns in the order of the stages")
+        yield _fault("a stage is listed twice in the order of the stages")
     first: dict[Buffer, Stage] = {stages[name].target: stages[name] for name in tree.order[::-1]}
     inputs = set(tree.inputs)
     for stage in variants:
@@ -90,7 +93,7 @@ def malformed(tree: Tree) -> Iterator[Violation]:
         start = first.get(buffer)
         continues = start is not None and (start.reducer or buffer in stage_reads(start))
         if buffer in inputs or (continues and buffer in tree.outputs):
-            reason = f"{buffer.name} starts from the caller's values, which a window does not hold"
+            reason = f"{buffer.name} starts from the caller's values, which local storage lacks"
             yield _fault(reason, tensor=buffer.name)
 
 
@@ -101,7 +104,14 @@ def _fits(storage: Storage) -> bool:
         len(storage.origin) == len(storage.extent) == rank
         and (dim is None or 0 <= dim < rank)
         and direction in (1, -1)
+        and (not storage.layout or all(_is_nested(storage.layout, dim) for dim in range(rank)))
     )
+
+
+def _is_nested(layout: Iterable[tuple[int, int]], dim: int) -> bool:
+    """Whether a layout gives each position along a dimension an address of its own."""
+    steps = [step for other, step in layout if other == dim]
+    return steps[-1:] == [1] and all(a % b == 0 for a, b in pairwise(steps))
 
 
 def _definition(stage: Stage) -> tuple[object, ...]:
@@ -154,7 +164,7 @@ def _nonlinear_in(item: Item) -> dict[Binary, None]:
 
 @memo
 def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
-    """A few sizes whose values make the extents, points, guards, windows and ranges affine."""
+    """A few sizes whose values make the extents, points, guards, storage and ranges affine."""
     if not (sizes := frozenset(tree.sizes)):
         return ()
     found: dict[Binary, None] = {}

@@ -13,7 +13,7 @@ from tcsched.expr.nodes import Var
 from tcsched.expr.traverse import specialize
 from tcsched.expr.tree import Tree
 from tcsched.verify.queries import facts_of
-from tcsched.verify.rules import Proof
+from tcsched.verify.rules import LoopProof
 from tcsched.verify.structure import malformed, nonlinear_sizes
 from tcsched.verify.violation import Violation
 
@@ -41,7 +41,7 @@ def verify(tree: Tree, sizes: Mapping[Var, int] | None = None) -> Violation | No
         for case in _samples(tree, nonlinear) if sizes is None else [sizes]:
             fixed = {var: case[var] for var in tree.sizes if var in case}
             known = replace(specialize(tree, fixed), sizes=tree.sizes) if fixed else tree
-            if (fault := next(Proof(known, fixed).violations(), None)) is not None:
+            if (fault := next(LoopProof(known, fixed).violations(), None)) is not None:
                 return fault
     except NotAffine as error:
         reason = f"'{error.args[0]}' is not affine in the loops, so nothing can be proved about it."

@@ -16,10 +16,10 @@ class Violation:
     """Why a tree may not mean what its stages mean. `kind` is one of:
 
     structure    the tree breaks a rule of its own form
-    unsupported  an extent, point, guard or window is not affine
+    unsupported  an extent, point, guard or storage is not affine
     domain       a leaf runs outside its stage's ranges
     once         a point runs twice in one storage instance
-    window       an access lies outside its window
+    storage      an access lies outside its storage
     coverage     a point that is needed does not run, or runs in other storage
     order        an access comes before one that it must follow
     race         iterations of a parallel loop conflict
