@@ -10,7 +10,7 @@ import tcsched as tc
 from tcsched.autoschedule.default import nest_for
 from tcsched.expr import arith
 from tcsched.loopnest.nest import state_of
-from tcsched.lower import busy, wide
+from tcsched.lower import long_sums, wide
 from tcsched.lower.passes import lower
 from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.machines import MACHINES, RandomDecisions
@@ -46,7 +46,9 @@ def _bucket_size(keys, terms):
 def low_limits():
     lower.cache_clear()
     with (
-        mock.patch.multiple(busy, FEW=2, FEW_SUMS=2, BUSY=4, SAMPLE=2, bucket_size=_bucket_size),
+        mock.patch.multiple(
+            long_sums, FEW=2, FEW_SUMS=2, HOT=4, SAMPLE=2, bucket_size=_bucket_size
+        ),
         mock.patch.multiple(wide, _STRIP=4, _DENSE=3),
     ):
         try:

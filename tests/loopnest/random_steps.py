@@ -17,7 +17,7 @@ from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import PRIMITIVES, Step
-from tcsched.lower.busy import rounds
+from tcsched.lower.long_sums import rounds
 from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
 

@@ -8,10 +8,9 @@ from functools import cached_property
 from types import MappingProxyType
 
 from tcsched.autoschedule.builder import ScheduleBuilder
-from tcsched.codegen.llvm import dots
-from tcsched.codegen.llvm import ports as pipes
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
+from tcsched.expr.patterns import only_additions, small_integer_factors
 from tcsched.expr.speculation import has_rare_arm, hoped_for
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads, rewrite, walk
@@ -185,7 +184,8 @@ def _temporaries(stage: Stage, hardware: Machine | Gpu) -> int:
     operations = _operations(term, stage.reducer)
     constants = {x for expr in operations for x in expr.children() if isinstance(x, Const)}
     masks = term.dtype.is_float and any(_is_absolute(expr) for expr in operations)
-    ones = isinstance(hardware, Machine) and pipes.crowding(stage.reducer, term, hardware.target)
+    balances = isinstance(hardware, Machine) and hardware.target.has_separate_adders
+    ones = balances and only_additions(stage.reducer, term)
     return 1 + (work > 3) + min(len(constants), 2) + masks + bool(ones)
 
 
@@ -241,7 +241,7 @@ def summarize(
         if source := padded.get(buffer):
             operand = replace(operand, unpadded=source, local=source in local)
         operands.append(operand)
-    factors = dots.factors_of(stage.value) if stage.reducer == "+" else None
+    factors = small_integer_factors(stage.value) if stage.reducer == "+" else None
     return AccessSummary(
         axes,
         tuple(operands),

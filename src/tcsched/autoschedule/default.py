@@ -8,7 +8,7 @@ from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.loopnest.nest import LoopNest, nest_of, state_of
 from tcsched.loopnest.refusal import Refusal
-from tcsched.lower.busy import long_scatters
+from tcsched.lower.long_sums import long_scatters
 
 
 def nest_for(

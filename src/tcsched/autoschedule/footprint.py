@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tcsched.autoschedule.accesses import Operand
-from tcsched.lower.prefetch import PAGE
+from tcsched.hardware.cpu import PAGE
 
 WAYS = 8  # of an L1 cache, in which addresses a page apart meet in one set
 

@@ -9,7 +9,6 @@ from functools import partial
 from tcsched.autoschedule.accesses import AccessSummary, summarize
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.dataflow import points
-from tcsched.codegen.llvm.borders import index_tests
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Const, Expr, Load, Select
 from tcsched.expr.stage import Stage
@@ -18,6 +17,7 @@ from tcsched.expr.tree import Leaf, Loop
 from tcsched.loopnest.coordinates import is_linear
 from tcsched.loopnest.padding import find_padding
 from tcsched.lower.flatten import strides_of
+from tcsched.lower.likely import select_conditions
 
 # Reads of each element that pay for copying it, and that do so though the guards cost little.
 _REUSE, _HEAVY_REUSE = 2, 32
@@ -79,7 +79,7 @@ def _is_cheap(node: Expr, stage: Stage) -> bool:
         return False
     if not isinstance(node, Select):
         return True
-    slacks = [arith.slack(test) for test in index_tests(node)]
+    slacks = [arith.slack(test) for test in select_conditions(node)]
     linear = all(x is not None and is_linear(x, axes) and x.variables <= axes for x in slacks)
     return linear and any(isinstance(arm, Const) for arm in (node.then, node.otherwise))
 

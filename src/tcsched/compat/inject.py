@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.codegen.cuda.abi import Launch, Module
+from tcsched.codegen.cuda.abi import CudaModule, Launch
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Const
 from tcsched.expr.tree import Tree
@@ -36,11 +36,11 @@ class Injection:
         object.__setattr__(self, "block", _dim3("block", self.block))
         check_launch(self.name, self.grid, self.block)
 
-    def module(self, tree: Tree) -> Module:
+    def module(self, tree: Tree) -> CudaModule:
         x, y, z = map(Const, self.grid)
         names = tuple([buffer.name for buffer in tree.outputs + tree.inputs])
         launch = Launch(self.name, (x, y, z), self.block, 0, names, (), False)
-        return Module(self.text, (launch,), (), ())
+        return CudaModule(self.text, (launch,), (), ())
 
 
 def _dim3(name: str, value: Any) -> Dim3:

@@ -106,7 +106,7 @@ class Cpu:
         self._variants: dict[Hashable, NativeCode] = {}
 
     @compiled_property
-    def _module(self) -> abi.Module:
+    def _module(self) -> abi.LlvmModule:
         return self._emit(self._lower())
 
     @property
@@ -178,7 +178,7 @@ class Cpu:
         function: Function,
         in_bytes: frozenset[str] = frozenset(),
         expected: Mapping[str, int] | None = None,
-    ) -> abi.Module:
+    ) -> abi.LlvmModule:
         from tcsched.codegen.llvm.emit import emit
 
         module = emit(function, self._named or host().target, in_bytes, expected=expected)

@@ -6,6 +6,17 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+LINE = 64  # bytes of a cache line; where lines are longer, some prefetches are merely repeated
+PAGE = 4096  # bytes
+
+# LLVM's intrinsics that multiply 16-bit pairs and add each pair, by the number of 32-bit lanes.
+PAIR_SUMS = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_ARM_DOTS = {
+    ("int8", "int8"): ("dotprod", "sdot"),
+    ("uint8", "uint8"): ("dotprod", "udot"),
+    ("uint8", "int8"): ("i8mm", "usdot"),
+}
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -44,6 +55,25 @@ class Processor:
         """Whether full vectors of 16-bit pairs can be multiplied and added in one instruction."""
         needed = {16: "sse2", 32: "avx2", 64: "avx512bw"}[self.vector_bytes]
         return self.is_x86 and self.has(needed)
+
+    def dot_instruction(self, a: str, b: str, lanes: int) -> str | None:
+        """LLVM's intrinsic that sums products of these types into 32-bit lanes. None saturates."""
+        types = (b, a) if b == "uint8" else (a, b)
+        if lanes not in PAIR_SUMS or 4 * lanes > self.register_bytes:
+            return None
+        if not self.is_x86:
+            feature, name = _ARM_DOTS.get(types, ("", ""))
+            return f"aarch64.neon.{name}.v4i32.v16i8" if self.has(feature) else None
+        if types == ("int16", "int16"):
+            return PAIR_SUMS[lanes] if self.has_pair_sums else None
+        vnni = self.has("avx512vnni") or (self.has("avxvnni") and lanes < 16)
+        return f"x86.avx512.vpdpbusd.{32 * lanes}" if vnni and types == ("uint8", "int8") else None
+
+    @property
+    def has_separate_adders(self) -> bool:
+        """From Zen 3 on, two units add and take minima, and two others multiply and add."""
+        is_zen = self.cpu.startswith("znver")
+        return is_zen and self.cpu not in ("znver1", "znver2") and self.has_fma
 
     @property
     def converts_halves(self) -> bool:

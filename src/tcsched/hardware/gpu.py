@@ -15,6 +15,10 @@ REGISTER_FILE = 1 << 16  # of a multiprocessor
 MAX_EXTENTS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 MAX_EXTENTS |= {"threadIdx.x": 1024, "threadIdx.y": 1024, "threadIdx.z": 64}
 
+DOT_TERMS = 4  # the products of bytes that `dp4a` sums
+# A warp's `mma` computes a tile of this shape. Each row of an operand has so many bytes.
+MMA_ROWS, MMA_COLUMNS, MMA_TERM_BYTES = 16, 8, 32
+
 
 @dataclass(frozen=True)
 class Gpu:

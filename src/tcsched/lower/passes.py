@@ -15,19 +15,18 @@ from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.lookup import facts_at, owner_depth, stages_of
-from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node
+from tcsched.expr.nodes import Binary, Const, Expr, Load
 from tcsched.expr.stmt import For, Function, If, Stmt, Store, allocated, sequence
-from tcsched.expr.traverse import loads, rewrite
+from tcsched.expr.traverse import rewrite
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.expr.types import FLOAT64
 from tcsched.lower.partition import clip, guarded, is_linear, partition, specialized
 from tcsched.lower.prefetch import is_gather, prefetches
+from tcsched.lower.storage import Storages, localized, stored_buffer
 from tcsched.lower.wide import Copy, Counts, WideSum, in_strips, versions, wide_sums
 
 # Past this many versions of one statement, a tile's ragged edge is left to masks.
 _MAX_VERSIONS = 8
-
-Windows = Mapping[Buffer, Storage]
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Lowering:
         return specialized(stmt, facts_at(tree, ())) if self.for_running else stmt
 
     def _scope(
-        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Storage, ...]
+        self, items: Sequence[Item], path: Path, outer: Storages, own: tuple[Storage, ...]
     ) -> Lowered:
         storages = {**outer, **{storage.buffer: storage for storage in own}}
         parts = [self._item(item, path, storages) for item in items]
@@ -85,7 +84,7 @@ class Lowering:
         wishes = tuple(dict.fromkeys(wish for part in parts for wish in part.wishes))
         return Lowered(stmt, shared, wishes, max((part.versions for part in parts), default=1))
 
-    def _item(self, item: Item, path: Path, storages: Windows) -> Lowered:
+    def _item(self, item: Item, path: Path, storages: Storages) -> Lowered:
         for wide, version in self.started.items():
             if isinstance(version, Copy) and version.is_all_of(item, path):
                 return self._with_and_without(wide, version, item, path, storages)
@@ -94,7 +93,7 @@ class Lowering:
         return self._loop(item, path, storages)
 
     def _with_and_without(
-        self, wide: WideSum, copy: Copy, item: Item, path: Path, storages: Windows
+        self, wide: WideSum, copy: Copy, item: Item, path: Path, storages: Storages
     ) -> Lowered:
         """A statement that adds into a double copy only at some sizes."""
         others = {x: version for x, version in self.started.items() if x is not wide}
@@ -102,7 +101,7 @@ class Lowering:
         long = replace(self, started={**others, wide: copy.in_use()})._item(item, path, storages)
         return replace(plain, stmt=If(copy.used, long.stmt, plain.stmt))
 
-    def _leaf(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
+    def _leaf(self, leaf: Leaf, path: Path, storages: Storages) -> Lowered:
         facts = facts_at(self.tree, path)
         guard = unproved(facts, leaf.guard)
         facts = facts.assume(*guard) if guard else facts
@@ -124,7 +123,7 @@ class Lowering:
         last = [stage for stage in stages_of(self.tree) if stage.target == target][-1]
         return last.name == leaf.stage.name
 
-    def _widened(self, sums: list[WideSum], loop: Loop, path: Path, storages: Windows) -> Lowered:
+    def _widened(self, sums: list[WideSum], loop: Loop, path: Path, storages: Storages) -> Lowered:
         """A loop at which widened sums start, in each version that the sizes may call for."""
         stmts, later = [], [wide for wide in self.sums if wide not in sums]
         stored = {**storages, **{w.buffer: w for s in sums for x in s.loops for w in x.storages}}
@@ -146,7 +145,7 @@ class Lowering:
                 return version.element(access)
         return access
 
-    def _loop(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
+    def _loop(self, loop: Loop, path: Path, storages: Storages) -> Lowered:
         here = (*path, loop)
         if sums := [wide for wide in self.sums if wide.path[: wide.depth + 1] == here]:
             return self._widened(sums, loop, path, storages)
@@ -159,7 +158,7 @@ class Lowering:
         ]
         return replace(lowered, stmt=in_strips(lowered.stmt, counts)) if counts else lowered
 
-    def _iterations(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
+    def _iterations(self, loop: Loop, path: Path, storages: Storages) -> Lowered:
         inner = self._scope(loop.body, (*path, loop), storages, loop.storages)
         var = loop.var
         guard = [c for c in inner.guard if var not in c.variables]
@@ -222,40 +221,3 @@ def unproved(facts: Facts, conditions: Sequence[Expr | None]) -> tuple[Expr, ...
     """The conditions that the facts do not prove."""
     simplified = (facts.simplify(c) for c in conditions if c is not None)
     return tuple(c for c in dict.fromkeys(simplified) if c != arith.TRUE)
-
-
-def _kept_entries(storage: Storage) -> list[tuple[int, int, Expr]]:
-    """The stored dimensions as (dimension, step, extent), less those that a window cuts to one."""
-    entries = zip(region.layout_of(storage), region.stored_extents(storage), strict=True)
-    return [
-        (dim, step, extent)
-        for (dim, step), extent in entries
-        if extent != arith.ONE or storage.buffer.shape[dim] == arith.ONE
-    ]
-
-
-def stored_buffer(storage: Storage) -> Buffer:
-    shape = [extent for _, _, extent in _kept_entries(storage)]
-    return Buffer(storage.buffer.name, storage.buffer.dtype, shape)
-
-
-def localized(expr: Expr, storages: Windows, facts: Facts) -> Expr:
-    """`expr` simplified, with each access in the coordinates of its window's storage."""
-
-    def rule(item: Node) -> Node:
-        if not isinstance(item, Load) or item.buffer not in storages:
-            return item
-        storage = storages[item.buffer]
-        rest = list(map(arith.sub, item.indices, storage.origin))
-        if storage.ring:
-            dim = storage.ring[0]
-            rest[dim] = arith.mod(item.indices[dim], storage.extent[dim])
-        indices = []
-        for dim, step, _ in _kept_entries(storage):
-            indices.append(arith.div(rest[dim], step))
-            rest[dim] = arith.mod(rest[dim], step)
-        return replace(item, buffer=stored_buffer(storage), indices=tuple(indices))
-
-    if any(load.buffer in storages for load in loads(expr)):
-        expr = rewrite(expr, rule)
-    return facts.simplify(expr)

@@ -12,11 +12,10 @@ from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import For, If, Prefetch, Stmt
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
+from tcsched.hardware.cpu import LINE, PAGE
 from tcsched.lower.flatten import offset, strides_of
 from tcsched.lower.partition import specialized
 
-LINE = 64  # bytes; where lines are longer, some hints are merely repeated
-PAGE = 4096  # bytes
 _UNROLLED = 8  # iterations of a loop of requests
 _FRACTIONS = 64  # of an element, in which a spread's rate is counted
 

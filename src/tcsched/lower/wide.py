@@ -20,7 +20,7 @@ from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, Store, allocated
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
-from tcsched.lower import busy
+from tcsched.lower import long_sums
 from tcsched.lower.partition import clip, guarded, is_linear
 
 _STRIP = 1024  # iterations, whose terms are added before any of them is counted
@@ -38,15 +38,15 @@ class WideSum:
     def __init__(self, tree: Tree, path: Path, leaf: Leaf, name: str) -> None:
         self.tree, self.path, self.leaf, self._name = tree, path, leaf, name
         self.place = path, leaf
-        self.target, self.sample = leaf.stage.target, busy.sample_of(tree, leaf.stage) or 1
+        self.target, self.sample = leaf.stage.target, long_sums.sample_of(tree, leaf.stage) or 1
         first = max((n for n, loop in enumerate(path, 1) if self._is_shared(loop)), default=0)
         plain, terms = _plain_axes(leaf, {loop.var for loop in path[first:]})
         self.depth = next((n for n, x in enumerate(path) if x.var in terms), len(path))
         self.loops = path[self.depth :]
         self.plain = [loop for loop in self.loops if loop.var not in terms]
         self.key_dims = [dim for dim in range(len(self.target.shape)) if dim not in plain]
-        self.keys = busy.size(self.target.shape[dim] for dim in self.key_dims)
-        self.terms = busy.size(loop.extent for loop in self.loops if loop.var in terms)
+        self.keys = long_sums.size(self.target.shape[dim] for dim in self.key_dims)
+        self.terms = long_sums.size(loop.extent for loop in self.loops if loop.var in terms)
         inside = [
             condition
             for axis in plain.values()
@@ -171,10 +171,10 @@ class Counts:
         # Each iteration of these has counts of its own.
         self._lines = [loop for loop in wide.plain if loop not in wide.rows]
         lines, row = ([loop.extent for loop in x] for x in (self._lines, wide.rows))
-        self._size = busy.bucket_size(wide.keys, busy.size([wide.terms, *row]))
+        self._size = long_sums.bucket_size(wide.keys, long_sums.size([wide.terms, *row]))
         table = [arith.div(wide.keys, self._size) + 1, *lines]
-        most = arith.div(busy.size([wide.terms, *lines]), busy.BUSY) + 1
-        slots = arith.minimum(most, busy.size(table))
+        most = arith.div(long_sums.size([wide.terms, *lines]), long_sums.HOT) + 1
+        slots = arith.minimum(most, long_sums.size(table))
         self._counts = wide.buffer("counts", DType.INT16, *table, used=used)
         self._slots = wide.buffer("slots", INT64, *table, used=used)
         self._owners = wide.buffer("owners", INT64, slots, arith.add(1 + len(lines)), used=used)
@@ -190,18 +190,18 @@ class Counts:
         is_due = arith.compare("<", ahead, arith.cast(INT64, length))
         term = substitute(self._counted(), {self.loop.var: start + _index(ahead)})
         advance = [
-            _set(ahead, ahead + sample - busy.top_bits(state, sample)),
-            _set(state, busy.next_state(state)),
-            _set(ahead, ahead + busy.top_bits(state, sample)),
+            _set(ahead, ahead + sample - long_sums.top_bits(state, sample)),
+            _set(state, long_sums.next_state(state)),
+            _set(ahead, ahead + long_sums.top_bits(state, sample)),
         ]
         turns = arith.div(length + 2 * sample - 2, sample)
         due = For(self._wide.variable("turn"), 0, turns, If(is_due, Block([term, *advance])))
         return Block([If(is_due, due), _set(ahead, ahead - arith.cast(INT64, length))])
 
     def _counted(self) -> Stmt:
-        """A count from BUSY up says that the bucket has its doubles."""
+        """A count from HOT up says that the bucket has its doubles."""
         wide, (_, _, bucket, used) = self._wide, self._cells
-        key = busy.key_of(wide.leaf.write.indices, wide.target.shape, wide.key_dims)
+        key = long_sums.key_of(wide.leaf.write.indices, wide.target.shape, wide.key_dims)
         place = (_index(bucket), *(loop.var for loop in self._lines))
         count, slot = Load(self._counts, place), Load(self._slots, place)
         claim = [
@@ -211,14 +211,14 @@ class Counts:
             _set(used, used + 1),
         ]
         full = [
-            If(_equals(count, busy.BUSY), Block(claim)),
-            _set(count, busy.BUSY),
+            If(_equals(count, long_sums.HOT), Block(claim)),
+            _set(count, long_sums.HOT),
             self._each(slot, bucket, lambda x, total: Block([_added(total, x), _set(x, 0)])),
         ]
         body = [
             _set(bucket, arith.div(self._localize(key), self._size)),
             _set(count, count + wide.sample),
-            If(_equals(count % busy.BUSY, 0), Block(full)),
+            If(_equals(count % long_sums.HOT, 0), Block(full)),
         ]
         row = {loop.var for loop in wide.rows}
         guard = [c for c in wide.leaf.guard if c.variables.isdisjoint(row)]
@@ -233,7 +233,7 @@ class Counts:
         first = arith.mul(_index(bucket), self._size)
         loops = [For(within, 0, arith.minimum(self._size, wide.keys - first), EMPTY)]
         loops += _ranges(wide.rows)
-        at = busy.with_key(
+        at = long_sums.with_key(
             wide.leaf.write.indices, wide.target.shape, wide.key_dims, first + within
         )
         total = Load(self._sums, (_index(slot), *(loop.var for loop in loops)))
@@ -255,7 +255,7 @@ class Counts:
 def wide_sums(tree: Tree) -> list[WideSum]:
     found: list[WideSum] = []
     for path, leaf in leaves(tree.body) if tree.widened else ():
-        if busy.sample_of(tree, leaf.stage):
+        if long_sums.sample_of(tree, leaf.stage):
             # No name of the user's has a `#`.
             found.append(WideSum(tree, path, leaf, f"{leaf.stage.target.name}#{len(found) or ''}"))
     return [wide for wide in found if wide.loops]
@@ -265,7 +265,7 @@ def versions(
     sums: Sequence[WideSum], localize: Localize
 ) -> Iterator[tuple[Expr, dict[WideSum, Copy | Counts]]]:
     """The ways to run the sums that start at one loop, each with the sizes for which it is."""
-    long = arith.any_of(dict.fromkeys(busy.is_long(wide.leaf.stage) for wide in sums))
+    long = arith.any_of(dict.fromkeys(long_sums.is_long(wide.leaf.stage) for wide in sums))
     if not any(wide.leaf.stage.is_scatter for wide in sums):
         # These loops may hold much else, so only the statement itself gets two versions.
         yield arith.TRUE, {wide: Copy(wide, long, localize) for wide in sums}
@@ -294,7 +294,7 @@ def in_strips(stmt: Stmt, sums: Sequence[Counts]) -> Stmt:
 
 def _plain_axes(leaf: Leaf, loops: set[Var]) -> tuple[dict[int, Axis], set[Var]]:
     """The axis of each dimension that only plain loops move along, and the other `loops`."""
-    plain = busy.plain_dimensions(leaf.stage)
+    plain = long_sums.plain_dimensions(leaf.stage)
     uses = {axis: loops & leaf.bind(axis.var).variables for axis in leaf.stage.axes}
     while True:
         terms = loops.difference(*(uses[axis] for axis in plain.values()))

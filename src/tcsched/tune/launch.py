@@ -13,7 +13,7 @@ from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule, origin_of, with_origin
-from tcsched.lower.busy import long_scatters
+from tcsched.lower.long_sums import long_scatters
 from tcsched.runtime.arrays.signature import index_value
 from tcsched.support.lock import COMPILING
 from tcsched.tune.db.identity import Hardware, Problem, problem_of

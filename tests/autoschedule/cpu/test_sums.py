@@ -12,7 +12,7 @@ from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
-from tcsched.lower import busy
+from tcsched.lower import long_sums
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.tune.measure.summation import longest_chain
 from tests.autoschedule.machines import MACHINES
@@ -99,7 +99,7 @@ def test_hazard_30_a_gpu_product_of_dynamic_depth(gpu_target, monkeypatch):
         longest_chain(state_of(nest).tree, dict.fromkeys(state_of(nest).tree.sizes, 10**9))
         <= MAX_ROW
     )
-    monkeypatch.setattr(busy, "FEW_SUMS", 1)  # a sum that is really long would take minutes
+    monkeypatch.setattr(long_sums, "FEW_SUMS", 1)  # a sum that is really long would take minutes
     a, b = numbers(3, 4100), numbers(4100, 5)
     nest = nest_for(op.loop_nest(a, b), gpu_for(gpu_target), Decisions())
     assert np.array_equal(tc.build(nest, gpu_target)(a, b), a @ b)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tcsched.codegen.llvm.abi import Module
+from tcsched.codegen.llvm.abi import LlvmModule
 from tcsched.runtime.cpu.entry import NativeCode
 
 
@@ -46,7 +46,7 @@ def parallel_module(on_start="", on_range="", extra=""):
     done:
       ret void
     }}"""
-    return Module(text, ("count",), ())
+    return LlvmModule(text, ("count",), ())
 
 
 # out[0] counts the ranges, which follow as (begin, end).

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.llvm.abi import Module
+from tcsched.codegen.llvm.abi import LlvmModule
 from tcsched.runtime.cpu.entry import NativeCode, spans_of
 
 # Copies its five argument words into the third array, and returns the last one.
@@ -22,9 +22,9 @@ define i32 @kernel(ptr %arguments) {
 
 
 def echo(status):
-    return NativeCode(Module(ECHO, ("n", "status"), (Fault("A"), Fault("B", "too large")))).bind(
-        {"status": status, "n": -7}
-    )
+    return NativeCode(
+        LlvmModule(ECHO, ("n", "status"), (Fault("A"), Fault("B", "too large")))
+    ).bind({"status": status, "n": -7})
 
 
 def test_a_kernel_gets_addresses_then_variables():
@@ -75,7 +75,7 @@ def test_python_runs_while_a_kernel_does():
             pass
         flag[0] = 2
 
-    run = NativeCode(Module(text, (), ())).bind({})
+    run = NativeCode(LlvmModule(text, (), ())).bind({})
     thread = threading.Thread(target=answer)
     thread.start()
     run((), (flag,))

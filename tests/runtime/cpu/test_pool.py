@@ -48,7 +48,7 @@ def test_the_caller_finishes_the_shares_that_workers_leave():
         caller = f"%mine = icmp eq i64 %id, {threading.get_ident()}"
         leave = f"%id = call i64 @pthread_self() {caller} br i1 %mine, label %claim, label %done"
         text = RANGES.text.replace("br label %claim", leave, 1)
-        code = NativeCode(Module(text + "declare i64 @pthread_self()", ("count",), ()))
+        code = NativeCode(LlvmModule(text + "declare i64 @pthread_self()", ("count",), ()))
         for count in 17, 100, 1000:
             assert_covers(code, count)
         print("done")

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.codegen.cuda.abi import Launch, Module, Repeat
+from tcsched.codegen.cuda.abi import CudaModule, Launch, Repeat
 from tcsched.expr.nodes import Const
 from tcsched.runtime.cuda import debug, plan
 from tcsched.runtime.cuda.arrays import to_device
@@ -216,7 +216,7 @@ def test_host_loops_launch_in_order_and_skip_empty_grids(gpu_target, put, listed
         y[blockIdx.x] = 10 * y[blockIdx.x] + t; }"""
     t, n, one = tc.Var("t"), tc.Var("n"), Const(1)
     launch = Launch("digit", (t, one, one), (1, 1, 1), 0, ("Y",), (t,), False)
-    module = Module(text, (Repeat(t, Const(0), n, (launch,)),), (), ())
+    module = CudaModule(text, (Repeat(t, Const(0), n, (launch,)),), (), ())
     y = put(np.zeros(4, np.int64))
     code = driver_for(default_device(gpu_target)).load(text)
     plan.Plan(module, code, ["Y"], {n: 5}).run([y.address], 0)

@@ -11,7 +11,7 @@ from tcsched.autoschedule.cpu.group_tiles import GroupTiles
 from tcsched.autoschedule.cpu.traffic import Traffic
 from tcsched.autoschedule.footprint import footprint
 from tcsched.expr.nodes import Var
-from tcsched.lower.prefetch import PAGE
+from tcsched.hardware.cpu import PAGE
 
 _SHORT = 8  # an axis along which an operand is read again stays whole up to this extent
 _MINOR = 16  # times smaller than the largest

@@ -14,7 +14,7 @@ from tcsched.expr.lookup import facts_at
 from tcsched.expr.nodes import Load
 from tcsched.expr.tree import Loop, Path
 from tcsched.lower.flatten import offset
-from tcsched.lower.passes import localized
+from tcsched.lower.storage import localized
 
 
 def _own_loops(builder: ScheduleBuilder, stage: str) -> list[Loop]:

@@ -12,11 +12,9 @@ from itertools import product
 from tcsched.autoschedule.accesses import AccessSummary, Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.footprint import WAYS, footprint
-from tcsched.codegen.llvm import dots
 from tcsched.expr.types import DType
-from tcsched.hardware.cpu import Processor
+from tcsched.hardware.cpu import PAGE, Processor
 from tcsched.hardware.host import Machine
-from tcsched.lower.prefetch import PAGE
 
 TRANSPOSED = 2.0  # cycles for each vector that is transposed in registers
 _LATENCY, _ISSUE, _LOOP = 4.5, 4.5, 12.0
@@ -66,9 +64,9 @@ def _group(summary: AccessSummary, target: Processor) -> int:
     if not summary.factors or DType.UINT16 in summary.factors:
         return 1
     a, b = summary.factors
-    if a.size == b.size == 1 and dots.instruction(a, b, lanes, target):
+    if a.size == b.size == 1 and target.dot_instruction(a.label, b.label, lanes):
         return 4
-    return 2 if dots.instruction(DType.INT16, DType.INT16, lanes, target) else 1
+    return 2 if target.dot_instruction("int16", "int16", lanes) else 1
 
 
 class TileCosts:

@@ -8,8 +8,8 @@ from tcsched.autoschedule.dataflow import points
 from tcsched.expr import arith
 from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
+from tcsched.hardware.cpu import PAGE
 from tcsched.loopnest.edit import new_tensor_name
-from tcsched.lower.prefetch import PAGE
 
 _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth its filling
 _TASK = 16 * FORK_CYCLES  # points

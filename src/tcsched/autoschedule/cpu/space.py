@@ -21,13 +21,14 @@ from tcsched.autoschedule.cpu.unrolling import limit_unrolling
 from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.autoschedule.fusion import Group
 from tcsched.autoschedule.inlining import inline
-from tcsched.codegen.llvm.borders import step_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.summary import writing
 from tcsched.expr.tree import leaves
+from tcsched.hardware.cpu import PAGE
 from tcsched.loopnest.edit import new_stage_name
 from tcsched.loopnest.refusal import Refusal
-from tcsched.lower.prefetch import PAGE, is_gather
+from tcsched.lower.likely import step_of
+from tcsched.lower.prefetch import is_gather
 
 _INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake
 

@@ -12,8 +12,8 @@ from tcsched.expr.arith import coefficient
 from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.tree import Leaf, Loop, Path
+from tcsched.hardware.cpu import LINE
 from tcsched.lower.flatten import offset
-from tcsched.lower.prefetch import LINE
 
 _LONG = 1024  # bytes of a run in which the partial lines at its ends matter little
 _INTENSITY = 2.0

@@ -15,8 +15,8 @@ from tcsched.autoschedule.gpu.parts import is_coarse
 from tcsched.autoschedule.gpu.staged_model import StagedModel, moved_by
 from tcsched.expr.nodes import Load
 from tcsched.expr.stage import Stage
-from tcsched.hardware.gpu import WARP, Gpu
-from tcsched.loopnest.gpu.tensorize import COLUMNS, DOT_TERMS, ROWS, factors
+from tcsched.hardware.gpu import DOT_TERMS, MMA_COLUMNS, MMA_ROWS, WARP, Gpu
+from tcsched.loopnest.gpu.tensorize import factors
 from tcsched.loopnest.padding import find_padding
 from tcsched.loopnest.refusal import Refusal
 
@@ -135,7 +135,9 @@ class MatrixModel(_NarrowModel):
         return f"fragments.{self.summary.axes[axis].label}"
 
     def _units(self) -> dict[int, int]:
-        return dict(zip(self.covered, (ROWS, COLUMNS, _TERM_BYTES // self.bytes), strict=True))
+        return dict(
+            zip(self.covered, (MMA_ROWS, MMA_COLUMNS, _TERM_BYTES // self.bytes), strict=True)
+        )
 
     def _tiles(self, number: int) -> list[int]:
         is_batch = all(number in operand.strides for operand in self.operands)

@@ -14,7 +14,7 @@ from tcsched.expr import arith
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.hardware.gpu import Gpu
-from tcsched.lower.busy import long_scatters
+from tcsched.lower.long_sums import long_scatters
 
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 2048)
 _FEWEST_TERMS = 16

@@ -46,7 +46,7 @@ Step = Launch | Repeat
 
 
 @dataclass(frozen=True)
-class Module:
+class CudaModule:
     """`steps` run in order on one stream. `temporaries` are row-major and start with any contents.
 
     The report starts as zeros. `checked[n]` has the number n + 1, negated if it is for an overflow.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tcsched.codegen.cuda import library
-from tcsched.codegen.cuda.abi import Check, Module, Repeat, Step
+from tcsched.codegen.cuda.abi import Check, CudaModule, Repeat, Step
 from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
 from tcsched.codegen.cuda.lower import lower
 from tcsched.codegen.cuda.nodes import Names, Setting
@@ -20,7 +20,7 @@ from tcsched.expr.tree import Tree, loops
 from tcsched.hardware.gpu import MAX_EXTENTS, Gpu
 
 
-def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> Module:
+def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> CudaModule:
     """Code for arguments that do not overlap an output, and start at multiples of 16 bytes unless
     they are named in `unaligned`."""
     _check_target(tree, gpu)
@@ -57,7 +57,7 @@ def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> Modul
 
     launches = tuple(steps(parts, facts_at(tree, ())))
     text = CHECKED * bool(checked) + "\n".join(texts)
-    return Module(library.prelude(text) + text, launches, tuple(temporaries), tuple(checked))
+    return CudaModule(library.prelude(text) + text, launches, tuple(temporaries), tuple(checked))
 
 
 def _check_target(tree: Tree, gpu: Gpu) -> None:

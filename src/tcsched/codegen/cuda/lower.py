@@ -17,14 +17,16 @@ from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, owner_depth, reads, stored_names
 from tcsched.expr.nodes import Checked, Load, Node
+from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree, leaves
-from tcsched.loopnest.gpu.tensorize import Tile, factors
-from tcsched.lower import busy
+from tcsched.expr.warp_tile import WarpTile
+from tcsched.lower import long_sums
 from tcsched.lower.partition import guarded
-from tcsched.lower.passes import Lowered, Lowering, Windows, localized
+from tcsched.lower.passes import Lowered, Lowering
+from tcsched.lower.storage import Storages, localized
 
 
 def lower(tree: Tree) -> Stmt:
@@ -37,7 +39,7 @@ class _GpuLowering(Lowering):
     is_long: bool | None = None
 
     def _scope(
-        self, items: Sequence[Item], path: Path, outer: Windows, own: tuple[Storage, ...]
+        self, items: Sequence[Item], path: Path, outer: Storages, own: tuple[Storage, ...]
     ) -> Lowered:
         lowered = super()._scope(items, path, outer, own)
         if path or not self.tree.widened:
@@ -50,16 +52,16 @@ class _GpuLowering(Lowering):
         return replace(lowered, stmt=allocated(buffers, stmt))
 
     def _is_widened(self, leaf: Leaf) -> bool:
-        return busy.sample_of(self.tree, leaf.stage) is not None
+        return long_sums.sample_of(self.tree, leaf.stage) is not None
 
-    def _item(self, item: Item, path: Path, storages: Windows) -> Lowered:
+    def _item(self, item: Item, path: Path, storages: Storages) -> Lowered:
         found = [leaf for _, leaf in leaves([item])] if self.tree.widened else []
         wide = {leaf.stage.name: leaf.stage for leaf in found if self._is_widened(leaf)}
         if wide and len(found) == 1 and self.is_long is None and not found[0].stage.is_scatter:
             long, short = (
                 replace(self, is_long=x)._item(item, path, storages) for x in (True, False)
             )
-            test = busy.is_long(found[0].stage)
+            test = long_sums.is_long(found[0].stage)
             both = [when([test], long.stmt), when([arith.unary("!", test)], short.stmt)]
             return replace(long, stmt=sequence(both))
         lowered = super()._item(item, path, storages)
@@ -69,7 +71,7 @@ class _GpuLowering(Lowering):
             lowered = Lowered(stmt, ())
         return lowered
 
-    def _leaf(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
+    def _leaf(self, leaf: Leaf, path: Path, storages: Storages) -> Lowered:
         lowered = self._update(leaf, path, storages)
         if self.is_long:
             return replace(lowered, stmt=Compensated(self.tree, path, leaf).added(lowered.stmt))
@@ -78,7 +80,7 @@ class _GpuLowering(Lowering):
             return replace(lowered, stmt=routed)
         return lowered
 
-    def _update(self, leaf: Leaf, path: Path, storages: Windows) -> Lowered:
+    def _update(self, leaf: Leaf, path: Path, storages: Storages) -> Lowered:
         inside = path[owner_depth(path, leaf.stage.target) :]
         bound = (x for x in inside if x.kind in GPU_AXES and x.extent != arith.ONE)
         across = tuple(loop.kind for loop in bound if leaf.contends(loop.var))
@@ -90,7 +92,7 @@ class _GpuLowering(Lowering):
         target = Load(store.buffer, store.indices)
         return replace(lowered, stmt=Fold(target, store.value, store.reducer, across))
 
-    def _unmasked(self, leaf: Leaf, path: Path, storages: Windows) -> Leaf:
+    def _unmasked(self, leaf: Leaf, path: Path, storages: Storages) -> Leaf:
         """Drops the guards that only spare elements past the tensor's edge, which nothing reads,
         if every access stays inside a tile without them."""
         touched = (leaf.write, *leaf.reads)
@@ -114,7 +116,7 @@ class _GpuLowering(Lowering):
                 leaf = replace(leaf, guard=kept)
         return leaf
 
-    def _loop(self, loop: Loop, path: Path, storages: Windows) -> Lowered:
+    def _loop(self, loop: Loop, path: Path, storages: Storages) -> Lowered:
         if (chain := _tile_loops(loop)) is None:
             return super()._loop(loop, path, storages)
         lane, half, column = chain
@@ -129,8 +131,9 @@ class _GpuLowering(Lowering):
             assert isinstance(leaf, Leaf)
             around = (*path, *chain, item)
             lowered, facts = self._leaf(leaf, around, storages), facts_at(self.tree, around)
-            operands = tuple(localized(leaf.bind(x), storages, facts) for x in factors(leaf.stage))
-            tile = Tile(lane.var, half.var, column.var, item.var)
+            factors = narrow_factors(leaf.stage.value) or ()
+            operands = tuple(localized(leaf.bind(x), storages, facts) for x in factors)
+            tile = WarpTile(lane.var, half.var, column.var, item.var)
             product = Product(lowered.stmt, operands, lowered.guard, tile)
             parts.append(For(lane.var, 0, lane.extent, product, lane.kind))
         return Lowered(sequence(parts), ())

@@ -17,10 +17,10 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Var, node
 from tcsched.expr.stmt import For, If, Stmt, Store, sequence
 from tcsched.expr.traverse import substitute, walk
-from tcsched.hardware.gpu import WARP
-from tcsched.loopnest.gpu.tensorize import GROUP, PAIR, Tile
+from tcsched.expr.warp_tile import GROUP, PAIR, WarpTile
+from tcsched.hardware.gpu import MMA_TERM_BYTES, WARP
 
-_ROW_BYTES = 16  # of one of ldmatrix's rows, and of half of an operand's terms
+_ROW_BYTES = MMA_TERM_BYTES // 2  # of one of ldmatrix's rows, and of half of an operand's terms
 
 
 @node
@@ -33,7 +33,7 @@ class Product(Stmt):
     fold: Stmt
     operands: tuple[Expr, ...]
     guard: tuple[Expr, ...]
-    tile: Tile
+    tile: WarpTile
 
 
 def expand_products(stmt: Stmt, on_chip: Collection[str], names: Names) -> Stmt:
@@ -75,7 +75,7 @@ class _Warp:
         a, b = product.operands
         if not (tile.by_rows(a) and tile.by_columns(b)):
             a, b = b, a
-        self.terms = 2 * _ROW_BYTES // a.dtype.size
+        self.terms = MMA_TERM_BYTES // a.dtype.size
         facts = Facts().within(GROUP, 0, 8)
         turned = {PAIR: arith.div(GROUP, 2), tile.column: arith.mod(GROUP, 2)}
 

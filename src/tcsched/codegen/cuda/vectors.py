@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
@@ -23,10 +22,10 @@ from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
+from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stmt import For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, map_children, substitute
-from tcsched.loopnest.gpu.tensorize import DOT_TERMS, narrow_factors
-from tcsched.loopnest.refusal import Refusal
+from tcsched.hardware.gpu import DOT_TERMS
 from tcsched.lower.flatten import offset
 
 _MAX_LANES = 32
@@ -76,9 +75,10 @@ class Vectors:
                 isinstance(item, Store | Fold) for item in items_of(stmt.body)
             ):
                 return sequence(self._statement(item, stmt, ahead) for item in items_of(stmt.body))
-            case For(body=Store(value=Binary("*", left, right)) as store, kind="dot"):
-                with suppress(Refusal):  # an operand may have been simplified to a constant
-                    return self._dot(store, stmt.var, *narrow_factors(left, right))
+            case For(body=Store() as store, kind="dot"):
+                # An operand may have been simplified to a constant.
+                if (operands := narrow_factors(store.value)) is not None:
+                    return self._dot(store, stmt.var, *operands)
         return map_statements(stmt, lambda item: self.widen(item, ahead=ahead))
 
     def _moves(self, name: str, target: Load, source: Load, loop: For, width: int) -> Stmt:

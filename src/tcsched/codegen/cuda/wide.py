@@ -30,7 +30,7 @@ from tcsched.expr.stmt import (
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT32, INT64
-from tcsched.lower import busy
+from tcsched.lower import long_sums
 
 _THREADS = 256
 _THREAD = Var("#.t")
@@ -44,19 +44,19 @@ class WideScatter:
         self._stage, self._sample = stage, dict(tree.widened)[stage.name]
         rows = {
             dim: axis
-            for dim, axis in busy.plain_dimensions(stage).items()
+            for dim, axis in long_sums.plain_dimensions(stage).items()
             for others in [(*stage.indices[:dim], *stage.indices[dim + 1 :], *stage.condition)]
             if all(axis.var not in other.variables for other in others)
         }
         self._row_axes = list(rows.values())
         self._term_axes = [axis for axis in stage.axes if axis not in self._row_axes]
         self._dims = [dim for dim in range(len(stage.indices)) if dim not in rows]
-        self._keys = busy.size(stage.target.shape[dim] for dim in self._dims)
+        self._keys = long_sums.size(stage.target.shape[dim] for dim in self._dims)
         self._terms, self._row = _points(self._term_axes), _points(self._row_axes)
-        self._size = busy.bucket_size(self._keys, busy.size([self._terms, self._row]))
+        self._size = long_sums.bucket_size(self._keys, long_sums.size([self._terms, self._row]))
         self._buckets = arith.div(self._keys, self._size) + 1
-        slots = arith.minimum(arith.div(self._terms, busy.BUSY) + 1, self._buckets)
-        self._doubles = busy.size([slots, self._size, self._row])
+        slots = arith.minimum(arith.div(self._terms, long_sums.HOT) + 1, self._buckets)
+        self._doubles = long_sums.size([slots, self._size, self._row])
         name = f"{stage.name}#"
         self._counts = Buffer(f"{name}counts", INT32, [self._buckets])
         self._slots = Buffer(f"{name}slots", INT32, [self._buckets])  # from 1; 0 if not busy
@@ -66,7 +66,7 @@ class WideScatter:
 
     @property
     def _key(self) -> Expr:
-        return busy.key_of(self._stage.indices, self._stage.target.shape, self._dims)
+        return long_sums.key_of(self._stage.indices, self._stage.target.shape, self._dims)
 
     def routed(self, stmt: Stmt, leaf: Leaf) -> Stmt:
         """A leaf's update of the target, or else of a double."""
@@ -75,7 +75,7 @@ class WideScatter:
         along = [leaf.bind(axis.var) - axis.start for axis in axes]
         place = [arith.cast(INDEX, slot) - 1, arith.mod(key, self._size), *along]
         shape = [arith.ONE, self._size, *(axis.extent for axis in axes)]
-        total = Load(self._sums, (busy.key_of(place, shape, range(len(shape))),))
+        total = Load(self._sums, (long_sums.key_of(place, shape, range(len(shape))),))
         wide: Stmt
         if isinstance(stmt, Fold):
             # Shuffles would combine terms that go different ways.
@@ -103,7 +103,9 @@ class WideScatter:
         pick = Buffer(f"{self._stage.name}#pick", INT32, [])
         term = _THREAD * self._sample + arith.cast(INDEX, Load(pick, ()))
         bucket = arith.div(self._key, self._size)
-        template = f"tc::count_term<{busy.BUSY // self._sample}>({{}}, {{}}, {{}}, &{{}}, &{{}})"
+        template = (
+            f"tc::count_term<{long_sums.HOT // self._sample}>({{}}, {{}}, {{}}, &{{}}, &{{}})"
+        )
         written = (Load(self._counts, (bucket,)), Load(self._slots, (bucket,)), self._used)
         first = (Load(self._owners, (arith.ZERO,)), Load(self._counts, (arith.ZERO,)))
         guard = [arith.less(term, self._terms), arith.less(0, self._row), *self._stage.condition]
@@ -117,7 +119,7 @@ class WideScatter:
         rest = arith.div(_THREAD, self._row)
         owner = arith.cast(INDEX, Load(self._owners, (arith.div(rest, self._size),)))
         key = arith.add(arith.mul(owner, self._size), arith.mod(rest, self._size))
-        at = busy.with_key(stage.indices, stage.target.shape, self._dims, key)
+        at = long_sums.with_key(stage.indices, stage.target.shape, self._dims, key)
         element = substitute(
             Load(stage.target, at), _point(self._row_axes, arith.mod(_THREAD, self._row))
         )
@@ -131,7 +133,7 @@ class Compensated:
     """A sum in which one thread makes all the additions to an element."""
 
     def __init__(self, tree: Tree, path: Path, leaf: Leaf) -> None:
-        depth, used = owner_depth(path, leaf.stage.target), busy.is_long(leaf.stage)
+        depth, used = owner_depth(path, leaf.stage.target), long_sums.is_long(leaf.stage)
         own = [x for n, x in enumerate(path) if n < depth or x.var in leaf.write.variables]
         inside = path[depth:]
         if any(leaf.contends(x.var) and (x in own or x.kind in _COMBINED) for x in inside):
@@ -140,8 +142,8 @@ class Compensated:
                 "bound, tensorized, or fused with one over its elements"
             )
         shape = [loop.extent for loop in own]
-        count = arith.select(used, busy.size(shape), arith.ZERO)
-        place = busy.key_of([loop.var for loop in own], shape, range(len(own)))
+        count = arith.select(used, long_sums.size(shape), arith.ZERO)
+        place = long_sums.key_of([loop.var for loop in own], shape, range(len(own)))
         # Copies of the statement, as in a tail, have a buffer each.
         copies = [x for _, x in leaves(tree.body) if x.stage.name == leaf.stage.name]
         self.buffer = Buffer(f"{leaf.stage.name}#lost{copies.index(leaf)}", FLOAT32, [count])
@@ -169,13 +171,13 @@ class Compensated:
 
 
 def _points(axes: Sequence[Axis]) -> Expr:
-    return busy.size(axis.extent for axis in axes)
+    return long_sums.size(axis.extent for axis in axes)
 
 
 def _point(axes: Sequence[Axis], number: Expr) -> dict[Var, Expr]:
     """The point of the axes that has this number, in row-major order."""
     shape = [axis.extent for axis in axes]
-    place = busy.with_key(shape, shape, range(len(axes)), number)
+    place = long_sums.with_key(shape, shape, range(len(axes)), number)
     return {axis.var: x + axis.start for axis, x in zip(axes, place, strict=True)}
 
 
@@ -185,7 +187,7 @@ def _pick(run: Expr, sample: int) -> Expr:
     for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
         value *= arith.const(multiplier, INT64)
         value += arith.binary("/", value, arith.const(1 << 31, INT64))
-    return busy.top_bits(busy.next_state(value), sample)
+    return long_sums.top_bits(long_sums.next_state(value), sample)
 
 
 def _kernel(threads: Expr, body: Stmt) -> Stmt:

@@ -1,7 +1,7 @@
 """How the runtime calls a kernel, and what a kernel may call.
 
 A kernel is `i32 @kernel(ptr %arguments, ptr %report)`. The arguments are 64-bit words: the address
-of element (0, ..., 0) of each input and each output, then the value of each of `Module.variables`.
+of element (0, ..., 0) of each input and each output, then the value of each of its `variables`.
 The threads of a call share the report, a `REPORT`. It has the status so far, the value and the
 extent of the check that failed first, and a function `i1 poll(ptr report)`. Long loops call that
 now and then, on any thread. If it gives true, it has set the status, and the kernel stops.
@@ -37,7 +37,7 @@ ENTRY, PARAMETERS = "kernel", "ptr %arguments, ptr %report"
 PARALLEL, CLAIM = "tcsched_parallel", "tcsched_claim"
 REPORT, WORKER = "{ i32, i64, i64, ptr }", "{ i64, ptr }"
 
-# What a kernel returns. FAILED_CHECK + n stands for `Module.checked[n]`.
+# What a kernel returns. FAILED_CHECK + n stands for `LlvmModule.checked[n]`.
 INTERRUPTED, OK, OUT_OF_MEMORY, FAILED_CHECK = -1, 0, 1, 2
 
 # Operations between two polls. They take a few tenths of a second if every read misses the caches.
@@ -51,7 +51,7 @@ def operations(work: Iterable[Term], sizes: Mapping[Var, int]) -> float:
 
 
 @dataclass(frozen=True)
-class Module:
+class LlvmModule:
     """A kernel as LLVM IR, with no target triple or data layout of its own.
 
     `unpolled` has the work of each loop that has no poll, but is long at some sizes.

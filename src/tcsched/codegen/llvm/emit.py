@@ -9,7 +9,6 @@ from itertools import groupby
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
-from tcsched.codegen.llvm.borders import index_tests
 from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_parts
 from tcsched.codegen.llvm.guarded import guarded_read
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
@@ -39,6 +38,7 @@ from tcsched.expr.stmt import (
 from tcsched.expr.traverse import walk
 from tcsched.hardware.cpu import Processor
 from tcsched.lower.flatten import flatten_indexes
+from tcsched.lower.likely import select_conditions
 
 # A frame that is larger than the stack's guard page must not step over it.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
@@ -65,7 +65,7 @@ def emit(
     *,
     polls: bool = True,
     expected: Mapping[str, int] | None = None,
-) -> abi.Module:
+) -> abi.LlvmModule:
     """The strides of the buffers named in `in_bytes` count bytes, and must all be variables.
 
     Without `polls`, nothing can interrupt the kernel. They suit usual sizes, and those `expected`.
@@ -75,7 +75,7 @@ def emit(
     sizes = sorted({item for item in nodes if isinstance(item, Var)} - bound, key=lambda v: v.name)
     function, strides = with_named_strides(function)
     flat = flatten_indexes(function)
-    expansion = Expansion(target.vector_bytes, sizes, has_tests=bool(index_tests(flat)))
+    expansion = Expansion(target.vector_bytes, sizes, has_tests=bool(select_conditions(flat)))
     body = expansion.run(flat.body, {}, Facts())
     strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
     analysis = Analysis(set(flat.inputs))
@@ -105,7 +105,7 @@ def emit(
         *module.declarations.values(),
     ]
     names, unpolled = tuple(v.name for v in sizes), tuple([*x.items()] for x in placed.unpolled)
-    return abi.Module("\n".join(text) + "\n", names, tuple(module.checked), unpolled)
+    return abi.LlvmModule("\n".join(text) + "\n", names, tuple(module.checked), unpolled)
 
 
 def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from tcsched.codegen.llvm import peeling
-from tcsched.codegen.llvm.borders import index_tests, interior, step_of
 from tcsched.codegen.llvm.dots import joined_sums
 from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll, runs_at_most_once
 from tcsched.expr import arith
@@ -28,8 +27,9 @@ from tcsched.expr.stmt import (
 )
 from tcsched.expr.traverse import map_children, rewrite, substitute, walk
 from tcsched.expr.types import BOOL
+from tcsched.hardware.cpu import LINE
+from tcsched.lower.likely import interior, select_conditions, step_of
 from tcsched.lower.partition import clip
-from tcsched.lower.prefetch import LINE
 
 LANE = Var("#lane")
 _WRITTEN_OUT = 8  # vectors; a loop up to this long is a register tile, and gets no loop
@@ -177,7 +177,7 @@ class Expansion:
         if isinstance(store := _parted(loop.body)[1], Store) and not (
             store.reducer and var in store.indices[0].variables and facts.upper(count) <= self._tile
         ):
-            tests = index_tests(inside.simplify(store.value))
+            tests = select_conditions(inside.simplify(store.value))
         uniform = [test for test in tests if var not in test.variables]
         linear = [test for test in tests if step_of(test, var) and facts.upper(count) > self._tile]
         if budget < 2 or not (uniform or linear):

@@ -11,7 +11,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import For, Stmt, Store, sequence
 from tcsched.expr.traverse import loads, substitute
-from tcsched.lower.prefetch import LINE
+from tcsched.hardware.cpu import LINE
 
 Piece = Callable[[Expr, Expr, int, Facts], Stmt]  # from its first iteration, lanes and width
 

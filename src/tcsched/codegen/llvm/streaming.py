@@ -5,8 +5,7 @@ from __future__ import annotations
 from tcsched.codegen.llvm.ir import I64, VOID, Value, Writer
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.hardware.cpu import Processor
-from tcsched.lower.prefetch import LINE
+from tcsched.hardware.cpu import LINE, Processor
 
 LEAST_BYTES = 16  # of a vector that can be streamed
 

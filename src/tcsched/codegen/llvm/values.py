@@ -9,8 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.llvm import abi, dots, scalars, short_floats
-from tcsched.codegen.llvm import ports as pipes
+from tcsched.codegen.llvm import abi, dots, ports, scalars, short_floats
 from tcsched.codegen.llvm.expand import LANE, Lanes, lane_pattern
 from tcsched.codegen.llvm.guarded import ROW, guarded_read, is_inside, load_guarded, table
 from tcsched.codegen.llvm.invalid_flag import flagging
@@ -39,6 +38,7 @@ from tcsched.expr.nodes import (
     Var,
     memo,
 )
+from tcsched.expr.patterns import only_additions
 from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
@@ -304,7 +304,7 @@ class Values:
 
     def _add_dot(self, old: Value, dot: dots.Dot) -> Value | None:
         """`old + a[0] * b[0] + a[1] * b[1] + ...` in each lane, where one instruction does that."""
-        name = dots.instruction(dot.a.dtype, dot.b.dtype, self.width, self.target)
+        name = self.target.dot_instruction(dot.a.dtype.label, dot.b.dtype.label, self.width)
         count = arith.constant(self.lanes.count) if self.lanes else None
         held = any(load.buffer in self.registers for load in dot)
         strides = [coefficient(load.indices[0], LANE) for load in dot]
@@ -339,11 +339,15 @@ class Values:
             return (a if op == "+" else -a).intrinsic("fmuladd", b, c)
         if op == "+" and (dot := dots.dot_of(term)) and (total := self._add_dot(old, dot)):
             return total
-        if old.type.lanes and (sums := pipes.crowding(op, term, self.target)):
+        if (
+            old.type.lanes
+            and self.target.has_separate_adders
+            and (sums := only_additions(op, term))
+        ):
             if op == "+":
-                return pipes.multiply_add(op, *self._alike(old, self.value(term)))
+                return ports.multiply_add(op, *self._alike(old, self.value(term)))
             first = sums[0]
-            self._kept(first, pipes.multiply_add(first.op, *self.operands(first.left, first.right)))
+            self._kept(first, ports.multiply_add(first.op, *self.operands(first.left, first.right)))
         a, b = self._alike(old, self.value(term))
         if self.flagged and op in ("min", "max") and a.type.is_float and a.type.size >= 16:
             return flagging(op, a, b, self.target)

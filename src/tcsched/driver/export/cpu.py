@@ -64,7 +64,7 @@ def _passed_as(dtype: DType) -> Type:
     return Type(str(dtype) if dtype.is_float and dtype.bits > 16 else f"i{dtype.bits}")
 
 
-def _entry(interface: Interface, module: abi.Module, target: Processor) -> str:
+def _entry(interface: Interface, module: abi.LlvmModule, target: Processor) -> str:
     """Checks the arguments, and packs them into the words that the kernel takes."""
     program, declarations = interface.program, dict[str, str]()
     writer = Writer(declarations)

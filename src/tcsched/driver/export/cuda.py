@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tcsched.codegen.cuda.abi import ALIGNMENT, Launch, Module, Repeat, Step
+from tcsched.codegen.cuda.abi import ALIGNMENT, CudaModule, Launch, Repeat, Step
 from tcsched.codegen.cuda.emit import emit
 from tcsched.driver.export.header import c_type, header_file, parameters
 from tcsched.driver.export.interface import Interface, address_of, bytes_of
@@ -55,7 +55,7 @@ def source_file(interface: Interface, tree: Tree, gpu: Gpu) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _body(interface: Interface, module: Module) -> Iterator[str]:
+def _body(interface: Interface, module: CudaModule) -> Iterator[str]:
     program, launches = interface.program, module.launches
     buffers = interface.inputs + program.outputs
     variables = interface.sizes + interface.strides

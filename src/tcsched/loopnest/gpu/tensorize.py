@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.expr import arith, lookup
-from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Binary, Cast, Expr, Node, Var, node
+from tcsched.expr.nodes import Binary, Cast, Expr, Var
+from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stage import Stage
-from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
-from tcsched.expr.types import FLOAT32, INT32
-from tcsched.hardware.gpu import WARP
+from tcsched.expr.types import FLOAT32
+from tcsched.expr.warp_tile import WarpTile
+from tcsched.hardware.gpu import DOT_TERMS, MMA_COLUMNS, MMA_ROWS, MMA_TERM_BYTES, WARP
 from tcsched.loopnest import edit
 from tcsched.loopnest.primitives.loops import (
     fuse,
@@ -26,12 +26,6 @@ from tcsched.loopnest.primitives.loops import (
     split_names,
 )
 from tcsched.loopnest.refusal import Refusal
-
-ROWS, COLUMNS, DOT_TERMS = 16, 8, 4
-_TERM_BYTES = 32  # of one row of an operand, in a matrix instruction
-
-# A lane holds the results in rows GROUP and GROUP + 8, and columns 2 * PAIR and 2 * PAIR + 1.
-GROUP, PAIR = Var("lane:group"), Var("lane:pair")
 
 
 def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
@@ -59,7 +53,7 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
     if len(loops) == 1:
         return set_kind(tree, loops[0], "dot")
     rows, columns, terms = loops
-    for name, extent in ((rows, ROWS), (columns, COLUMNS)):
+    for name, extent in ((rows, MMA_ROWS), (columns, MMA_COLUMNS)):
         for _, loop in edit.find_loop(tree, name):
             if loop.extent != arith.add(extent) or loop.kind != "serial":
                 raise Refusal(
@@ -67,7 +61,7 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
                     f"split it by {extent}, and name '{name}_inner'.",
                 )
     half, group, _ = split_names(tree, rows)
-    tree = split(tree, rows, ROWS // 2)
+    tree = split(tree, rows, MMA_ROWS // 2)
     pair, column, _ = split_names(tree, columns)
     tree = reorder(split(tree, columns, 2), group, pair, half, column, terms)
     lane = Var(edit.unused(f"{rows.rpartition('.')[0]}.lane", lookup.loop_names(tree)))
@@ -84,52 +78,15 @@ def factors(stage: Stage) -> tuple[Expr, Expr]:
     """The operands of a sum of products, in the types that an instruction takes."""
     match stage.value:
         case Binary("*", left, right) if stage.reducer == "+":
-            return narrow_factors(left, right)
+            if (found := narrow_factors(stage.value)) is not None:
+                return found
+            a, b = (x.value if isinstance(x, Cast) else x for x in (left, right))
+            raise Refusal(
+                f"no instruction sums products of {a.dtype} and {b.dtype} in {left.dtype}.",
+                "the operands can be bytes with an int32 sum, or half, bfloat16 or float with a "
+                "float sum.",
+            )
     raise Refusal(f"{stage.name!r} is not a sum of products.")
-
-
-def narrow_factors(left: Expr, right: Expr) -> tuple[Expr, Expr]:
-    a, b = (x.value if isinstance(x, Cast) else x for x in (left, right))
-    if left.dtype is INT32 and all(x.dtype.is_integer and x.dtype.bits == 8 for x in (a, b)):
-        return a, b
-    if left.dtype is FLOAT32:
-        is_narrow = a.dtype is b.dtype and a.dtype.is_float and a.dtype.bits == 16
-        return (a, b) if is_narrow else (left, right)
-    raise Refusal(
-        f"no instruction sums products of {a.dtype} and {b.dtype} in {left.dtype}.",
-        "the operands can be bytes with an int32 sum, or half, bfloat16 or float with a float sum.",
-    )
-
-
-@node
-class Tile(Node):
-    """The loops of one matrix instruction."""
-
-    lane: Var
-    half: Var
-    column: Var
-    term: Var
-
-    def apart(self, expr: Expr) -> Expr:
-        """`expr` in terms of GROUP and PAIR, in place of the lane."""
-        facts = Facts().within(GROUP, 0, 8).within(PAIR, 0, 4)
-
-        def by_group(item: Node) -> Node:
-            """Undoes the canonical form of a test on `lane / 4`, which has no division."""
-            slack = arith.slack(item) if isinstance(item, Expr) else None
-            if slack is None or PAIR not in slack.variables:
-                return item
-            coarse = facts.simplify(arith.div(slack, 4))
-            return item if PAIR in coarse.variables else arith.nonnegative(coarse)
-
-        split_up = substitute(expr, {self.lane: arith.add(GROUP * 4, PAIR)})
-        return rewrite(facts.simplify(split_up), by_group)
-
-    def by_rows(self, expr: Expr) -> bool:
-        return self.apart(expr).variables.isdisjoint((PAIR, self.column))
-
-    def by_columns(self, expr: Expr) -> bool:
-        return self.apart(expr).variables.isdisjoint((GROUP, self.half))
 
 
 def check_tensorized(path: Path, loop: Loop) -> None:
@@ -144,7 +101,7 @@ def check_tensorized(path: Path, loop: Loop) -> None:
     size = operands[0].dtype.size
     if loop.kind == "dot" and size != 1:
         raise Refusal("the dot instruction takes only bytes.", "name three loops, for mma.")
-    terms = DOT_TERMS if loop.kind == "dot" else _TERM_BYTES // size
+    terms = DOT_TERMS if loop.kind == "dot" else MMA_TERM_BYTES // size
     if loop.extent != arith.add(terms):
         raise Refusal(
             f"the instruction sums {terms} terms, but {loop.name!r} has {loop.extent}.",
@@ -168,7 +125,7 @@ def _check_tile(around: Path, loop: Loop, leaf: Leaf, operands: list[Expr], late
         )
     ):
         raise Refusal(f"the loops around {loop.name!r} no longer form a warp's tile.", late)
-    tile = Tile(around[0].var, around[1].var, around[2].var, loop.var)
+    tile = WarpTile(around[0].var, around[1].var, around[2].var, loop.var)
     a, b = operands
     crossed = any(tile.by_rows(x) and tile.by_columns(y) for x, y in ((a, b), (b, a)))
     # A masked term must be 0 in both operands, since 0 * inf is not 0.

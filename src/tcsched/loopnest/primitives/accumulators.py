@@ -21,7 +21,7 @@ from tcsched.loopnest.primitives.partials import (
     spatial_axes,
 )
 from tcsched.loopnest.refusal import Refusal
-from tcsched.lower import busy
+from tcsched.lower import long_sums
 
 
 def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
@@ -60,11 +60,11 @@ def widen(tree: Tree, statement: str, *, exact: bool = False) -> Tree:
     A sparse scatter gives doubles only to the elements that get many terms. It finds them in a
     sample of the terms, or with `exact=True` by counting them all.
     """
-    sums = [stage.name for stage in lookup.stages_of(tree) if busy.rounds(stage)]
+    sums = [stage.name for stage in lookup.stages_of(tree) if long_sums.rounds(stage)]
     if statement not in sums:
         fix = f"the sums of floats are {', '.join(sums)}." if sums else ""
         raise Refusal(f"{statement!r} is not a statement that adds into floats.", fix)
-    widened = dict(tree.widened) | {statement: 1 if exact else busy.SAMPLE}
+    widened = dict(tree.widened) | {statement: 1 if exact else long_sums.SAMPLE}
     return replace(tree, widened=tuple(widened.items()))
 
 

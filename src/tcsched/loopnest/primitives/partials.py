@@ -16,7 +16,7 @@ from tcsched.loopnest import edit
 from tcsched.loopnest.primitives.separation import separate_partials
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
-from tcsched.lower.busy import plain_dimensions
+from tcsched.lower.long_sums import plain_dimensions
 
 _LONG = 1024  # iterations; a shorter loop may be masked on purpose, to fill a vector or a block
 

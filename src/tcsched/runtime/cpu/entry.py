@@ -85,7 +85,7 @@ class Object(NamedTuple):
     unpolled: Sequence[Any]  # with its formulas as `index_data`
 
     @staticmethod
-    def of(module: abi.Module) -> Object:
+    def of(module: abi.LlvmModule) -> Object:
         code = jit.object_code(module.text, host().target)
         uses_pool = f"@{abi.PARALLEL}" in module.text
         unpolled = [[([*map(index_data, xs)], n) for xs, n in work] for work in module.unpolled]
@@ -104,7 +104,7 @@ class Object(NamedTuple):
 class NativeCode:
     """A loaded kernel. It stays mapped while this object or a result of `bind` is alive."""
 
-    def __init__(self, kernel: abi.Module | Object) -> None:
+    def __init__(self, kernel: abi.LlvmModule | Object) -> None:
         with COMPILING:
             self.object = kernel if isinstance(kernel, Object) else Object.of(kernel)
             self._enter = _builtin()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from tcsched.codegen.cuda.abi import REPORT, Module, Repeat, Step
+from tcsched.codegen.cuda.abi import REPORT, CudaModule, Repeat, Step
 from tcsched.compat.inject import Injection
 from tcsched.driver.safeguard import Precheck
 from tcsched.expr.nodes import Buffer, Var
@@ -37,7 +37,7 @@ class Variants:
     ) -> None:
         self._tree, self.injection, self.precheck = tree, injection, precheck
         self.arguments = [buffer.name for buffer in tree.inputs + tree.outputs]
-        self._modules: dict[Hashable, Module] = {}
+        self._modules: dict[Hashable, CudaModule] = {}
         self._checkers: dict[Hashable, Variants] = {}
 
     def checker(self, gpu: Gpu) -> Variants:
@@ -48,8 +48,8 @@ class Variants:
 
     def module(
         self, gpu: Gpu, changed: Mapping[Buffer, Buffer], unaligned: frozenset[str]
-    ) -> Module:
-        def make() -> Module:
+    ) -> CudaModule:
+        def make() -> CudaModule:
             if self.injection is not None:
                 module = self.injection.module(self._tree)
             else:
@@ -83,7 +83,7 @@ class Plan:
     """`run` takes the addresses of `arguments`, then of the temporaries, then of the report."""
 
     def __init__(
-        self, module: Module, code: Code, arguments: Sequence[str], values: Mapping[Var, int]
+        self, module: CudaModule, code: Code, arguments: Sequence[str], values: Mapping[Var, int]
     ) -> None:
         launches = module.launches
         self.checked = module.checked if any(launch.checks for launch in launches) else ()

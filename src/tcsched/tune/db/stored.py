@@ -12,7 +12,7 @@ from tcsched.errors import ArgumentError, ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule, origin_of
-from tcsched.lower.busy import long_scatters
+from tcsched.lower.long_sums import long_scatters
 from tcsched.tune.db.location import database_path
 
 if TYPE_CHECKING:

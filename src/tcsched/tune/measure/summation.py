@@ -13,14 +13,14 @@ from tcsched.errors import ScheduleError
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.sizes import index_value
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
-from tcsched.lower import busy
+from tcsched.lower import long_sums
 
 _TILE, _LANES = 64, 8  # a vector loop up to a tile's width is one step, and a longer one has lanes
 
 
 def longest_chain(tree: Tree, sizes: Mapping[Var, int]) -> int:
     """The most additions into one float32 accumulator."""
-    sums = [(path, leaf) for path, leaf in leaves(tree.body) if busy.rounds(leaf.stage)]
+    sums = [(path, leaf) for path, leaf in leaves(tree.body) if long_sums.rounds(leaf.stage)]
     narrow = [x for x in sums if x[1].stage.name not in dict(tree.widened)]
     return max((_chain(*x, sizes) for x in narrow), default=0)
 
@@ -31,7 +31,7 @@ def _value(index: Expr, sizes: Mapping[Var, int]) -> int:
 
 def _chain(path: Path, leaf: Leaf, sizes: Mapping[Var, int]) -> int:
     if leaf.stage.is_scatter:
-        return _value(busy.most_terms(leaf.stage), sizes)
+        return _value(long_sums.most_terms(leaf.stage), sizes)
     count = 1
     for loop in reversed(path):
         if any(storage.buffer == leaf.stage.target for storage in loop.storages):

@@ -13,7 +13,7 @@ from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import INDEX
 
 
-def index_tests(root: Node) -> list[Expr]:
+def select_conditions(root: Node) -> list[Expr]:
     """The comparisons of indices that decide which reads a `?:` makes."""
     found = [
         test
@@ -58,7 +58,7 @@ def interior(loop: For, values: dict[Var, Expr], facts: Facts, longest: int) -> 
     wishes: list[Expr] = []
     for path, store in _stores(loop.body, ()):
         moving = store.indices[0].variables
-        for test in index_tests(store.value) if loop.var in moving else ():
+        for test in select_conditions(store.value) if loop.var in moving else ():
             inner = [x for x in path if x.var in test.variables]
             short = [
                 x.kind == "vector" and facts.upper(arith.sub(x.stop, x.start)) <= longest

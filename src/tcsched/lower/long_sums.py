@@ -19,7 +19,7 @@ from tcsched.expr.types import FLOAT32, INT64
 
 FEW = 2048  # terms of one element of a scatter, which may be added in a row
 FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy
-BUSY = 768  # counted terms of a bucket, after which it needs doubles
+HOT = 768  # counted terms of a bucket, after which it needs doubles
 # A count of every term would slow a scatter of single elements by half. One term is picked at
 # random from each run of this many, so that 4,096 terms go unnoticed about once in 10^8.
 SAMPLE = 128
@@ -101,7 +101,7 @@ def bucket_size(keys: Expr, terms: Expr) -> Expr:
     The two costs are equal at about the root of the `keys` to choose from over the `terms`. Terms
     that fall evenly must also leave a bucket far from busy.
     """
-    room, found = arith.div(arith.mul(keys, 4 * BUSY), arith.maximum(terms, 1)), arith.add(1)
+    room, found = arith.div(arith.mul(keys, 4 * HOT), arith.maximum(terms, 1)), arith.add(1)
     for count in _BUCKETS:
         found = arith.select(arith.at_least(room, count * max(count, 16)), arith.add(count), found)
     return found
