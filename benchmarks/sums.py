@@ -21,8 +21,9 @@ import numpy as np
 
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
+from tcsched.autoschedule.default import apply_decisions
 from tcsched.hardware.host import host
+from tcsched.loopnest.nest import state_of
 from tcsched.support.timing import samples
 
 BOUND = 1e-4
@@ -137,8 +138,9 @@ def error(case, threads, *, dynamic=False, seed=None):
     sizes = set(re.findall(r"\b[A-Z](?=[,)])", re.sub(r"\) \w+", ")", case.source.split("->")[0])))
     op = tc.define(f"def f{case.source}", dynamic=sorted(sizes) if dynamic else ())
     decisions = Decisions() if seed is None else _Departures(seed)
-    nest = nest_for(op.loop_nest(*case.inputs), replace(host(), threads=threads), decisions)
-    result = np.asarray(op(*case.inputs, schedule=nest.schedule), float)
+    state, machine = state_of(op.loop_nest(*case.inputs)), replace(host(), threads=threads)
+    schedule = apply_decisions(state, machine, decisions).schedule
+    result = np.asarray(op(*case.inputs, schedule=schedule), float)
     result = result[0] if "S(G" in case.source else result
     exact = case.terms * float(case.inputs[0].flat[0]) ** case.factors
     return abs(result / exact - 1).max()
@@ -185,7 +187,7 @@ def with_and_without_widening(case, rounds=9):
         S(G(n){index}) +={"!" * case.resets} X(n{index}) }}""")
     x, groups = np.full((case.terms, *case.row), TERM, np.float32), case.subscripts()
     nest = op.loop_nest(x, groups)
-    steps = nest_for(nest, host(), Decisions()).schedule
+    steps = apply_decisions(state_of(nest), host(), Decisions()).schedule
     schedules = steps, tc.Schedule(step for step in steps if step.name != "widen")
     kernels = [tc.build(nest, schedule=schedule) for schedule in schedules]
     counts = np.bincount(groups, minlength=case.size)

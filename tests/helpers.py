@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
+from tcsched.autoschedule.default import apply_decisions, apply_default
+from tcsched.loopnest.nest import nest_of, state_of
 
 TARGETS = ["reference", "cpu"]
 on_each_target = pytest.mark.parametrize("target", TARGETS)
@@ -19,6 +21,15 @@ def numbers(*shape, dtype=np.float32):
 def run(nest, target, *inputs, **named):
     """Runs the nest exactly as it is scheduled, even if it has no steps."""
     return tc.build(nest, target, tc.Schedule())(*inputs, **named)
+
+
+def nest_for(nest, hardware, decisions, **options):
+    """A new nest, at the point of the schedule space that `decisions` names."""
+    return nest_of(apply_decisions(state_of(nest), hardware, decisions, **options))
+
+
+def default_nest(nest, hardware):
+    return nest_of(apply_default(state_of(nest), hardware))
 
 
 def assert_gives(nest, inputs, expected):

@@ -9,9 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tests.autoschedule.machines import MACHINES, RandomDecisions
-from tests.helpers import numbers
+from tests.helpers import nest_for, numbers
 
 CONVOLUTION = """def f({0}(C,H,W) X, {0}(F,C,R,S) K, int32 p) -> Y {{
     Y(f,y,x) +=! (y + r >= p && y + r < H + p && x + s >= p && x + s < W + p

@@ -202,7 +202,7 @@ def test_a_compilation_that_warned_warns_again(monkeypatch):
     def refuse(*_, **__):
         raise ScheduleError("no")
 
-    monkeypatch.setattr(default, "nest_for", refuse)
+    monkeypatch.setattr(default, "apply_decisions", refuse)
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="the default schedule was refused"):
             tc.define(ADD)(X)

@@ -10,7 +10,6 @@ import numpy as np
 
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
 from tcsched.expr.tree import leaves
 from tcsched.hardware.processors import check_runs_here, machine_for
 from tcsched.loopnest.nest import state_of
@@ -23,6 +22,7 @@ from tests.fuzz.dtypes import FLOATS, NUMPY
 from tests.fuzz.features import features
 from tests.fuzz.generator import draw
 from tests.fuzz.views import Placed
+from tests.helpers import nest_for
 from tests.loopnest.random_steps import CPU_CHOICES, Tally
 
 EVALUATOR_POINTS, SIMULATOR_POINTS = 3000, 150_000

@@ -5,10 +5,10 @@ import random
 import numpy as np
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tcsched.expr.tree import leaves
 from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import MACHINES, RandomDecisions
+from tests.helpers import nest_for
 from tests.loopnest.random_steps import MAX_LEAVES, compiled, definition, draw_step, evaluated
 
 

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tcsched.expr import arith
 from tcsched.loopnest.nest import state_of
 from tcsched.lower import long_sums, wide
@@ -15,6 +14,7 @@ from tcsched.lower.passes import lower
 from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.codegen.cuda import random_kernels
+from tests.helpers import nest_for
 from tests.loopnest import random_steps as steps
 
 # With the extents of the target, for subscripts from data below 9.

@@ -108,10 +108,10 @@ def test_the_key_in_a_graph_of_the_first_release_is_still_read():
 
 def test_a_tuned_schedule_keeps_its_decisions_in_a_graph(monkeypatch):
     from tcsched.loopnest.schedule import Origin
-    from tcsched.tune.db import stored
+    from tcsched.tune import replay
 
     origin = Origin("program", "family", (("tile", (4, (2, None))), ("pack", True)))
     schedule, seen = with_origin(OP.loop_nest(X, X).split("Y.i", 2).schedule, origin), []
-    monkeypatch.setattr(stored, "fitted", lambda nest, s, _: seen.append(origin_of(s)) or nest)
+    monkeypatch.setattr(replay, "apply_given", lambda nest, s, _: seen.append(origin_of(s)) or nest)
     compiled(lambda x: OP(x, x, schedule=schedule, target="reference"), fullgraph=True)(X)
     assert seen == [origin]

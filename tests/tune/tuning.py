@@ -8,13 +8,15 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.host import host
-from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.nest import nest_of, state_of
 from tcsched.loopnest.schedule import Origin, with_origin
 from tcsched.tune.db.identity import problem_of, steps_key
 from tcsched.tune.db.location import database_path
+from tcsched.tune.db.lookup import look_up
 from tcsched.tune.db.records import Best, Trial
 from tcsched.tune.db.store import opened
 from tcsched.tune.points import Space
+from tcsched.tune.replay import apply_found
 from tests.tune.planted import Planted
 
 MATMUL = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
@@ -46,9 +48,12 @@ def problem(nest, hardware=None):
 def tuned(nest, wanted, ratio=0.5, hardware=None):
     """What a run would have stored, had the point `wanted` won with that ratio."""
     key, steering = problem(nest, hardware), NearestDecisions(wanted)
-    steps = Space()(nest, hardware or host(), steering).schedule
+    steps = Space()(state_of(nest), hardware or host(), steering).schedule
     # What the default is depends on the host, and a test must not take it for a tuned schedule.
-    assert not wanted or steps != Space()(nest, hardware or host(), NearestDecisions({})).schedule
+    assert (
+        not wanted
+        or steps != Space()(state_of(nest), hardware or host(), NearestDecisions({})).schedule
+    )
     schedule = with_origin(steps, Origin(key.program, key.family, tuple(steering.changed.items())))
     trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial
@@ -60,6 +65,13 @@ def store(cache, nest, wanted, ratio=0.5, hardware=None):
         tables.add(key, [trial])
         tables.conclude(key, best)
     return best.schedule
+
+
+def best_nest(nest, hardware, cache):
+    """The nest as a call would schedule it from the database, or None."""
+    state = state_of(nest)
+    found = apply_found(state, hardware, look_up(state.program, hardware, cache))
+    return found and nest_of(found)
 
 
 def stored_trials(cache, folder):

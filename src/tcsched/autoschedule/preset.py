@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 
 from tcsched.autoschedule.builder import Decisions, T
-from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.autoschedule.default import apply_decisions, apply_default
 from tcsched.errors import ScheduleError
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.state import ScheduledProgram
 
 
 class _ByKind(Decisions):
@@ -25,11 +25,11 @@ class _ByKind(Decisions):
         return super().pick(name, known, next((x for x in known if x == wanted), preferred))
 
 
-def preset_nest(
-    nest: LoopNest, hardware: Machine | Gpu, answers: Mapping[str, Hashable]
-) -> LoopNest:
+def apply_preset(
+    state: ScheduledProgram, hardware: Machine | Gpu, answers: Mapping[str, Hashable]
+) -> ScheduledProgram:
     """The cost model's pick for every other decision, and for all if the answers are refused."""
     try:
-        return nest_for(nest, hardware, _ByKind(answers))
+        return apply_decisions(state, hardware, _ByKind(answers))
     except ScheduleError:
-        return default_nest(nest, hardware)
+        return apply_default(state, hardware)

@@ -12,6 +12,7 @@ from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.codegen.llvm.abi import ENTRY
 from tcsched.errors import ArgumentError
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.nest import nest_of
 
 _FOR_CPU, _FOR_GPU = ("llvm", "asm"), ("cuda", "ptx")
 
@@ -29,7 +30,7 @@ def dump(flags: Namespace) -> None:
 
 def _text(form: str, chooser: Chooser, problem: Problem) -> str:
     if form == "loops":
-        return str(chooser.nest(problem))
+        return str(nest_of(chooser.scheduled(problem)))
     if form == "schedule":
         return chooser.schedule(problem).to_json()
     if form == "params":

@@ -13,6 +13,7 @@ from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.nest import state_of
 from tcsched.op import define
 
 
@@ -38,3 +39,4 @@ def _free_sizes(problem: Problem, names: list[str]) -> None:
         problem.op = define(problem.source, problem.op.name, dynamic=names)
     except SourceError as error:
         raise ArgumentError(str(error).replace("dynamic=", "--dynamic")) from None
+    problem.unscheduled = state_of(problem.op.loop_nest(*problem.shapes))

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from tcsched.autoschedule.default import nest_for
+from tcsched.autoschedule.default import apply_decisions
 from tcsched.autoschedule.nearest import Choices, NearestDecisions, distance
 from tcsched.errors import ScheduleError, suggestion
-from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import decisions_from
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.tune.db.identity import Hardware, digest, family_key, hardware_key, program_key
 
 FORMAT, VERSION = "tcsched.params", 1
@@ -33,11 +33,9 @@ class Params:
     family: str | None = None
 
     @staticmethod
-    def printed(decisions: Choices, nest: LoopNest, hardware: Hardware) -> Params:
-        problem = digest(
-            program_key(state_of(nest).program) + hardware_key(hardware) + version("tcsched")
-        )
-        return Params(decisions, problem[:12], family_key(state_of(nest).program, hardware)[:12])
+    def printed(decisions: Choices, state: ScheduledProgram, hardware: Hardware) -> Params:
+        problem = digest(program_key(state.program) + hardware_key(hardware) + version("tcsched"))
+        return Params(decisions, problem[:12], family_key(state.program, hardware)[:12])
 
     @staticmethod
     def of(data: dict[str, Any]) -> Params:
@@ -65,20 +63,22 @@ class Params:
         lines = [f"\n  {json.dumps(key)}: {json.dumps(x)}" for key, x in self.decisions.items()]
         return f'{head[:-1]}, "decisions": {{{",".join(lines)}\n}}}}'
 
-    def applied(self, nest: LoopNest, hardware: Hardware) -> tuple[LoopNest, NearestDecisions]:
-        """The scheduled nest. Only params from another problem may take a nearby option."""
-        here = Params.printed({}, nest, hardware)
+    def applied(
+        self, state: ScheduledProgram, hardware: Hardware
+    ) -> tuple[ScheduledProgram, NearestDecisions]:
+        """The scheduled program. Only params from another problem may take a nearby option."""
+        here = Params.printed({}, state, hardware)
         is_moved = self.problem not in (None, here.problem)
-        steering = NearestDecisions(self.decisions)
+        decisions = NearestDecisions(self.decisions)
         try:
-            scheduled = nest_for(nest, hardware, steering)
+            scheduled = apply_decisions(state, hardware, decisions)
         finally:  # a wrong value explains a refusal better than the refusal does
-            taken = steering.taken
+            taken = decisions.taken
             missed = [
                 name for name in taken if self.decisions.get(name, taken[name]) != taken[name]
             ]
             if missed and not is_moved:
-                raise _no_option(missed[0], self.decisions[missed[0]], steering.options[missed[0]])
+                raise _no_option(missed[0], self.decisions[missed[0]], decisions.options[missed[0]])
         unused = [name for name in self.decisions if name not in taken]
         # Which decisions there are depends on the shape, and on the release.
         if unused and not (is_moved and self.family == here.family):
@@ -92,7 +92,7 @@ class Params:
         if moves := moves + [f"{reprlib.repr(name)} is not decided" for name in unused]:
             message = "the params are for another shape, device or release; here "
             warnings.warn(message + ", ".join(moves), stacklevel=1)
-        return scheduled, steering
+        return scheduled, decisions
 
 
 def _no_option(name: str, wanted: Hashable, options: Iterable[Hashable]) -> ScheduleError:

@@ -16,7 +16,6 @@ import numpy as np
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
 from tcsched.expr.sizes import index_value, shape_of
-from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.loopnest.nest import state_of
@@ -50,7 +49,8 @@ class Problem(ABC):
     ) -> None:
         self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
         self.source = op._definition.text
-        self.program: Program = state_of(op.loop_nest(*shapes)).program
+        self.unscheduled = state_of(op.loop_nest(*shapes))
+        self.program = self.unscheduled.program
         self._given = given
 
     @cached_property

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.autoschedule.default import apply_decisions, apply_default
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.cli import params
 from tcsched.cli.devices import Device, device_of
@@ -20,11 +20,13 @@ from tcsched.driver.compile import build
 from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest import schedule as saved
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import nest_of
 from tcsched.loopnest.schedule import Origin, Schedule, origin_of, with_origin
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.tune.db.identity import family_key, program_key
 from tcsched.tune.db.location import database_path
-from tcsched.tune.db.stored import best_nest, fitted, portable, recalled
+from tcsched.tune.db.lookup import look_up
+from tcsched.tune.replay import apply_found, apply_given, portable
 
 
 @dataclass(frozen=True)
@@ -44,61 +46,57 @@ class Chooser:
         given = None if flags.kernel is None else _read(flags.kernel)
         return Chooser(device_of(flags, default_device), given, flags.cache)
 
-    def nest(self, problem: Problem) -> LoopNest:
-        """The scheduled loops."""
-        nest, hardware = problem.op.loop_nest(*problem.shapes), self.device.hardware
+    def scheduled(self, problem: Problem) -> ScheduledProgram:
+        state, hardware = problem.unscheduled, self.device.hardware
         if isinstance(self.given, Params):
-            return self.given.applied(nest, hardware)[0]
+            return self.given.applied(state, hardware)[0]
         if isinstance(self.given, Schedule):
-            return fitted(nest, self.given, hardware)
-        found = best_nest(nest, hardware, self.cache, simulated=self.device.target == "cuda-sim")
-        return default_nest(nest, hardware) if found is None else found
+            return apply_given(state, self.given, hardware)
+        found = self._look_up(problem)
+        return apply_found(state, hardware, found) or apply_default(state, hardware)
 
     def kernel(self, problem: Problem) -> Kernel:
         # With a schedule given, even one of no steps, `build` makes no choice of its own.
-        return build(self.nest(problem), self.device.target, Schedule())
+        return build(nest_of(self.scheduled(problem)), self.device.target, Schedule())
 
     def schedule(self, problem: Problem) -> Schedule:
         """The steps, with their decisions if they have any, so that they fit other shapes."""
-        steps, steering = self._explained(problem)
-        if steering is None:
+        steps, decisions = self._explained(problem)
+        if decisions is None:
             return steps
         program = problem.program
         keys = program_key(program), family_key(program, self.device.hardware)
-        return with_origin(steps, Origin(*keys, (*steering.changed.items(),)))
+        return with_origin(steps, Origin(*keys, (*decisions.changed.items(),)))
 
     def params(self, problem: Problem) -> Params:
-        _, steering = self._explained(problem)
-        if steering is None:
+        _, decisions = self._explained(problem)
+        if decisions is None:
             raise ScheduleError(
                 "this schedule has no params, since it was written or edited by hand, or comes "
                 "from another release; use --format schedule"
             )
-        nest = problem.op.loop_nest(*problem.shapes)
-        return Params.printed(steering.taken, nest, self.device.hardware)
+        return Params.printed(decisions.taken, problem.unscheduled, self.device.hardware)
+
+    def _look_up(self, problem: Problem) -> Schedule | Choices | None:
+        program, device = problem.unscheduled.program, self.device
+        return look_up(program, device.hardware, self.cache, simulated=device.target == "cuda-sim")
 
     def _explained(self, problem: Problem) -> tuple[Schedule, NearestDecisions | None]:
-        """The steps, and decisions that are seen to give just those."""
-        nest, hardware = problem.op.loop_nest(*problem.shapes), self.device.hardware
+        """The steps, and decisions that give exactly those when they are replayed."""
+        state, hardware = problem.unscheduled, self.device.hardware
         if isinstance(self.given, Params):
-            scheduled, steering = self.given.applied(nest, hardware)
-            return scheduled.schedule, steering
-        steps = self.nest(problem).schedule
-        for guess in self._suspects(nest):
-            with suppress(ScheduleError):
-                if nest_for(nest, hardware, steering := NearestDecisions(guess)).schedule == steps:
-                    return steps, steering
-        return steps, None
-
-    def _suspects(self, nest: LoopNest) -> list[Choices]:
-        source: Schedule | Params | Choices | None = self.given
-        if source is None:
-            is_simulated = self.device.target == "cuda-sim"
-            source = recalled(nest, self.device.hardware, self.cache, simulated=is_simulated)
+            scheduled, decisions = self.given.applied(state, hardware)
+            return scheduled.schedule, decisions
+        steps = self.scheduled(problem).schedule
+        source = self._look_up(problem) if self.given is None else self.given
+        guesses: list[Choices] = [source] if isinstance(source, dict) else []
         if isinstance(source, Schedule) and (origin := origin_of(source)):
-            decisions = origin.decisions
-            return [dict(decisions), dict(portable(decisions)), {}]
-        return [source, {}] if isinstance(source, dict) else [{}]
+            guesses = [dict(origin.decisions), portable(origin.decisions)]
+        for decisions in map(NearestDecisions, [*guesses, {}]):
+            with suppress(ScheduleError):
+                if apply_decisions(state, hardware, decisions).schedule == steps:
+                    return steps, decisions
+        return steps, None
 
 
 def problem_of(flags: Namespace, **arrays: Any) -> Problem:

@@ -12,7 +12,6 @@ from tcsched.cli.metrics import UNITS, in_metric
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import BackendError
-from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.records import Best
 from tcsched.tune.launch import launch
 from tcsched.tune.measure.jobs import Result
@@ -37,13 +36,14 @@ def search(flags: Namespace) -> None:
         }
     )
     seed = None if chooser.given is None else chooser.schedule(problem)
-    nest = problem.op.loop_nest(*problem.shapes)
-    names = [buffer.name for buffer in state_of(nest).program.inputs]
+    names = [buffer.name for buffer in problem.program.inputs]
     arrays = dict(zip(names, problem.shapes, strict=True))
     table = _Table(settings, problem, flags.metric)
     print(problem.label, flush=True)
     target = chooser.device.target
-    _, interrupted = launch(nest, target, arrays, seed, settings, start, lambda _: table)
+    _, interrupted = launch(
+        problem.unscheduled, target, arrays, seed, settings, start, lambda _: table
+    )
     if table.closed:
         raise table.closed
     if interrupted:

@@ -33,8 +33,8 @@ from tcsched.runtime.arrays.layout import Shape
 from tcsched.runtime.cpu import jit
 from tcsched.runtime.cpu.entry import Object
 from tcsched.support.fingerprint import AT_IMPORT, file_state, fingerprint
-from tcsched.tune.db.digest import stamp
 from tcsched.tune.db.location import database_path
+from tcsched.tune.db.lookup import database_digest
 
 Shapes = Mapping[str, Extents]
 
@@ -124,7 +124,7 @@ class Recall:
             "kernel", definition.text, definition.name, case, how, path, host(), jit.version()
         )
         data, code = _read(key)
-        if data and data["stamp"] == stamp(path, data["family"]):
+        if data and data["stamp"] == database_digest(path, data["family"]):
             program = partial(case.program, definition)
             kernel: Kernel = StoredKernel(data, code, program, partial(self._is_accepted, case))
         else:
@@ -144,7 +144,9 @@ class Recall:
         from tcsched.loopnest.nest import state_of
 
         family = family_key(state_of(nest).program, host())
-        before = stamp(path, family)  # first, so that a change from here on makes it stale
+        before = database_digest(
+            path, family
+        )  # first, so that a change from here on makes it stale
         kernel = build_for(nest, "cpu", choice, cache)
         if before is not None and warnings == warnings_given():
             with suppress(ValueError):

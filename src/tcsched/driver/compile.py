@@ -77,28 +77,34 @@ def scheduled(
     nest: LoopNest, choice: Choice, target: str, cache: Any = True, device: int | None = None
 ) -> LoopNest:
     """The loops that `build` compiles."""
-    from tcsched.tune.db.stored import best_nest, fitted
+    from tcsched.loopnest.nest import nest_of, state_of
+    from tcsched.tune.db.lookup import look_up
+    from tcsched.tune.replay import apply_found, apply_given
+
+    state, simulated = state_of(nest), target == "cuda-sim"
 
     is_cuda(target)
     if not isinstance(choice, Schedule) and (nest.schedule.steps or target == "reference"):
         return nest
     hardware = None if target == "reference" else _hardware(target, device)
     if isinstance(choice, Schedule):
-        return fitted(nest, choice, hardware)
+        return nest_of(apply_given(state, choice, hardware))
     assert hardware is not None
     if choice == Options("single_thread"):
         if not isinstance(hardware, Machine):
             return nest  # with no loop bound to a GPU axis, one thread does it all
         hardware = replace(hardware, threads=1)
-    elif found := best_nest(nest, hardware, cache, simulated=target == "cuda-sim"):
-        return found
+    elif found := apply_found(
+        state, hardware, look_up(state.program, hardware, cache, simulated=simulated)
+    ):
+        return nest_of(found)
     if choice is not None and ANSWERS[choice.preset]:
-        from tcsched.autoschedule.preset import preset_nest
+        from tcsched.autoschedule.preset import apply_preset
 
-        return preset_nest(nest, hardware, ANSWERS[choice.preset])
-    from tcsched.autoschedule.default import default_nest
+        return nest_of(apply_preset(state, hardware, ANSWERS[choice.preset]))
+    from tcsched.autoschedule.default import apply_default
 
-    return default_nest(nest, hardware)
+    return nest_of(apply_default(state, hardware))
 
 
 def _hardware(target: str, device: int | None) -> Hardware:

@@ -62,10 +62,10 @@ class Precheck:
         return size > _QUICK_COPY and size >= _points(self.extents, sizes)
 
     def nest(self, hardware: Machine | Gpu) -> LoopNest:
-        from tcsched.autoschedule.default import default_nest
-        from tcsched.loopnest.nest import LoopNest
+        from tcsched.autoschedule.default import apply_default
+        from tcsched.loopnest.nest import LoopNest, nest_of, state_of
 
-        return default_nest(LoopNest(self.program()), hardware)
+        return nest_of(apply_default(state_of(LoopNest(self.program())), hardware))
 
 
 def extents_of(program: Program) -> Extents:

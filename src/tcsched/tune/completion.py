@@ -14,22 +14,24 @@ from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.expr.tree import Loop, Path, leaves
 from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.refusal import Refusal
-from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.tune.db.identity import Hardware
-from tcsched.tune.db.stored import widened
+from tcsched.tune.replay import widened
 
 
-def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> LoopNest:
+def completed(
+    begun: ScheduledProgram, hardware: Hardware, decisions: Decisions
+) -> ScheduledProgram:
     """Each addition is proved by itself, and left out if the user's steps stand in its way."""
-    nest = begun.copy()
+    state = begun
 
     def attempt(write: Callable[[ScheduleBuilder], None]) -> bool:
-        builder = ScheduleBuilder(state_of(nest).tree, hardware, decisions)
+        nonlocal state
+        builder = ScheduleBuilder(state.tree, hardware, decisions)
         with suppress(Refusal, ScheduleError):
             write(builder)
-            nest.apply(Schedule(step for step, _ in builder.history))
+            state = state.apply(step for step, _ in builder.history)
             return bool(builder.history)
         return False
 
@@ -38,23 +40,21 @@ def completed(begun: LoopNest, hardware: Hardware, decisions: Decisions) -> Loop
 
         attempt(schedule_plainly)
         with suppress(ScheduleError):
-            return widened(nest, hardware)
-        return nest
-    for stage in reversed(stages_of(state_of(begun).tree)):
-        if "#init" in stage.name or not _path(nest, stage):
+            return widened(state, hardware)
+        return state
+    for stage in reversed(stages_of(begun.tree)):
+        if "#init" in stage.name or not _path(state, stage):
             continue
         attempt(partial(_inner_loops, stage))
-        if not any(loop.kind == "vector" for loop in _path(nest, stage)):
+        if not any(loop.kind == "vector" for loop in _path(state, stage)):
             attempt(partial(_vectors, stage))
-        if hardware.threads > 1 and not any(x.kind == "parallel" for x in _path(nest, stage)):
+        if hardware.threads > 1 and not any(x.kind == "parallel" for x in _path(state, stage)):
             attempt(partial(_threads, stage))
-    return widened(nest, hardware)
+    return widened(state, hardware)
 
 
-def _path(nest: LoopNest, stage: Stage) -> Path:
-    return next(
-        (p for p, leaf in leaves(state_of(nest).tree.body) if leaf.stage.name == stage.name), ()
-    )
+def _path(state: ScheduledProgram, stage: Stage) -> Path:
+    return next((p for p, leaf in leaves(state.tree.body) if leaf.stage.name == stage.name), ())
 
 
 def _is_claimed(loop: Loop, stage: Stage) -> bool:

@@ -11,26 +11,26 @@ from typing import Any
 
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import ScheduleError
-from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule, origin_of, with_origin
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.lower.long_sums import long_scatters
 from tcsched.runtime.arrays.signature import index_value
 from tcsched.support.lock import COMPILING
 from tcsched.tune.db.identity import Hardware, Problem, problem_of
-from tcsched.tune.db.stored import fitted, remainder, widened
 from tcsched.tune.measure.harness import harness_for
 from tcsched.tune.measure.inputs import bind
 from tcsched.tune.measure.jobs import Bench, ClusterLost, Task
 from tcsched.tune.measure.local import LocalBench
 from tcsched.tune.points import Space
 from tcsched.tune.progress import Progress
+from tcsched.tune.replay import apply_given, remainder, widened
 from tcsched.tune.run import Restart, Run
 from tcsched.tune.settings import Settings
 from tcsched.tune.strategies import strategy_for
 
 
 def launch(
-    nest: LoopNest,
+    state: ScheduledProgram,
     target: Any,
     arrays: Any,
     seed: Schedule | None,
@@ -39,9 +39,9 @@ def launch(
     reporter: Callable[[Settings], Progress] = Progress,
 ) -> tuple[Schedule, bool]:
     harness = harness_for(target, settings.gpus)
-    sizes, kept = bind(state_of(nest).program, arrays)
+    sizes, kept = bind(state.program, arrays)
     with COMPILING:
-        state_of(nest).check_sizes({var: sizes[var] for var in state_of(nest).program.sizes})
+        state.check_sizes({var: sizes[var] for var in state.program.sizes})
     interrupted = False
     with ExitStack() as stack:
         progress = stack.enter_context(closing(reporter(settings)))
@@ -55,22 +55,20 @@ def launch(
             progress.say(cluster.summary)
         if seed is not None:
             with COMPILING:
-                fitted(nest, seed, hardware)  # refuses a schedule for another program
-        problem = problem_of(
-            state_of(nest).program, hardware, sizes, nest.schedule, target == "cuda-sim"
-        )
+                apply_given(state, seed, hardware)  # refuses a schedule for another program
+        problem = problem_of(state.program, hardware, sizes, state.schedule, target == "cuda-sim")
         work = {
             stage.name: math.prod(max(index_value(axis.extent, sizes), 0) for axis in stage.axes)
-            for stage in state_of(nest).program.stages
+            for stage in state.program.stages
         }
         run = Run(problem, settings, strategy_for(settings, work), progress, start)
-        if run.stored and long_scatters(state_of(nest).tree):
+        if run.stored and long_scatters(state.tree):
             with COMPILING:
-                run.amend(_accurate(run.stored.schedule, nest, hardware))
+                run.amend(_accurate(run.stored.schedule, state, hardware))
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)
 
         def new_bench() -> Bench:
-            task = Task(nest, space, harness, sizes, kept, run.default)
+            task = Task(state, space, harness, sizes, kept, run.default)
             if settings.cluster is None:
                 return LocalBench(task, settings.threads)
             return ClusterBench(cluster, task, settings.threads)
@@ -92,7 +90,7 @@ def launch(
             waited = time.monotonic() - start
             progress.say(f"nothing was measured in {waited:.2g} s, so this is the default schedule")
             with COMPILING:
-                best = space(nest, hardware, NearestDecisions({})).schedule
+                best = space(state, hardware, NearestDecisions({})).schedule
     if settings.plot is not None:
         try:
             progress.plot(settings.plot, problem.description)
@@ -101,13 +99,13 @@ def launch(
     return best, interrupted
 
 
-def _accurate(stored: Schedule, nest: LoopNest, hardware: Hardware) -> Schedule | None:
+def _accurate(stored: Schedule, state: ScheduledProgram, hardware: Hardware) -> Schedule | None:
     """A stored schedule must not win the race by adding a scatter's terms in a row."""
     try:
-        steps = widened(nest.copy().apply(remainder(nest, stored)), hardware).schedule
+        steps = widened(state.apply(remainder(state, stored)), hardware).schedule
     except ScheduleError:
         return None
-    return with_origin(steps, origin_of(stored)) if origin_of(stored) else steps
+    return with_origin(steps, origin_of(stored))
 
 
 def _seeded(problem: Problem, *schedules: Schedule | None) -> tuple[Space, list[Choices]]:

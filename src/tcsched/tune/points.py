@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import default_nest, nest_for
+from tcsched.autoschedule.default import apply_decisions, apply_default
 from tcsched.autoschedule.nearest import FROM_SEED, NearestDecisions
 from tcsched.errors import ScheduleError
-from tcsched.loopnest.nest import LoopNest
 from tcsched.loopnest.schedule import Schedule, Step
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.tune.completion import completed
 from tcsched.tune.db.identity import Hardware, steps_key
-from tcsched.tune.db.stored import remainder
+from tcsched.tune.replay import remainder
 
 _SIZED = ("split", "split_with_mask", "split_with_tail", "tile", "prefetch")
 
@@ -26,18 +26,20 @@ class Space:
         """Stored trials outlive a seed, so its decisions are named after it."""
         return FROM_SEED + steps_key(self.seed or Schedule())[:8]
 
-    def __call__(self, nest: LoopNest, hardware: Hardware, decisions: NearestDecisions) -> LoopNest:
+    def __call__(
+        self, state: ScheduledProgram, hardware: Hardware, decisions: NearestDecisions
+    ) -> ScheduledProgram:
         if self.seed is not None and decisions.pick(self.seed_decision, (False, True), False):
-            steps = enumerate(remainder(nest, self.seed), 1)
-            return nest.copy().apply(Schedule(self._resized(*step, decisions) for step in steps))
-        if nest.schedule:
-            return completed(nest, hardware, decisions)
+            steps = enumerate(remainder(state, self.seed), 1)
+            return state.apply(self._resized(*step, decisions) for step in steps)
+        if state.schedule:
+            return completed(state, hardware, decisions)
         try:
-            return nest_for(nest, hardware, decisions)
+            return apply_decisions(state, hardware, decisions)
         except ScheduleError:
             if decisions.changed:
                 raise
-            return default_nest(nest, hardware)
+            return apply_default(state, hardware)
 
     def _resized(self, number: int, step: Step, decisions: Decisions) -> Step:
         """The step with each of its factors put to `decisions`."""

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from tcsched.errors import ArgumentError
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 
 
@@ -22,4 +22,4 @@ def tune(
         raise ArgumentError(f"autotune takes a LoopNest, not {type(nest).__name__}")
     if not isinstance(schedule, Schedule | None):
         raise ArgumentError(f"schedule= takes a Schedule, not {type(schedule).__name__}")
-    return launch(nest.copy(), target, arrays, schedule, checked(settings), start)
+    return launch(state_of(nest), target, arrays, schedule, checked(settings), start)

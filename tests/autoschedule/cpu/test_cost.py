@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.hardware.host import Machine
 from tests.autoschedule.machines import AVX2
+from tests.helpers import default_nest
 
 MM = "def mm(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
 

@@ -8,7 +8,6 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
 from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
 from tcsched.hardware.host import host
@@ -19,6 +18,7 @@ from tcsched.tune.db.records import Best
 from tcsched.tune.db.store import opened
 from tcsched.tune.measure.summation import check_chains
 from tests.autoschedule.machines import MACHINES, RandomDecisions
+from tests.helpers import nest_for
 
 BOUND, TERM = 1e-4, np.float32(0.1)
 SUM = "def f(float(N) X, int(N) G) -> (float({size}) S) {{ S(G(n)) {add} X(n) }}"

@@ -8,10 +8,10 @@ import pytest
 import tcsched as tc
 from benchmarks.operators import OPERATORS
 from benchmarks.scaling import with_ten_times_the_work
-from tcsched.autoschedule.default import default_nest
 from tcsched.expr.tree import Leaf
 from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import MACHINES
+from tests.helpers import default_nest
 
 MACHINE = replace(MACHINES["avx2"], threads=64, l2=512 << 10, l3=64 << 20)
 # Starting and joining a thread costs about as much as this many runs of a statement.

@@ -9,14 +9,13 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.copies import finish_pack
-from tcsched.autoschedule.default import nest_for
 from tcsched.expr.sizes import shape_of
 from tcsched.expr.stmt import Allocate
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves, loops
 from tcsched.loopnest.nest import nest_of, state_of
 from tests.autoschedule.machines import MACHINES, NEON
-from tests.helpers import numbers
+from tests.helpers import nest_for, numbers
 
 SMALL = replace(MACHINES["avx2"], threads=2, l1=8 << 10, l2=256 << 10, l3=1 << 20)
 SCALE = "def f(float(M,N) X) -> Y { Y(m,n) = 2 * X(m,n) }"

@@ -8,8 +8,8 @@ import pytest
 import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
 from tests.autoschedule.machines import MACHINES, RandomDecisions
+from tests.helpers import nest_for
 from tests.loopnest.random_programs import LARGE_SIZES, draw_case
 from tests.loopnest.random_steps import assert_same, compiled
 

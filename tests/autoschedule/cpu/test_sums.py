@@ -8,7 +8,6 @@ import pytest
 import tcsched as tc
 from benchmarks.sums import BOUND, TERM, cases, error
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
@@ -16,7 +15,7 @@ from tcsched.lower import long_sums
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.tune.measure.summation import longest_chain
 from tests.autoschedule.machines import MACHINES
-from tests.helpers import numbers
+from tests.helpers import nest_for, numbers
 
 CASES = cases(10**7)
 

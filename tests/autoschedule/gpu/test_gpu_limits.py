@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.autoschedule.gpu.timing import resident_blocks
 from tcsched.hardware.gpu import named_gpu
 from tcsched.runtime.cuda import nvrtc
 from tcsched.tune.measure.harness import Cuda
+from tests.helpers import default_nest
 from tests.tune.tuning import MATMUL
 
 ARCHITECTURES = 75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 110, 120, 121

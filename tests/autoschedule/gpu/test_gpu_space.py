@@ -5,10 +5,10 @@ import pytest
 import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.autoschedule.builder import Decisions
-from tcsched.autoschedule.default import nest_for
 from tcsched.hardware.gpu import named_gpu
 from tests.autoschedule.gpu.points import check_operator, check_random_program, some_gpu
 from tests.autoschedule.machines import RandomDecisions
+from tests.helpers import nest_for
 
 each_operator = pytest.mark.parametrize(
     "number", range(len(OPERATORS)), ids=[operator.name for operator in OPERATORS]

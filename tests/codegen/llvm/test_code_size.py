@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.hardware.processors import machine_for
 from tests.fuzz.large.runs import way_to_run
-from tests.helpers import numbers, run
+from tests.helpers import default_nest, numbers, run
 
 MOST_LINES = 20_000  # of assembly, which take about a second
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.codegen.llvm.emit import emit
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu import jit
 from tests.autoschedule.machines import AVX2, AVX512, MACHINES, NEON
 from tests.codegen.llvm.emitting import emit_for
+from tests.helpers import default_nest
 
 ARM = replace(NEON, features="+neon,+dotprod,+i8mm")
 VNNI = replace(AVX2, features=f"{AVX2.features},+avxvnni")

@@ -10,13 +10,13 @@ import pytest
 
 import tcsched as tc
 from benchmarks.operators import OPERATORS
-from tcsched.autoschedule.default import default_nest
 from tcsched.codegen.llvm.emit import emit
 from tcsched.hardware.cpu import Processor
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu.jit import assembly
 from tests.autoschedule.machines import AVX2, AVX512, MACHINES, NEON
 from tests.codegen.llvm.emitting import emit_for
+from tests.helpers import default_nest
 
 TYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 TYPES += ["float32", "float64"]

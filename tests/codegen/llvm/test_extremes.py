@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.codegen.llvm import invalid_flag
 from tcsched.codegen.llvm.emit import emit
 from tcsched.hardware.host import host
 from tcsched.runtime.cpu.jit import assembly
 from tests.autoschedule.machines import AVX512, MACHINES
 from tests.codegen.llvm.emitting import emit_for
+from tests.helpers import default_nest
 
 FE_INVALID = 1  # on x86
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86's flags")

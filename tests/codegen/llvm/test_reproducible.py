@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest
 from tcsched.hardware.host import host
+from tests.helpers import default_nest
 
 PROGRAMS = {
     "(float(M,N) X) -> s { s +=! X(m,n) * X(m,n) }": 1,
@@ -69,7 +69,7 @@ def test_hash_seeds_change_neither_schedule_nor_code():
     script = """
 import tcsched as tc
 from tcsched.codegen.llvm.emit import emit
-from tcsched.autoschedule.default import default_nest
+from tests.helpers import default_nest
 from tests.codegen.llvm.test_reproducible import PROGRAMS
 from tests.autoschedule.machines import AVX2, MACHINES
 for source, count in PROGRAMS.items():

@@ -9,13 +9,13 @@ import warnings
 import numpy as np
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tcsched.hardware.processors import NAMES, check_runs_here, machine_for
 from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import RandomDecisions
 from tests.fuzz.large import emulator
 from tests.fuzz.large.cases import draw_case
 from tests.fuzz.views import Placed
+from tests.helpers import nest_for
 
 TARGETS = ["cpu", *(f"cpu:{name}" for name in NAMES)]
 SAMPLED = 4  # times as long as the default schedule may take to compile

@@ -16,8 +16,7 @@ from tcsched.tune.db.identity import family_key, problem_of, program_key
 from tcsched.tune.db.location import backward_cache
 from tcsched.tune.db.records import Best
 from tcsched.tune.db.store import opened
-from tcsched.tune.db.stored import best_nest
-from tests.tune.tuning import MATMUL, QUICK, product, random, store, stored_trials
+from tests.tune.tuning import MATMUL, QUICK, best_nest, product, random, store, stored_trials
 
 
 def sql(path, statement):

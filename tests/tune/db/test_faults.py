@@ -14,11 +14,10 @@ import pytest
 import tcsched as tc
 from tcsched.hardware.host import host
 from tcsched.tune.db import store as tables
-from tcsched.tune.db.digest import stamp
+from tcsched.tune.db.lookup import database_digest
 from tcsched.tune.db.records import Trial
 from tcsched.tune.db.store import opened
-from tcsched.tune.db.stored import best_nest
-from tests.tune.tuning import MATMUL, QUICK, plant, problem, product, random, store
+from tests.tune.tuning import MATMUL, QUICK, best_nest, plant, problem, product, random, store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -123,7 +122,7 @@ def test_a_damaged_file_gives_no_wrong_result_and_is_never_written(tmp_path):
     garbled = [whole[:at] + rng.bytes(1) + whole[at + 1 :] for at in places]
     for content in cut + wiped + garbled:
         path.write_bytes(content)
-        stamp(path, problem(nest).family)
+        database_digest(path, problem(nest).family)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             with suppress(tc.ArgumentError):
                 schedules.add((best_nest(nest, host(), path) or nest).schedule)

@@ -14,16 +14,16 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.cli.schedules import _read
-from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.nest import nest_of, state_of
 from tcsched.loopnest.schedule import origin_of
 from tcsched.tune.db.identity import problem_of, steps_key
 from tcsched.tune.db.store import opened
-from tcsched.tune.db.stored import best_nest, fitted
+from tcsched.tune.replay import apply_given
+from tests.helpers import nest_for
 from tests.tune.db.pinned import CPU, GPU, ON_GPU, PROGRAMS, SIZES
-from tests.tune.tuning import product, random
+from tests.tune.tuning import best_nest, product, random
 
 FORMATS = Path(__file__).with_name("formats")
 RECORDS = [(name, CPU) for name in PROGRAMS] + [(name, GPU) for name in ON_GPU]
@@ -80,7 +80,7 @@ def test_a_run_from_first_steps_finds_its_record(database):
 
 def test_stored_records_serve_other_sizes(database):
     nest, (a, b) = product(44, 52, 64), random((44, 52), (52, 64))
-    moved = fitted(nest, database.entries()[0].schedule, CPU)
+    moved = nest_of(apply_given(state_of(nest), database.entries()[0].schedule, CPU))
     assert "cache_read('A'" in str(moved.schedule)
     assert "cache_read('A'" in str(best_nest(nest, CPU, database.path).schedule)
     np.testing.assert_allclose(tc.build(moved)(a, b), a @ b, atol=1e-4)

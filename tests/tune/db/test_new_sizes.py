@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import default_nest, nest_for
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
+from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.identity import Problem
 from tcsched.tune.db.predict import predictions
 from tcsched.tune.db.records import Best, Trial
 from tcsched.tune.db.store import opened
-from tcsched.tune.db.stored import best_nest, fitted
-from tests.tune.tuning import MATMUL, product, random, store, tuned
+from tcsched.tune.replay import apply_given
+from tests.helpers import default_nest, nest_for
+from tests.tune.tuning import MATMUL, best_nest, product, random, store, tuned
 
 TENSORDOT = """def dot(float(N,P,Q,H,W) A, float(N,Q,R,H,W) B) -> (C) {
     C(n, p, r, y, x) +=! A(n, p, q, y, x) * B(n, q, r, y, x)
@@ -115,6 +116,6 @@ def test_moved_tiles_that_do_not_fit_a_gpu_give_way_to_the_default(monkeypatch):
     gpu, nest = named_gpu("sm_90"), product(600, 512, 600)
     best = tuned(product(512, 512, 512), {"C.kind": "direct"}, hardware=gpu)[1].schedule
     default = default_nest(nest, gpu).schedule
-    assert fitted(nest, best, gpu).schedule != default
+    assert apply_given(state_of(nest), best, gpu).schedule != default
     monkeypatch.setattr("tcsched.codegen.cuda.plan.MAX_THREAD_BYTES", -1)
-    assert fitted(nest, best, gpu).schedule == default
+    assert apply_given(state_of(nest), best, gpu).schedule == default

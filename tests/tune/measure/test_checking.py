@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.autoschedule.default import nest_for
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.loopnest.nest import state_of
 from tcsched.tune.measure.inputs import attempts, bind
 from tcsched.tune.measure.summation import longest_chain
 from tcsched.tune.measure.truth import Truth
 from tests.autoschedule.machines import MACHINES, RandomDecisions
+from tests.helpers import nest_for
 
 
 def program(source, *inputs):

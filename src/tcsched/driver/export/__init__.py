@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tcsched.autoschedule.default import default_nest
+from tcsched.autoschedule.default import apply_default
 from tcsched.driver.export.cpu import object_file
 from tcsched.driver.export.cuda import source_file
 from tcsched.driver.export.header import header_file
@@ -18,6 +18,7 @@ from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.hardware.processors import machine_for
 from tcsched.loopnest.nest import LoopNest, state_of
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.support.lock import COMPILING
 from tcsched.support.writing import write_whole
@@ -51,7 +52,10 @@ def _require_proof(nest: LoopNest, machine: Machine | Gpu) -> None:
     not depend on them: it fuses only loops whose iterations it knows to be independent."""
     if not (sizes := state_of(nest).unproved_sizes()):
         return
-    if nest.schedule != default_nest(LoopNest(state_of(nest).program), machine).schedule:
+    if (
+        nest.schedule
+        != apply_default(ScheduledProgram.of(state_of(nest).program), machine).schedule
+    ):
         raise ScheduleError(
             f"this schedule can be proved only for given values of {', '.join(map(str, sizes))}, "
             "so it cannot be exported; fuse no loop of symbolic extent into an outer one, or "

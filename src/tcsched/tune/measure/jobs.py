@@ -12,8 +12,8 @@ from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import BackendError
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
-from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.db.identity import Hardware
 from tcsched.tune.db.records import Trial
@@ -46,8 +46,8 @@ class Task:
     the program is, and for a wrong one a right one stands in.
     """
 
-    nest: LoopNest
-    space: Callable[[LoopNest, Hardware, NearestDecisions], LoopNest]
+    state: ScheduledProgram
+    space: Callable[[ScheduledProgram, Hardware, NearestDecisions], ScheduledProgram]
     harness: Harness
     sizes: Mapping[Var, int]
     kept: Mapping[str, Array]
@@ -55,7 +55,7 @@ class Task:
 
     @property
     def tensor_bytes(self) -> int:
-        program = state_of(self.nest).program
+        program = self.state.program
         buffers = {*program.inputs, *(stage.target for stage in program.stages)}
         return sum(math.prod(shape_of(b, self.sizes)) * b.dtype.size for b in buffers)
 

@@ -24,11 +24,10 @@ from tcsched.autoschedule.nearest import NearestDecisions, is_from_seed
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.host import Machine
-from tcsched.loopnest.nest import state_of
+from tcsched.loopnest.nest import nest_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.db.identity import Hardware, digest, steps_key
-from tcsched.tune.db.stored import remainder
 from tcsched.tune.measure.audit import Audit
 from tcsched.tune.measure.guards import be_expendable, follow, leave, time_limit, using
 from tcsched.tune.measure.harness import CORES, Rig
@@ -37,6 +36,7 @@ from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.race import rounds, winners
 from tcsched.tune.measure.summation import check_chains
 from tcsched.tune.measure.truth import Truth, blank_outputs
+from tcsched.tune.replay import remainder
 
 _WINDOW, _RACE_WINDOW = 0.003, 0.01  # seconds of calls that make one sample
 # A candidate gets another round while it is within these factors of the best so far.
@@ -70,26 +70,24 @@ class Compiler:
 
     def _compile(self, candidate: Candidate, known: Set[str]) -> Result:
         task, is_literal = self._task, isinstance(candidate, Schedule)
-        steering = NearestDecisions({} if isinstance(candidate, Schedule) else candidate)
-        result = Result(changed=steering.changed, taken=steering.taken, options=steering.options)
+        decisions = NearestDecisions({} if isinstance(candidate, Schedule) else candidate)
+        result = Result(changed=decisions.changed, taken=decisions.taken, options=decisions.options)
         try:
             if isinstance(candidate, Schedule):
-                nest = task.nest.copy().apply(remainder(task.nest, candidate))
+                state = task.state.apply(remainder(task.state, candidate))
             else:
-                nest = task.space(task.nest, self._hardware, steering)
-            result = replace(result, steps=steps_key(nest.schedule), schedule=nest.schedule)
+                state = task.space(task.state, self._hardware, decisions)
+            result = replace(result, steps=steps_key(state.schedule), schedule=state.schedule)
             if result.steps in known:
                 return result
-            state_of(nest).check_sizes(
-                {var: task.sizes[var] for var in state_of(nest).program.sizes}
-            )
-            is_foreign = is_from_seed(steering.changed) or (is_literal and not candidate)
-            if is_foreign and not task.nest.schedule:  # the schedulers keep their own sums short
-                check_chains(state_of(nest).tree, task.sizes)
-            strict = bool(steering.changed) and not is_literal
-            code = task.harness.compile(nest, self._hardware, strict=strict)
+            state.check_sizes({var: task.sizes[var] for var in state.program.sizes})
+            is_foreign = is_from_seed(decisions.changed) or (is_literal and not candidate)
+            if is_foreign and not task.state.schedule:  # the schedulers keep their own sums short
+                check_chains(state.tree, task.sizes)
+            strict = bool(decisions.changed) and not is_literal
+            code = task.harness.compile(nest_of(state), self._hardware, strict=strict)
         except ScheduleError as error:
-            steps = result.steps or digest(repr(sorted(steering.changed.items())))
+            steps = result.steps or digest(repr(sorted(decisions.changed.items())))
             return replace(result, steps=steps, timing=Timing(fault=f"was refused: {error}"))
         return replace(result, code=code, compiled=True)
 
@@ -214,7 +212,7 @@ class Timer:
 
 def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth, Audit]:
     """The arrays, the default schedule's kernel, its results, and their judge."""
-    program = state_of(task.nest).program
+    program = task.state.program
     starts = blank_outputs(program, task.sizes)
     for inputs in attempts(program, task.sizes, task.kept, signed=signed):
         rig = task.harness.rig(program, inputs, task.sizes)
