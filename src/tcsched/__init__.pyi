@@ -5,12 +5,12 @@ from tcsched import math as math
 from tcsched import ops as ops
 from tcsched import testing as testing
 from tcsched.bounds.infer import infer_bounds as infer_bounds
-from tcsched.codegen.reference.evaluator import SimpleIREvaluator as SimpleIREvaluator
 from tcsched.compat import GlobalDebugInit as GlobalDebugInit
 from tcsched.compat import Options as Options
 from tcsched.compat import autotuner_default_options as autotuner_default_options
 from tcsched.compat import small_size_autotuner_options as small_size_autotuner_options
 from tcsched.driver.compile import build as build
+from tcsched.driver.evaluator import SimpleIREvaluator as SimpleIREvaluator
 from tcsched.driver.kernel import Kernel as Kernel
 from tcsched.driver.tuning import autotune as autotune
 from tcsched.errors import ArgumentError as ArgumentError

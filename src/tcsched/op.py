@@ -7,15 +7,16 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tcsched.compat.backward import hand_written
 from tcsched.driver.cache import definitions_of
 from tcsched.driver.dispatch import CallOptions, Dispatcher
 from tcsched.driver.kernel import Kernel
-from tcsched.driver.training import hand_written, is_recorded
 from tcsched.errors import ArgumentError, SourceError, counted, suggestion
 from tcsched.frontend.tc import Definition, choose
 from tcsched.frontend.tc.source import prepare
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.layout import layouts
+from tcsched.runtime.arrays.tracing import is_recorded
 from tcsched.runtime.call import as_tuple
 from tcsched.support.lock import COMPILING
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 import tcsched as tc
-from tests.driver.export import programs as c
-from tests.driver.export.test_cuda import kernels
+from tests.targets.export import programs as c
+from tests.targets.export.test_cuda import kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 

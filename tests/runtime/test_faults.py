@@ -11,7 +11,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load, Var
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.types import INDEX, INT32, INT64
-from tests.driver.export import programs as c
+from tests.targets.export import programs as c
 
 TARGETS = ["reference", "cpu", pytest.param("cuda-sim", marks=c.needs_gcc)]
 MESSAGE = 'Y */ "is\\ too large\n'

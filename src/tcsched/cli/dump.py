@@ -42,7 +42,7 @@ def _text(form: str, chooser: Chooser, problem: Problem) -> str:
 
 def _renamed(code: str, form: str, name: str, source: str) -> str:
     """With `name` for its entry point, or NAME_0, NAME_1 and so on for several."""
-    from tcsched.driver.export.names import checked_name
+    from tcsched.targets.export.names import checked_name
 
     # Mach-O puts an underscore before a symbol, and PTX names parameters after their kernel.
     entry = rf"{ENTRY}()\b" if form in _FOR_CPU else r"\bkernel([0-9]+)(?=\b|_param_)"

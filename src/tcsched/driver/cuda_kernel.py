@@ -12,7 +12,6 @@ import numpy as np
 
 from tcsched.compat.inject import Injection
 from tcsched.driver.kernel import Kernel
-from tcsched.driver.safeguard import Precheck
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Buffer
 from tcsched.loopnest.nest import LoopNest, state_of
@@ -27,6 +26,7 @@ from tcsched.runtime.cuda.nvrtc import Compiled, Usage, compile_cuda
 from tcsched.runtime.cuda.places import Place, place_of
 from tcsched.runtime.cuda.plan import Variants
 from tcsched.runtime.cuda.staging import ConvertingCall, HostCall
+from tcsched.runtime.safeguard import Precheck
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 

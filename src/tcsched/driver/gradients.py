@@ -8,11 +8,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tcsched.autodiff import differentiate, with_weak_borders
+from tcsched.compat.backward import argument_order
 from tcsched.driver.compile import Choice, build_for, placed
 from tcsched.driver.kernel import Kernel
 from tcsched.driver.specialization import declared_strides, input_layout, size_value, specialize
 from tcsched.driver.targets import is_cuda
-from tcsched.driver.training import argument_order
 from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Var

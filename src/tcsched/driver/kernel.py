@@ -130,7 +130,7 @@ class Kernel:
 
         The C function is called `name`, or else after the files.
         """
-        from tcsched.driver.export import export
+        from tcsched.targets.export import export
 
         return export(self._nest, self._target, path, name)
 

@@ -7,7 +7,6 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tcsched.driver.kernel import Kernel
-from tcsched.driver.safeguard import Extents, Precheck
 from tcsched.driver.targets import Cpu
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.sizes import index_data, index_from
@@ -15,6 +14,7 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.call import Results
 from tcsched.runtime.cpu.entry import Object
+from tcsched.runtime.safeguard import Extents, Precheck
 from tcsched.support.lock import COMPILING
 
 if TYPE_CHECKING:

@@ -8,14 +8,6 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tcsched.codegen.llvm import abi
-from tcsched.driver.safeguard import (
-    Extents,
-    Precheck,
-    dwarfs_a_copy,
-    extents_of,
-    prechecked,
-    restoring,
-)
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.sizes import shape_of
@@ -28,6 +20,14 @@ from tcsched.hardware.processors import check_runs_here, machine_for
 from tcsched.runtime.arrays.layout import Arrays, Shape, whole_elements
 from tcsched.runtime.arrays.strides import restrided
 from tcsched.runtime.cpu.entry import NativeCode, Object, Run
+from tcsched.runtime.safeguard import (
+    Extents,
+    Precheck,
+    dwarfs_a_copy,
+    extents_of,
+    prechecked,
+    restoring,
+)
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 

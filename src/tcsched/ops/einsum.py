@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.driver.training import is_compiling
 from tcsched.errors import ArgumentError
 from tcsched.frontend.einsum import Operand, TypeOptions, element_type, from_sublists, source_for
 from tcsched.op import Op
 from tcsched.ops.generated import memoized, operator_for
 from tcsched.runtime.arrays.foreign import device_name, host_view, is_tensor
+from tcsched.runtime.arrays.tracing import is_compiling
 
 _MAX_OPERANDS = 64
 _ORDERS = ("K", "C", "F", "A")

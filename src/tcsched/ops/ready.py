@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcsched.driver.training import is_compiling
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.types import ELEMENT_TYPES
 from tcsched.op import Op
 from tcsched.ops.arguments import types_of
 from tcsched.ops.generated import memoized, operator_for
+from tcsched.runtime.arrays.tracing import is_compiling
 
 Choose = Callable[..., tuple[Op, tuple[Any, ...]]]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from tcsched.driver.training import is_traced
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
+from tcsched.runtime.arrays.tracing import is_traced
 from tcsched.torch import autograd, library
 
 __all__: list[str] = []

@@ -21,15 +21,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tcsched.compat.backward import reordered
 from tcsched.compat.options import Options
 from tcsched.driver.gradients import floats, passes_of
-from tcsched.driver.training import is_traced, reordered
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Checked, memo
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import Origin, Schedule, Step, origin_of, with_origin
 from tcsched.op import Op, define
+from tcsched.runtime.arrays.tracing import is_traced
 from tcsched.runtime.call import as_tuple
 from tcsched.torch import autograd
 from tcsched.torch.gradients import Settings, converted, run_hand_written, torch_type, zeros

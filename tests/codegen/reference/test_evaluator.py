@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import exact_values, sample, ulp_errors
-from tcsched.codegen.reference.evaluator import SimpleIREvaluator, evaluate
+from tcsched.codegen.reference.evaluator import evaluate
+from tcsched.driver.evaluator import SimpleIREvaluator
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr import arith
 from tcsched.expr.builtins import ARITY

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tcsched.codegen.reference.evaluator import SimpleIREvaluator
+from tcsched.driver.evaluator import SimpleIREvaluator
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.frontend.tc import choose, parse
 from tcsched.loopnest.nest import LoopNest

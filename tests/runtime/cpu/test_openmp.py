@@ -10,8 +10,8 @@ import pytest
 
 import tcsched as tc
 from tcsched.hardware import host as machine
-from tests.driver.export.programs import build, needs_gcc, run
 from tests.runtime.cpu.modules import run_script
+from tests.targets.export.programs import build, needs_gcc, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs affinity")
 

@@ -1,17 +1,18 @@
-"""The reference backend: runs plain statements one by one and checks every access."""
+"""The interpreter: runs plain statements one by one and checks every access."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.reference import semantics as reference
-from tcsched.errors import ArgumentError, BackendError
+from tcsched.errors import BackendError
 from tcsched.expr.arith import COMPARISONS
 from tcsched.expr.nodes import (
     Affine,
@@ -24,7 +25,6 @@ from tcsched.expr.nodes import (
     Const,
     Expr,
     Load,
-    Node,
     Select,
     Unary,
     Var,
@@ -40,13 +40,9 @@ from tcsched.expr.stmt import (
     Store,
     allocations,
 )
-from tcsched.expr.traverse import excess, walk
-from tcsched.runtime.arrays.arguments import Array, new_array, unaliased
-from tcsched.runtime.arrays.signature import Signature
+from tcsched.expr.traverse import walk
 
-if TYPE_CHECKING:
-    from tcsched.loopnest.nest import LoopNest
-
+Array = NDArray[Any]
 Point = tuple[int, ...]
 Trace = Callable[[str, Buffer, Point], None]
 Thunk = Callable[[], Any]
@@ -64,12 +60,12 @@ def evaluate(
 ) -> None:
     """Runs `function`, writing into `outputs`. Those in `accumulated` count as already written.
 
-    With `restore`, an exception leaves the outputs as they were.
+    No input may overlap an output. With `restore`, an exception leaves the outputs as they were.
     `trace("load" or "store", buffer, index)` sees each access; a fold is a load and then a store.
     """
     storage = {
         buffer: _Storage(array, None, is_input=True)
-        for buffer, array in zip(function.inputs, unaliased(inputs, outputs), strict=True)
+        for buffer, array in zip(function.inputs, inputs, strict=True)
     }
     for buffer, array in zip(function.outputs, outputs, strict=True):
         written = None if buffer in accumulated else np.zeros(array.shape, bool)
@@ -101,6 +97,13 @@ class _Storage:
     written: Array | None  # None: all of it
     is_input: bool = False
     before: dict[Any, Any] | None = None  # what to put back where, if the run fails
+
+
+def _new_array(name: str, shape: Point, dtype: np.dtype[Any]) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (ValueError, MemoryError):
+        raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}") from None
 
 
 def _element(buffer: Buffer, point: Point) -> str:
@@ -157,7 +160,7 @@ class _Scope:
         def run() -> None:
             for buffer, storage in own.items():
                 shape = tuple([max(extent(), 0) for extent in extents[buffer]])
-                storage.values = new_array(buffer.name, shape, buffer.dtype.numpy)
+                storage.values = _new_array(buffer.name, shape, buffer.dtype.numpy)
                 storage.written = np.zeros(shape, bool)
             body()
 
@@ -292,97 +295,3 @@ def _checked(index: int, extent: int, fault: Fault) -> int:
     if not 0 <= index < extent:
         raise fault.error(index, extent)
     return index
-
-
-class SimpleIREvaluator:
-    """Runs a loop nest or a statement slowly, with every access checked.
-
-    Call it with the inputs by position or by name, and by name any size that no shape fixes.
-    It returns one result bare and several as a tuple; `outputs=` gives the arrays to write into.
-
-    A nest is taken as it is scheduled now. The outputs of a statement are the buffers that it
-    stores to, and its inputs the others that it reads, both in order of appearance. Elements that
-    a statement leaves alone are zero, or keep the values passed in `outputs=`.
-    """
-
-    def __init__(self, nest_or_stmt: LoopNest | Stmt | Function) -> None:
-        self._nest: LoopNest | None = None
-        self._accumulated: tuple[Buffer, ...] = ()
-        self._neutral: Mapping[str, Any] = {}
-        if isinstance(nest_or_stmt, Function):
-            self._function = nest_or_stmt
-            self._signature = _signature_of(self._function)
-        elif isinstance(nest_or_stmt, Stmt):
-            self._function = _as_function(nest_or_stmt)
-            self._signature = _signature_of(self._function)
-            self._accumulated = self._function.outputs
-        else:
-            from tcsched.loopnest.nest import state_of
-
-            self._nest = _snapshot(nest_or_stmt)
-            program = state_of(self._nest).program
-            self._function = self._nest.prepare_for_codegen()
-            self._signature = Signature.of(program)
-            self._accumulated, self._neutral = program.accumulated, program.neutral
-
-    def __call__(self, /, *args: Any, outputs: Any = None, **kwargs: Any) -> Any:
-        """Runs it on these inputs, and gives the results."""
-        inputs, sizes = self._signature.bind(args, kwargs)
-        self._signature.check_fixed(inputs)
-        if self._nest is not None:
-            from tcsched.loopnest.nest import state_of
-
-            state_of(self._nest).check_sizes(sizes)
-        if outputs is None:
-            results = self._signature.allocate(sizes)
-            for buffer, array in zip(self._function.outputs, results, strict=True):
-                array.fill(self._neutral.get(buffer.name, 0))
-        else:
-            results = self._signature.check_outputs(outputs, sizes)
-        starts, restore = self._accumulated, outputs is not None
-        evaluate(self._function, inputs, results, sizes, accumulated=starts, restore=restore)
-        return results[0] if len(results) == 1 else tuple(results)
-
-
-def _snapshot(nest: object) -> LoopNest:
-    from tcsched.loopnest.nest import LoopNest  # brings in isl, which statements do not need
-
-    if not isinstance(nest, LoopNest):
-        found = type(nest).__name__
-        raise ArgumentError(f"SimpleIREvaluator takes a LoopNest or a statement, not {found}")
-    return nest.copy()
-
-
-def _as_function(stmt: Stmt) -> Function:
-    if problem := excess(stmt):
-        raise ArgumentError(f"the statement {problem}")
-    nodes = list(walk(stmt))
-    local = {item.buffer for item in nodes if isinstance(item, Allocate)}
-    stored = [item.buffer for item in nodes if isinstance(item, Store)]
-    loaded = [item.buffer for item in nodes if isinstance(item, Load)]
-    outputs = tuple(dict.fromkeys(buffer for buffer in stored if buffer not in local))
-    inputs = tuple(dict.fromkeys(b for b in loaded if b not in local and b not in outputs))
-    for name, count in Counter(buffer.name for buffer in inputs + outputs).items():
-        if count > 1:
-            raise ArgumentError(f"the statement uses {count} different buffers named {name!r}")
-    return Function(inputs, outputs, stmt)
-
-
-def _signature_of(function: Function) -> Signature:
-    sizes = sorted(_free_variables(function), key=lambda var: var.name)
-    return Signature(function.inputs, function.outputs, tuple(sizes))
-
-
-def _free_variables(item: Node) -> frozenset[Var]:
-    """The variables that no loop binds. Strides do not count: they never affect a value."""
-    match item:
-        case For(var, start, stop, body):
-            return start.variables | stop.variables | (_free_variables(body) - {var})
-        case Allocate():
-            buffers, body = allocations(item)
-            return frozenset().union(*map(_free_variables, (*buffers, body)))
-        case Buffer(shape=shape):
-            return frozenset().union(*[extent.variables for extent in shape])
-        case Expr():
-            return item.variables
-    return frozenset().union(*map(_free_variables, item.children()))

@@ -13,6 +13,7 @@ from tcsched.codegen.faults import REFUSALS
 from tcsched.errors import ArgumentError
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.foreign import is_tensor
+from tcsched.runtime.arrays.tracing import is_tracing
 
 
 def wrapper_for(inputs: Iterable[Any]) -> Callable[[Array], Any]:
@@ -59,22 +60,6 @@ def refuse_recorded(values: Iterable[Any], names: Iterable[str], role: str) -> N
             raise ArgumentError(
                 f"input {name!r} is being traced, but a Kernel cannot be; call the Op"
             )
-
-
-def is_tracing(core: Any) -> bool:
-    """Whether torch.jit or a mode records operators, among which a kernel's run would be missing.
-
-    `core` is `torch._C`. PyTorch's own modes trace; a user's only watch.
-    """
-    if core._len_torch_dispatch_stack():
-        keys = core._TorchDispatchModeKey.__members__.values()
-        if any(core._get_dispatch_mode(key) is not None for key in keys):
-            return True
-    if core._len_torch_function_stack() and core._dispatch_tls_is_dispatch_key_included(
-        core.DispatchKey.PreDispatch
-    ):
-        return True
-    return bool(core._is_tracing())
 
 
 class Writing:

@@ -8,7 +8,6 @@ from itertools import islice
 
 from tcsched.codegen.cuda.abi import REPORT, CudaModule, Repeat, Step
 from tcsched.compat.inject import Injection
-from tcsched.driver.safeguard import Precheck
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.traverse import replace_buffers
 from tcsched.expr.tree import Tree
@@ -19,6 +18,7 @@ from tcsched.runtime.arrays.signature import index_value
 from tcsched.runtime.arrays.strides import restrided
 from tcsched.runtime.cuda import debug
 from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
+from tcsched.runtime.safeguard import Precheck
 from tcsched.support.table import remember
 
 # A call with more launches than this works them out as it goes.

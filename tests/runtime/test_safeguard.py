@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 import tcsched as tc
 from tcsched.runtime.cuda.arrays import to_device
 from tcsched.runtime.cuda.devices import default_device, driver_for
-from tests.driver.export.programs import needs_gcc
 from tests.runtime.cpu.modules import run_script
+from tests.targets.export.programs import needs_gcc
 
 TALLY = "def f(float(N) X, int32(N) G) -> (float(ROWS) S) { S(G(n)) += X(n) }"
 BIG = 40_000  # floats, which are past the size at which an output is simply copied

@@ -1,60 +1,13 @@
-"""What an `Op` knows of autograd without importing PyTorch."""
+"""A hand-written backward def, and the `reorder_function` that picks its arguments."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from numpy import ndarray
-
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.frontend.tc import Definition, choose
-from tcsched.runtime.arrays.kinds import is_tracing
-
-
-def is_recorded(inputs: Sequence[Any], named: Mapping[str, Any]) -> bool:
-    """Whether autograd or a tracer must see this call. PyTorch is already imported."""
-    torch, values = sys.modules["torch"], (*inputs, *named.values()) if named else inputs
-    plain, has_plain, has_other = getattr(torch, "Tensor", None), False, False
-    if plain is None:  # another thread is importing it, or its import is blocked
-        return False
-    for value in values:
-        if type(value) is plain:
-            has_plain = True
-        elif type(value) is not ndarray and isinstance(value, plain):
-            has_other = True
-        else:
-            continue
-        if value.requires_grad and torch.is_grad_enabled():
-            return True
-    if not (has_plain or has_other):
-        return False
-    if is_traced(torch, values if has_other else ()) or torch._C._are_functorch_transforms_active():
-        return True
-    duals = torch.autograd.forward_ad  # a tangent must be refused, not dropped
-    return duals._current_level >= 0 and any(
-        duals.unpack_dual(x).tangent is not None for x in values if isinstance(x, plain)
-    )
-
-
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing the caller."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return compiler is not None and compiler.is_dynamo_compiling()
-
-
-def is_traced(torch: Any, values: Sequence[Any]) -> bool:
-    """Whether a graph is being captured: by Dynamo, torch.jit, a mode, or a subclass of Tensor."""
-    if torch.compiler.is_dynamo_compiling() or is_tracing(torch._C):
-        return True
-    for value in values:
-        kind, plain = type(value), torch.Tensor
-        is_subclass = kind is not plain and issubclass(kind, plain)
-        if is_subclass and kind.__torch_dispatch__ is not plain.__torch_dispatch__:
-            return True
-    return False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.hardware.host import cpu_quota
-from tests.driver.export.programs import build, needs_gcc, run
+from tests.targets.export.programs import build, needs_gcc, run
 
 pytestmark = needs_gcc
 

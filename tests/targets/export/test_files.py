@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import tcsched as tc
-from tests.driver.export.programs import STRICT, needs_gcc, run
+from tests.targets.export.programs import STRICT, needs_gcc, run
 
 DOUBLE = tc.define("def f(float(N) X) -> (Y) { Y(i) = 2 * X(i) }")
 

@@ -10,8 +10,8 @@ import pytest
 import tcsched as tc
 from tcsched.hardware.host import host
 from tcsched.hardware.processors import machine_for
-from tests.driver.export import programs as c
-from tests.driver.export.programs import loaded, numbers
+from tests.targets.export import programs as c
+from tests.targets.export.programs import loaded, numbers
 
 pytestmark = c.needs_gcc
 

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
-from tcsched.driver.export.interface import Interface, Status
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import DType
 from tcsched.hardware.cpu import Processor
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.processors import portable
+from tcsched.targets.export.interface import Interface, Status
 
 _MEANINGS = {
     Status.OK: "the call succeeded",

@@ -49,7 +49,7 @@ class Precheck:
 
     @staticmethod
     def of(program: Program) -> Precheck | None:
-        from tcsched.codegen.precheck import has_checks, precheck_of
+        from tcsched.runtime.precheck import has_checks, precheck_of
 
         checking = list(filter(has_checks, program.stages))
         if not checking or (found := precheck_of(program)) is None:

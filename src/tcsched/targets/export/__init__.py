@@ -7,11 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from tcsched.autoschedule.default import apply_default
-from tcsched.driver.export.cpu import object_file
-from tcsched.driver.export.cuda import source_file
-from tcsched.driver.export.header import header_file
-from tcsched.driver.export.interface import interface_of
-from tcsched.driver.export.names import checked_name
 from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.gpu import Gpu
@@ -22,6 +17,11 @@ from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.support.lock import COMPILING
 from tcsched.support.writing import write_whole
+from tcsched.targets.export.cpu import object_file
+from tcsched.targets.export.cuda import source_file
+from tcsched.targets.export.header import header_file
+from tcsched.targets.export.interface import interface_of
+from tcsched.targets.export.names import checked_name
 
 _SUFFIXES = (".h", ".o", ".cu")
 

@@ -11,8 +11,6 @@ from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.emit import emit
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.values import Values
-from tcsched.driver.export.interface import Interface, Status, address_of
-from tcsched.driver.export.support import SUPPORTED, support_test
 from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import Function
@@ -21,6 +19,8 @@ from tcsched.hardware.cpu import Processor, pinned
 from tcsched.hardware.host import MAX_THREADS
 from tcsched.hardware.processors import baseline, portable
 from tcsched.runtime.cpu import jit, pool
+from tcsched.targets.export.interface import Interface, Status, address_of
+from tcsched.targets.export.support import SUPPORTED, support_test
 
 _ENTRY = "tcsched_entry"
 

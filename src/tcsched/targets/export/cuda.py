@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tcsched.codegen.cuda.abi import ALIGNMENT, CudaModule, Launch, Repeat, Step
 from tcsched.codegen.cuda.emit import emit
-from tcsched.driver.export.header import c_type, header_file, parameters
-from tcsched.driver.export.interface import Interface, address_of, bytes_of
 from tcsched.errors import BackendError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Compare, Const, Expr, Select, Var
 from tcsched.expr.stmt import BLOCK_AXES
 from tcsched.expr.tree import Tree
 from tcsched.hardware.gpu import MAX_EXTENTS, Gpu
+from tcsched.targets.export.header import c_type, header_file, parameters
+from tcsched.targets.export.interface import Interface, address_of, bytes_of
 
 _FUNCTIONS = {"/": "quotient", "%": "modulo", "min": "least", "max": "greatest"}
 

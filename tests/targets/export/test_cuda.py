@@ -10,9 +10,9 @@ import pytest
 
 import tcsched as tc
 from tcsched.runtime.cuda import simulator
-from tests.driver.export import programs as c
-from tests.driver.export.programs import numbers
 from tests.runtime.test_faults import TABLE, narrowing, picking
+from tests.targets.export import programs as c
+from tests.targets.export.programs import numbers
 
 pytestmark = c.needs_gcc
 
