@@ -150,7 +150,7 @@ def test_an_integer_input_has_no_gradient():
 
 def test_a_derivative_past_the_limits_names_its_statement():
     body = f"Y(i) = X(i)  Y(i) = {'lgamma(' * 90}Y(i){')' * 90}"
-    with pytest.raises(tc.ArgumentError, match=r"statement 2 on 'Y'.*pass backward="):
+    with pytest.raises(tc.ArgumentError, match=r"statement 'Y#2' in line 1:.*pass backward="):
         differentiate(program_of(of_vectors(body), (3,), (3,)), [0])
 
 

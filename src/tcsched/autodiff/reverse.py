@@ -183,8 +183,8 @@ def _naming(stage: Stage) -> Iterator[None]:
         yield
     except (TooLargeError, SourceError) as error:  # an operator refuses an operand that is deep
         problem = error if isinstance(error, TooLargeError) else f"is refused, as {error}"
-        tensor, _, number = stage.name.partition("#")
+        place = f" in line {stage.line}" if stage.line else ""
         raise ArgumentError(
-            f"cannot derive the gradient of statement {number or 1} on {tensor!r}: its derivative "
+            f"cannot derive the gradient of statement {stage.name!r}{place}: its derivative "
             f"{problem}; split the statement, or write the gradient as a def and pass backward="
         ) from None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from tcsched.autodiff.writer import Writer, covers, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load
-from tcsched.expr.stage import Program, Stage
+from tcsched.expr.stage import Program, Stage, as_init
 from tcsched.expr.traverse import loads, replace_buffers
 
 
@@ -83,7 +83,7 @@ def _starting_values(program: Program) -> list[Stage]:
     stages = []
     for buffer in program.accumulated:
         axes, value = whole(buffer), Const(program.neutral[buffer.name], buffer.dtype)
-        stages.append(Stage(f"{buffer.name}#init", buffer, axes, point(axes), value))
+        stages.append(as_init(buffer.name, Stage("", buffer, axes, point(axes), value)))
     return stages
 
 

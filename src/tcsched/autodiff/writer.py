@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stage import Axis, Stage, initializer, short_name
+from tcsched.expr.stage import Axis, Stage, initializer, short_name, statement_name, statement_on
 from tcsched.expr.traverse import loads, substitute
 from tcsched.expr.types import DType
 
@@ -95,7 +95,7 @@ class Writer:
         """Adds a statement. A reduction into a new buffer starts from the neutral element."""
         self._written[target] += 1
         count = self._written[target]
-        name = target.name if count == 1 else f"{target.name}#{count}"
+        name = statement_name(target.name, count)
         by_var: dict[Expr, Axis] = {axis.var: axis for axis in axes}
         left = [by_var[index] for index in indices if index in by_var]
         ordered = tuple(dict.fromkeys([*left, *axes]))
@@ -103,7 +103,7 @@ class Writer:
         for axis in ordered:
             labels[unused(short_name(axis.var), labels)] = axis.var
         stage = substitute(
-            Stage(name, target, ordered, tuple(indices), value, reducer),
+            statement_on(target.name, Stage(name, target, ordered, tuple(indices), value, reducer)),
             {var: Var(f"{name}.{label}") for label, var in labels.items()},
         )
         self._last[target] = stage

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tcsched.expr import arith
 from tcsched.expr.lookup import leaves_where
 from tcsched.expr.nodes import Buffer, Expr
-from tcsched.expr.stage import Stage
+from tcsched.expr.stage import Role, Stage
 from tcsched.expr.summary import running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
@@ -27,7 +27,7 @@ _TYPICAL_ELEMENTS, _TYPICAL_POINTS = 4e6, 2e8  # of a tensor and of a statement 
 
 def as_consumer(stage: Stage) -> str:
     """Its name for `cache_read`, to which a tensor's name may mean the first statement alone."""
-    return stage.name if "#" in stage.name else stage.target.name
+    return stage.target.name if stage.role is Role.DEFINITION else stage.name
 
 
 def ceil_div(a: int, b: int) -> int:

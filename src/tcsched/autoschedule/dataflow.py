@@ -48,12 +48,13 @@ def phases_of(stages: Sequence[Stage], needed: Collection[Buffer]) -> list[Phase
     """The program's statements, without the starting values that share their reduction's loops."""
     phases: list[Phase] = []
     by_name = {stage.name: stage for stage in stages}
+    reset = {stage.parent for stage in stages if stage.is_init}
     for stage in stages:
-        started = by_name.get(stage.name.removesuffix("#init"), stage)
+        started = by_name.get(stage.parent, stage) if stage.is_init else stage
         if started is not stage and stage.box == started.box:
             continue
         # Fusing would drop the statements of a tensor that nothing needs, in mid-schedule.
-        alone = f"{stage.name}#init" in by_name or stage.target not in needed
+        alone = stage.name in reset or stage.target not in needed
         if phases and not alone and _follows(phases[-1], stage):
             phases[-1] = Phase(phases[-1].stage, (*phases[-1].epilogues, stage))
         else:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import wraps
 from operator import attrgetter, index
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -103,7 +103,7 @@ def node(cls: type[_T]) -> type[_T]:
     made = dataclass(frozen=True, slots=True, eq=False, repr=False, init=init)(cls)
     made._values = attrgetter(*made.__match_args__)
     if "_key" not in vars(made):
-        made._key = made._values
+        made._key = attrgetter(*[x.name for x in fields(made) if x.compare])  # type: ignore[arg-type]
     return made
 
 

@@ -23,7 +23,7 @@ from tcsched.expr.nodes import (
     Var,
     structure,
 )
-from tcsched.expr.stage import short_name
+from tcsched.expr.stage import owner_name, short_name
 from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, FLOAT32, INDEX
@@ -201,7 +201,7 @@ class _Printer:
 def balanced(op: str, difference: Expr) -> tuple[str, Expr, Expr]:
     """`difference op 0` with the loop variables on the left and no leading minus."""
     terms, _ = arith.terms_of(difference)
-    loops = [atom for atom in terms if any("." in var.name for var in atom.variables)]
+    loops = [atom for atom in terms if any(map(owner_name, atom.variables))]
     if not loops:
         loops = [atom for atom, coef in terms.items() if coef < 0] or list(terms)
     left = arith.from_terms({atom: terms[atom] for atom in loops})

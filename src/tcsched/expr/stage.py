@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import field, replace
+from enum import Enum
 from typing import Any
 
 from tcsched.expr import arith
@@ -23,6 +24,19 @@ class Axis(Node):
         return arith.sub(self.stop, self.start)
 
 
+class Role(Enum):
+    """What a stage is for. The value is the word in its name: `C#init`, `C#pad0`, `C#2`."""
+
+    DEFINITION = None  # the first statement on a tensor, whose name it has
+    UPDATE = ""  # a later one
+    INIT = "init"  # sets a reduction's starting value
+    PAD = "pad"  # fills elements that its statement does not cover
+    START = "start"  # copies the caller's values of a result into a wider temporary
+    CHECK = "check"  # stores that temporary in the result, which must hold its values
+    ADD = "add"  # adds a sum that was made apart to the caller's values
+    EMPTY = "empty"  # mends the elements of a widened minimum or maximum that got no term
+
+
 @node
 class Stage(Node):
     """One statement: `target[indices] = value` at each point of the axes where `condition` holds.
@@ -33,7 +47,11 @@ class Stage(Node):
     evaluated.
 
     The first statement on C is named `C` and the next `C#2`. A reduction's starting value is
-    the separate stage `C#init` or `C#2#init` just before it.
+    the separate stage `C#init` or `C#2#init` just before it. Names are for users; passes ask for
+    the `role`, and for the `parent`: the statement that the stage serves, or an update's tensor.
+
+    `line` is that of the statement in a TC text, or 0. Equality ignores it, so a memo table may
+    return a stage of another text: a message takes the line from the `Program`, not from a tree.
     """
 
     name: str
@@ -43,6 +61,17 @@ class Stage(Node):
     value: Expr
     reducer: str | None = None
     condition: tuple[Expr, ...] = ()
+    role: Role = Role.DEFINITION
+    parent: str = ""
+    line: int = field(default=0, compare=False)
+
+    @property
+    def is_init(self) -> bool:
+        return self.role is Role.INIT
+
+    def starts(self, statement: str) -> bool:
+        """Whether it sets the starting value of the reduction of that name."""
+        return self.is_init and self.parent == statement
 
     @property
     def reduction_axes(self) -> tuple[Axis, ...]:
@@ -97,9 +126,35 @@ class Program(Node):
         return {b.name: arith.neutral(first[b.name], b.dtype).value for b in self.accumulated}
 
 
+def loop_var(stage: str, label: str) -> Var:
+    """The variable of a loop or an axis. Its name is qualified, since a step names a loop alone."""
+    return Var(f"{stage}.{label}")
+
+
+def owner_name(var: Var) -> str:
+    """`C` for the loop or axis `C.n_outer`, and nothing for a size."""
+    return var.name.rpartition(".")[0]
+
+
 def short_name(var: Var) -> str:
     """`n_outer` for the loop or axis `C.n_outer`."""
     return var.name.rpartition(".")[2]
+
+
+def stage_name(parent: str, role: Role, number: int | None = None) -> str:
+    return f"{parent}#{role.value}{'' if number is None else number}"
+
+
+def statement_name(tensor: str, number: int) -> str:
+    """The name of a tensor's statement, counted from 1."""
+    return tensor if number == 1 else stage_name(tensor, Role.UPDATE, number)
+
+
+def statement_on(tensor: str, stage: Stage) -> Stage:
+    """A stage that `statement_name` has named, with the role that goes with that."""
+    if stage.name == tensor:
+        return replace(stage, role=Role.DEFINITION, parent="")
+    return replace(stage, role=Role.UPDATE, parent=tensor)
 
 
 def _over_target(name: str, target: Buffer, stage: Stage) -> Stage:
@@ -108,11 +163,11 @@ def _over_target(name: str, target: Buffer, stage: Stage) -> Stage:
     if not stage.is_scatter:
         names = [short_name(index) for index in stage.indices if isinstance(index, Var)]
     axes = tuple(
-        Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
+        Axis(loop_var(name, label), arith.ZERO, extent)
         for label, extent in zip(names, target.shape, strict=True)
     )
     indices = tuple(axis.var for axis in axes)
-    return Stage(name, target, axes, indices, arith.const(0, target.dtype))
+    return Stage(name, target, axes, indices, arith.const(0, target.dtype), line=stage.line)
 
 
 def conversion(name: str, target: Buffer, source: Buffer, like: Stage) -> Stage:
@@ -121,8 +176,19 @@ def conversion(name: str, target: Buffer, source: Buffer, like: Stage) -> Stage:
     return replace(whole, value=arith.cast(target.dtype, Load(source, whole.indices)))
 
 
+def conversion_for(parent: str, role: Role, target: Buffer, source: Buffer, like: Stage) -> Stage:
+    """A `conversion` that serves the statement `parent`."""
+    made = conversion(stage_name(parent, role), target, source, like)
+    return replace(made, role=role, parent=parent)
+
+
+def as_init(parent: str, stage: Stage) -> Stage:
+    return replace(stage, name=stage_name(parent, Role.INIT), role=Role.INIT, parent=parent)
+
+
 def initializer(stage: Stage) -> Stage:
     """The stage that sets all of a reduction's target to the neutral element."""
     assert stage.reducer is not None
-    whole = _over_target(f"{stage.name}#init", stage.target, stage)
-    return replace(whole, value=arith.neutral(stage.reducer, stage.target.dtype))
+    whole = _over_target(stage_name(stage.name, Role.INIT), stage.target, stage)
+    neutral = arith.neutral(stage.reducer, stage.target.dtype)
+    return as_init(stage.name, replace(whole, value=neutral))

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
-from tcsched.expr.stage import Stage
+from tcsched.expr.stage import Stage, owner_name
 from tcsched.expr.traverse import loads, substitute
 
 
@@ -110,6 +110,11 @@ class Loop(Node):
     def name(self) -> str:
         return self.var.name
 
+    @property
+    def owner(self) -> str:
+        """The name of the stage that the loop was made for."""
+        return owner_name(self.var)
+
 
 Item = Loop | Leaf
 Items = tuple[Item, ...]
@@ -125,6 +130,7 @@ class Tree(Node):
     `streamed` names the tensors whose last statement writes past the caches.
     `widened` names the statements whose long float sums use doubles, each with how many terms one
     counted term stands for.
+    `stand_ins` pairs each temporary in which a result is computed with that result.
     """
 
     inputs: tuple[Buffer, ...]
@@ -136,6 +142,7 @@ class Tree(Node):
     storages: tuple[Storage, ...] = ()
     streamed: tuple[str, ...] = ()
     widened: tuple[tuple[str, int], ...] = ()
+    stand_ins: tuple[tuple[str, str], ...] = ()
 
 
 def descend(items: Iterable[Item], path: Path = ()) -> Iterator[tuple[Path, Item]]:

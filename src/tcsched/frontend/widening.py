@@ -17,7 +17,14 @@ from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
-from tcsched.expr.stage import Program, Stage, conversion, initializer
+from tcsched.expr.stage import (
+    Program,
+    Role,
+    Stage,
+    conversion_for,
+    initializer,
+    stage_name,
+)
 from tcsched.expr.traverse import loads, rewrite, substitute, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend.magnitudes import (
@@ -34,8 +41,6 @@ from tcsched.frontend.magnitudes import (
     within,
 )
 
-# The temporaries in which a result may be computed, each with the stage that stores the result.
-STAND_INS = {"_int64": "#check", "_sum": "#add"}
 _BYTE_PRODUCT = 255 * 255
 
 
@@ -95,7 +100,7 @@ def with_stand_ins(program: Program, named: Container[str]) -> Program:
     """With `C_int64` and `C#check` for each result C of which one is `named`, though C cannot
     overflow. A schedule that was made for larger sizes names them."""
     for result in program.outputs:
-        wide, check = f"{result.name}_int64", f"{result.name}#check"
+        wide, check = f"{result.name}_int64", stage_name(result.name, Role.CHECK)
         if is_narrow(result.dtype) and (wide in named or check in named):
             taken = {x.name for stage in program.stages for x in (stage, stage.target)}
             taken |= {x.name for x in program.inputs}
@@ -115,13 +120,13 @@ def _through(wide: Buffer, result: Buffer, program: Program) -> Iterator[Stage]:
     own = [place for place, stage in enumerate(program.stages) if stage.target == result]
     for place, stage in enumerate(program.stages):
         if place == own[0] and result in program.accumulated:
-            yield conversion(f"{result.name}#start", wide, result, stage)
+            yield conversion_for(result.name, Role.START, wide, result, stage)
         made = rewrite(stage, read) if place <= own[-1] else stage
         if place in own:
             made = replace(made, target=wide, value=arith.cast(INT64, made.value))
         yield made
         if place == own[-1]:
-            yield conversion(f"{result.name}#check", result, wide, stage)
+            yield conversion_for(result.name, Role.CHECK, result, wide, stage)
 
 
 def _may_change(stage: Stage) -> bool:
@@ -159,7 +164,7 @@ class _Pass:
         targets = [stage.target for stage in program.stages]
         self._names = {tensor.name for tensor in (*program.inputs, *targets)}
         self._names |= {size.name for size in program.sizes}
-        self._writers = Counter(x.target for x in program.stages if "#init" not in x.name)
+        self._writers = Counter(x.target for x in program.stages if not x.is_init)
         self._held: dict[Buffer, _Held] = {}
         self._storage: dict[Buffer, Buffer] = {}
         self._wide = wide
@@ -179,10 +184,12 @@ class _Pass:
             if target in self._wide:
                 wide = self._storage[target] = self._twin(target, INT64)
                 if continues:
-                    self.stages.append(conversion(f"{target.name}#start", wide, target, stage))
+                    self.stages.append(conversion_for(target.name, Role.START, wide, target, stage))
         self._stage(stage, exact=exact, is_first=is_first, is_final=is_final)
         if is_final and target in self._storage:
-            whole = conversion(f"{target.name}#check", target, self._storage.pop(target), stage)
+            whole = conversion_for(
+                target.name, Role.CHECK, target, self._storage.pop(target), stage
+            )
             assert isinstance(whole.value, Cast)
             total = Value(whole.value.value, *self._held[target])
             self.stages.append(replace(whole, value=self._checked(total, target)))
@@ -198,7 +205,7 @@ class _Pass:
         summed = replace(stage, target=part, value=arith.cast(dtype, stage.value))
         self._statement(initializer(summed), False)
         self._statement(summed, False)
-        update = conversion(f"{target.name}#add", target, part, stage)
+        update = conversion_for(target.name, Role.ADD, target, part, stage)
         reads = [arith.cast(dtype, Load(x, update.indices)) for x in (target, part)]
         return replace(update, value=arith.binary("+", *reads))
 
@@ -291,7 +298,7 @@ class _Pass:
 
     def _passes_start(self, stage: Stage, terms: Interval) -> bool:
         """Whether a minimum or a maximum starts from a value that its terms can lie beyond."""
-        is_reset = bool(self.stages) and self.stages[-1].name == f"{stage.name}#init"
+        is_reset = bool(self.stages) and self.stages[-1].starts(stage.name)
         is_extreme = is_reset and stage.reducer in ("min", "max")
         return is_extreme and not stage.target.dtype.holds(terms[stage.reducer == "min"])
 
@@ -301,7 +308,7 @@ class _Pass:
         init, start = self.stages.pop(), arith.neutral(stage.reducer, stage.target.dtype)
         self.stages += [replace(init, value=start), stage]
         if not self._is_filled(stage):
-            mend = conversion(f"{stage.name}#empty", stage.target, stage.target, stage)
+            mend = conversion_for(stage.name, Role.EMPTY, stage.target, stage.target, stage)
             value = arith.select(arith.compare("==", mend.value, start), init.value, mend.value)
             self.stages.append(replace(mend, value=value))
 
@@ -319,7 +326,7 @@ class _Pass:
             fixed = math.prod(x.value for x in extents if isinstance(x, Const))
             if fixed <= most < count and _reuses_operands(stage):
                 terms = arith.product(arith.as_factors(extents))
-                self.limits.append(TermLimit(stage.name.partition("#")[0], terms, most))
+                self.limits.append(TermLimit(stage.parent or stage.name, terms, most))
                 return most
         return int(count)
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
-from tcsched.expr.stage import Axis, Program, Stage
+from tcsched.expr.stage import Axis, Program, Role, Stage
+from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
 from tcsched.support.memo import count_program
 
@@ -30,7 +31,10 @@ def unscheduled(program: Program) -> Tree:
         else:
             body += _nest(stage.axes, (leaf,))
     order = tuple(stage.name for stage in stages)
-    return Tree(program.inputs, program.outputs, program.sizes, assumptions, order, tuple(body))
+    tree = Tree(program.inputs, program.outputs, program.sizes, assumptions, order, tuple(body))
+    stores = (stage for stage in stages if stage.role in (Role.CHECK, Role.ADD))
+    stand_ins = {read.buffer.name: x.parent for x in stores for read in loads(x.value)}
+    return replace(tree, stand_ins=tuple(stand_ins.items()))
 
 
 def _nest(axes: Iterable[Axis], body: tuple[Item, ...]) -> tuple[Item, ...]:
@@ -43,7 +47,7 @@ def _starts(first: Stage, stage: Stage) -> bool:
     """Whether `first` gives the starting value to exactly the elements that `stage` folds into."""
     left = stage.axes[: len(stage.indices)]
     return (
-        first.name == f"{stage.name}#init"
+        first.starts(stage.name)
         and stage.indices == tuple(axis.var for axis in left)
         and [(a.start, a.stop) for a in left] == [(a.start, a.stop) for a in first.axes]
     )

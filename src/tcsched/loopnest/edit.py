@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 
 from tcsched.errors import suggestion
 from tcsched.expr import arith
@@ -16,11 +17,10 @@ from tcsched.expr.lookup import (
     stages_of,
 )
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
-from tcsched.expr.stage import Stage, short_name
+from tcsched.expr.stage import Stage, owner_name, short_name, statement_name, statement_on
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves, loops
-from tcsched.frontend.widening import STAND_INS
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
@@ -82,40 +82,38 @@ def unused(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def after_result(tree: Tree, name: str) -> str:
-    """`C_acc` for `C_int64_acc`, if the result C is computed in the temporary `C_int64`.
+def public_name(tree: Tree, tensor: str) -> str:
+    """`C` for the temporary `C_int64` in which the result C is computed; else the tensor's own.
 
-    Whether it is depends on the sizes, and the names in a schedule must not.
+    Whether there is such a temporary depends on the sizes, and the names in a schedule must not.
     """
-    for result in tree.outputs:
-        for suffix, stage in STAND_INS.items():
-            if name.startswith(result.name + suffix) and result.name + stage in tree.order:
-                return result.name + name.removeprefix(result.name + suffix)
-    return name
+    return dict(tree.stand_ins).get(tensor, tensor)
 
 
 def find_written(tree: Tree, name: str, loop: str) -> Buffer:
     """The tensor, or the temporary in which it is computed if the loop writes only that."""
     buffer = find_tensor(tree, name)
     written = [x for _, copy in find_loop(tree, loop) for x in summary(copy).written]
-    found = sorted((x for x in written if after_result(tree, x.name) == name), key=structure)
+    found = sorted((x for x in written if public_name(tree, x.name) == name), key=structure)
     return found[0] if found and buffer not in found else buffer
 
 
-def new_tensor_name(tree: Tree, name: str) -> str:
-    labels = {loop.rpartition(".")[0] for loop in loop_names(tree)}
-    sizes = (var.name for var in tree.sizes)
-    return unused(after_result(tree, name), {*buffers_of(tree), *tree.order, *labels, *sizes})
+def _statement_names(tree: Tree) -> set[str]:
+    """With the statements that are gone, but whose loops hold others."""
+    return {*tree.order, *(owner_name(Var(loop)) for loop in loop_names(tree))}
 
 
-def new_stage_name(tree: Tree, tensor: str) -> str:
-    """The name of one more statement on a tensor: `C#2`, `C#3`, ..."""
-    tensor = after_result(tree, tensor)
-    taken = {*tree.order, *(loop.rpartition(".")[0] for loop in loop_names(tree))}
-    number = 2
-    while f"{tensor}#{number}" in taken:
-        number += 1
-    return f"{tensor}#{number}"
+def new_tensor_name(tree: Tree, tensor: str, purpose: str) -> str:
+    """The name of a local tensor that serves `tensor`: `A_cache`, `C_acc`."""
+    taken = {*buffers_of(tree), *_statement_names(tree), *(var.name for var in tree.sizes)}
+    return unused(f"{public_name(tree, tensor)}_{purpose}", taken)
+
+
+def new_statement(tree: Tree, stage: Stage) -> Stage:
+    """The stage as one more statement on its target: `C#2`, `C#3`, ..."""
+    tensor, taken = public_name(tree, stage.target.name), _statement_names(tree)
+    name = next(x for number in count(2) if (x := statement_name(tensor, number)) not in taken)
+    return statement_on(tensor, replace(stage, name=name))
 
 
 def insert_stages(tree: Tree, after: str, *names: str) -> Tree:

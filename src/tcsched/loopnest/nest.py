@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from tcsched.errors import ScheduleError, suggestion
-from tcsched.expr.lookup import loop_names
+from tcsched.expr.lookup import loop_names, stages_of
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
@@ -165,7 +165,8 @@ class LoopNest:
         lowering = Lowering(self._state.tree, for_running=False)
         root, name = lowering.statement(), _plain(tensor)
         stores = lowering.stores
-        folds = [store for stage, store in stores.items() if not stage.endswith("#init")]
+        inits = {stage.name for stage in stages_of(self._state.tree) if stage.is_init}
+        folds = [store for stage, store in stores.items() if stage not in inits]
         written = {store.buffer.name: store for store in reversed([*folds, *stores.values()])}
         found = {**written, **stores}
         if not isinstance(name, str) or name not in found:

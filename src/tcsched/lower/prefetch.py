@@ -59,7 +59,7 @@ def is_gather(access: Load) -> bool:
 
 
 def _only_starts(loop: Loop) -> bool:
-    return all(leaf.stage.name.endswith("#init") for _, leaf in leaves(loop.body))
+    return all(leaf.stage.is_init for _, leaf in leaves(loop.body))
 
 
 def _ahead(path: Path, loop: Loop, site: Site, distance: int, localized: Localize) -> Stmt:

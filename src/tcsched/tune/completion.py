@@ -43,7 +43,7 @@ def completed(
             return widened(state, hardware)
         return state
     for stage in reversed(stages_of(begun.tree)):
-        if "#init" in stage.name or not _path(state, stage):
+        if stage.is_init or not _path(state, stage):
             continue
         attempt(partial(_inner_loops, stage))
         if not any(loop.kind == "vector" for loop in _path(state, stage)):
@@ -59,7 +59,7 @@ def _path(state: ScheduledProgram, stage: Stage) -> Path:
 
 def _is_claimed(loop: Loop, stage: Stage) -> bool:
     """Whether the user has given the loop a part to play."""
-    inside = {leaf.stage.name.removesuffix("#init") for _, leaf in leaves(loop.body)}
+    inside = {x.stage.parent if x.stage.is_init else x.stage.name for _, x in leaves(loop.body)}
     return loop.kind != "serial" or bool(loop.storages or loop.prefetches) or inside != {stage.name}
 
 

@@ -37,8 +37,7 @@ def _common_depth(a: PlacedLeaf, b: PlacedLeaf) -> int:
 
 
 def _label(stage: Stage) -> str:
-    name, _, suffix = stage.name.rpartition("#")
-    return f"the initialization of {name}" if suffix == "init" else stage.name
+    return f"the initialization of {stage.parent}" if stage.is_init else stage.name
 
 
 def _who(use: Use) -> str:

@@ -18,7 +18,7 @@ from tcsched.lower.storage import localized
 
 
 def _own_loops(builder: ScheduleBuilder, stage: str) -> list[Loop]:
-    return [loop for loop in builder.place(stage)[0] if loop.name.startswith(f"{stage}.")]
+    return [loop for loop in builder.place(stage)[0] if loop.owner == stage]
 
 
 def _stem(loop: str) -> str:

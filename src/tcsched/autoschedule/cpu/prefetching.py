@@ -114,7 +114,7 @@ def _spread(builder: ScheduleBuilder, tensor: str, size: int, loop: Loop, ahead:
         work /= 2 if leaf.stage.target.name in builder.tree.streamed else 1
         # A sliding producer skips most of its iterations.
         slides = any(loop.var in c.variables and arith.slack(c) is None for c in leaf.guard)
-        if hosts and work > most and not slides and not leaf.stage.name.endswith("#init"):
+        if hosts and work > most and not slides and not leaf.stage.is_init:
             most, host = work, next((x for x, n in hosts if size <= n * _BURST), hosts[-1][0])
     if host:
         builder.do("prefetch", tensor, loop.name, ahead, within=host)

@@ -36,7 +36,7 @@ def share_scatters(builder: ScheduleBuilder) -> set[str]:
                 builder.decisions.pick(f"{stage.name}.copies", (1, 2 * count), count), extent
             )
         if count > 1:
-            shared.add(new_tensor_name(builder.tree, f"{stage.target.name}_partial"))
+            shared.add(new_tensor_name(builder.tree, stage.target.name, "partial"))
             builder.do(
                 "rfactor", builder.split(longest.name, ceil_div(extent, count))[0], separate=True
             )

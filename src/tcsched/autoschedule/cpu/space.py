@@ -25,7 +25,7 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.summary import writing
 from tcsched.expr.tree import leaves
 from tcsched.hardware.cpu import PAGE
-from tcsched.loopnest.edit import new_stage_name
+from tcsched.loopnest.edit import new_statement
 from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.likely import step_of
 from tcsched.lower.prefetch import is_gather
@@ -134,7 +134,7 @@ def _staged(builder: ScheduleBuilder, phase: Phase, loop: str) -> list[Phase]:
     target = phase.stages[-1].target.name
     for epilogue in phase.epilogues:
         builder.fuse_into(epilogue.name, loop)
-    copy = new_stage_name(builder.tree, target)
+    copy = new_statement(builder.tree, phase.stages[-1]).name
     builder.do("cache_write", target, loop)
     streaming.copy_out(builder, copy)
     return [Phase(builder.place(stage.name)[1].stage) for stage in phase.stages]

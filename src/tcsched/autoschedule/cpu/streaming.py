@@ -28,7 +28,7 @@ def wants_streaming(builder: ScheduleBuilder, phase: Phase, traffic: Traffic) ->
     for stage in stages_of(builder.tree):
         if stage.target != target or stage.name in names:
             continue
-        if not stage.name.endswith("#init") or builder.place(stage.name)[0][:1] != first:
+        if not stage.is_init or builder.place(stage.name)[0][:1] != first:
             return False
     # A temporary is read again soon, and a result that is nearly all the traffic has L3 to itself.
     room = 1.5 if traffic.written > 2 / 3 else 0 if target in builder.tree.outputs else 0.5
@@ -65,7 +65,7 @@ def needs_copy(summary: AccessSummary) -> bool:
 
 def copy_out(builder: ScheduleBuilder, stage: str) -> None:
     """Makes the statement that writes a block out as few and long vector loops as it can be."""
-    loops = [x for x in builder.place(stage)[0] if x.name.startswith(f"{stage}.")]
+    loops = [x for x in builder.place(stage)[0] if x.owner == stage]
     steps = {loop.name: _step(builder, stage, loop) for loop in loops}
     loops.sort(key=lambda loop: -abs(steps[loop.name] or 0))
     builder.reorder(stage, [loop.name for loop in loops])

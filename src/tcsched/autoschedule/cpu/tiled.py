@@ -13,6 +13,7 @@ from tcsched.autoschedule.cpu.cost import TilingModel
 from tcsched.autoschedule.cpu.prefetching import prefetch
 from tcsched.autoschedule.cpu.register_tile import Tiling
 from tcsched.autoschedule.summation import MAX_CHAIN, is_unbounded, last_added, short_chains
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
@@ -114,7 +115,7 @@ class TiledNest:
             builder.do("cache_write", self._leaf.stage.target.name, loop)
         if is_wide:
             builder.do("widen", last_added(builder, earlier))
-        added = [name for name in builder.tree.order if name not in before and "#init" not in name]
+        added = [x.name for x in stages_of(builder.tree) if x.name not in before and not x.is_init]
 
         steps = self._short_terms(terms)
         if terms and tile and not steps and (factor := self._pick("unroll", (1, 2, 4), 1)) > 1:

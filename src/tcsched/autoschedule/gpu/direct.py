@@ -14,6 +14,7 @@ from tcsched.autoschedule.gpu.parts import KernelStage, KernelStages
 from tcsched.autoschedule.gpu.steps import THREAD_X, THREAD_Y
 from tcsched.bounds import region
 from tcsched.expr import arith
+from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Stage
 from tcsched.loopnest.edit import find_loop
@@ -157,7 +158,9 @@ class DirectKernel:
         """Has each lane fold its own terms. Side by side, they then combine them together."""
         builder, before = self.builder, set(self.builder.tree.order)
         builder.do("rfactor", lane)
-        (total,) = (name for name in set(builder.tree.order) - before if "#init" not in name)
+        (total,) = (
+            x.name for x in stages_of(builder.tree) if x.name not in before and not x.is_init
+        )
         path, leaf = builder.place(total)
         (loop,) = (x for x in path if leaf.contends(x.var))
         if self.layout.across:

@@ -97,7 +97,7 @@ def _runs(phase: Phase) -> list[Phase]:
 def _finishes(phase: Phase, earlier: Phase, stages: Sequence[Stage]) -> bool:
     """Whether `phase` can run on each element of `earlier` as soon as that is complete."""
     first, before = phase.stage, earlier.stage
-    if first.reducer or before.is_scatter or before.name.endswith("#init"):
+    if first.reducer or before.is_scatter or before.is_init:
         return False
     made, making = ({stage.target for stage in x.stages} for x in (earlier, phase))
     names = {stage.name for stage in phase.stages}

@@ -136,8 +136,7 @@ def _moves_within_a_row(kernel: KernelGroup, host: Stage, buffer: Buffer, dim: i
 
 def _starts_another(builder: ScheduleBuilder, stage: Stage) -> bool:
     """Whether it is a starting value that shares its reduction's loops."""
-    own = [loop.name.startswith(f"{stage.name}.") for loop in builder.place(stage.name)[0]]
-    return stage.name.endswith("#init") and not any(own)
+    return stage.is_init and all(x.owner != stage.name for x in builder.place(stage.name)[0])
 
 
 def _with_long_rows(summary: AccessSummary, rows: set[str]) -> AccessSummary:

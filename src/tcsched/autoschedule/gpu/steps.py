@@ -11,7 +11,7 @@ from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, stages_of
-from tcsched.expr.stage import Stage
+from tcsched.expr.stage import Role, Stage
 from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
 from tcsched.expr.types import FLOAT32
@@ -167,7 +167,7 @@ def fuse_epilogues(builder: ScheduleBuilder, epilogues: Iterable[Stage], loop: s
 def finish(builder: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
     """Completes each element within `loop`, in registers, so that it is stored only once."""
     fuse_epilogues(builder, epilogues, loop)
-    updated = [s.target for s in (stage, *epilogues) if s.reducer or "#" in s.name]
+    updated = [s.target for s in (stage, *epilogues) if s.reducer or s.role is not Role.DEFINITION]
     for target in dict.fromkeys(updated):
         storages = (w.buffer for x in builder.place(stage.name)[0] for w in x.storages)
         if target not in storages:

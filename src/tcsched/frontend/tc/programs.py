@@ -163,6 +163,7 @@ class Programs:
             target = body.tensors[statement.target]
             if statement.first:
                 allocate(target)
+            writer.line = self.definition.text.count("\n", 0, statement.at) + 1
             writer.write(statement, found, accumulate=target.name in kept)
         program = Program(
             inputs=tuple(sizes.buffers[tensor.name] for tensor in body.inputs),

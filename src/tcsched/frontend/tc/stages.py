@@ -5,10 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, Load, Unary, Var
-from tcsched.expr.stage import Axis, Stage, conversion, initializer
+from tcsched.expr.stage import (
+    Axis,
+    Role,
+    Stage,
+    conversion,
+    initializer,
+    stage_name,
+    statement_name,
+    statement_on,
+)
 from tcsched.expr.types import INT64, DType
 from tcsched.frontend.tc import intervals
 from tcsched.frontend.tc.model import REDUCERS, Statement
@@ -27,6 +37,7 @@ class StageWriter:
     def __init__(self, sizes: Sizes, taken: Iterable[str]) -> None:
         self.sizes = sizes
         self.stages: list[Stage] = []
+        self.line = 0  # of the statement that is being written
         self._taken = set(taken)
         self._written: Counter[str] = Counter()
 
@@ -84,8 +95,7 @@ class StageWriter:
 
     def _next_name(self, target: Buffer) -> str:
         self._written[target.name] += 1
-        count = self._written[target.name]
-        return target.name if count == 1 else f"{target.name}#{count}"
+        return statement_name(target.name, self._written[target.name])
 
     def _builder(self, target: Buffer, ranges: Ranges) -> Builder:
         """A builder for the next statement on `target`."""
@@ -93,8 +103,8 @@ class StageWriter:
         ends = {Var(f"{stage}.{name}"): pair for name, pair in ranges.items()}
         return Builder(self.sizes, stage, intervals.box_around(ends, self.sizes.symbols))
 
-    @staticmethod
     def _stage(
+        self,
         builder: Builder,
         target: Buffer,
         ranges: Ranges,
@@ -103,9 +113,12 @@ class StageWriter:
         reducer: str | None = None,
     ) -> Stage:
         axes = [Axis(builder.var(name), *map(arith.add, ends)) for name, ends in ranges.items()]
-        return Stage(builder.stage, target, tuple(axes), tuple(indices), value, reducer)
+        return Stage(
+            builder.stage, target, tuple(axes), tuple(indices), value, reducer, line=self.line
+        )
 
     def _add(self, stage: Stage, *, reset: bool = False) -> None:
+        stage = statement_on(stage.target.name, stage)
         if reset:
             self.stages.append(initializer(stage))
         self.stages.append(stage)  # even if it is empty, since a schedule names its loops
@@ -118,9 +131,10 @@ class StageWriter:
             for outside in ((0, start), (stop, slab[name][1])):
                 ranges = slab | {name: outside}
                 if arith.less(*outside) != arith.FALSE:
-                    builder = Builder(self.sizes, f"{stage}#pad{count}")
+                    builder = Builder(self.sizes, stage_name(stage, Role.PAD, count))
                     indices = [builder.var(index) for index in ranges]
-                    self.stages.append(self._stage(builder, target, ranges, indices, value))
+                    made = self._stage(builder, target, ranges, indices, value)
+                    self.stages.append(replace(made, role=Role.PAD, parent=stage))
                     count += 1
             slab[name] = start, stop
 

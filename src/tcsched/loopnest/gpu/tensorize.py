@@ -11,7 +11,7 @@ from dataclasses import replace
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Binary, Cast, Expr, Var
 from tcsched.expr.patterns import narrow_factors
-from tcsched.expr.stage import Stage
+from tcsched.expr.stage import Stage, owner_name
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32
 from tcsched.expr.warp_tile import WarpTile
@@ -64,7 +64,7 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
     tree = split(tree, rows, MMA_ROWS // 2)
     pair, column, _ = split_names(tree, columns)
     tree = reorder(split(tree, columns, 2), group, pair, half, column, terms)
-    lane = Var(edit.unused(f"{rows.rpartition('.')[0]}.lane", lookup.loop_names(tree)))
+    lane = Var(edit.unused(f"{owner_name(Var(rows))}.lane", lookup.loop_names(tree)))
     fused = Var(fused_name(tree, group, pair))
     tree = fuse(tree, group, pair)
     tree = replace(tree, body=edit.rebind(tree.body, {fused: lane}))

@@ -81,10 +81,9 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     variants = {leaf.stage for _, leaf in found if leaf.stage.name == first.name}
     if not covers or any(load.buffer == buffer for v in variants for load in loads(v.value)):
         raise Refusal(f"{first.name!r} continues from values of {buffer.name!r} outside this loop.")
-    local = Buffer(edit.new_tensor_name(tree, f"{buffer.name}_acc"), buffer.dtype, buffer.shape)
+    local = Buffer(edit.new_tensor_name(tree, buffer.name, "acc"), buffer.dtype, buffer.shape)
     span = tree.order[tree.order.index(first.name) : tree.order.index(stages[-1].name) + 1]
-    name = edit.new_stage_name(tree, buffer.name)
-    out = replace(first, name=name, value=Load(local, first.indices))
+    out = edit.new_statement(tree, replace(first, value=Load(local, first.indices)))
 
     def retarget(stage: Stage) -> Stage:
         return replace_buffers(stage, {buffer: local}) if stage.name in span else stage
@@ -100,7 +99,7 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         if not (writes := edit.map_leaves(body, pending)):
             return body, []
         at = 1 + max(n for n, item in enumerate(body) if lookup.writers((item,), local))
-        copy = edit.relabel(tree, edit.mirror(writes, twin), name, lambda _: True)
+        copy = edit.relabel(tree, edit.mirror(writes, twin), out.name, lambda _: True)
         storage = accumulator(tree, path, region.write_sites(writes, local))
         return (*body[:at], *copy, *body[at:]), [storage]
 
@@ -109,4 +108,4 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     changed = replace(tree, body=body)
     for scope in homes_of(tree, loop, {stage.name for stage in stages}):
         changed = edit.update_scope(changed, scope, place)
-    return edit.insert_stages(changed, stages[-1].name, name)
+    return edit.insert_stages(changed, stages[-1].name, out.name)

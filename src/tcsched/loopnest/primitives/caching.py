@@ -22,7 +22,7 @@ Layout = str | Sequence[int | Sequence[int]] | None
 
 
 def cache_name(tree: Tree, tensor: str) -> str:
-    return edit.new_tensor_name(tree, f"{tensor}_cache")
+    return edit.new_tensor_name(tree, tensor, "cache")
 
 
 def cache_read(
@@ -133,7 +133,7 @@ def _statements_of(tree: Tree, consumer: str, source: Buffer, single: bool) -> s
     own = [
         s
         for s in stages
-        if target.name in (s.target.name, edit.after_result(tree, s.target.name))
+        if target.name in (s.target.name, edit.public_name(tree, s.target.name))
         and any(x.buffer == source for x in loads(s))
     ]
     names = {stage.name for stage in own}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr, Load
-from tcsched.expr.stage import Stage, short_name
+from tcsched.expr.stage import Role, Stage, short_name
 from tcsched.expr.summary import reading, running, summary, writing
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
@@ -23,7 +23,7 @@ def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
     `C#2`. It gets copies of the producer's loops, named after itself. A temporary that is then
     used only inside the loop is stored there.
     """
-    if consumer not in tree.order or "#" not in consumer:
+    if all(x.name != consumer or x.role is Role.DEFINITION for x in lookup.stages_of(tree)):
         edit.find_tensor(tree, consumer)
     sources: list[Buffer] = []
     for stage in _waiting(tree, consumer, loop):
@@ -62,7 +62,7 @@ def _waiting(tree: Tree, consumer: str, loop: str) -> list[Stage]:
         stage
         for stage in stages[start:]
         if stage.name not in inside
-        and (stage.target.name == consumer or stage.name in (consumer, f"{consumer}#init"))
+        and (consumer in (stage.target.name, stage.name) or stage.starts(consumer))
     ]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
-from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.stage import Axis, Stage, as_init, loop_var, short_name
 from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, leaves
@@ -135,13 +135,13 @@ class Walk:
         loops = tuple((loop.var, loop.extent) for loop in path if loop.var in used)
         return Walk(loops, point, frozenset(guard))
 
-    def stage(self, old: Stage, name: str) -> Stage:
-        """`old` with this walk's loops as its reduction axes."""
+    def stage(self, old: Stage, named: Stage) -> Stage:
+        """`old` with this walk's loops as its reduction axes, and the name and role of `named`."""
         spatial = spatial_axes(old)
         labels: list[str] = []
         for var in (*(axis.var for axis in spatial), *(var for var, _ in self.loops)):
             labels.append(edit.unused(short_name(var), labels))
-        fresh = [Var(f"{name}.{label}") for label in labels]
+        fresh = [loop_var(named.name, label) for label in labels]
         left, right = fresh[: len(spatial)], fresh[len(spatial) :]
         of_loop: dict[Var, Expr] = dict(zip(dict(self.loops), right, strict=True))
         values: dict[Var, Expr] = dict(zip((axis.var for axis in spatial), left, strict=True))
@@ -152,12 +152,13 @@ class Walk:
         axes = [replace(axis, var=var) for axis, var in zip(spatial, left, strict=True)]
         axes += [Axis(v, arith.ZERO, n) for v, (_, n) in zip(right, self.loops, strict=True)]
         value, kept = substitute(old.value, values), tuple(dict.fromkeys(condition))
-        return Stage(name, old.target, tuple(axes), tuple(left), value, old.reducer, kept)
+        made = replace(old, axes=tuple(axes), indices=tuple(left), value=value, condition=kept)
+        return replace(made, name=named.name, role=named.role, parent=named.parent)
 
 
 def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suffix: str) -> Tree:
     """Makes the `kept` reduction loops dimensions of a partial result that lives at loop `at`."""
-    names: dict[Walk, str] = {}
+    names: dict[Walk, Stage] = {}
     nests = running(tree.body, stage.name)
     for path, leaf in leaves(nests):
         if leaf.stage.name != stage.name or (walk := Walk.of(path, leaf)) in names:
@@ -167,11 +168,11 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
                 f"{mixed[0]!r} runs over both the elements and the terms of {stage.name!r}.",
                 "take this step before fusing those loops.",
             )
-        name = stage.name
+        named = stage
         if names:  # a tail becomes a statement of its own
-            name = edit.new_stage_name(tree, stage.target.name)
-            tree = edit.insert_stages(tree, [*names.values()][-1], name)
-        names[walk] = name
+            named = edit.new_statement(tree, stage)
+            tree = edit.insert_stages(tree, [*names.values()][-1].name, named.name)
+        names[walk] = named
 
     def over_loops(path: Path, leaf: Leaf) -> Leaf:
         if leaf.stage.name != stage.name:
@@ -182,7 +183,7 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
 
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, over_loops))
     tree = replace(tree, body=body)
-    for name in names.values():
+    for name in [named.name for named in names.values()]:
         paths = [path for path, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         if any(depth_of(path, at or kept[0]) for path in paths):
             tree = _make_partial(tree, name, kept, at, suffix)
@@ -203,26 +204,12 @@ def _make_partial(
     indices = tuple(axis.var for axis in axes)
     shape = (*old.target.shape, *(old.axes[n].stop for n in extra))
     tensor = old.target.name
-    partial = Buffer(edit.new_tensor_name(tree, f"{tensor}_{suffix}"), old.target.dtype, shape)
+    partial = Buffer(edit.new_tensor_name(tree, tensor, suffix), old.target.dtype, shape)
     summed = {axis.var for axis in old.axes} - set(indices)
     condition = tuple(c for c in old.condition if not c.variables & summed)
-    start = Stage(
-        f"{partial.name}#init",
-        partial,
-        axes,
-        indices,
-        arith.neutral(old.reducer, partial.dtype),
-        condition=condition,
-    )
-    total = Stage(
-        edit.new_stage_name(tree, tensor),
-        old.target,
-        axes,
-        old.indices,
-        Load(partial, indices),
-        old.reducer,
-        condition,
-    )
+    neutral, part = arith.neutral(old.reducer, partial.dtype), Load(partial, indices)
+    start = as_init(partial.name, Stage("", partial, axes, indices, neutral, condition=condition))
+    total = edit.new_statement(tree, replace(old, axes=axes, value=part, condition=condition))
     dropped = reducing - private
 
     def twin(stage: Stage) -> Callable[[Leaf], Leaf | None]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr.stage import Role, Stage, statement_on
 from tcsched.expr.summary import writing
 from tcsched.expr.traverse import replace_buffers, substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
@@ -42,27 +43,29 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
             ways=[[{"keep": None}]],
         )
     local = buffer
-    names = {stage.name: stage.name for stage in needed}
+    names = {stage.name: stage for stage in needed}
+    own: set[str] = set()  # the stages whose loops the copy renames
     if stays:
-        local = Buffer(edit.new_tensor_name(tree, f"{producer}_local"), buffer.dtype, buffer.shape)
-        names = {old: _copy_name(old, producer, local.name) for old in names}
+        own = {
+            producer,
+            *(x.name for x in lookup.stages_of(tree) if _tensor_of(tree, x) == producer),
+        }
+        local = Buffer(edit.new_tensor_name(tree, producer, "local"), buffer.dtype, buffer.shape)
+        names = {stage.name: _copied(tree, stage, producer, local.name) for stage in needed}
 
     def redirect(_: Path, leaf: Leaf) -> Leaf:
         stage = replace_buffers(leaf.stage, {buffer: local})
-        return replace(leaf, stage=replace(stage, name=names.get(stage.name, stage.name)))
+        if copy := names.get(stage.name):
+            stage = replace(stage, name=copy.name, role=copy.role, parent=copy.parent)
+        return replace(leaf, stage=stage)
 
     def place(path: Path, body: Items) -> tuple[Items, list[Storage]]:
         if not (sites := region.read_sites(body, buffer)):
             return body, []
         depth = lookup.owner_depth(path, buffer)
         source = _extract(path[depth - 1].body if depth else tree.body, buffer, names)
-        around, own = {outer.var for outer in path}, (f"{producer}.", f"{producer}#")
-        source = edit.relabel(
-            tree,
-            source,
-            local.name,
-            lambda x: x.var in around or (stays and x.name.startswith(own)),
-        )
+        around = {outer.var for outer in path}
+        source = edit.relabel(tree, source, local.name, lambda x: x.var in around or x.owner in own)
         storage = region.storage_for(tree, path, sites)
         # A test of sizes alone spares little. A fold that implies it would lose it while its
         # starting value kept it, and `rfactor` could then not combine into that value.
@@ -76,7 +79,7 @@ def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> T
     moved = edit.update_scope(tree, loop, place)
     if stays:
         for old, new in names.items():
-            moved = edit.insert_stages(moved, old, new)
+            moved = edit.insert_stages(moved, old, new.name)
         return moved
 
     def current(path: Path, leaf: Leaf) -> Leaf | None:
@@ -117,10 +120,24 @@ def _readers(tree: Tree, buffer: Buffer, loop: str) -> list[region.Site]:
     )
 
 
-def _copy_name(stage: str, tensor: str, copy: str) -> str:
-    """`A_local#2` for `A#2`. An accumulator's stages are named after another tensor."""
-    first, mark, rest = stage.partition("#")
-    return copy + mark + rest if first == tensor else f"{copy}#{stage}"
+def _tensor_of(tree: Tree, stage: Stage) -> str:
+    """The tensor that a stage is named after. That of an accumulator's stages is not its target."""
+    if stage.role in (Role.DEFINITION, Role.UPDATE):
+        return stage.parent or stage.name
+    statement = lookup.stages_by_name(tree.body).get(stage.parent)
+    return _tensor_of(tree, statement) if statement else stage.parent
+
+
+def _copied(tree: Tree, stage: Stage, tensor: str, copy: str) -> Stage:
+    """The stage as `A_local#2` if it is `A#2`, or as `A_local#C` if it is named after C."""
+    is_own = _tensor_of(tree, stage) == tensor
+
+    def renamed(name: str) -> str:
+        return copy + name.removeprefix(tensor) if is_own else f"{copy}#{name}"
+
+    if stage.role in (Role.DEFINITION, Role.UPDATE):
+        return statement_on(copy, replace(stage, name=renamed(stage.name)))
+    return replace(stage, name=renamed(stage.name), parent=renamed(stage.parent))
 
 
 def _extract(items: Items, buffer: Buffer, stages: Collection[str]) -> Items:

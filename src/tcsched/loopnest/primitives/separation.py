@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stage import Axis, Program, Stage, initializer, short_name
+from tcsched.expr.stage import Axis, Program, Role, Stage, initializer, short_name, stage_name
 from tcsched.expr.summary import running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
@@ -22,7 +22,8 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
     """Each iteration of the `kept` loops gets a whole copy of the target to fold into."""
     nests = running(tree.body, stage.name)
     if not stage.indices or stage.is_scatter:  # then its starting value has a nest of its own
-        nests = list(dict.fromkeys([*running(tree.body, f"{stage.name}#init"), *nests]))
+        init = stage_name(stage.name, Role.INIT)
+        nests = list(dict.fromkeys([*running(tree.body, init), *nests]))
     _check_unscheduled(stage, nests)
     *starts, (path, leaf) = leaves(nests)
     if dtype is not None and not stage.target.dtype.is_float:
@@ -31,7 +32,7 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
             "leave out dtype=.",
             ways=[[{"dtype": None}]],
         )
-    name = edit.new_tensor_name(tree, f"{stage.target.name}_partial")
+    name = edit.new_tensor_name(tree, stage.target.name, "partial")
     start, fold = _partial(name, wider(stage.target, dtype), path, leaf, kept)
     check_local(name, fold.target.shape)
 
@@ -63,7 +64,7 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
 def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
     found = leaves(nests)
     path, leaf = found[-1]
-    names = [other.stage.name for _, other in found]
+    before = [other.stage.starts(stage.name) for _, other in found[:-1]]
     loops = [loop for around, _ in found for loop in around]
     elements = [axis for axis in stage.axes if axis not in stage.reduction_axes]
     as_written = stage.is_scatter or (
@@ -71,7 +72,8 @@ def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
         and all(leaf.bind(axis.var) == arith.add(axis.var, axis.start) for axis in elements)
     )
     if (
-        names not in ([stage.name], [f"{stage.name}#init", stage.name])
+        leaf.stage.name != stage.name
+        or before not in ([], [True])
         or any(loop.kind != "serial" or loop.storages or loop.prefetches for loop in loops)
         or not as_written
     ):

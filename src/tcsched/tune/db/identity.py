@@ -157,7 +157,7 @@ def _outline(stage: Stage) -> tuple[Any, ...]:
 
 
 def extents_of(program: Program, sizes: Mapping[Var, int]) -> tuple[int, ...]:
-    axes = [axis for stage in program.stages if "#init" not in stage.name for axis in stage.axes]
+    axes = [axis for stage in program.stages if not stage.is_init for axis in stage.axes]
     return tuple(index_value(axis.extent, sizes) for axis in axes)
 
 
