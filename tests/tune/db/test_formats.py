@@ -92,7 +92,7 @@ def test_params_are_read_by_a_later_release(monkeypatch):
     params = _read(str(FORMATS / "params.json"))
     assert f"{params}\n" == (FORMATS / "params.json").read_text()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # a value may have moved
-        nest, steering = params.applied(make(), CPU)
-    assert params.family == params.printed({}, nest, CPU).family
-    assert params.decisions.keys() <= steering.taken.keys() and steering.taken["C.pack.A"]
-    np.testing.assert_allclose(tc.build(nest)(*inputs), truth(*inputs), rtol=1e-4)
+        state, decisions = params.applied(state_of(make()), CPU)
+    assert params.family == params.printed({}, state, CPU).family
+    assert params.decisions.keys() <= decisions.taken.keys() and decisions.taken["C.pack.A"]
+    np.testing.assert_allclose(tc.build(nest_of(state))(*inputs), truth(*inputs), rtol=1e-4)
