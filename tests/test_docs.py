@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tcsched.loopnest.schedule import PRIMITIVES
+from tcsched.loopnest.steps import PRIMITIVES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,6 @@
 `check_source(seed)` and `check_schedule(seed)` say how far their mutant got, and raise at a fault.
 """
 
-import inspect
 import json
 import math
 import random
@@ -23,7 +22,8 @@ from benchmarks.operators import OPERATORS
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.nest import state_of
-from tcsched.loopnest.schedule import PRIMITIVES, Origin, origin_of, with_origin
+from tcsched.loopnest.schedule import Origin, origin_of, with_origin
+from tcsched.loopnest.steps import PRIMITIVES
 from tests.fuzz import generator, mutations
 from tests.helpers import numbers, replay
 
@@ -246,7 +246,7 @@ def schedules():
 
 @cache
 def _keywords():
-    return sorted({name for f in PRIMITIVES.values() for name in inspect.signature(f).parameters})
+    return sorted({name for f in PRIMITIVES.values() for name in f.constraints})
 
 
 def _mutated_schedule(rng, case):

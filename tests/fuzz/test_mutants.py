@@ -1,6 +1,6 @@
 from collections import Counter
 
-from tcsched.loopnest.schedule import PRIMITIVES
+from tcsched.loopnest.steps import PRIMITIVES
 from tests.fuzz import mutants
 
 

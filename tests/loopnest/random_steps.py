@@ -1,6 +1,5 @@
 """Random steps on a nest, and the check that each is refused or keeps the program's meaning."""
 
-import inspect
 import random
 import warnings
 from collections import Counter
@@ -16,7 +15,8 @@ from tcsched.expr import arith
 from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
 from tcsched.expr.tree import leaves
 from tcsched.loopnest.nest import state_of
-from tcsched.loopnest.schedule import PRIMITIVES, Step
+from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.steps import PRIMITIVES
 from tcsched.lower.long_sums import rounds
 from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
@@ -31,7 +31,7 @@ MAX_LEAVES = 24  # past this a sequence ends, since tails double the nest
 def _arguments(rng, tree, name):
     """Likely values for each parameter name that a primitive may have, around one statement."""
     every = leaves(tree.body)
-    path, leaf = rng.choice(every + [pair for pair in every if "#init" not in pair[1].stage.name])
+    path, leaf = rng.choice(every + [pair for pair in every if not pair[1].stage.is_init])
     loops = [loop.name for loop in path]
     target, read = leaf.stage.target, [load.buffer for load in leaf.reads]
     stored = [(depth, w.buffer) for depth, loop in enumerate(path) for w in loop.storages]
@@ -93,7 +93,7 @@ def draw_step(rng, tree, choices=CPU_CHOICES):
     """A call of a registered primitive: mostly a likely one, and at times nonsense."""
     for _ in range(20):
         name = rng.choice(choices)
-        _, *parameters = inspect.signature(PRIMITIVES[name]).parameters.values()
+        parameters = PRIMITIVES[name].signature.parameters.values()
         wanted = [p for p in parameters if p.kind is not p.KEYWORD_ONLY or rng.random() < 0.3]
         for _ in range(4):
             likely = _arguments(rng, tree, name)

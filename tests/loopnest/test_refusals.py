@@ -103,7 +103,7 @@ REASONS = [
     (MATMUL, "", 'cache_read("A", layout=[0])', "leaves out dimension 1"),
     (MATMUL, "", 'cache_read("A", layout=[(0, 4), (0, 3), 0, 1])', "must divide"),
     (MATMUL, "", 'cache_read("A", dtype="int32")', "not a wider type"),
-    (GATHER, "", 'prefetch("T", "Y.n", 0)', "the distance must be"),
+    (GATHER, "", 'prefetch("T", "Y.n", 0)', "distance must be a whole number from 1"),
     (STENCIL, "", 'prefetch("X", "Y.j")', "nothing in this loop reads 'X'"),
     (SQUARES, "", 'compute_inline("Y")', "'Y' is an output"),
     (STENCIL, "", 'cache_read("X", "Y.j")', "nothing in this loop reads 'X'"),

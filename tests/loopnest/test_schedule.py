@@ -9,7 +9,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.loopnest.limits import MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
-from tcsched.loopnest.schedule import PRIMITIVES
+from tcsched.loopnest.steps import PRIMITIVES
 from tests.helpers import assert_gives, numbers, replay
 from tests.loopnest.programs import MATMUL, Example
 

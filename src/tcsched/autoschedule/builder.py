@@ -15,8 +15,8 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.edit import Outcome
 from tcsched.loopnest.limits import MAX_FACTOR
-from tcsched.loopnest.primitives.loops import fused_name, split_names
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import perform
 
@@ -91,20 +91,19 @@ class ScheduleBuilder:
         assert isinstance(self.hardware, Gpu)
         return self.hardware
 
-    def do(self, primitive: str, *args: Any, **options: Any) -> None:
+    def do(self, primitive: str, *args: Any, **options: Any) -> Outcome:
         step = Step(primitive, args, tuple(options.items()))
-        self.tree = perform(self.tree, step)
+        outcome = perform(self.tree, step)
+        self.tree = outcome.tree
         self.history.append((step, self.tree))
+        return outcome
 
     def split(self, loop: str, factor: int) -> tuple[str, str]:
-        outer, inner, _ = split_names(self.tree, loop)
-        self.do("split", loop, min(factor, MAX_FACTOR))
+        outer, inner = self.do("split", loop, min(factor, MAX_FACTOR)).loops
         return outer, inner
 
     def fuse(self, *loops: str) -> str:
-        name = fused_name(self.tree, *loops)
-        self.do("fuse", *loops)
-        return name
+        return self.do("fuse", *loops).loops[0]
 
     def fuse_into(self, stage: str, loop: str) -> None:
         """Moves a consumer into a loop of its producer, if it is not there already."""

@@ -8,29 +8,19 @@ from itertools import islice, product
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
-from tcsched.expr.stage import short_name
+from tcsched.expr.stage import loop_var, short_name
 from tcsched.expr.tree import Tree, leaves
-from tcsched.loopnest.edit import find_loop
+from tcsched.loopnest.edit import Outcome, find_loop
 from tcsched.loopnest.history import Trail, take
 from tcsched.loopnest.primitives.loops import split_names
 from tcsched.loopnest.proof import Disproved
 from tcsched.loopnest.refusal import Refusal, Way
 from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.steps import PRIMITIVES
 
 _MAX_TRIALS = 4
 _COPIES = 8  # of a scatter's target, in the steps that are proposed
 
-# Where the loop stands among the arguments, for the steps that may fit another loop of the nest.
-_LOOP_ARGUMENT = {
-    "parallel": 0,
-    "vectorize": 0,
-    "bind": 0,
-    "compute_at": 1,
-    "store_at": 1,
-    "fuse_consumer": 1,
-    "cache_read": 1,
-    "cache_write": 1,
-}
 _GENERAL = {
     "race": "keep the loop serial, or use one whose iterations write different elements.",
     "vector": "keep the loop serial, or use one whose iterations write different elements.",
@@ -116,8 +106,8 @@ def _copies_for_threads(tree: Tree, loop: str, after: Callable[..., Tree | None]
     steps.append(Step("rfactor", (kept,), (("separate", True),)))
     if (apart := after(*steps)) is None:
         return []
-    partial = min(set(apart.order) - set(tree.order))
-    steps.append(Step("parallel", (f"{partial}.{short_name(Var(kept))}",)))
+    partial = Outcome(tree, apart).statements[0]
+    steps.append(Step("parallel", (loop_var(partial, short_name(Var(kept))).name,)))
     return steps if after(*steps) else []
 
 
@@ -131,8 +121,8 @@ def _other_way(tree: Tree, step: Step, tensor: str | None) -> list[Step]:
 
 def _at_other_loops(tree: Tree, step: Step) -> Iterator[Step]:
     """The step at the other loops of its nest: those around it first, from the inside out."""
-    at = _LOOP_ARGUMENT.get(step.name, len(step.args))
-    if at >= len(step.args):
+    at = PRIMITIVES[step.name].loop_position
+    if at is None or at >= len(step.args):
         return
     loop, found = step.args[at], dict[str, None]()
     for path, _ in leaves(tree.body):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from tcsched.errors import suggestion
 from tcsched.expr import arith
@@ -23,6 +24,33 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves, loops
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
+
+
+class Outcome(NamedTuple):
+    """The tree that a primitive gave, and what is in it that was not there `before`.
+
+    That is read off the two trees, so no primitive can report it wrongly.
+    """
+
+    before: Tree
+    tree: Tree
+
+    @property
+    def loops(self) -> list[str]:
+        """In the order of the text: the outer, inner and tail loops of a split."""
+        old = set(loop_names(self.before))
+        return [name for name in loop_names(self.tree) if name not in old]
+
+    @property
+    def statements(self) -> list[str]:
+        """In program order, without the starting values of reductions."""
+        old = set(self.before.order)
+        return [x.name for x in stages_of(self.tree) if x.name not in old and not x.is_init]
+
+    @property
+    def tensors(self) -> list[str]:
+        old = buffers_of(self.before)
+        return [name for name in buffers_of(self.tree) if name not in old]
 
 
 def find_loop(tree: Tree, name: str) -> list[tuple[Path, Loop]]:

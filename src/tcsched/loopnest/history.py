@@ -59,7 +59,7 @@ def _last(start: Tree, trail: Trail) -> Tree:
 
 
 def _extended(start: Tree, trail: Trail, step: Step) -> Trail:
-    tree = perform(_last(start, trail), step)
+    tree = perform(_last(start, trail), step).tree
     prove(tree)
     return (*trail, (step, tree))
 

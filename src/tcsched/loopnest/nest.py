@@ -29,9 +29,9 @@ from tcsched.loopnest.primitives import (
     sliding,
 )
 from tcsched.loopnest.primitives import loops as reshaping
-from tcsched.loopnest.schedule import PRIMITIVES, Schedule, Step
+from tcsched.loopnest.schedule import Schedule, Step
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.loopnest.steps import signature_of
+from tcsched.loopnest.steps import PRIMITIVES
 from tcsched.lower.passes import Lowering, lower
 
 P = ParamSpec("P")
@@ -41,9 +41,7 @@ Named = str | Tensor | Buffer | Store
 def primitive(
     transform: Callable[Concatenate[Tree, P], Tree],
 ) -> Callable[Concatenate[LoopNest, P], LoopNest]:
-    """Makes a tree rewrite a method, a step of a `Schedule`, and an entry of its JSON."""
-    PRIMITIVES[transform.__name__] = transform
-    signature = signature_of(transform)
+    """The method that takes, proves and records a step of one of `PRIMITIVES`."""
 
     @wraps(transform, assigned=("__name__", "__doc__"))
     def method(nest: LoopNest, /, *args: Any, **kwargs: Any) -> LoopNest:
@@ -52,7 +50,7 @@ def primitive(
         nest._state = nest._state.apply([step])
         return nest
 
-    _, *parameters = signature.parameters.values()
+    parameters = PRIMITIVES[transform.__name__].signature.parameters.values()
     self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     method.__qualname__ = f"LoopNest.{transform.__name__}"
     vars(method)["__signature__"] = inspect.Signature(

@@ -5,37 +5,23 @@ from __future__ import annotations
 import json
 import reprlib
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
 from keyword import iskeyword
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.limits import MAX_ARGUMENTS, MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
 
-if TYPE_CHECKING:
-    from tcsched.expr.tree import Tree
-
 FORMAT, VERSION = "tcsched.schedule", 1
 
-# The primitives by name. `LoopNest` fills this in as it makes its methods.
-PRIMITIVES: dict[str, Callable[..., Tree]] = {}
-
-
-def _is_primitive(name: str) -> bool:
-    if name not in PRIMITIVES:
-        import_module("tcsched.loopnest.nest")  # a call with a warm cache has no need of it
-    return name in PRIMITIVES
-
-
-def is_data(value: Any, depth: int = 0) -> bool:
-    """Whether a step can hold `value` as an argument."""
-    if isinstance(value, tuple):
-        return depth < 2 and all(is_data(item, depth + 1) for item in value)
-    if isinstance(value, bool):
-        return depth == 0  # a switch; in a list it would pass for a number
-    return value is None or type(value) is int or isinstance(value, str)
+# The steps that the format has. A call with a warm cache reads them, and imports no primitive.
+STEP_NAMES = frozenset(
+    {"split", "split_with_mask", "split_with_tail", "tile", "reorder", "fuse"}
+    | {"unroll", "vectorize", "parallel", "prefetch", "stream"}
+    | {"compute_at", "compute_inline", "store_at", "fuse_consumer"}
+    | {"cache_read", "cache_write", "rfactor", "widen", "bind", "double_buffer", "tensorize"}
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,7 +46,7 @@ class Step:
         return f"{self.name}({', '.join(parts)})"
 
 
-def fault_in(step: Step) -> str | None:
+def past_limit(step: Step) -> str | None:
     """What is past a limit in a step. Until there is none, the step is not fit to be printed."""
     stack: list[Any] = [step.args, step.options]
     while stack:
@@ -112,7 +98,7 @@ class Schedule:
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         given = tuple(steps) if isinstance(steps, Iterable) else (steps,)
-        if not all(isinstance(step, Step) and _is_primitive(step.name) for step in given):
+        if not all(isinstance(step, Step) and step.name in STEP_NAMES for step in given):
             raise ScheduleError("a Schedule holds steps; take one from nest.schedule or from_json")
         object.__setattr__(self, "steps", given)
 
@@ -211,14 +197,14 @@ def _step(number: int, data: Any) -> Step:
 
     match data:
         case {"primitive": str(name), "args": list(args), "options": dict(options)}:
-            if not _is_primitive(name):
+            if name not in STEP_NAMES:
                 raise ScheduleError(
                     f"step {number} names the unknown primitive {reprlib.repr(name)}"
                 )
             if not all(key.isidentifier() and not iskeyword(key) for key in options):
                 raise ScheduleError(f"step {number} has an option that no primitive takes")
             step = Step(name, frozen(args), tuple((k, frozen(v)) for k, v in options.items()))
-            if fault := fault_in(step):
-                raise ScheduleError(f"step {number} has {fault}")
+            if excess := past_limit(step):
+                raise ScheduleError(f"step {number} has {excess}")
             return step
     raise ScheduleError(f"step {number} needs a primitive, args and options")

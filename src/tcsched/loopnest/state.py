@@ -21,7 +21,7 @@ from tcsched.loopnest.history import Trail, take
 from tcsched.loopnest.limits import MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
 from tcsched.loopnest.proof import prove
 from tcsched.loopnest.refusal import Refusal
-from tcsched.loopnest.schedule import Schedule, Step, fault_in
+from tcsched.loopnest.schedule import Schedule, Step, past_limit
 from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import positional
 from tcsched.lower.passes import lower
@@ -155,7 +155,7 @@ def _check_for_cpu(tree: Tree) -> None:
 
 
 def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:
-    call = f"{step.name}(...)" if fault_in(step) else step
+    call = f"{step.name}(...)" if past_limit(step) else step
     return _explained(f"step {number}, {call}: refused.", refusal)
 
 

@@ -9,11 +9,12 @@ from tcsched.expr import arith
 from tcsched.expr.stmt import BLOCK_AXES, GPU_AXES, THREAD_AXES
 from tcsched.expr.tree import Loop, Path, Tree
 from tcsched.hardware.gpu import MAX_EXTENTS, MAX_THREADS
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.loops import set_kind
 from tcsched.loopnest.refusal import Refusal, by_halves
 
 
-def bind(tree: Tree, loop: str, axis: str) -> Tree:
+def bind(tree: Tree, loop: LoopName, axis: str) -> Tree:
     """Runs the iterations of `loop` on a GPU axis: "blockIdx.x" to "threadIdx.z".
 
     They may not depend on one another, except by adding into (or otherwise reducing) one element.

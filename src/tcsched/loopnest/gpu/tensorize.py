@@ -17,18 +17,17 @@ from tcsched.expr.types import FLOAT32
 from tcsched.expr.warp_tile import WarpTile
 from tcsched.hardware.gpu import DOT_TERMS, MMA_COLUMNS, MMA_ROWS, MMA_TERM_BYTES, WARP
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.loops import (
     fuse,
-    fused_name,
     reorder,
     set_kind,
     split,
-    split_names,
 )
 from tcsched.loopnest.refusal import Refusal
 
 
-def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
+def tensorize(tree: Tree, *loops: LoopName, precision: str | None = None) -> Tree:
     """Runs a sum of products on a GPU's dot or matrix instruction.
 
     One loop, of 4 bytes, becomes `dp4a`. Three directly nested loops over 16 rows, 8 columns and
@@ -60,14 +59,13 @@ def tensorize(tree: Tree, *loops: str, precision: str | None = None) -> Tree:
                     f"{name!r} must be a serial loop of {extent} iterations.",
                     f"split it by {extent}, and name '{name}_inner'.",
                 )
-    half, group, _ = split_names(tree, rows)
-    tree = split(tree, rows, MMA_ROWS // 2)
-    pair, column, _ = split_names(tree, columns)
-    tree = reorder(split(tree, columns, 2), group, pair, half, column, terms)
+    by_row = edit.Outcome(tree, split(tree, rows, MMA_ROWS // 2))
+    by_column = edit.Outcome(by_row.tree, split(by_row.tree, columns, 2))
+    (half, group), (pair, column) = by_row.loops, by_column.loops
+    tree = reorder(by_column.tree, group, pair, half, column, terms)
     lane = Var(edit.unused(f"{owner_name(Var(rows))}.lane", lookup.loop_names(tree)))
-    fused = Var(fused_name(tree, group, pair))
-    tree = fuse(tree, group, pair)
-    tree = replace(tree, body=edit.rebind(tree.body, {fused: lane}))
+    fused = edit.Outcome(tree, fuse(tree, group, pair))
+    tree = replace(fused.tree, body=edit.rebind(fused.tree.body, {Var(fused.loops[0]): lane}))
     kinds = {lane.name: "threadIdx.x", half: "unrolled", column: "vector", terms: "matrix"}
     for name, kind in kinds.items():
         tree = set_kind(tree, name, kind)

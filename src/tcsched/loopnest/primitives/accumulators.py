@@ -12,6 +12,7 @@ from tcsched.expr.summary import reading, running, writing
 from tcsched.expr.traverse import loads, replace_buffers
 from tcsched.expr.tree import Items, Leaf, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.partials import (
     Walk,
     accumulator,
@@ -24,7 +25,7 @@ from tcsched.loopnest.refusal import Refusal
 from tcsched.lower import long_sums
 
 
-def cache_write(tree: Tree, tensor: str, loop: str) -> Tree:
+def cache_write(tree: Tree, tensor: str, loop: LoopName) -> Tree:
     """Computes what each iteration of `loop` writes of `tensor` in the local `<tensor>_acc`.
 
     A new statement (`<tensor>#2`, or the next free number) then writes the result out. If the loop

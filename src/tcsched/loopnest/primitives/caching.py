@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tcsched.bounds import region
@@ -15,10 +15,8 @@ from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree
 from tcsched.loopnest import edit
 from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.padding import Padding, find_padding
-from tcsched.loopnest.primitives.arguments import wider
+from tcsched.loopnest.primitives.arguments import Layout, LoopName, wider
 from tcsched.loopnest.refusal import Refusal
-
-Layout = str | Sequence[int | Sequence[int]] | None
 
 
 def cache_name(tree: Tree, tensor: str) -> str:
@@ -28,9 +26,9 @@ def cache_name(tree: Tree, tensor: str) -> str:
 def cache_read(
     tree: Tree,
     tensor: str,
-    loop: str | None = None,
+    loop: LoopName | None = None,
     *,
-    layout: Layout = None,
+    layout: Layout | None = None,
     consumer: str | None = None,
     read: int | None = None,
     dtype: str | None = None,

@@ -12,11 +12,12 @@ from tcsched.expr.summary import reading, running, summary, writing
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 
-def fuse_consumer(tree: Tree, consumer: str, loop: str) -> Tree:
+def fuse_consumer(tree: Tree, consumer: str, loop: LoopName) -> Tree:
     """Runs `consumer` at the end of each iteration of `loop`, on the elements just produced.
 
     `consumer` is a tensor, meaning all its statements outside the loop, or one statement such as

@@ -8,19 +8,18 @@ from tcsched.bounds.region import read_sites, write_sites
 from tcsched.expr import lookup
 from tcsched.expr.tree import Hint, Loop, Path, Tree, loops
 from tcsched.loopnest import edit
-from tcsched.loopnest.primitives.arguments import check_positive
+from tcsched.loopnest.primitives.arguments import Factor, LoopName
 from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.prefetch import can_prefetch, is_gather
 
 
 def prefetch(
-    tree: Tree, tensor: str, loop: str, distance: int = 1, *, within: str | None = None
+    tree: Tree, tensor: str, loop: LoopName, distance: Factor = 1, *, within: LoopName | None = None
 ) -> Tree:
     """In each iteration of `loop`, asks the cache for what is used `distance` iterations later.
 
     The requests all come at the start, or are spread over the iterations of the loop `within`.
     """
-    check_positive(distance, "the distance")
     buffer = edit.find_tensor(tree, tensor)
     copies = [old for _, old in edit.find_loop(tree, loop)]
     body = [item for old in copies for item in old.body]

@@ -13,8 +13,16 @@ from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
-from tcsched.loopnest.edit import find_loop, merge_copies, rebind, tidy, unused, update_loops
-from tcsched.loopnest.primitives.arguments import check_positive
+from tcsched.loopnest.edit import (
+    Outcome,
+    find_loop,
+    merge_copies,
+    rebind,
+    tidy,
+    unused,
+    update_loops,
+)
+from tcsched.loopnest.primitives.arguments import Factor, LoopName
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
@@ -34,7 +42,6 @@ def fused_name(tree: Tree, *loops: str) -> str:
 
 
 def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:
-    check_positive(factor, "the factor")
     outer, inner, tail = map(Var, split_names(tree, loop))
 
     def change(path: Path, old: Loop) -> Items:
@@ -66,7 +73,7 @@ def _moved(loop: Loop, index: Expr) -> tuple[Storage, ...]:
     return tuple(substitute(storage, {loop.var: index}) for storage in loop.storages)
 
 
-def split(tree: Tree, loop: str, factor: int) -> Tree:
+def split(tree: Tree, loop: LoopName, factor: Factor) -> Tree:
     """Splits `loop` into `<loop>_outer` and `<loop>_inner`, which has `factor` iterations.
 
     Any remainder is masked. That keeps the nest perfect for later steps, and costs nothing in
@@ -75,23 +82,24 @@ def split(tree: Tree, loop: str, factor: int) -> Tree:
     return _split(tree, loop, factor, masked=True)
 
 
-def split_with_mask(tree: Tree, loop: str, factor: int) -> Tree:
+def split_with_mask(tree: Tree, loop: LoopName, factor: Factor) -> Tree:
     """Like `split`: a guard skips the iterations past the end."""
     return _split(tree, loop, factor, masked=True)
 
 
-def split_with_tail(tree: Tree, loop: str, factor: int) -> Tree:
+def split_with_tail(tree: Tree, loop: LoopName, factor: Factor) -> Tree:
     """Like `split`, but any remainder runs in a loop of its own, `<loop>_tail`."""
     return _split(tree, loop, factor, masked=False)
 
 
-def tile(tree: Tree, first: str, second: str, first_factor: int, second_factor: int) -> Tree:
+def tile(
+    tree: Tree, first: LoopName, second: LoopName, first_factor: Factor, second_factor: Factor
+) -> Tree:
     """Splits two nested loops and puts both outer halves outside both inner halves."""
-    first_outer, first_inner, _ = split_names(tree, first)
-    tree = split(tree, first, first_factor)
-    second_outer, second_inner, _ = split_names(tree, second)
-    tree = split(tree, second, second_factor)
-    return reorder(tree, first_outer, second_outer, first_inner, second_inner)
+    rows = Outcome(tree, split(tree, first, first_factor))
+    columns = Outcome(rows.tree, split(rows.tree, second, second_factor))
+    (first_outer, first_inner), (second_outer, second_inner) = rows.loops, columns.loops
+    return reorder(columns.tree, first_outer, second_outer, first_inner, second_inner)
 
 
 def _rechain(
@@ -167,7 +175,7 @@ def _pinned(path: Path, names: tuple[str, ...]) -> Refusal | None:
     return None
 
 
-def reorder(tree: Tree, *loops: str) -> Tree:
+def reorder(tree: Tree, *loops: LoopName) -> Tree:
     """Permutes these loops among their own depths, so that the first is the outermost.
 
     Statements between them get their own copies of the loops that move past them.
@@ -188,7 +196,7 @@ def reorder(tree: Tree, *loops: str) -> Tree:
     return tree
 
 
-def fuse(tree: Tree, *loops: str) -> Tree:
+def fuse(tree: Tree, *loops: LoopName) -> Tree:
     """Joins directly nested loops, named outermost first, into one: `C.m`, `C.n` give `C.m_n`."""
     for path in _nesting(tree, loops):
         names = [loop.name for loop in path]
@@ -253,12 +261,12 @@ def set_kind(tree: Tree, loop: str, kind: str) -> Tree:
     return update_loops(tree, loop, change)
 
 
-def unroll(tree: Tree, loop: str) -> Tree:
+def unroll(tree: Tree, loop: LoopName) -> Tree:
     """Writes out every iteration of `loop`, whose extent must be a constant."""
     return set_kind(tree, loop, "unrolled")
 
 
-def vectorize(tree: Tree, loop: str) -> Tree:
+def vectorize(tree: Tree, loop: LoopName) -> Tree:
     """Runs the iterations of `loop`, however many, in the lanes of the machine's vectors.
 
     They may not depend on one another, except by adding into (or otherwise reducing) one element.
@@ -266,7 +274,7 @@ def vectorize(tree: Tree, loop: str) -> Tree:
     return set_kind(tree, loop, "vector")
 
 
-def parallel(tree: Tree, loop: str) -> Tree:
+def parallel(tree: Tree, loop: LoopName) -> Tree:
     """Runs the iterations of `loop` on several threads. They may not depend on one another.
 
     Directly nested parallel loops share the threads as if they were one loop.

@@ -13,6 +13,7 @@ from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.separation import separate_partials
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
@@ -21,7 +22,7 @@ from tcsched.lower.long_sums import plain_dimensions
 _LONG = 1024  # iterations; a shorter loop may be masked on purpose, to fill a vector or a block
 
 
-def rfactor(tree: Tree, *loops: str, separate: bool = False, dtype: str | None = None) -> Tree:
+def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | None = None) -> Tree:
     """Gives each iteration of some reduction loops its own partial result, in `<tensor>_partial`.
 
     The loops can then run in parallel or in vector lanes. A new statement (`<tensor>#2`, or the

@@ -13,11 +13,12 @@ from tcsched.expr.summary import writing
 from tcsched.expr.traverse import replace_buffers, substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 
-def compute_at(tree: Tree, producer: str, loop: str, *, keep: bool = False) -> Tree:
+def compute_at(tree: Tree, producer: str, loop: LoopName, *, keep: bool = False) -> Tree:
     """Computes, in each iteration of `loop`, the part of `producer` that the iteration reads.
 
     The producer's loops move there, with their schedule. If it is an output, or is also read

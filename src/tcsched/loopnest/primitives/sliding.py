@@ -12,10 +12,11 @@ from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, loops
 from tcsched.loopnest import edit
+from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.refusal import Refusal
 
 
-def store_at(tree: Tree, tensor: str, loop: str | None = None) -> Tree:
+def store_at(tree: Tree, tensor: str, loop: LoopName | None = None) -> Tree:
     """Keeps a tensor that `compute_at` placed for a whole iteration of the outer `loop` (or call).
 
     Each iteration then computes only the elements that are new: a sliding window. Only as much
