@@ -138,3 +138,10 @@ def test_a_remembered_bound_is_not_inherited():
     facts = Facts([X >= 0])
     assert (facts.lower(X + 1), facts.upper(X + 1)) == (1, math.inf)
     assert facts.assume(X >= 3).lower(X + 1) == 4
+
+
+def test_a_full_tile_of_a_halved_extent_has_a_constant_extent():
+    rest = arith.sub(arith.div(N, 2), X)
+    extent = arith.minimum(rest, 4)
+    assert Facts([arith.at_least(rest, 4)]).value(extent) == Const(4)
+    assert Facts([arith.at_least(rest, 3)]).value(extent) == extent

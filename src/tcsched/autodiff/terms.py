@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Checked, Const, Expr, Load, Var
 from tcsched.expr.stage import Axis
@@ -127,13 +127,10 @@ def within(index: Expr, start: arith.Index, stop: arith.Index) -> tuple[Expr, Ex
 
 def reach(moves: Iterable[tuple[int, Expr]]) -> tuple[Expr, Expr]:
     """The start and the length of a range that holds every sum of `coef * (0:extent)`."""
-    start, length = arith.add(0), arith.add(1)
-    for coef, extent in moves:
-        # A symbolic extent may be 0, and no length may be negative.
-        last = arith.sub(extent, 1) if arith.constant(extent) else extent
-        start = arith.add(start, arith.mul(last, min(coef, 0)))
-        length = arith.add(length, arith.mul(last, abs(coef)))
-    return start, length
+    # A symbolic extent may be 0, and no length may be negative.
+    parts = [((0, arith.sub(n, 1) if arith.constant(n) else n), coef) for coef, n in moves]
+    least, greatest = intervals.weighted_sum(parts)
+    return arith.add(least), arith.add(arith.sub(greatest, least), 1)
 
 
 def reads_in_bounds(expr: Expr, facts: Facts) -> bool:

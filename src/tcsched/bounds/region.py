@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import permutations
 
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Bound, Facts
 from tcsched.expr.lookup import facts_at, leaves_where
-from tcsched.expr.nodes import Affine, Binary, Buffer, Checked, Expr, Load, Select, Var
+from tcsched.expr.nodes import Binary, Buffer, Checked, Expr, Load, Var
 from tcsched.expr.stmt import BLOCK_AXES
 from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import substitute, walk
@@ -78,15 +78,15 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         index = facts.simplify(site.access.indices[dim])
         if isinstance(index, Checked):
             index, fewest = arith.unchecked(index), 2  # with 1, the check would not be kept
-        low, high = (bound(index, site.loops, facts, upper=upper) for upper in (False, True))
+        ends = bounds_over(index, site.loops, facts)
         is_plain = not any(isinstance(part, Load | Checked) for part in walk(index))
-        if low is None or high is None or not is_plain:
+        if ends is None or not is_plain:
             return whole
         indices.append((facts.assume(*site.leaf.guard), index))
-        lows.append(low)
-        highs.append(high)
+        lows.append(ends[0])
+        highs.append(ends[1])
     start = outer.simplify(arith.minimum(*lows))
-    count = outer.simplify(arith.maximum(*(arith.sub(high, start) + 1 for high in highs)))
+    count = outer.simplify(arith.maximum(*(arith.add(arith.sub(x, start), 1) for x in highs)))
     most = max(_greatest(arith.sub(index, start), facts) for facts, index in indices) + 1
     tile = _greatest(count, outer)
     most = min(most, tile)
@@ -118,39 +118,11 @@ def _greatest(index: Expr, facts: Facts) -> Bound:
     return best
 
 
-def bound(index: Expr, loops: Path, facts: Facts, *, upper: bool) -> Expr | None:
-    """The least or greatest value of `index` over `loops`, in terms of the other variables."""
-    if all(loop.var not in index.variables for loop in loops):
-        return index
-
-    def of(part: Expr, *, flipped: bool = False) -> Expr | None:
-        return bound(part, loops, facts, upper=upper != flipped)
-
-    def both(op: str, left: Expr | None, right: Expr | None) -> Expr | None:
-        return None if left is None or right is None else arith.binary(op, left, right)
-
-    def fixed(part: Expr) -> bool:
-        return of(part) is part and facts.lower(part) >= 0
-
-    match index:
-        case Var():
-            extent = next(loop.extent for loop in loops if loop.var == index)
-            return arith.sub(extent, 1) if upper else arith.ZERO
-        case Affine(atoms, coefs, offset):
-            parts = [(of(a, flipped=c < 0), c) for a, c in zip(atoms, coefs, strict=True)]
-            known = [(part, coef) for part, coef in parts if part is not None]
-            return arith.combination(known, offset) if len(known) == len(parts) else None
-        case Binary("min" | "max" as op, left, right):
-            return both(op, of(left), of(right))
-        case Binary("/" | "*" as op, left, right) if fixed(right):
-            return both(op, of(left), right)
-        case Binary("*", left, right) if fixed(left):
-            return both("*", left, of(right))
-        case Binary("%", _, right) if fixed(right):
-            return arith.maximum(arith.sub(right, 1), 0) if upper else arith.ZERO
-        case Select(_, then, otherwise):
-            return both("max" if upper else "min", of(then), of(otherwise))
-    return None
+def bounds_over(index: Expr, loops: Path, facts: Facts) -> tuple[Expr, Expr] | None:
+    """The least and the greatest value of `index` over `loops`, in terms of the other variables."""
+    box = {x.var: (arith.ZERO, arith.sub(x.extent, 1)) for x in loops if x.var in index.variables}
+    ends = intervals.enclose_symbolic(index, box, is_nonnegative=lambda x: facts.lower(x) >= 0)
+    return None if any(map(intervals.is_infinite, ends)) else ends
 
 
 def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
@@ -194,10 +166,10 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
             depth, loop = moving[count - 1]
             step = arith.coefficient(index, loop.var) or 0
             inner = tuple(loop for _, loop in moving[count:])
-            low, high = (bound(index, inner, facts, upper=upper) for upper in (False, True))
-            if low is None or high is None or step <= levels[-1][2] or step % levels[-1][2]:
+            ends = bounds_over(index, inner, facts)
+            if ends is None or step <= levels[-1][2] or step % levels[-1][2]:
                 break
-            if facts.upper(arith.sub(high, low)) >= step:
+            if facts.upper(arith.sub(ends[1], ends[0])) >= step:
                 break
             levels.append((depth, dim, step))
         entries += levels

@@ -11,8 +11,9 @@ from functools import lru_cache
 from itertools import count, product
 from typing import Any
 
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.arith import FALSE, TRUE, Index, Terms
+from tcsched.expr.intervals import UNBOUNDED, Interval
 from tcsched.expr.nodes import (
     Affine,
     Binary,
@@ -32,7 +33,6 @@ from tcsched.expr.types import INDEX
 
 # An int, or an infinity.
 Bound = Any
-_UNKNOWN = (-math.inf, math.inf)
 _CHAIN = 3  # relations combined in one argument
 # Past these it reasons less, and stays sound.
 _MAX_TRIES = 500  # for one bound
@@ -74,10 +74,10 @@ class Facts:
     )
 
     def __init__(self, conditions: Iterable[Expr] = ()) -> None:
-        self._ranges: dict[Expr, tuple[Bound, Bound]] = {}
+        self._ranges: dict[Expr, Interval] = {}
         self._relations: list[tuple[Terms, int]] = []  # each sum is >= 0
         self._truths: set[Expr] = set()
-        self._atoms: dict[Expr, tuple[Bound, Bound]] = {}
+        self._atoms: dict[Expr, Interval] = {}
         self._simplified: dict[Expr, Expr] = {}
         self._bounds: dict[tuple[Index, int], Bound] = {}
         self._cancellable: set[tuple[Expr, bool]] | None = None
@@ -115,7 +115,7 @@ class Facts:
                     self._relations.append((terms, offset))
                     continue
                 ((atom, coef),) = terms.items()
-                least, greatest = self._ranges.get(atom, _UNKNOWN)
+                least, greatest = self._ranges.get(atom, UNBOUNDED)
                 self._ranges[atom] = (
                     (max(least, -offset), greatest) if coef > 0 else (least, min(greatest, offset))
                 )
@@ -179,48 +179,43 @@ class Facts:
         for atom, coef in terms.items():
             term = atom, coef < 0
             stays = (
-                coef and self._range(atom)[coef < 0] in _UNKNOWN and term not in self._cancellable
+                coef and self._range(atom)[coef < 0] in UNBOUNDED and term not in self._cancellable
             )
             if stays and not any(term in _in_extreme(other) for other in terms):
                 return True
         return False
 
-    def _range(self, atom: Expr) -> tuple[Bound, Bound]:
+    def _range(self, atom: Expr) -> Interval:
         if type(atom) is Var:
-            return self._ranges.get(atom, _UNKNOWN)
+            return self._ranges.get(atom, UNBOUNDED)
         if atom not in self._atoms:
-            self._atoms[atom] = told = self._ranges.get(atom, _UNKNOWN)  # ends a circular argument
+            self._atoms[atom] = told = self._ranges.get(atom, UNBOUNDED)  # ends a circular argument
             least, greatest = self._derived_range(atom)
             self._atoms[atom] = max(least, told[0]), min(greatest, told[1])
         return self._atoms[atom]
 
-    def _span(self, index: Expr) -> tuple[Bound, Bound]:
+    def _span(self, index: Expr) -> Interval:
         """Not remembered, as it may rest on a range that is still being derived."""
         return self._bound(index, 1), -self._bound(index, -1)
 
-    def _derived_range(self, atom: Expr) -> tuple[Bound, Bound]:
+    def _derived_range(self, atom: Expr) -> Interval:
+        """Quotients and remainders are judged more coarsely than `intervals` allows.
+
+        Programs are simplified with these ranges, and stored tuning keys hash those programs.
+        """
         match atom:
-            case Binary(op, left, right):
-                (a, b), (c, d) = self._span(left), self._span(right)
-                if op in ("min", "max"):
-                    return (min(a, c), min(b, d)) if op == "min" else (max(a, c), max(b, d))
-                if op == "*":
-                    corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
-                    return min(corners), max(corners)
-                if op == "/" and c == d and c > 0:
-                    return _floor_div(a, c), _floor_div(b, c)
-                if op == "/" and a >= 0 and c >= 0:
-                    return 0, b
-                if op == "%" and c >= 0:
-                    return 0, max(d - 1, 0)
-            case Select(_, then, otherwise):
-                (a, b), (c, d) = self._span(then), self._span(otherwise)
-                return min(a, c), max(b, d)
+            case Binary("/" | "%" as op, left, right):
+                dividend, divisor = self._span(left), self._span(right)
+                if op == "/" and divisor[0] == divisor[1] > 0:
+                    return intervals.binary(op, dividend, divisor)
+                if divisor[0] < 0 or (op == "/" and dividend[0] < 0):
+                    return UNBOUNDED
+                return (0, dividend[1]) if op == "/" else intervals.binary(op, UNBOUNDED, divisor)
             case Checked(_, extent):
                 return 0, max(-self._bound(extent, -1) - 1, 0)
             case Cast(_, value) if value.dtype.bits < 64:
                 return value.dtype.limits
-        return _UNKNOWN
+        return intervals.of_operation(atom, self._span)
 
     def proves(self, condition: Expr) -> bool:
         return self.simplify(condition) == TRUE
@@ -229,7 +224,15 @@ class Facts:
         """`index` simplified, as a constant if it can have only one value."""
         index = self.simplify(index)
         least = self.lower(index)
-        return Const(least) if isinstance(least, int) and least == self.upper(index) else index
+        if isinstance(least, int) and least == self.upper(index):
+            return Const(least)
+        # A full tile has the extent `min(N / 2 - i, 4)`. The fact that says so has the division
+        # multiplied out, so it decides the comparison though it bounds no operand.
+        ends = arith.operands("min", index)
+        for end in ends:
+            if type(end) is Const and all(self.proves(arith.at_least(x, end)) for x in ends):
+                return end
+        return index
 
     def simplify(self, expr: N) -> N:
         """An expression with the same value wherever these facts hold."""

@@ -7,8 +7,9 @@ from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
+from tcsched.expr.intervals import Interval, hull
 from tcsched.expr.nodes import (
     Binary,
     Buffer,
@@ -25,8 +26,6 @@ from tcsched.expr.nodes import (
 )
 from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import BOOL, INDEX, INT32, INT64, DType
-
-Interval = tuple[int, int]  # both ends are included
 
 
 class Origin(IntEnum):
@@ -50,8 +49,7 @@ class Value(NamedTuple):
 
 
 def limits_of(dtype: DType) -> Interval:
-    least, greatest = (INT64 if dtype.is_float else dtype).limits
-    return int(least), int(greatest)
+    return intervals.of_type(INT64 if dtype.is_float else dtype)
 
 
 def fits(span: Interval, dtype: DType) -> bool:
@@ -63,30 +61,8 @@ def within(span: Interval, dtype: DType) -> Interval:
     return span if fits(span, dtype) else limits_of(dtype)
 
 
-def hull(*spans: Interval) -> Interval:
-    return min(span[0] for span in spans), max(span[1] for span in spans)
-
-
 def origin_of(dtype: DType) -> Origin:
     return Origin.SMALL if dtype.bits < 32 and not dtype.is_float else Origin.FULL
-
-
-def enclose_binary(op: str, a: Interval, b: Interval) -> Interval:
-    if op in ("min", "max"):
-        pick = min if op == "min" else max
-        return pick(a[0], b[0]), pick(a[1], b[1])
-    if op in ("+", "-"):
-        return (a[0] + b[0], a[1] + b[1]) if op == "+" else (a[0] - b[1], a[1] - b[0])
-    if op == "%":
-        if b[0] == b[1] != 0 and a[0] // b[0] == a[1] // b[0]:
-            return a[0] % b[0], a[1] % b[0]
-        return min(b[0] + 1, 0), max(b[1] - 1, 0)
-    if op == "*":
-        ends = [x * y for x in a for y in b]
-    else:
-        divisors = [y for y in (*b, -1, 0, 1) if b[0] <= y <= b[1]]
-        ends = [x // y if y else 0 for x in a for y in divisors]
-    return min(ends), max(ends)
 
 
 def as_written_cast(result: Expr, operand: DType) -> Expr:
@@ -222,9 +198,10 @@ def _operation(
     )
     if is_exact:
         operands = [operand.unwrapped or operand for operand in operands]
-    span = _span(expr, [operand.span for operand in operands])
+    spans = [operand.span for operand in operands]
+    span = _span(expr, spans)
     dtype = own
-    if is_exact and is_narrow(own) and not fits(hull(span, *(x.span for x in operands)), own):
+    if is_exact and is_narrow(own) and not all(fits(x, own) for x in (span, *spans)):
         dtype = wide if wide is not None and own.kind == "u" else INT64
     made = make(*[arith.cast(dtype, operand.expr) for operand in operands])
     if expr.dtype is BOOL:
@@ -233,14 +210,11 @@ def _operation(
 
 
 def _span(expr: Expr, spans: Sequence[Interval]) -> Interval:
-    least, greatest = spans[0]
     match expr:
         case Binary(op):
-            return enclose_binary(op, *spans)
-        case Unary("-"):
-            return -greatest, -least
-        case Unary():
-            return max(least, -greatest, 0), max(greatest, -least)
+            return intervals.binary(op, spans[0], spans[1])
+        case Unary(op):
+            return intervals.unary(op, spans[0])
         case Select():
             return hull(*spans)
     return 0, 1

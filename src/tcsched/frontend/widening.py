@@ -14,8 +14,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tcsched.errors import ArgumentError
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
+from tcsched.expr.intervals import Interval, hull
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
 from tcsched.expr.stage import (
     Program,
@@ -29,12 +30,9 @@ from tcsched.expr.traverse import loads, rewrite, substitute, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend.magnitudes import (
     Formulas,
-    Interval,
     Origin,
     Value,
-    enclose_binary,
     fits,
-    hull,
     is_narrow,
     limits_of,
     origin_of,
@@ -277,15 +275,15 @@ class _Pass:
         if stage.reducer is None:
             return _Held(hull(before.span, value.span), origin)
         if stage.reducer in ("min", "max"):
-            span = enclose_binary(stage.reducer, before.span, value.span)
+            span = intervals.binary(stage.reducer, before.span, value.span)
             span = value.span if self._passes_start(stage, value.span) else span
             return _Held(span if is_whole else hull(span, before.span), origin)
         is_wide = not fits(hull(before.span, value.span), dtype)
         span = limits_of(INT64)
         if stage.reducer == "+":
             count = self._count(stage, value.span if is_small_sum else None)
-            added = enclose_binary("*", value.span, (0, count))
-            span = within(enclose_binary("+", before.span, added), INT64)
+            added = intervals.binary("*", value.span, (0, count))
+            span = within(intervals.binary("+", before.span, added), INT64)
             if is_small_sum and origin is not Origin.FULL:
                 return _Held(span, Origin.SUM)
             is_wide |= is_small_sum and not fits(added, dtype)
@@ -322,7 +320,7 @@ class _Pass:
         size = max(map(abs, term)) if term else 0
         is_product = isinstance(stage.value, Binary) and stage.value.op == "*"
         if stage.target.dtype is INT32 and is_product and 0 < size <= _BYTE_PRODUCT:
-            most = limits_of(INT32)[1] // size // max(self._writers[stage.target], 1)
+            most: int = limits_of(INT32)[1] // size // max(self._writers[stage.target], 1)
             fixed = math.prod(x.value for x in extents if isinstance(x, Const))
             if fixed <= most < count and _reuses_operands(stage):
                 terms = arith.product(arith.as_factors(extents))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tcsched.bounds import region
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Cast, Checked, Const, Expr, Load, Node, Select, Unary
 from tcsched.expr.speculation import unless_nan
@@ -40,11 +40,8 @@ class _Site:
 
     def ends(self, dim: int) -> tuple[Expr, Expr]:
         """The least and the greatest position."""
-        form, least, greatest = self.forms[dim], {}, {}
-        for axis in self.stage.axes:
-            order = 1 if (arith.coefficient(form, axis.var) or 0) > 0 else -1
-            least[axis.var], greatest[axis.var] = (axis.start, arith.sub(axis.stop, 1))[::order]
-        return substitute(form, least), substitute(form, greatest)
+        box = {axis.var: (axis.start, arith.sub(axis.stop, 1)) for axis in self.stage.axes}
+        return intervals.enclose_symbolic(self.forms[dim], box)
 
     def implies(self, conditions: Iterable[Expr], facts: Facts) -> bool:
         for dim in range(len(self.forms)):

@@ -73,18 +73,6 @@ def _branch(body: Stmt, wishes: Sequence[Expr], facts: Facts, budget: int) -> tu
     return If(wish, met, unmet), count + more
 
 
-def _least(stop: Expr, facts: Facts) -> Expr:
-    """A tile's constant extent in place of `min(N / 2 - i, extent)`, where the tile is full.
-
-    Facts hold such a condition with the division multiplied out, which intervals do not see.
-    """
-    ends = arith.operands("min", stop)
-    fixed = next((end for end in ends if arith.constant(end) is not None), None)
-    if fixed is not None and all(facts.proves(arith.at_least(end, fixed)) for end in ends):
-        return fixed
-    return stop
-
-
 def specialized(stmt: Stmt, facts: Facts) -> Stmt:
     """`stmt` simplified under `facts`, without dead branches or loops of under two iterations."""
     match stmt:
@@ -103,7 +91,7 @@ def specialized(stmt: Stmt, facts: Facts) -> Stmt:
                 otherwise = specialized(otherwise, facts.assume(arith.unary("!", condition)))
             return EMPTY if then == otherwise == EMPTY else If(condition, then, otherwise)
         case For(var, start, stop, body, kind):
-            start, stop = facts.value(start), _least(facts.value(stop), facts)
+            start, stop = facts.value(start), facts.value(stop)
             count = facts.value(arith.sub(stop, start))
             if facts.upper(count) <= 0:
                 return EMPTY

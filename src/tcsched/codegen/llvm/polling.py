@@ -17,8 +17,9 @@ from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value
 from tcsched.codegen.llvm.unrolling import runs_at_most_once
 from tcsched.codegen.llvm.values import Values
-from tcsched.codegen.llvm.work import Intervals, Meter, Work, times
+from tcsched.codegen.llvm.work import Meter, Work, times
 from tcsched.expr.facts import Facts
+from tcsched.expr.intervals import Box
 from tcsched.expr.nodes import Var
 from tcsched.expr.stmt import For
 
@@ -51,7 +52,7 @@ class Polls:
 class Polling:
     """The loops of one function. With no `polls`, none of them is cut."""
 
-    def __init__(self, values: Values, polls: Polls | None, around: Intervals) -> None:
+    def __init__(self, values: Values, polls: Polls | None, around: Box) -> None:
         self._values, self.polls, self.around = values, polls, around
 
     @contextmanager

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 
 from tcsched.codegen.llvm.expand import Lanes
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Affine, Binary, Call, Const, Expr, Select, Var
+from tcsched.expr.intervals import Box, Interval
+from tcsched.expr.nodes import Affine, Binary, Call, Expr, Select, Var
 from tcsched.expr.stmt import For, Prefetch, Stmt, Store
-from tcsched.expr.traverse import walk
+from tcsched.expr.traverse import loads, map_children, walk
 
 # The operations for each product of loops' counts. Those are formulas of sizes.
 Work = dict[tuple[Expr, ...], float]
-# For the variable of each loop around, its least and greatest value, where a formula bounds them.
-Intervals = Mapping[Var, tuple[Expr | None, Expr | None]]
 
 _BUILTIN = 16  # operations
 _LANES = 8  # that count as one operation, since a gather or a division goes lane by lane
 _ANY_COUNT = arith.add(1 << 31)
-_LEAST, _GREATEST = 0, 1
 
 
 def times(work: Work, *counts: Expr) -> Work:
@@ -37,12 +34,12 @@ class Meter:
         self._sizes, self._facts = sizes, Facts()
         self._known: dict[int, tuple[Stmt, Work]] = {}
 
-    def work(self, stmt: Stmt, around: Intervals) -> Work:
+    def work(self, stmt: Stmt, around: Box) -> Work:
         if id(stmt) not in self._known:
             self._known[id(stmt)] = stmt, self._measure(stmt, around)
         return self._known[id(stmt)][1]
 
-    def _measure(self, stmt: Stmt, around: Intervals) -> Work:
+    def _measure(self, stmt: Stmt, around: Box) -> Work:
         match stmt:
             case Store() | Prefetch():
                 return {(): sum(_BUILTIN if type(x) is Call else 1 for x in walk(stmt))}
@@ -64,51 +61,32 @@ class Meter:
             for counts, size in work.items()
         )
 
-    def inside(self, loop: For, around: Intervals) -> Intervals:
-        ends = self._end(loop.start, around, _LEAST), self._end(loop.stop - 1, around, _GREATEST)
-        return {**around, loop.var: ends}
+    def inside(self, loop: For, around: Box) -> Box:
+        """`around`, which bounds the variable of each enclosing loop, with that of `loop`."""
+        first, last = (self._enclose(x, around) for x in (loop.start, arith.sub(loop.stop, 1)))
+        return {**around, loop.var: (first[0], last[1])}
 
-    def trips(self, loop: For, around: Intervals) -> Expr:
-        most = self._end(loop.stop - loop.start, around, _GREATEST)
-        return _ANY_COUNT if most is None else most
+    def trips(self, loop: For, around: Box) -> Expr:
+        most = self._enclose(arith.sub(loop.stop, loop.start), around)[1]
+        return _ANY_COUNT if intervals.is_infinite(most) else arith.add(most)
 
-    def _end(self, index: Expr, around: Intervals, side: int) -> Expr | None:
-        match index:
-            case Const():
-                return index
-            case Var():
-                return index if index in self._sizes else around.get(index, (None, None))[side]
-            case Affine() if (apart := self._distributed(index)) is not None:
-                return self._end(apart, around, side)
-            case Affine(atoms, coefs, offset):
-                terms = zip(atoms, coefs, strict=True)
-                ends = [(self._end(atom, around, side ^ (coef < 0)), coef) for atom, coef in terms]
-                known = [(end, coef) for end, coef in ends if end is not None]
-                return arith.combination(known, offset) if len(known) == len(ends) else None
-            case Select(_, then, otherwise):
-                return self._end(Binary(("min", "max")[side], then, otherwise), around, side)
-            case Binary(op, left, right):
-                return self._binary(op, left, right, around, side)
-        return None
+    def _enclose(self, index: Expr, around: Box) -> Interval:
+        """Takes factors and divisors to be positive, as extents are."""
+        index = self._distributed(index)
+        return intervals.enclose_symbolic(index, around, self._is_of_sizes, lambda _: True)
 
-    def _binary(
-        self, op: str, left: Expr, right: Expr, around: Intervals, side: int
-    ) -> Expr | None:
-        """It takes factors and divisors to be positive, as extents are."""
-        a = self._end(left, around, side)
-        b = self._end(right, around, side ^ (op == "/"))
-        if op == "%" and not left.variables | right.variables <= self._sizes:
-            return arith.ZERO if side == _LEAST else None if b is None else b - 1
-        if a is not None and b is not None:
-            return arith.binary(op, a, b)
-        return (b if a is None else a) if op == ("max", "min")[side] else None
+    def _is_of_sizes(self, index: Expr) -> bool:
+        return index.variables <= self._sizes and not loads(index)
 
-    def _distributed(self, total: Affine) -> Expr | None:
+    def _distributed(self, index: Expr) -> Expr:
         """`min(a + c, b + c)` for `min(a, b) + c`, where a loop's variable may then cancel."""
-        for atom, coef in zip(total.atoms, total.coefs, strict=True):
+        if index.variables <= self._sizes or not isinstance(index, Affine | Binary | Select):
+            return index
+        for atom, coef in arith.terms_of(index)[0].items():
             if isinstance(atom, Binary) and atom.op in ("min", "max"):
-                rest = total - atom * coef
+                rest = arith.combination([(index, 1), (atom, -coef)])
                 if atom.variables & rest.variables - self._sizes:
                     op = "min" if (atom.op == "min") == (coef > 0) else "max"
-                    return Binary(op, atom.left * coef + rest, atom.right * coef + rest)
-        return None
+                    sides = [arith.add(arith.mul(x, coef), rest) for x in (atom.left, atom.right)]
+                    return arith.extreme(op, map(self._distributed, sides))
+        return map_children(index, self._distributed)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
+from tcsched.expr.intervals import Box
 from tcsched.expr.nodes import Affine, Binary, Const, Expr, Var
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import INDEX
@@ -109,7 +110,7 @@ class Solver:
             return exact and (arith.add(exact[0]), arith.add(exact[1]))
         return self._invert(self._index(term), var, arith.ZERO, arith.sub(extent, 1), term.at)
 
-    def _constant_box(self, variables: Iterable[Var]) -> intervals.Box | None:
+    def _constant_box(self, variables: Iterable[Var]) -> Box | None:
         ends = {var: self.box.get(var, (var, var)) for var in variables}
         if any(end.variables for pair in ends.values() for end in pair):
             return None

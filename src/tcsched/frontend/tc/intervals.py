@@ -9,18 +9,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from tcsched.expr import arith
-from tcsched.expr.arith import Index
-from tcsched.expr.nodes import Affine, Binary, Cast, Compare, Const, Expr, Node, Select, Unary, Var
-from tcsched.expr.types import INDEX
-from tcsched.frontend.magnitudes import enclose_binary
+from tcsched.expr.intervals import Box, Interval, enclose
+from tcsched.expr.nodes import Affine, Binary, Const, Expr, Node, Var
 from tcsched.frontend.tc import limits
-
-Interval = tuple[int, int]  # both ends are included
-Box = Mapping[Var, Interval]
 
 _MAX_STEPS = 20_000  # bounds points tried times uses of variables
 
@@ -53,66 +47,6 @@ class Effort:
         if fits := self.proof_steps + steps <= limits.EFFORT:
             self.proof_steps += steps
         return fits
-
-
-def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
-    """An interval with every value in it, tight if the index is affine and repeats nothing.
-
-    `known` keeps results from one call to the next, for one box.
-    """
-    if type(index) is Var:
-        return box[index]
-    if known is not None and index in known:
-        return known[index]
-    match index:
-        case Const(value):
-            least = greatest = value
-        case Affine(atoms, coefs, offset):
-            least = greatest = offset
-            for atom, coef in zip(atoms, coefs, strict=True):
-                low, high = enclose(atom, box, known)
-                least += coef * (low if coef > 0 else high)
-                greatest += coef * (high if coef > 0 else low)
-        case Binary(op, left, right):
-            a, b = enclose(left, box, known), enclose(right, box, known)
-            least, greatest = enclose_binary(op, a, b)
-        case Select(condition, then, otherwise):
-            arms = [then if x else otherwise for x in _outcomes(condition, box, known)]
-            ends = [*enclose(arms[0], box, known)]
-            ends += enclose(arms[1], box, known) if arms[1:] else ()
-            least, greatest = min(ends), max(ends)
-        case _:
-            assert isinstance(index, Cast)
-            least, greatest = map(int, index.value.dtype.limits)
-    if known is not None:
-        known[index] = least, greatest
-    return least, greatest
-
-
-def _outcomes(condition: Expr, box: Box, known: dict[Expr, Interval] | None) -> set[bool]:
-    """The values that a condition may have."""
-    match condition:
-        case Const(value):
-            return {value}
-        case Compare(op, left, _) if left.dtype is INDEX:
-            least, greatest = enclose(left, box, known)
-            samples = least, greatest, min(max(0, least), greatest)
-            return {arith.COMPARISONS[op](sample, 0) for sample in samples}
-        case Unary("!", inner):
-            return {not value for value in _outcomes(inner, box, known)}
-        case Binary("&&" | "||" as op, left, right):
-            pairs = itertools.product(_outcomes(left, box, known), _outcomes(right, box, known))
-            return set(map(all if op == "&&" else any, pairs))
-    return {False, True}
-
-
-def box_around(ranges: Mapping[Var, tuple[Index, Index]], sizes: Box) -> dict[Var, Interval]:
-    """A box that holds these starts and stops for all values of the sizes in them."""
-    box = dict(sizes)
-    for var, (start, stop) in ranges.items():
-        least, last_start = enclose(arith.add(start), sizes)
-        box[var] = least, max(last_start, enclose(arith.add(stop), sizes)[1] - 1)
-    return box
 
 
 def _uses(index: Node) -> tuple[Counter[Var], int]:

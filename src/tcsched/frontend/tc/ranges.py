@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.intervals import Interval
 from tcsched.expr.nodes import Const, Var
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc import intervals, limits, subscripts
-from tcsched.frontend.tc.intervals import Effort, Interval
+from tcsched.frontend.tc.intervals import Effort
 from tcsched.frontend.tc.model import Body, Statement, Subscript, Tensor
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Number

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tcsched.bounds import conditions
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
 from tcsched.expr.types import BOOL, INDEX
-from tcsched.frontend.tc import dynamic, intervals
+from tcsched.frontend.tc import dynamic
 from tcsched.frontend.tc.model import Body, Statement
 from tcsched.frontend.tc.ranges import Ranges
 from tcsched.frontend.tc.source import Diagnostic

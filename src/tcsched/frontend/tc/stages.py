@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from tcsched.expr import arith
+from tcsched.expr import arith, intervals
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, Load, Unary, Var
 from tcsched.expr.stage import (
     Axis,
@@ -20,7 +20,6 @@ from tcsched.expr.stage import (
     statement_on,
 )
 from tcsched.expr.types import INT64, DType
-from tcsched.frontend.tc import intervals
 from tcsched.frontend.tc.model import REDUCERS, Statement
 from tcsched.frontend.tc.ranges import Ranges
 from tcsched.frontend.tc.values import Builder, Sizes

@@ -8,11 +8,12 @@ from functools import partial
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.intervals import Interval, enclose
 from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.frontend.magnitudes import as_written_cast
 from tcsched.frontend.tc import fold, intervals
-from tcsched.frontend.tc.intervals import Effort, Interval
+from tcsched.frontend.tc.intervals import Effort
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
@@ -153,7 +154,7 @@ class Builder:
         return result
 
     def _is_nonnegative(self, index: Expr) -> bool:
-        return self.box is not None and intervals.enclose(index, self.box, self._spans)[0] >= 0
+        return self.box is not None and enclose(index, self.box, self._spans)[0] >= 0
 
     def _overflows(self, index: Expr) -> bool:
         """Whether an index, or a part of its canonical form, may leave int64."""
@@ -161,7 +162,7 @@ class Builder:
         if self.box is None or not terms:
             return not terms and not INT64.holds(offset)
         if index not in self._overflowing:
-            numbers = offset, *terms.values(), *intervals.enclose(index, self.box, self._spans)
+            numbers = offset, *terms.values(), *enclose(index, self.box, self._spans)
             parts = [x for atom in terms if isinstance(atom, Binary) for x in self._parts(atom)]
             held = INT64.holds(min(numbers)) and INT64.holds(max(numbers))
             self._overflowing[index] = not held or any(map(self._overflows, parts))

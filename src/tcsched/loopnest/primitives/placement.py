@@ -216,9 +216,9 @@ def _needed_iterations(
         step = arith.coefficient(index, loop.var) or 0
         facts = lookup.facts_at(tree, (*path, loop, *site.loops))
         rest = arith.sub(index, arith.mul(loop.var, step))
-        low, high = (region.bound(rest, site.loops, facts, upper=up) for up in (False, True))
-        if step <= 0 or low is None or high is None:
+        if step <= 0 or (ends := region.bounds_over(rest, site.loops, facts)) is None:
             return None
+        low, high = ends
         start = arith.ceil_div(arith.sub(origin, high), step)
         count = arith.div(arith.sub(origin + extent - 1, low), step) - start + 1
         if not count.variables <= set(tree.sizes):

@@ -1,0 +1,220 @@
+"""Interval arithmetic: bounds on the result of an operation, from bounds on its operands.
+
+    2 * i + k      with i in [0, 3] and k in [-1, 1]         lies in [-1, 7]
+    (i + o) / 2    with i in [0, N - 1] and o held fixed     lies in [o / 2, (N + o - 1) / 2]
+
+Both ends of an interval are included. An end is an int, an infinity or a formula. Formulas cannot
+be ordered, so with them `*`, `/` and `%` need a factor or a divisor that is fixed and not negative.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from itertools import product
+from typing import Any
+
+from tcsched.expr import arith
+from tcsched.expr.arith import Index
+from tcsched.expr.nodes import Affine, Binary, Cast, Compare, Const, Expr, Select, Unary, Var
+from tcsched.expr.types import INDEX, DType
+
+End = Any  # an int, an infinity or an Expr
+Interval = tuple[End, End]
+Box = Mapping[Var, Interval]
+Test = Callable[[Expr], bool]
+
+UNBOUNDED: Interval = (-math.inf, math.inf)
+
+
+def _never(_: Expr) -> bool:
+    return False
+
+
+# The rules.
+
+
+def weighted_sum(parts: Iterable[tuple[Interval, int]], offset: int = 0) -> Interval:
+    """The interval of `offset` plus each part times its weight."""
+    least = greatest = offset
+    for (low, high), weight in parts:
+        if weight < 0:
+            low, high = high, low
+        least, greatest = _add(least, low, weight), _add(greatest, high, weight)
+    return least, greatest
+
+
+def hull(a: Interval, b: Interval) -> Interval:
+    """The interval of a value that is in either."""
+    return _pick("min", a[0], b[0]), _pick("max", a[1], b[1])
+
+
+def unary(op: str, a: Interval) -> Interval:
+    """`-` or `abs`."""
+    negated = weighted_sum([(a, -1)])
+    if op == "-":
+        return negated
+    return binary("max", binary("max", a, negated), (0, 0))
+
+
+def binary(op: str, a: Interval, b: Interval, is_nonnegative: Test = _never) -> Interval:
+    """`+ - * / % min max`, with the meaning of `arith`. `is_nonnegative` judges a formula."""
+    if op in ("min", "max"):
+        return _pick(op, a[0], b[0]), _pick(op, a[1], b[1])
+    if op in ("+", "-"):
+        return weighted_sum([(a, 1), (b, 1 if op == "+" else -1)])
+    if not any(isinstance(end, Expr) for end in (*a, *b)):
+        return _of_numbers(op, a, b)
+    for moving, (fixed, same) in ((a, b), (b, a)) if op == "*" else ((a, b),):
+        if fixed is same and (is_nonnegative(fixed) if isinstance(fixed, Expr) else fixed >= 0):
+            if op == "%":
+                return 0, arith.maximum(arith.sub(fixed, 1), 0)
+            scale = arith.mul if op == "*" else arith.div
+            least, greatest = (end if is_infinite(end) else scale(end, fixed) for end in moving)
+            return least, greatest
+    return UNBOUNDED
+
+
+def _of_numbers(op: str, a: Interval, b: Interval) -> Interval:
+    low, high = b
+    if op == "%":
+        if low == high != 0 and _quotient(a[0], low) == _quotient(a[1], low):  # it never wraps
+            return a[0] % low, a[1] % low
+        return min(low + 1, 0), max(high - 1, 0)
+    if op == "*":
+        corners = [x * y if x and y else 0 for x in a for y in b]  # 0 * inf is 0 here
+    elif low == high > 0:
+        return _quotient(a[0], low), _quotient(a[1], low)
+    else:
+        divisors = [low, high, *[y for y in (-1, 0, 1) if low < y < high]]
+        corners = [_quotient(x, y) for x in a for y in divisors]
+    return min(corners), max(corners)
+
+
+def of_type(dtype: DType) -> Interval:
+    """The values of an integer type."""
+    least, greatest = dtype.limits
+    return int(least), int(greatest)
+
+
+# Arithmetic on ends.
+
+
+def is_infinite(end: End) -> bool:
+    return type(end) is float
+
+
+def _add(total: End, end: End, weight: int) -> End:
+    if type(total) is int and type(end) is int:
+        return total + end * weight
+    if is_infinite(total) or not weight:
+        return total
+    if is_infinite(end):
+        return end if weight > 0 else -end
+    return arith.combination([(total, 1), (end, weight)])
+
+
+def _pick(op: str, x: End, y: End) -> End:
+    if not isinstance(x, Expr) and not isinstance(y, Expr):
+        return min(x, y) if op == "min" else max(x, y)
+    for infinity, other in (x, y), (y, x):
+        if is_infinite(infinity):
+            return other if (infinity > 0) == (op == "min") else infinity
+    return arith.extreme(op, (x, y))
+
+
+def _quotient(x: End, y: End) -> End:
+    if not x or not y:
+        return 0
+    if is_infinite(x):
+        return x if y > 0 else -x
+    return -((x < 0) != (y < 0)) if is_infinite(y) else x // y
+
+
+# Whole expressions.
+
+
+def of_operation(index: Expr, of: Callable[[Expr], Interval], sign: Test = _never) -> Interval:
+    """Applies the rule for the root of `index`. `of` gives the interval of an operand."""
+    if type(index) is Affine:
+        return weighted_sum(zip(map(of, index.atoms), index.coefs), index.offset)  # noqa: B905
+    if type(index) is Binary:
+        return binary(index.op, of(index.left), of(index.right), sign)
+    if type(index) is Select:
+        return hull(of(index.then), of(index.otherwise))
+    return UNBOUNDED
+
+
+def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
+    """Numbers that bound `index` over a box of numbers that has all its variables.
+
+    They are attained if the index is monotone in each variable. `known` keeps results from one
+    call to the next, for one box.
+    """
+
+    def of(part: Expr) -> Interval:
+        if type(part) is Var:
+            return box[part]
+        if type(part) is Const:
+            return part.value, part.value
+        if known is not None and part in known:
+            return known[part]
+        if type(part) is Cast:
+            found = of_type(part.value.dtype)
+        elif type(part) is Select and len(truths := _truths(part.condition, of)) == 1:
+            found = of(part.then if True in truths else part.otherwise)
+        else:
+            found = of_operation(part, of)
+        if known is not None:
+            known[part] = found
+        return found
+
+    return of(index)
+
+
+def _truths(condition: Expr, of: Callable[[Expr], Interval]) -> set[bool]:
+    """The values that a condition may have."""
+    match condition:
+        case Const(value):
+            return {value}
+        case Compare(op, left, _) if left.dtype is INDEX:
+            least, greatest = of(left)
+            samples = least, greatest, min(max(0, least), greatest)
+            return {arith.COMPARISONS[op](sample, 0) for sample in samples}
+        case Unary("!", inner):
+            return {not value for value in _truths(inner, of)}
+        case Binary("&&" | "||" as op, left, right):
+            pairs = product(_truths(left, of), _truths(right, of))
+            return set(map(all if op == "&&" else any, pairs))
+    return {False, True}
+
+
+def enclose_symbolic(
+    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test = _never
+) -> Interval:
+    """Formulas that bound `index` over a box, or infinities where there are none.
+
+    A part that `is_fixed` stands for itself. By default that is one with no variable of the box.
+    """
+
+    def of(part: Expr) -> Interval:
+        if is_fixed(part) if is_fixed else part.variables.isdisjoint(box):
+            return part, part
+        if type(part) is Var:
+            return box.get(part, UNBOUNDED)
+        return of_operation(part, of, is_nonnegative)
+
+    least, greatest = (arith.add(end) if type(end) is int else end for end in of(index))
+    return least, greatest
+
+
+def box_around(ranges: Mapping[Var, tuple[Index, Index]], sizes: Box) -> dict[Var, Interval]:
+    """A box of numbers that holds these starts and stops at all values of the sizes in them.
+
+    An empty range counts as its start.
+    """
+    box = dict(sizes)
+    for var, (start, stop) in ranges.items():
+        least, last_start = enclose(arith.add(start), sizes)
+        box[var] = least, max(last_start, enclose(arith.add(stop), sizes)[1] - 1)
+    return box
