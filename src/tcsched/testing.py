@@ -24,7 +24,7 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.op import Op
 from tcsched.runtime.arrays.layout import addressable, stand_in
 from tcsched.runtime.arrays.signature import Array, Signature, shape_of
-from tcsched.tune.measure.inputs import subscript_limits
+from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
 
 __all__ = ["check"]
 
@@ -112,7 +112,7 @@ class _Case:
             for buffer, limit in subscript_limits(self.program, self.sizes).items()
             if buffer.name not in known and buffer.dtype is not BOOL
         }
-        for spans in _narrowing(limits):
+        for spans in subscript_ranges(limits):
             self.inputs = [
                 known[buffer.name]
                 if buffer.name in known
@@ -223,13 +223,6 @@ def _bind(
     signature.check_fixed(arrays)
     pairs = zip(buffers, map(addressable, arrays), strict=True)
     return {b.name: array for b, array in pairs if not isinstance(values[b.name], tuple)}, sizes
-
-
-def _narrowing(limits: Mapping[Buffer, int]) -> Iterator[dict[Buffer, tuple[int, int]]]:
-    """Ranges to draw subscripts from: whole dimensions, then less, as `T(2 * I(i) - 1)` needs."""
-    for shift in range(max([1, *limits.values()]).bit_length()):
-        for low in (0, 1):
-            yield {buffer: (low, low + max(1, limit >> shift)) for buffer, limit in limits.items()}
 
 
 class _Guarded:

@@ -28,9 +28,9 @@ def test_the_factors_of_a_seed_are_varied():
     nest = product(40, 50, 60)
     space = Space(nest.copy().split("C.n", 8).vectorize("C.n_inner").schedule)
     wanted = {space.seed_decision: True}
-    steering = NearestDecisions(wanted)
-    assert space(state_of(nest), host(), steering).schedule == space.seed
-    (factor,) = steering.options.keys() - wanted.keys()
+    decisions = NearestDecisions(wanted)
+    assert space(state_of(nest), host(), decisions).schedule == space.seed
+    (factor,) = decisions.options.keys() - wanted.keys()
     varied = space(state_of(nest), host(), NearestDecisions(wanted | {factor: 17}))
     assert varied.schedule == nest.copy().split("C.n", 16).vectorize("C.n_inner").schedule
     assert (
@@ -66,11 +66,11 @@ def check_completions(seed):
     expected = [evaluated(program, definition(program), call) for call in case.calls]
     wanted = {}
     for _ in range(2):
-        nest = nest_of(Space()(state_of(begun), host(), steering := NearestDecisions(wanted)))
+        nest = nest_of(Space()(state_of(begun), host(), decisions := NearestDecisions(wanted)))
         assert nest.schedule.steps[: len(begun.schedule)] == begun.schedule.steps
         for call, right in allowed(nest, case.calls, expected, Tally()):
             assert_same(compiled(tc.build(nest), call), right, f"seed {seed}")
-        wanted = {name: rng.choice(options) for name, options in steering.options.items()}
+        wanted = {name: rng.choice(options) for name, options in decisions.options.items()}
 
 
 @pytest.mark.parametrize("seed", range(8))

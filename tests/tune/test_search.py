@@ -16,8 +16,8 @@ import pytest
 
 import tcsched as tc
 from tcsched.tune.measure.jobs import Result, Timing
-from tcsched.tune.measure.local import LocalBench
-from tcsched.tune.measure.process import Late, Lost, Worker
+from tcsched.tune.measure.local import LocalMeasurer
+from tcsched.tune.measure.process import DeadlinePassed, Worker, WorkerLost
 from tests.tune.planted import Planted
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random, store, stored_trials
 
@@ -307,13 +307,13 @@ def test_a_plot_that_cannot_be_written_does_not_cost_the_result(tmp_path):
 
 def test_a_database_that_fails_during_a_run_does_not_cost_the_result(tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, slow_default=True)
-    nest, path, baseline = product(40, 50, 60), tmp_path / "db.cuda", LocalBench.baseline
+    nest, path, baseline = product(40, 50, 60), tmp_path / "db.cuda", LocalMeasurer.baseline
 
-    def spoiling(bench, deadline):
+    def spoiling(measurer, deadline):
         path.write_bytes(b"spoilt")
-        return baseline(bench, deadline)
+        return baseline(measurer, deadline)
 
-    monkeypatch.setattr(LocalBench, "baseline", spoiling)
+    monkeypatch.setattr(LocalMeasurer, "baseline", spoiling)
     with pytest.warns(RuntimeWarning, match="goes on unsaved|returned, but not stored") as said:
         best = tc.autotune(nest, generations=2, pop_size=2, cache=path, progress=False)
     assert best != tc.build(nest, cache=False).schedule and path.read_bytes() == b"spoilt"
@@ -324,12 +324,12 @@ def test_training_passes_share_the_budget_and_not_the_plot(tmp_path, monkeypatch
     pytest.importorskip("matplotlib")
     now, budgets = [0.0], []
 
-    def search(run, bench, seeds):
+    def search(run, measurer, seeds):
         budgets.append(run._settings.budget)
         now[0] += 8
 
     monkeypatch.setattr("tcsched.driver.tuning.time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr("tcsched.tune.run.Run.search", search)
+    monkeypatch.setattr("tcsched.tune.run.TuningRun.search", search)
     op = tc.define(MATMUL, training=True)
     op.autotune((4, 5), (5, 6), budget=20, plot=tmp_path / "run.svg", **QUICK)
     assert budgets == [10, 12]
@@ -337,15 +337,15 @@ def test_training_passes_share_the_budget_and_not_the_plot(tmp_path, monkeypatch
 
 
 def test_ctrl_c_in_the_forward_pass_ends_the_backward_one(monkeypatch, capsys):
-    baseline, calls = LocalBench.baseline, []
+    baseline, calls = LocalMeasurer.baseline, []
 
-    def interrupted_once(bench, deadline):
+    def interrupted_once(measurer, deadline):
         calls.append(deadline)
         if len(calls) == 1:
             raise KeyboardInterrupt
-        return baseline(bench, deadline)
+        return baseline(measurer, deadline)
 
-    monkeypatch.setattr(LocalBench, "baseline", interrupted_once)
+    monkeypatch.setattr(LocalMeasurer, "baseline", interrupted_once)
     op = tc.define(MATMUL, training=True)
     forward, backward = op.autotune((4, 5), (5, 6), generations=1, pop_size=1, cache=False)
     assert forward.steps and backward.steps
@@ -357,9 +357,9 @@ def test_a_stored_schedule_goes_only_if_it_loses_the_race(ratio, is_kept, tmp_pa
     nest, cache = product(40, 50, 60), tmp_path / "db"
     stored, default = store(cache, nest, {"C.unroll": 4}), tc.build(nest, cache=False).schedule
     timed = Result("default", default, timing=Timing(1.0, 1.0, checked=True))
-    monkeypatch.setattr(LocalBench, "baseline", lambda *_: timed)
-    monkeypatch.setattr(LocalBench, "measure", lambda *_: [])
-    monkeypatch.setattr(LocalBench, "race", lambda *_: [Timing(ratio, ratio)])
+    monkeypatch.setattr(LocalMeasurer, "baseline", lambda *_: timed)
+    monkeypatch.setattr(LocalMeasurer, "measure", lambda *_: [])
+    monkeypatch.setattr(LocalMeasurer, "race", lambda *_: [Timing(ratio, ratio)])
     best = tc.autotune(nest, **QUICK | {"cache": cache})
     assert [x.schedule for x in tc.Database(cache).entries()] == [best]
     assert best == (stored if is_kept else default)
@@ -377,7 +377,9 @@ def test_a_bad_read_that_only_the_unscheduled_loops_make_does_not_stop_tuning():
     np.testing.assert_array_equal(op(x, ids, schedule=best), x[ids] * (ids >= 0)[:, None])
 
 
-@pytest.mark.parametrize("failure", [Late(), Lost("no room", "MemoryError")], ids=repr)
+@pytest.mark.parametrize(
+    "failure", [DeadlinePassed(), WorkerLost("no room", "MemoryError")], ids=repr
+)
 def test_a_worker_that_is_lost_in_the_audit_is_replaced(failure, monkeypatch):
     ask, answered = Worker.ask, []
 
@@ -414,10 +416,10 @@ def test_a_compiler_lost_in_the_race_does_not_cost_the_stored_schedule(tmp_path,
     def lose_once(worker, action, *arguments, deadline):
         if action == "compile" and arguments[0] == stored and not lost:
             lost.append(worker)
-            raise Lost("ended its process (Killed)")
+            raise WorkerLost("ended its process (Killed)")
         return ask(worker, action, *arguments, deadline=deadline)
 
     monkeypatch.setattr(Worker, "ask", lose_once)
-    monkeypatch.setattr("tcsched.tune.run.Run._measure", lambda *_: None)  # no other finalist
+    monkeypatch.setattr("tcsched.tune.run.TuningRun._measure", lambda *_: None)  # no other finalist
     assert tc.autotune(nest, **QUICK | {"cache": cache}) == stored and lost
     assert [entry.schedule for entry in tc.Database(cache).entries()] == [stored]

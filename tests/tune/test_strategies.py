@@ -7,7 +7,7 @@ import pytest
 
 from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.tune.measure.jobs import Result, Timing
-from tcsched.tune.settings import Settings
+from tcsched.tune.settings import TuningSettings
 from tcsched.tune.strategies import strategy_for
 
 SIZES = [2**n for n in range(10)]
@@ -33,7 +33,7 @@ def bowl(decisions):
 
 
 def search(space, trials, *, learn=True, **settings):
-    strategy, batch, seen = strategy_for(Settings(**settings), {}), [{}], []
+    strategy, batch, seen = strategy_for(TuningSettings(**settings), {}), [{}], []
     if learn:
         strategy.prepare(12)
     while batch and len(seen) < trials:

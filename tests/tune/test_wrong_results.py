@@ -5,7 +5,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.loopnest.nest import state_of
-from tcsched.tune.measure.local import LocalBench
+from tcsched.tune.measure.local import LocalMeasurer
 from tests.tune.planted import Miscompiling
 from tests.tune.tuning import MATMUL, QUICK, product, random, store
 
@@ -70,7 +70,7 @@ def test_hazard_29_with_no_right_schedule_none_is_returned(miscompile, monkeypat
 
 def test_hazard_29_a_wrong_stored_schedule_goes_even_with_no_race(default, miscompile, monkeypatch):
     miscompile(store(True, product(*SIZES), {"C.unroll": 4}))
-    monkeypatch.setattr(LocalBench, "race", lambda *_: [])
+    monkeypatch.setattr(LocalMeasurer, "race", lambda *_: [])
     assert tc.autotune(product(*SIZES), **ONE | {"cache": True}) == default == later_call()
 
 
@@ -86,17 +86,17 @@ def test_hazard_29_a_default_too_large_to_audit_is_audited_once_another_disagree
     # A later run that cannot finish the audit does not put the default back.
     from tcsched.tune.measure.jobs import Verdict
 
-    monkeypatch.setattr(LocalBench, "_audit", lambda *_: (Verdict.UNKNOWN, ""))
+    monkeypatch.setattr(LocalMeasurer, "_audit", lambda *_: (Verdict.UNKNOWN, ""))
     assert tc.autotune(product(*SIZES), **ONE | {"cache": True}) == best == later_call()
 
 
 def audit_of(source, *shapes):
     from tcsched.tune.measure.audit import Audit
-    from tcsched.tune.measure.inputs import attempts
+    from tcsched.tune.measure.inputs import input_sets
 
     op = tc.define(source)
     program = state_of(op.loop_nest(*shapes)).program
-    inputs = next(attempts(program, {}, {}, signed=True))
+    inputs = next(input_sets(program, {}, {}, signed=True))
     return Audit(program, inputs, {}), np.array(op(*inputs)), inputs
 
 

@@ -47,15 +47,15 @@ def problem(nest, hardware=None):
 
 def tuned(nest, wanted, ratio=0.5, hardware=None):
     """What a run would have stored, had the point `wanted` won with that ratio."""
-    key, steering = problem(nest, hardware), NearestDecisions(wanted)
-    steps = Space()(state_of(nest), hardware or host(), steering).schedule
+    key, decisions = problem(nest, hardware), NearestDecisions(wanted)
+    steps = Space()(state_of(nest), hardware or host(), decisions).schedule
     # What the default is depends on the host, and a test must not take it for a tuned schedule.
     assert (
         not wanted
         or steps != Space()(state_of(nest), hardware or host(), NearestDecisions({})).schedule
     )
-    schedule = with_origin(steps, Origin(key.program, key.family, tuple(steering.changed.items())))
-    trial = Trial(steps_key(steps), steering.changed, steering.taken, ratio)
+    schedule = with_origin(steps, Origin(key.program, key.family, tuple(decisions.changed.items())))
+    trial = Trial(steps_key(steps), decisions.changed, decisions.taken, ratio)
     return key, Best(schedule, 1e-3 * ratio, ratio), trial
 
 

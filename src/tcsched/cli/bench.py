@@ -15,7 +15,7 @@ from rich.text import Text
 from threadpoolctl import threadpool_limits
 
 from tcsched.cli import chart, roofline
-from tcsched.cli.bench_report import OURS, Report, Row
+from tcsched.cli.bench_report import OURS, Measurement, Report
 from tcsched.cli.bench_timing import race, settle
 from tcsched.cli.problem import Problem, Vendor
 from tcsched.cli.problem_ops import READY
@@ -118,7 +118,7 @@ def _hardware(target: str) -> str:
     return "the GPU simulator" if target == "cuda-sim" else gpu_for(target).name or "the GPU"
 
 
-def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Row:
+def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Measurement:
     inputs = problem.inputs()
     try:
         fault = problem.fault(inputs, kernel(*inputs))
@@ -132,7 +132,7 @@ def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Row:
         seconds = race({OURS: lambda: kernel(*inputs)})
     else:
         seconds = {OURS: kernel.profile(*inputs)}
-    return Row(
+    return Measurement(
         case, roofline.Work(problem.flops, problem.bytes, _dtype(problem)), seconds, fault, note
     )
 

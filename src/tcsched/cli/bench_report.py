@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tcsched.cli.metrics import UNITS, in_metric
+from tcsched.cli.parser import UNITS, in_metric
 from tcsched.cli.roofline import Limits, Work
 
 OURS = "tcsched"
@@ -23,7 +23,7 @@ _HEAD = {"format": "tcsched.bench", "version": 1}  # of the JSON
 
 
 @dataclass(frozen=True)
-class Row:
+class Measurement:
     """`seconds` has tcsched's, and then the vendor's if there is one. `note` says why not."""
 
     case: str
@@ -58,7 +58,7 @@ class Report:
     title: str
     heading: str
     metric: str
-    rows: list[Row]
+    rows: list[Measurement]
     limits: Limits | None
 
     def print_table(self) -> None:
@@ -112,7 +112,7 @@ class Report:
         names = self._contenders()
         return [self.heading, *names, *["speedup"] * (len(names) > 1), "result"]
 
-    def _cells(self, row: Row, marked: str) -> list[str]:
+    def _cells(self, row: Measurement, marked: str) -> list[str]:
         cells, names = [row.case], self._contenders()
         for name in names:
             figure = _figure(row.value(name, self.metric)) if name in row.seconds else "-"

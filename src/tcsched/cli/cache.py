@@ -41,8 +41,8 @@ def export(flags: Namespace) -> None:
 def clear(flags: Namespace) -> None:
     if flags.tuning:
         database = _existing(flags)
-        with opened(database.path, write=database.path.exists()) as store:
-            count = store.clear()
+        with opened(database.path, write=database.path.exists()) as tables:
+            count = tables.clear()
         print(f"deleted {counted(count, 'tuned schedule')} from {database.path}")
         return
     if flags.cache is not True:

@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tcsched.cli.metrics import UNITS
 from tcsched.errors import ArgumentError, suggestion
 
 FORMATS = ("loops", "schedule", "params", "llvm", "asm", "cuda", "ptx")
+UNITS = {"tflops": "TFLOP/s", "ms": "ms", "us": "us"}  # by the value of --metric
 
 _SHAPES = """\
 shapes:
@@ -25,6 +25,10 @@ shapes:
 
 class UsageError(ArgumentError):
     """The command line itself is wrong."""
+
+
+def in_metric(metric: str, operations: int, seconds: float) -> float:
+    return {"tflops": operations / seconds / 1e12, "ms": seconds * 1e3, "us": seconds * 1e6}[metric]
 
 
 class _Parser(argparse.ArgumentParser):

@@ -15,13 +15,14 @@ import numpy as np
 
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
-from tcsched.expr.sizes import index_value, shape_of
+from tcsched.expr.sizes import shape_of
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.loopnest.nest import state_of
 from tcsched.op import Op
 from tcsched.runtime.arrays.layout import allocator
 from tcsched.runtime.arrays.signature import Array
+from tcsched.tune.measure.inputs import count_points
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _CHUNK = 1 << 20
@@ -57,7 +58,7 @@ class Problem(ABC):
     def flops(self) -> int:
         """The operations on data. A multiply-add is two, and a builtin or a comparison is one."""
         return sum(
-            math.prod(max(index_value(axis.extent, {}), 0) for axis in stage.axes)
+            count_points(stage.axes, {})
             * (sum(map(_operations, set(walk(stage.value)))) + (stage.reducer is not None))
             for stage in self.program.stages
         )

@@ -14,18 +14,23 @@ import numpy as np
 from tcsched.cli.files import read_text
 from tcsched.cli.problem import Problem, by_name, filled
 from tcsched.codegen.faults import BAD_DATA
+from tcsched.driver.compile import build
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.nodes import Buffer, Call
+from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
 from tcsched.frontend.tc.limits import ELEMENTS
 from tcsched.frontend.tc.syntax import Name
-from tcsched.loopnest.nest import state_of
-from tcsched.op import Op, define
+from tcsched.loopnest.nest import nest_of
+from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.state import ScheduledProgram
+from tcsched.op import define
 from tcsched.runtime.arrays.arguments import Array, as_array
 from tcsched.runtime.call import as_tuple
-from tcsched.tune.measure.inputs import subscript_limits
-from tcsched.tune.measure.truth import Truth
+from tcsched.tune.measure.audit import in_doubles
+from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
+from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
 
 # With one of these, random inputs are positive, or half of the results would be NaN.
 _PARTIAL = frozenset(["sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "y0", "y1"])
@@ -134,15 +139,13 @@ class _File(Problem):
         limits = {buffer: n for buffer, n in limits.items() if buffer.name not in self._given}
         if not limits:
             return tuple(inputs)
-        for shift in range(max(1, *limits.values()).bit_length()):
-            for low in 0, 1:
-                for buffer, limit in limits.items():
-                    high = int(min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1))
-                    array = inputs[self.program.inputs.index(buffer)]
-                    array[...] = rng.integers(low, high, array.shape)
-                with suppress(*BAD_DATA):
-                    self._plainly(self.op, inputs)
-                    return tuple(inputs)
+        for ranges in subscript_ranges(limits):
+            for buffer, (low, high) in ranges.items():
+                array = inputs[self.program.inputs.index(buffer)]
+                array[...] = rng.integers(low, high, array.shape)
+            with suppress(*BAD_DATA):
+                self._run_in_order(self.program, inputs)
+                return tuple(inputs)
         names = ", ".join(repr(buffer.name) for buffer in limits)
         raise ArgumentError(f"found no random values of {names} that are valid as subscripts")
 
@@ -160,29 +163,21 @@ class _File(Problem):
         return any(isinstance(x, Call) and x.name in _PARTIAL for x in walk(self.program))
 
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str:
-        fault = Truth(self.program, self._plainly(self.op, inputs)).fault(results)
-        if fault:  # a long sum, taken in order, may itself be what is off
-            with suppress(SourceError):
-                wide = define(re.sub(r"\bfloat(32)?\b", "double", self.source), self.op.name)
-                return Truth(self.program, self._plainly(wide, inputs)).fault(results)
-        return fault
+        def fault(program: Program) -> str:
+            return ExpectedOutputs(self.program, self._run_in_order(program, inputs)).fault(results)
 
-    def _plainly(self, op: Op, inputs: Sequence[Any]) -> Sequence[Array]:
+        # A long float32 sum, taken in order, may itself be what is off.
+        return fault(self.program) and fault(in_doubles(self.program))
+
+    def _run_in_order(self, program: Program, inputs: Sequence[Any]) -> Sequence[Array]:
         """Runs the loops with no tiles, copies or fusion, so that each sum keeps its order."""
-        nest = op.loop_nest(*inputs)
-        for stage in state_of(nest).program.stages if self.flops > _SLOW_FLOPS else ():
+        nest = nest_of(ScheduledProgram.of(program))
+        for stage in program.stages if self.flops > _SLOW_FLOPS else ():
             summed = [axis.var.name for axis in stage.reduction_axes]
             kept = [axis.var.name for axis in stage.axes if axis.var.name not in summed]
             if kept and summed and not stage.is_scatter:
                 with suppress(ScheduleError):
                     nest.reorder(*summed, kept[-1]).vectorize(kept[-1])
                     nest.parallel(kept[0])
-        outputs = [
-            np.full(
-                [int(x) for x in buffer.shape],
-                state_of(nest).program.neutral.get(buffer.name, 0),
-                buffer.dtype.numpy,
-            )
-            for buffer in state_of(nest).program.outputs
-        ]
-        return as_tuple(op(*inputs, outputs=outputs, schedule=nest.schedule, target="cpu"))
+        kernel = build(nest, "cpu", Schedule())
+        return as_tuple(kernel(*inputs, outputs=blank_outputs(program, {})))

@@ -31,7 +31,7 @@ def run(flags: Namespace) -> None:
     if not flags.force:
         sources = [flags.operator, flags.kernel or "", *[text for _, text in inputs]]
         refuse_to_replace(paths, sources, all_new=not flags.output)
-    for path in paths:  # a slip should show before a long run, not after it
+    for path in paths:  # a typo should show before a long run, not after it
         if not os.path.isdir(folder := os.path.dirname(path) or os.curdir):
             raise ArgumentError(f"cannot write {path!r}: there is no folder {folder!r}")
     results = _results(chooser.kernel(problem), problem.inputs())

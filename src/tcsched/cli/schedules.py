@@ -40,7 +40,7 @@ class Chooser:
     @staticmethod
     def of(flags: Namespace, default_device: str = "cpu") -> Chooser:
         path = database_path(flags.cache)
-        # Only a search makes a database, so elsewhere a missing one is a slip of the finger.
+        # Only a search makes a database, so elsewhere a missing one is a typo.
         if isinstance(flags.cache, str) and "budget" not in flags and not os.path.exists(str(path)):
             raise ArgumentError(f"there is no tuning database {str(path)!r}")
         given = None if flags.kernel is None else _read(flags.kernel)

@@ -8,7 +8,7 @@ import time
 from argparse import Namespace
 from functools import partial
 
-from tcsched.cli.metrics import UNITS, in_metric
+from tcsched.cli.parser import UNITS, in_metric
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import BackendError
@@ -16,7 +16,7 @@ from tcsched.tune.db.records import Best
 from tcsched.tune.launch import launch
 from tcsched.tune.measure.jobs import Result
 from tcsched.tune.progress import Progress
-from tcsched.tune.settings import Settings, checked
+from tcsched.tune.settings import TuningSettings, checked
 
 # Of the arrays that the timing process holds, with the right results and a poisoned set.
 _COPIES = 4
@@ -55,7 +55,7 @@ def search(flags: Namespace) -> None:
 class _Table(Progress):
     """A row for each candidate. Times are scaled by the default schedule's, which cancels drift."""
 
-    def __init__(self, settings: Settings, problem: Problem, metric: str) -> None:
+    def __init__(self, settings: TuningSettings, problem: Problem, metric: str) -> None:
         super().__init__(settings)
         self._problem, self._metric = problem, metric
         self._unit = UNITS[metric]
@@ -74,7 +74,7 @@ class _Table(Progress):
         compact = partial(json.dumps, separators=(",", ":"))
         notes = [f"{name}={compact(value)}" for name, value in result.changed.items()]
         notes += [f"({timing.fault.splitlines()[0]})"] if timing.fault else []
-        number, best = len(self._ratios) + self.failed, self._rate(self._least * self._default)
+        number, best = len(self.ratios) + self.failed, self._rate(self._least * self._default)
         self.say(f"{number:5} {rate:>10} {best:>10}  {' '.join(notes) or 'none'}")
         if self.closed:
             raise KeyboardInterrupt  # nobody is reading, so end and keep what was found
@@ -83,7 +83,7 @@ class _Table(Progress):
         rate = self._rate(best.ratio * self._default)
         self.say(f"best: {rate} {self._unit}, {self.verdict(best)}")
         if is_stored:
-            self.say(f"stored in {self._settings.cache}")
+            self.say(f"stored in {self.settings.cache}")
         else:
             self.say("not stored; save this for --kernel:")
             self.say(best.schedule.to_json().rstrip())

@@ -20,8 +20,8 @@ from tcsched.ops.arguments import (
     shown,
     types_of,
 )
-from tcsched.ops.ready import operator, ready, remembered
-from tcsched.ops.windows import Slide, read, result_extents, shifted, slides, where
+from tcsched.ops.ready import checked_once, operator, ready
+from tcsched.ops.windows import WindowAxis, read, result_extents, shifted, where, window_axes
 
 # ReLU is not max(v, 0), whose gradient at 0 would be a half. In the sigmoid, e is exp(-|v|):
 # exp(-v) overflows far below 0, and the gradient there would be NaN.
@@ -33,8 +33,8 @@ _ACTIVATIONS = {
 }
 
 
-class _Form(NamedTuple):
-    """All but the window that the text depends on. `starts` is where a residual is cropped."""
+class _ConvSpec(NamedTuple):
+    """What the def's text depends on, besides the window. A residual is cropped at `starts`."""
 
     types: Types
     groups: int
@@ -80,7 +80,7 @@ def conv(
     return op, inputs if residual is None else (*inputs, residual)
 
 
-@remembered
+@checked_once
 def _op(
     image: Described,
     weight: Described,
@@ -111,7 +111,7 @@ def _op(
     steps = per_dimension("stride", stride, rank, 1)
     gaps = per_dimension("dilation", dilation, rank, 1)
     pads = _pads(padding, filters[2:], steps, gaps)
-    dims = slides(steps, pads, gaps, per_dimension("upsample", upsample, rank, 1))
+    dims = window_axes(steps, pads, gaps, per_dimension("upsample", upsample, rank, 1))
     result = (shape[0], filters[0], *result_extents(dims, shape[2:], filters[2:], "filter"))
     starts = None
     if residual is not None:
@@ -123,8 +123,10 @@ def _op(
         replace(d, upsample=1) if (extent, d.stride, d.before, d.after) == (1, 1, 0, 0) else d
         for d, extent in zip(dims, filters[2:], strict=True)
     ]
-    form = _Form(types, groups, filters[0] // groups, bias is not None, activation, merge, starts)
-    return _written(form, summed, dims)
+    spec = _ConvSpec(
+        types, groups, filters[0] // groups, bias is not None, activation, merge, starts
+    )
+    return _written(spec, summed, dims)
 
 
 def _check_channels(shape: Shape, filters: Shape, groups: int) -> None:
@@ -170,27 +172,27 @@ def _crop_starts(shape: Shape, result: Shape, merge: str, crop: Any) -> Shape:
     return starts
 
 
-def _written(form: _Form, summed: Sequence[Slide], dims: Sequence[Slide]) -> Op:
+def _written(spec: _ConvSpec, summed: Sequence[WindowAxis], dims: Sequence[WindowAxis]) -> Op:
     """`summed` is `dims` without the upsampling that is left until after the sums."""
-    types, depth = form.types, "C" if form.groups == 1 else "CG"
+    types, depth = spec.types, "C" if spec.groups == 1 else "CG"
     place, offsets = ",".join(d.index for d in dims), ",".join(d.offset for d in dims)
     sizes, window = ",".join(d.image for d in dims), ",".join(d.window for d in dims)
     inputs = [f"{types.operand}(N,C,{sizes}) X", f"{types.operand}(K,{depth},{window}) F"]
-    is_cat = form.starts is not None and form.merge == "cat"
-    is_split = form.groups > 1 and form.per_group != 1
+    is_cat = spec.starts is not None and spec.merge == "cat"
+    is_split = spec.groups > 1 and spec.per_group != 1
     is_moved = is_cat or is_split or summed != dims
-    is_finished = form.has_bias or form.activation is not None or form.starts is not None
+    is_finished = spec.has_bias or spec.activation is not None or spec.starts is not None
     total = "Sum" if is_moved or (is_finished and types.is_rounded) else "Y"
 
     if is_split:
-        left, channel, kept = "g,k", "g * CG + c", f"k / {form.per_group}, k % {form.per_group}"
+        left, channel, kept = "g,k", "g * CG + c", f"k / {spec.per_group}, k % {spec.per_group}"
         filter_, ranges = (
-            f"{form.per_group} * g + k",
-            f"g in 0:{form.groups}, k in 0:{form.per_group}",
+            f"{spec.per_group} * g + k",
+            f"g in 0:{spec.groups}, k in 0:{spec.per_group}",
         )
     else:
         left = kept = filter_ = "k"
-        channel, ranges = "c" if form.groups == 1 else "k * CG + c", "k in 0:K"
+        channel, ranges = "c" if spec.groups == 1 else "k * CG + c", "k in 0:K"
     statements = [
         f"{total}(n,{left},{place}) +=! {read(summed, channel, '0')} * F({filter_},c,{offsets})"
         + where("n in 0:N", ranges, f"c in 0:{depth}", *[d.range for d in summed])
@@ -201,20 +203,20 @@ def _written(form: _Form, summed: Sequence[Slide], dims: Sequence[Slide]) -> Op:
         for d, s in zip(dims, summed, strict=True)
     ]
     value = f"{total}(n,{kept},{','.join(at)})"
-    final, channels = _ACTIVATIONS[form.activation], "K"
-    if form.has_bias:
+    final, channels = _ACTIVATIONS[spec.activation], "K"
+    if spec.has_bias:
         inputs.append(f"{types.result}(K) Bias")
         value += " + Bias(k)"
-    if form.starts is not None:
+    if spec.starts is not None:
         extents = ",".join(f"Z{d.image}" for d in dims)
         inputs.append(f"{types.result}(N,{'ZK' if is_cat else 'K'},{extents}) Z")
-        cropped = ", ".join(shifted(d.index, x) for d, x in zip(dims, form.starts, strict=True))
+        cropped = ", ".join(shifted(d.index, x) for d, x in zip(dims, spec.starts, strict=True))
         if is_cat:
             final, channels = f"k < K ? {final} : Z(n, k - K, {cropped})", "K + ZK"
         else:
             value += f" + Z(n, k, {cropped})"
     if is_moved or is_finished:
-        clauses = [f"v = {value}", *["e = exp(v < 0 ? v : -v)"] * (form.activation == "sigmoid")]
+        clauses = [f"v = {value}", *["e = exp(v < 0 ? v : -v)"] * (spec.activation == "sigmoid")]
         clauses += ["n in 0:N", f"k in 0:{channels}", *[d.range for d in dims]]
         statements.append(f"Y(n,k,{place}) = {final}{where(*clauses)}")
     extents = ",".join(f"O{d.image}" for d in dims)

@@ -9,8 +9,16 @@ from typing import Any
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.ops.arguments import Shape, choice, image_rank, per_dimension, shown, types_of
-from tcsched.ops.ready import operator, ready, remembered
-from tcsched.ops.windows import Slide, read, result_extents, scaled, shifted, slides, where
+from tcsched.ops.ready import checked_once, operator, ready
+from tcsched.ops.windows import (
+    WindowAxis,
+    read,
+    result_extents,
+    scaled,
+    shifted,
+    where,
+    window_axes,
+)
 
 
 @ready("input")
@@ -32,7 +40,7 @@ def pool(
     return op, (input,)
 
 
-@remembered
+@checked_once
 def _op(
     shape: Shape, dtype: Any, size: Any, stride: Any, padding: Any, mode: str, counts_padding: Any
 ) -> Op:
@@ -48,7 +56,7 @@ def _op(
         raise ArgumentError(
             f"the padding, {shown(pads)}, must be less than the window, {shown(window)}"
         )
-    dims = slides(steps, [(pad, pad) for pad in pads], [1] * rank, [1] * rank)
+    dims = window_axes(steps, [(pad, pad) for pad in pads], [1] * rank, [1] * rank)
     result_extents(dims, shape[2:], window, "window")
     dims = [replace(d, window=str(extent)) for d, extent in zip(dims, window, strict=True)]
 
@@ -70,7 +78,7 @@ def _op(
     return operator("pool", inputs, result, tuple(statements))
 
 
-def _covered(dim: Slide) -> str:
+def _covered(dim: WindowAxis) -> str:
     """How much of the window lies in the image."""
     if not dim.before:
         return dim.window

@@ -7,7 +7,7 @@ from typing import Any
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.ops.arguments import Described, choice, number, require_type, shown, types_of
-from tcsched.ops.ready import operator, ready, remembered
+from tcsched.ops.ready import checked_once, operator, ready
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
@@ -36,7 +36,7 @@ def gemm(
     return op, inputs
 
 
-@remembered
+@checked_once
 def _op(
     a: Described, b: Described, c: Described | None, layout: str, is_scaled: bool, is_added: bool
 ) -> Op:

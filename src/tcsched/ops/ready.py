@@ -1,4 +1,4 @@
-"""What the ready operators share: the call, and the way to the `Op` behind it."""
+"""What the ready operators share: the call, and `bind`, which gives the `Op` behind it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Binding(NamedTuple):
         return self.op._definition.text
 
 
-class _Outline(tuple[int, ...]):
+class _ShapeOnly(tuple[int, ...]):
     """A shape that stands for an array. With no dtype, it has whichever is needed."""
 
     dtype: Any = None
@@ -94,13 +94,13 @@ class Ready:
         """
         given = self._checked(args, keywords, shapes=True)
         first = given[self._arrays[0]]
-        if isinstance(first, _Outline):
+        if isinstance(first, _ShapeOnly):
             types = types_of(self._arrays[0], "float32" if dtype is None else dtype)
             first.dtype = ELEMENT_TYPES[types.operand].numpy
         elif dtype is not None:
             raise ArgumentError(f"dtype= is for shapes, but {self._arrays[0]!r} is an array")
         op, inputs = self._choose(**given)
-        return Binding(op, tuple([x.shape if isinstance(x, _Outline) else x for x in inputs]))
+        return Binding(op, tuple([x.shape if isinstance(x, _ShapeOnly) else x for x in inputs]))
 
     def _choose_again(
         self, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -131,7 +131,7 @@ class Ready:
             if name not in self._arrays:
                 given[name] = _hashable(name, value)
             elif shapes and isinstance(value, tuple):
-                given[name] = _outline(name, value)
+                given[name] = _shape_only(name, value)
             elif not (hasattr(value, "shape") and hasattr(value, "dtype")) and (
                 value is not None or known[name].default is not None
             ):
@@ -139,10 +139,10 @@ class Ready:
         return given
 
 
-def _outline(name: str, shape: tuple[Any, ...]) -> _Outline:
+def _shape_only(name: str, shape: tuple[Any, ...]) -> _ShapeOnly:
     if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in shape):
         raise ArgumentError(f"the tuple for {name!r} is not a shape: {shape}")
-    return _Outline(map(int, shape))
+    return _ShapeOnly(map(int, shape))
 
 
 def _hashable(name: str, value: Any) -> Any:
@@ -160,7 +160,7 @@ def ready(*arrays: str) -> Callable[[Choose], Ready]:
     return lambda choose: Ready(choose, arrays)
 
 
-def remembered(function: Callable[..., Op]) -> Callable[..., Op]:
+def checked_once(function: Callable[..., Op]) -> Callable[..., Op]:
     """Checks each set of arguments once. torch.compile runs `function` instead of tracing it."""
     cached = memoized(function)
 

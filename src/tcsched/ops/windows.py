@@ -13,7 +13,7 @@ _NAMES = (("D", "T", "z", "t"), ("H", "R", "y", "r"), ("W", "S", "x", "s"))
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """One dimension. The image is upsampled first, and then padded."""
 
     image: str
@@ -55,18 +55,18 @@ class Slide:
         return scaled(self.upsample, self.image)
 
 
-def slides(
+def window_axes(
     stride: Sequence[int],
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
     upsample: Sequence[int],
-) -> list[Slide]:
+) -> list[WindowAxis]:
     rows = zip(_NAMES[-len(stride) :], stride, padding, dilation, upsample, strict=True)
-    return [Slide(*names, step, *pads, gap, up) for names, step, pads, gap, up in rows]
+    return [WindowAxis(*names, step, *pads, gap, up) for names, step, pads, gap, up in rows]
 
 
 def result_extents(
-    dims: Sequence[Slide], image: Sequence[int], window: Sequence[int], noun: str
+    dims: Sequence[WindowAxis], image: Sequence[int], window: Sequence[int], noun: str
 ) -> tuple[int, ...]:
     if 0 in image or 0 in window:
         raise ArgumentError(f"the image is {shown(image)} and the {noun} {shown(window)}: empty")
@@ -82,7 +82,7 @@ def result_extents(
     return tuple((n - span) // d.stride + 1 for d, n, span in zip(dims, padded, spans, strict=True))
 
 
-def read(dims: Sequence[Slide], channel: str, fill: str) -> str:
+def read(dims: Sequence[WindowAxis], channel: str, fill: str) -> str:
     """An element of the image X, or `fill` in its padding."""
     element = f"X(n, {channel}, {', '.join(d.subscript for d in dims)})"
     inside = " && ".join(condition for d in dims for condition in d.conditions)

@@ -1,1 +1,1 @@
-"""Locks, bounded tables and whole-file writes, which know nothing of compilers."""
+"""Locks, memo tables, timing and whole-file writes, which know nothing of compilers."""

@@ -10,10 +10,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def file_state(path: str) -> str:
-    """What differs once a file has been replaced, even by one of the same size and date.
+    """Text that changes when a file is replaced, even by one of the same size and date.
 
     An installer can set the time of modification, but not that of the last change of status. If
-    that is a whole second, the file system is coarse or an image with fixed times.
+    that is a whole second, times are coarse or fixed, so the content is hashed too.
     """
     status = os.stat(path)
     state = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

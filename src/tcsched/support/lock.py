@@ -52,9 +52,9 @@ def hold_at_exit(lock: Lock) -> None:
 
 
 class _Exit:
-    """A later atexit function may wait for a thread that needs the lock.
+    """Takes the lock when atexit drops its functions: after they all ran, before threads stop.
 
-    So it is taken when atexit drops its functions, which is while other threads still run.
+    Taking it in one of them could deadlock, as a later one may wait for a thread that needs it.
     """
 
     def __init__(self, lock: Lock) -> None:

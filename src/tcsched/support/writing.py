@@ -15,7 +15,7 @@ from tcsched.errors import ArgumentError
 
 @contextmanager
 def reported(action: str, path: str | Path) -> Iterator[None]:
-    """Names the user's own path, where the system would name a draft or nothing."""
+    """Names the user's own path, where the system would name a temporary file or none."""
     try:
         yield
     except BrokenPipeError:
@@ -43,24 +43,24 @@ def writing(paths: Sequence[str]) -> Iterator[list[Sink]]:
         sinks, moves = [], []
         for path in paths:
             with reported("write", path):
-                draft = final = path
+                temporary = final = path
                 # A device or a pipe must not be replaced, and `open` refuses a folder.
                 if os.path.isfile(path) or (os.path.basename(path) and not os.path.exists(path)):
                     final = os.path.realpath(path)
                     folder = TemporaryDirectory(prefix=".tcsched-", dir=os.path.dirname(final))
-                    draft = os.path.join(stack.enter_context(folder), "draft")
-                sinks.append(Sink(path, stack.enter_context(open(draft, "wb")).fileno()))
+                    temporary = os.path.join(stack.enter_context(folder), "draft")
+                sinks.append(Sink(path, stack.enter_context(open(temporary, "wb")).fileno()))
                 if os.path.isfile(final):
                     os.close(os.open(final, os.O_WRONLY))  # a read-only file is not replaced
-                    shutil.copymode(final, draft)
-                moves += [(sinks[-1], draft, final)] * (draft != final)
+                    shutil.copymode(final, temporary)
+                moves += [(sinks[-1], temporary, final)] * (temporary != final)
         yield sinks
         for sink, _, _ in moves:
             with reported("write", sink.path):
                 os.fsync(sink.handle)  # a full disk may show only now
-        for sink, draft, final in moves:
+        for sink, temporary, final in moves:
             with reported("write", sink.path):
-                os.replace(draft, final)
+                os.replace(temporary, final)
 
 
 def write_whole(files: Mapping[Path, bytes]) -> None:

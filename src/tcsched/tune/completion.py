@@ -58,7 +58,7 @@ def _path(state: ScheduledProgram, stage: Stage) -> Path:
 
 
 def _is_claimed(loop: Loop, stage: Stage) -> bool:
-    """Whether the user has given the loop a part to play."""
+    """Whether the user's steps use the loop: for its kind, for storage, or for another stage."""
     inside = {x.stage.parent if x.stage.is_init else x.stage.name for _, x in leaves(loop.body)}
     return loop.kind != "serial" or bool(loop.storages or loop.prefetches) or inside != {stage.name}
 

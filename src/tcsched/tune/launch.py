@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 import warnings
 from collections.abc import Callable
@@ -14,18 +13,17 @@ from tcsched.errors import ScheduleError
 from tcsched.loopnest.schedule import Schedule, origin_of, with_origin
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.lower.long_sums import long_scatters
-from tcsched.runtime.arrays.signature import index_value
 from tcsched.support.lock import COMPILING
-from tcsched.tune.db.identity import Hardware, Problem, problem_of
+from tcsched.tune.db.identity import Hardware, ProblemKey, problem_of
 from tcsched.tune.measure.harness import harness_for
-from tcsched.tune.measure.inputs import bind
-from tcsched.tune.measure.jobs import Bench, ClusterLost, Task
-from tcsched.tune.measure.local import LocalBench
+from tcsched.tune.measure.inputs import bind, count_points
+from tcsched.tune.measure.jobs import ClusterLost, Measurer, Task
+from tcsched.tune.measure.local import LocalMeasurer
 from tcsched.tune.points import Space
 from tcsched.tune.progress import Progress
 from tcsched.tune.replay import apply_given, remainder, widened
-from tcsched.tune.run import Restart, Run
-from tcsched.tune.settings import Settings
+from tcsched.tune.run import Restart, TuningRun
+from tcsched.tune.settings import TuningSettings
 from tcsched.tune.strategies import strategy_for
 
 
@@ -34,9 +32,9 @@ def launch(
     target: Any,
     arrays: Any,
     seed: Schedule | None,
-    settings: Settings,
+    settings: TuningSettings,
     start: float,
-    reporter: Callable[[Settings], Progress] = Progress,
+    reporter: Callable[[TuningSettings], Progress] = Progress,
 ) -> tuple[Schedule, bool]:
     harness = harness_for(target, settings.gpus)
     sizes, kept = bind(state.program, arrays)
@@ -48,7 +46,7 @@ def launch(
         if settings.cluster is None:
             hardware = harness.hardware()
         else:
-            from tcsched.tune.measure.cluster import Cluster, ClusterBench
+            from tcsched.tune.measure.cluster import Cluster, ClusterMeasurer
 
             cluster = stack.enter_context(closing(Cluster(settings.cluster, harness)))
             hardware = cluster.hardware
@@ -57,26 +55,23 @@ def launch(
             with COMPILING:
                 apply_given(state, seed, hardware)  # refuses a schedule for another program
         problem = problem_of(state.program, hardware, sizes, state.schedule, target == "cuda-sim")
-        work = {
-            stage.name: math.prod(max(index_value(axis.extent, sizes), 0) for axis in stage.axes)
-            for stage in state.program.stages
-        }
-        run = Run(problem, settings, strategy_for(settings, work), progress, start)
+        work = {stage.name: count_points(stage.axes, sizes) for stage in state.program.stages}
+        run = TuningRun(problem, settings, strategy_for(settings, work), progress, start)
         if run.stored and long_scatters(state.tree):
             with COMPILING:
                 run.amend(_accurate(run.stored.schedule, state, hardware))
         space, seeds = _seeded(problem, seed, run.stored.schedule if run.stored else None)
 
-        def new_bench() -> Bench:
+        def new_measurer() -> Measurer:
             task = Task(state, space, harness, sizes, kept, run.default)
             if settings.cluster is None:
-                return LocalBench(task, settings.threads)
-            return ClusterBench(cluster, task, settings.threads)
+                return LocalMeasurer(task, settings.threads)
+            return ClusterMeasurer(cluster, task, settings.threads)
 
         try:
             while True:
-                with suppress(Restart), closing(new_bench()) as bench:
-                    run.search(bench, seeds)
+                with suppress(Restart), closing(new_measurer()) as measurer:
+                    run.search(measurer, seeds)
                     break
         except KeyboardInterrupt:
             interrupted = True
@@ -100,7 +95,7 @@ def launch(
 
 
 def _accurate(stored: Schedule, state: ScheduledProgram, hardware: Hardware) -> Schedule | None:
-    """A stored schedule must not win the race by adding a scatter's terms in a row."""
+    """A stored schedule with its scatters widened, so that it cannot win by being inexact."""
     try:
         steps = widened(state.apply(remainder(state, stored)), hardware).schedule
     except ScheduleError:
@@ -108,7 +103,7 @@ def _accurate(stored: Schedule, state: ScheduledProgram, hardware: Hardware) -> 
     return with_origin(steps, origin_of(stored))
 
 
-def _seeded(problem: Problem, *schedules: Schedule | None) -> tuple[Space, list[Choices]]:
+def _seeded(problem: ProblemKey, *schedules: Schedule | None) -> tuple[Space, list[Choices]]:
     """A tuned schedule is a point of the space. Another one adds its variations to the space."""
     space, seeds = Space(), []
     for schedule in schedules:

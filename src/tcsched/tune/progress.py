@@ -12,7 +12,7 @@ from typing import Any
 
 from tcsched.tune.db.records import Best
 from tcsched.tune.measure.jobs import Result
-from tcsched.tune.settings import Settings
+from tcsched.tune.settings import TuningSettings
 
 _LOG = logging.getLogger("tcsched.tune")
 
@@ -25,10 +25,10 @@ def shown(seconds: float) -> str:
 class Progress:
     """A live bar on a terminal, and elsewhere a line for each generation."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._start = settings, time.monotonic()
+    def __init__(self, settings: TuningSettings) -> None:
+        self.settings, self._start = settings, time.monotonic()
         self.generation = self.compiled = self.failed = 0
-        self._ratios: list[float] = []
+        self.ratios: list[float] = []
         self._defaults: list[float] = []  # the default schedule's seconds, at each trial
         self.has_stand_in = False  # for a default schedule that is wrong
         self._bar: Any = None
@@ -39,7 +39,7 @@ class Progress:
     def times(self) -> list[float]:
         """By the ratios, so that times from different moments and machines are comparable."""
         default = statistics.median(self._defaults or [0.0])
-        return [ratio * default for ratio in self._ratios]
+        return [ratio * default for ratio in self.ratios]
 
     def add(self, result: Result) -> None:
         self.compiled += result.compiled
@@ -50,10 +50,10 @@ class Progress:
         if result.timing and result.timing.fault:
             self.failed += 1
         elif result.timing:
-            self._ratios.append(result.ratio)
+            self.ratios.append(result.ratio)
             self._defaults.append(result.timing.seconds / result.ratio)
         if self._bar is not None:
-            settings = self._settings
+            settings = self.settings
             done = max(
                 (time.monotonic() - self._start) / settings.budget,
                 (self.generation - 1) / (settings.generations or math.inf),
@@ -77,7 +77,7 @@ class Progress:
     def say(self, message: str) -> None:
         if self._bar is not None:
             self._bar.console.print(message, markup=False, highlight=False)
-        elif self._settings.progress:
+        elif self.settings.progress:
             print(
                 f"[{time.monotonic() - self._start:5.1f} s] {message}", file=sys.stderr, flush=True
             )

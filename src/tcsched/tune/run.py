@@ -13,14 +13,14 @@ from pathlib import Path
 from tcsched.autoschedule.nearest import Choices, is_from_seed
 from tcsched.errors import ArgumentError, BackendError, warn_user
 from tcsched.loopnest.schedule import Origin, Schedule, with_origin
-from tcsched.tune.db.identity import Problem
+from tcsched.tune.db.identity import ProblemKey
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.predict import predictions
 from tcsched.tune.db.records import Best, Trial
 from tcsched.tune.db.store import opened
-from tcsched.tune.measure.jobs import Bench, Result, Timing, Verdict
+from tcsched.tune.measure.jobs import Measurer, Result, Timing, Verdict
 from tcsched.tune.progress import Progress
-from tcsched.tune.settings import Settings
+from tcsched.tune.settings import TuningSettings
 from tcsched.tune.strategies import Strategy
 
 _FINALISTS, _ROUNDS = 6, 8
@@ -28,25 +28,28 @@ _RACE_SHARE, _LEAST_RACE, _MOST_RACE = 0.1, 0.8, 8.0  # of the budget, and in se
 _CLEAR_GAIN = 0.985  # a smaller gain over the default may be noise
 _UNRACED_GAIN = 0.95  # the same, for the best of many short timings
 _UNLUCKY = 1.05  # a candidate this close to the default may yet be faster
-_RECALLED, _PREDICTED = 3, 4  # the best stored trials, and guesses from other sizes, that seed it
+_EARLIER_BEST, _PREDICTED = (
+    3,
+    4,
+)  # the best stored trials, and guesses from other sizes, that seed it
 _OVERTIME = 30.0  # seconds that settling which schedule is right may take, whatever the budget
 
 
 class Restart(Exception):
-    """The run has learnt something of the default schedule, and goes on with a new bench."""
+    """The verdict on the default schedule has changed, so the run needs a new measurer."""
 
 
-def owes_to_load(schedule: Schedule, default: Schedule, timing: Timing) -> bool:
+def wins_only_under_load(schedule: Schedule, default: Schedule, timing: Timing) -> bool:
     """Whether a schedule with no threads wins only because the default got less than two cores."""
     own, other = (any(step.name == "parallel" for step in x) for x in (schedule, default))
     return other and not own and timing.ratio > max(timing.cores, 1) / 2
 
 
-class Run:
+class TuningRun:
     def __init__(
         self,
-        problem: Problem,
-        settings: Settings,
+        problem: ProblemKey,
+        settings: TuningSettings,
         strategy: Strategy,
         progress: Progress,
         start: float,
@@ -57,12 +60,12 @@ class Run:
         self._results: dict[str, Result] = {}  # those that were timed, the default first
         self._unsaved: list[Trial] = []
         self._raced: dict[Schedule, Timing] = {}
-        self._recalled: list[Choices] = []
+        self._earlier_best: list[Choices] = []
         self._guesses: list[Choices] = []
         self._wrong: set[Schedule] = set()
         self._failed: set[str] = set()  # the defaults that failed in earlier runs
-        self.default = Verdict.UNKNOWN  # what the next bench is told
-        self._audit = Verdict.UNKNOWN  # what this bench says of its baseline
+        self.default = Verdict.UNKNOWN  # what the next measurer is told
+        self._audit = Verdict.UNKNOWN  # what this measurer says of its baseline
         self._fault = ""  # the default's
         self._stored: Best | None = None
         self._stale: list[Schedule] = []
@@ -83,73 +86,75 @@ class Run:
     def _open(self, path: Path) -> None:
         """A fault in a database that the user named is an error, before any time is spent."""
         try:
-            self._recall(path)
-            with opened(path, write=True) as store:
-                store.add(self._problem, [])
-            self._is_checked = True  # and so hurried writes can do it no harm
+            self._resume(path)
+            with opened(path, write=True) as tables:
+                tables.add(self._problem, [])
+            self._is_checked = True  # for damage, which hurried writes do not look for
         except ArgumentError as error:
             if path != database_path(True):
                 raise
             self._warn(error)
 
-    def _recall(self, path: Path) -> None:
+    def _resume(self, path: Path) -> None:
         problem = self._problem
-        with opened(path) as store:
-            trials, self._stored = store.trials(problem), store.best(problem)
+        with opened(path) as tables:
+            trials, self._stored = tables.trials(problem), tables.best(problem)
             if not problem.variant:
-                guesses = predictions(store, problem.family, problem.hardware, problem.extents)
+                guesses = predictions(tables, problem.family, problem.hardware, problem.extents)
                 self._guesses = guesses[:_PREDICTED]
-        self._strategy.recall(trials)
-        self._recalled = [t.changed for t in trials[:_RECALLED] if t.ratio < 1]
+        self._strategy.resume(trials)
+        self._earlier_best = [t.changed for t in trials[:_EARLIER_BEST] if t.ratio < 1]
         self._failed = {t.steps for t in trials if not t.changed and t.ratio == math.inf}
         self.default = Verdict.DISPUTED if self._failed else Verdict.UNKNOWN
         if trials:
             self._progress.say(f"resuming after {len(trials)} trials")
 
-    def search(self, bench: Bench, seeds: list[Choices]) -> None:
+    def search(self, measurer: Measurer, seeds: list[Choices]) -> None:
         settings, strategy = self._settings, self._strategy
-        size = settings.pop_size or max(12, 2 * bench.width)
+        size = settings.pop_size or max(12, 2 * measurer.width)
         # The model's library takes a second to import, and a core is idle until there is a default.
         loading = threading.Thread(target=strategy.prepare, args=[size], daemon=True)
         loading.start()
-        if (default := self._baseline(bench)) is None:
+        if (default := self._baseline(measurer)) is None:
             return
-        if loading.is_alive():  # and so it took a core from that timing
+        if loading.is_alive():  # it took a core from that timing, so time the default again
             loading.join()
-            default = bench.baseline(self._deadline) or default
-            self._heed(default)
+            default = measurer.baseline(self._deadline) or default
+            self._handle_wrong(default)
         self._observe(default)
         assert default.timing is not None
         racing = min(_RACE_SHARE * settings.budget, _MOST_RACE) if self._deadline < math.inf else 0
         racing = min(max(racing, _LEAST_RACE + 30 * default.timing.seconds), 0.3 * settings.budget)
         stop = self._deadline - racing
         # Earlier winners are timed again: they may have been lucky, and a winner must be checked.
-        if first := [seed for seed in (*seeds, *self._recalled) if seed]:
-            self._measure(bench, first, set(self._results), stop)
+        if first := [seed for seed in (*seeds, *self._earlier_best) if seed]:
+            self._measure(measurer, first, set(self._results), stop)
         guesses = [guess for guess in self._guesses if strategy.is_new(guess)]
-        pace = 0.0
+        seconds_each = 0.0
         for number in itertools.count(1):
             left = stop - time.monotonic()
-            if number > (settings.generations or number) or left <= min(pace, _LEAST_RACE):
+            if number > (settings.generations or number) or left <= min(seconds_each, _LEAST_RACE):
                 break
-            count = max(int(min(size, left / pace)), 1) if pace else size
+            count = max(int(min(size, left / seconds_each)), 1) if seconds_each else size
             batch, guesses = guesses[:count], guesses[count:]
             if not (batch := batch + strategy.propose(count - len(batch))):
                 self._progress.say("there is nothing left to try")
                 break
             self._progress.generation, start = number, time.monotonic()
-            if not self._measure(bench, batch, set(strategy.trials), stop):
+            if not self._measure(measurer, batch, set(strategy.trials), stop):
                 break
-            pace = (time.monotonic() - start) / len(batch)
+            seconds_each = (time.monotonic() - start) / len(batch)
             self._progress.end_generation()
-        self._race(bench, 1.5 * racing)
+        self._race(measurer, 1.5 * racing)
 
-    def _baseline(self, bench: Bench) -> Result | None:
+    def _baseline(self, measurer: Measurer) -> Result | None:
         """The default schedule, or a right one in its place."""
         is_urgent = self._wrong or (self._failed and time.monotonic() < self._deadline)
-        if (default := bench.baseline(self._overtime() if is_urgent else self._deadline)) is None:
+        if (
+            default := measurer.baseline(self._overtime() if is_urgent else self._deadline)
+        ) is None:
             return None
-        self._heed(default)
+        self._handle_wrong(default)
         self._audit = default.audit
         if default.audit is Verdict.UNKNOWN and default.steps in self._failed and self.stored:
             return None  # an earlier run found it wrong, and this one cannot tell
@@ -171,13 +176,13 @@ class Run:
     def _overtime(self) -> float:
         return max(self._deadline, time.monotonic() + _OVERTIME)
 
-    def _heed(self, result: Result) -> None:
+    def _handle_wrong(self, result: Result) -> None:
         """Bars a schedule with wrong results, and starts again if the default is in doubt."""
         if not (result.timing and result.timing.is_wrong):
             return
         assert result.schedule is not None
         if result.audit is Verdict.WRONG:
-            # All that was judged by it is void.
+            # Every result so far was checked against the wrong default.
             self._wrong, self._results = {result.schedule}, {}
             self.default, self._fault = Verdict.WRONG, result.timing.fault
             self._strategy.observe(result)
@@ -189,11 +194,13 @@ class Run:
             self.default = Verdict.DISPUTED
             raise Restart
 
-    def _measure(self, bench: Bench, batch: list[Choices], known: set[str], stop: float) -> bool:
-        """Says whether there was time for any of them."""
+    def _measure(
+        self, measurer: Measurer, batch: list[Choices], known: set[str], stop: float
+    ) -> bool:
+        """Measures a batch, and says whether there was time for any of it."""
         best, result = min(result.ratio for result in self._results.values()), None
-        for result in bench.measure(batch, known, best, stop):
-            self._heed(result)
+        for result in measurer.measure(batch, known, best, stop):
+            self._handle_wrong(result)
             self._observe(result)
         self._save()
         return result is not None
@@ -210,8 +217,8 @@ class Run:
         if self._settings.cache is None or not self._unsaved or not self._is_checked:
             return
         try:
-            with opened(self._settings.cache, write=True, hurried=True) as store:
-                store.add(self._problem, self._unsaved)
+            with opened(self._settings.cache, write=True, hurried=True) as tables:
+                tables.add(self._problem, self._unsaved)
             self._unsaved = []
         except ArgumentError as error:
             self._warn(error)
@@ -221,7 +228,7 @@ class Run:
             warn_user(f"tuning goes on unsaved for now: {error}", RuntimeWarning)
         self._has_warned = True
 
-    def _race(self, bench: Bench, seconds: float) -> None:
+    def _race(self, measurer: Measurer, seconds: float) -> None:
         default, *rest = self._results.values()
         fast = sorted((r for r in rest if r.ratio < _UNLUCKY), key=lambda result: result.ratio)
         assert default.timing is not None
@@ -233,9 +240,9 @@ class Run:
         if entrants := [each for each in dict.fromkeys(entrants) if each != default.schedule]:
             # The stored schedule may share the default's fault, so there must be time to check it.
             deadline = self._overtime() if self._fault else self._deadline
-            timings = bench.race(entrants, seconds, deadline)
+            timings = measurer.race(entrants, seconds, deadline)
             for schedule, timing in zip(entrants, timings, strict=False):
-                self._heed(Result(schedule=schedule, timing=timing))
+                self._handle_wrong(Result(schedule=schedule, timing=timing))
             self._raced = dict(zip(entrants, timings, strict=False))
 
     def _schedule(self, result: Result) -> Schedule:
@@ -267,24 +274,24 @@ class Run:
         ]
         needed = _CLEAR_GAIN if self._raced else _UNRACED_GAIN
         seconds = default.timing.seconds
-        field = [Best(self._schedule(default), seconds, 1.0)]
-        field += [
+        contenders = [Best(self._schedule(default), seconds, 1.0)]
+        contenders += [
             Best(schedule, timing.seconds, timing.ratio)
             for schedule, timing in timings
             if timing.checked and timing.ratio < needed and schedule not in self._wrong
-            if not owes_to_load(schedule, field[0].schedule, timing)
+            if not wins_only_under_load(schedule, contenders[0].schedule, timing)
         ]
         if self.stored and not self._raced:
-            field.append(self.stored)
-        elif self.stored and len(field) == 1:
+            contenders.append(self.stored)
+        elif self.stored and len(contenders) == 1:
             # A noisy race proves no gain, but the record goes only if the default was faster.
             timing = self._raced.get(self.stored.schedule, Timing())
-            field += [self.stored] if timing.ratio < 1 else []
-        best = min(field, key=lambda each: each.ratio)
-        # The race's longer timings replace the first ones, which flatter the lucky.
+            contenders += [self.stored] if timing.ratio < 1 else []
+        best = min(contenders, key=lambda each: each.ratio)
+        # The race's longer timings replace the first ones, which favour lucky candidates.
         raced = [(r, self._raced[r.schedule]) for r in rest if r.schedule in self._raced]
         self._unsaved += [Trial(r.steps, r.changed, r.taken, timing.ratio) for r, timing in raced]
-        beaten = [*self._raced, *self._wrong, *self._stale, field[0].schedule]
+        beaten = [*self._raced, *self._wrong, *self._stale, contenders[0].schedule]
         is_stored = self._record(best, beaten)
         self._progress.conclude(best, is_stored=is_stored)
         return best.schedule
@@ -294,9 +301,9 @@ class Run:
         if self._settings.cache is None:
             return False
         try:
-            with opened(self._settings.cache, write=True) as store:
-                store.add(self._problem, self._unsaved)
-                store.conclude(self._problem, best, beaten)
+            with opened(self._settings.cache, write=True) as tables:
+                tables.add(self._problem, self._unsaved)
+                tables.conclude(self._problem, best, beaten)
         except ArgumentError as error:
             warn_user(f"the tuned schedule is returned, but not stored: {error}", RuntimeWarning)
             return False

@@ -31,7 +31,7 @@ _PICTURES = (".png", ".svg", ".pdf")
 
 
 @dataclass(frozen=True)
-class Settings:
+class TuningSettings:
     budget: float = math.inf
     generations: int | None = None
     pop_size: int | None = None
@@ -48,8 +48,8 @@ class Settings:
     mutation_rate: int = 35
 
 
-def checked(settings: Mapping[str, Any]) -> Settings:
-    names = [field.name for field in fields(Settings)]
+def checked(settings: Mapping[str, Any]) -> TuningSettings:
+    names = [field.name for field in fields(TuningSettings)]
     for name in settings:
         if name not in names and name not in _RANGES:
             hint = suggestion(name, [*names, "target", "arrays", "schedule"])
@@ -72,7 +72,7 @@ def checked(settings: Mapping[str, Any]) -> Settings:
         given["plot"] = _plot(given["plot"])
     if "gpus" in given:
         given["gpus"] = _gpus(given["gpus"])
-    return Settings(**{name: value for name, value in given.items() if name in names})
+    return TuningSettings(**{name: value for name, value in given.items() if name in names})
 
 
 def _whole(name: str, value: Any, least: int, most: int) -> int:

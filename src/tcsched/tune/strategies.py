@@ -14,7 +14,7 @@ from tcsched.tune import ranking
 from tcsched.tune.db.records import Trial
 from tcsched.tune.measure.jobs import Result
 from tcsched.tune.ranking import Point
-from tcsched.tune.settings import Settings
+from tcsched.tune.settings import TuningSettings
 
 _POOL = 40  # children that the model ranks for each one that is measured
 _MOST_CHILDREN = 1500
@@ -22,8 +22,8 @@ _LEAST_TRIALS = 12  # that the model learns from
 _LEAST_BUDGET = 6.0
 _EXPLORED = 0.2  # the share of a generation that is chosen for being new, not by the model
 _NOVELTY = 0.06  # the predicted speed that is given up for an answer that was never tried
-_LEAST_ATTENTION = 0.03  # for a statement with next to no work, against the largest one
-_DRY_GENERATIONS = 4
+_LEAST_WEIGHT = 0.03  # for a statement with next to no work, against the largest one
+_MAX_STALE_GENERATIONS = 4
 
 
 class Strategy:
@@ -32,45 +32,49 @@ class Strategy:
     `work` has the number of points of each statement.
     """
 
-    def __init__(self, settings: Settings, work: Mapping[str, int]) -> None:
+    def __init__(self, settings: TuningSettings, work: Mapping[str, int]) -> None:
         self.settings, self.rng = settings, random.Random(settings.seed)
         most = max([1, *work.values()])
-        self._attention = {
-            name: max((n / most) ** 0.5, _LEAST_ATTENTION) for name, n in work.items()
-        }
+        self._weights = {name: max((n / most) ** 0.5, _LEAST_WEIGHT) for name, n in work.items()}
         self.trials: dict[str, Trial] = {}
         self._options: dict[str, Mapping[str, tuple[Hashable, ...]]] = {}  # by trial
-        self._ever: dict[str, dict[Hashable, None]] = {}  # the options of each decision so far
-        self._asked: set[frozenset[tuple[str, Hashable]]] = set()
-        self._dry = 0
+        self._all_options: dict[
+            str, dict[Hashable, None]
+        ] = {}  # the options of each decision so far
+        self._proposed: set[frozenset[tuple[str, Hashable]]] = set()
+        self._stale_generations = 0
 
     def prepare(self, size: int) -> None:
         """Does what is slow and can be done early, for generations of `size`."""
 
-    def recall(self, trials: Iterable[Trial]) -> None:
+    def resume(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
             self.trials[trial.steps] = trial
             self.is_new(trial.changed)
 
     def observe(self, result: Result) -> None:
         for name, options in result.options.items():
-            self._ever.setdefault(name, {}).update(dict.fromkeys(options))
+            self._all_options.setdefault(name, {}).update(dict.fromkeys(options))
         self._options.setdefault(result.steps, result.options)
         self.is_new(result.changed)
         if result.timing:
-            self.trials[result.steps], self._dry = result.trial(), 0
+            self.trials[result.steps], self._stale_generations = result.trial(), 0
 
     def is_new(self, wanted: Choices) -> bool:
         """True once for each point."""
         key = frozenset(wanted.items())
-        is_new = key not in self._asked
-        self._asked.add(key)
+        is_new = key not in self._proposed
+        self._proposed.add(key)
         return is_new
 
     def propose(self, count: int) -> list[Choices]:
-        # Other answers can give the same steps, so a space ends in generations of repeats.
-        self._dry += 1
-        return self._propose(count) if self._ever and self._dry <= _DRY_GENERATIONS else []
+        # Different answers can give the same steps, so a used-up space yields only repeats.
+        self._stale_generations += 1
+        return (
+            self._propose(count)
+            if self._all_options and self._stale_generations <= _MAX_STALE_GENERATIONS
+            else []
+        )
 
     def _propose(self, count: int) -> list[Choices]:
         raise NotImplementedError
@@ -82,7 +86,7 @@ class Random(Strategy):
     def _propose(self, count: int) -> list[Choices]:
         found: list[Choices] = []
         for _ in range(_POOL * count):
-            wanted = {name: self.rng.choice(list(seen)) for name, seen in self._ever.items()}
+            wanted = {name: self.rng.choice(list(seen)) for name, seen in self._all_options.items()}
             if len(found) < count and self.is_new(wanted):
                 found.append(wanted)
         return found
@@ -91,7 +95,7 @@ class Random(Strategy):
 class Exhaustive(Strategy):
     """Visits each point once, those with the fewest departures from the default first."""
 
-    def __init__(self, settings: Settings, work: Mapping[str, int]) -> None:
+    def __init__(self, settings: TuningSettings, work: Mapping[str, int]) -> None:
         super().__init__(settings, work)
         self._queue: deque[Choices] = deque()
         self._expanded: set[frozenset[tuple[str, Hashable]]] = set()
@@ -147,13 +151,13 @@ class Evolution(Strategy):
             if crossed:
                 self._cross(changed, taken, other)
             for _ in range(int(not crossed) + self._extra_mutations()):
-                self._mutate(changed, taken, self._options.get(parent.steps) or self._ever)
-            if (key := frozenset(changed.items())) not in self._asked:
+                self._mutate(changed, taken, self._options.get(parent.steps) or self._all_options)
+            if (key := frozenset(changed.items())) not in self._proposed:
                 found[key] = changed, taken
         return found
 
-    def _worth(self, name: str) -> float:
-        return self._attention.get(_subject(name), 1.0)
+    def _weight(self, name: str) -> float:
+        return self._weights.get(_statement_of(name), 1.0)
 
     def _extra_mutations(self) -> int:
         chance = self.settings.mutation_rate / 100
@@ -162,10 +166,14 @@ class Evolution(Strategy):
     def _cross(self, changed: Choices, taken: Choices, other: Trial) -> None:
         """Takes whole statements from `other` if there are several, or else single answers."""
         names = list(dict.fromkeys([*changed, *other.changed]))
-        subjects = dict.fromkeys(map(_subject, names))
-        by_subject = {subject: self.rng.random() < 0.5 for subject in subjects}
+        statements = dict.fromkeys(map(_statement_of, names))
+        by_statement = {statement: self.rng.random() < 0.5 for statement in statements}
         for name in names:
-            if by_subject[_subject(name)] if len(subjects) > 1 else self.rng.random() < 0.5:
+            if (
+                by_statement[_statement_of(name)]
+                if len(statements) > 1
+                else self.rng.random() < 0.5
+            ):
                 changed.pop(name, None)
                 changed |= {name: other.changed[name]} if name in other.changed else {}
                 taken |= {name: other.taken[name]} if name in other.taken else {}
@@ -177,13 +185,13 @@ class Evolution(Strategy):
         moves = {name: _moves(tuple(seen), taken.get(name)) for name, seen in options.items()}
         if not (names := [name for name in moves if moves[name][0]]):
             return
-        weights = [math.log2(1 + len(moves[name][0])) * self._worth(name) for name in names]
+        weights = [math.log2(1 + len(moves[name][0])) * self._weight(name) for name in names]
         (name,) = rng.choices(names, weights)
         (value,) = rng.choices(*moves[name])
         if rng.random() < (0.15 if isinstance(value, int) else 0.5):
             # The statement's later answers suited the old one, so let the space choose them anew.
             for later in list(options)[list(options).index(name) :]:
-                if _subject(later) == _subject(name):
+                if _statement_of(later) == _statement_of(name):
                     changed.pop(later, None)
         changed[name] = taken[name] = value
 
@@ -193,11 +201,11 @@ class Evolution(Strategy):
         for trial in self.trials.values():
             tried.update([*trial.changed, *trial.taken.items()])
 
-        worth = {name: self._worth(name) for changed, _ in points for name in changed}
+        importance = {name: self._weight(name) for changed, _ in points for name in changed}
 
         def novelty(changed: Choices) -> float:
             uses = (
-                worth[name] * (0.5 ** tried[name, value] + 0.5 / (1 + tried[name]))
+                importance[name] * (0.5 ** tried[name, value] + 0.5 / (1 + tried[name]))
                 for name, value in changed.items()
             )
             return max(uses, default=0.0)
@@ -221,11 +229,11 @@ def _moves(options: tuple[Hashable, ...], now: Hashable) -> tuple[list[Hashable]
     return others, [1 / (0.5 + distance(option, now)) for option in others]
 
 
-def _subject(name: str) -> str:
+def _statement_of(name: str) -> str:
     """The statement that a decision is about."""
     return name.partition(".")[0]
 
 
-def strategy_for(settings: Settings, work: Mapping[str, int]) -> Strategy:
+def strategy_for(settings: TuningSettings, work: Mapping[str, int]) -> Strategy:
     kinds = {"evolution": Evolution, "random": Random, "exhaustive": Exhaustive}
     return kinds[settings.strategy](settings, work)

@@ -16,7 +16,7 @@ from tcsched.tune.db.identity import problem_of
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.records import Best
 from tcsched.tune.db.store import opened
-from tcsched.tune.measure.summation import check_chains
+from tcsched.tune.measure.summation import check_blocked_summation
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.helpers import nest_for
 
@@ -145,8 +145,8 @@ def test_hazard_30_a_stored_schedule_that_adds_in_a_row(tmp_path):
 def test_hazard_30_the_tuner_refuses_a_seed_that_adds_in_a_row():
     nest = tc.define(SUM.format(size=9, add="+=!")).loop_nest((10_000,), (10_000,))
     with pytest.raises(tc.ScheduleError, match="10000 floats in a row"):
-        check_chains(state_of(nest).tree, {})
-    check_chains(state_of(nest.widen("S")).tree, {})
+        check_blocked_summation(state_of(nest).tree, {})
+    check_blocked_summation(state_of(nest.widen("S")).tree, {})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
 from tcsched.lower import long_sums
 from tcsched.runtime.cuda.devices import gpu_for
-from tcsched.tune.measure.summation import longest_chain
+from tcsched.tune.measure.summation import longest_serial_sum
 from tests.autoschedule.machines import MACHINES
 from tests.helpers import nest_for, numbers
 
@@ -95,7 +95,7 @@ def test_hazard_30_a_gpu_product_of_dynamic_depth(gpu_target, monkeypatch):
     )
     nest = nest_for(op.loop_nest((9, 9), (9, 9)), named_gpu("sm_90"), Decisions())
     assert (
-        longest_chain(state_of(nest).tree, dict.fromkeys(state_of(nest).tree.sizes, 10**9))
+        longest_serial_sum(state_of(nest).tree, dict.fromkeys(state_of(nest).tree.sizes, 10**9))
         <= MAX_ROW
     )
     monkeypatch.setattr(long_sums, "FEW_SUMS", 1)  # a sum that is really long would take minutes

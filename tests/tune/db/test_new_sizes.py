@@ -11,7 +11,7 @@ from tcsched.autoschedule.nearest import NearestDecisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.hardware.host import host
 from tcsched.loopnest.nest import state_of
-from tcsched.tune.db.identity import Problem
+from tcsched.tune.db.identity import ProblemKey
 from tcsched.tune.db.predict import predictions
 from tcsched.tune.db.records import Best, Trial
 from tcsched.tune.db.store import opened
@@ -26,8 +26,8 @@ TENSORDOT = """def dot(float(N,P,Q,H,W) A, float(N,Q,R,H,W) B) -> (C) {
 
 def last_options(nest):
     """The answers that are furthest down each list, as a stand-in for what tuning finds."""
-    nest_for(nest, host(), steering := NearestDecisions({}))
-    return {name: options[-1] for name, options in steering.options.items()}
+    nest_for(nest, host(), decisions := NearestDecisions({}))
+    return {name: options[-1] for name, options in decisions.options.items()}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_bad_decisions_are_refused(change):
 )
 def test_the_nearest_option_is_taken(options, wanted, chosen):
     expected = options[chosen] if isinstance(wanted, tuple) else chosen
-    steering = NearestDecisions({"x": wanted})
-    assert steering.pick("x", options, options[0]) == expected
-    assert steering.changed == ({} if expected == options[0] else {"x": expected})
+    decisions = NearestDecisions({"x": wanted})
+    assert decisions.pick("x", options, options[0]) == expected
+    assert decisions.changed == ({} if expected == options[0] else {"x": expected})
 
 
 def test_a_near_size_gets_a_prediction_and_a_far_one_the_default(tmp_path):
@@ -98,7 +98,7 @@ def test_the_model_learns_what_depends_on_the_size(tmp_path):
     rng = np.random.default_rng(0)
     with opened(tmp_path / "db", write=True) as tables:
         for size in (32, 64, 128, 512, 1024, 2048):
-            key, trials = Problem(str(size), "cpu", "", "family", "", (size, 64)), []
+            key, trials = ProblemKey(str(size), "cpu", "", "family", "", (size, 64)), []
             for number in range(30):
                 changed = {name: True for name in ("pack", "noise", "bad") if rng.random() < 0.5}
                 cost = ("pack" in changed) * (-0.2 if size > 256 else 0.2) + (

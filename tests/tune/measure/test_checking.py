@@ -6,9 +6,9 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.loopnest.nest import state_of
-from tcsched.tune.measure.inputs import attempts, bind
-from tcsched.tune.measure.summation import longest_chain
-from tcsched.tune.measure.truth import Truth
+from tcsched.tune.measure.expected import ExpectedOutputs
+from tcsched.tune.measure.inputs import bind, input_sets
+from tcsched.tune.measure.summation import longest_serial_sum
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.helpers import nest_for
 
@@ -26,7 +26,7 @@ def test_only_values_that_steer_the_program_are_kept():
     sizes, kept = bind(steered := program(source, *given), given)
     assert list(kept) == ["I", "P", "Mask", "s"]
     assert not any(np.shares_memory(array, mine) for array in kept.values() for mine in given)
-    table, _, _, mask, z, s = next(attempts(steered, sizes, kept, signed=True))
+    table, _, _, mask, z, s = next(input_sets(steered, sizes, kept, signed=True))
     assert table.all() and z.any() and mask.tolist() == given[3].tolist() and s == 2.5
 
 
@@ -37,7 +37,7 @@ def test_made_up_arrays_have_the_strides_of_the_users(dtype, signed):
     element = program(source, (1, 1, 1)).inputs[0].dtype.numpy
     view = np.broadcast_to(np.zeros((40, 1, 9), element)[::-2, :, 1::3], (20, 5, 3))
     strided = program(source, view)
-    (made,) = next(attempts(strided, *bind(strided, [view]), signed=signed))
+    (made,) = next(input_sets(strided, *bind(strided, [view]), signed=signed))
     assert (made.shape, made.strides, made.dtype) == (view.shape, view.strides, view.dtype)
     assert made.min() < made.max() or (dtype, signed) == ("bool", False)
 
@@ -62,7 +62,7 @@ def test_rounding_passes_and_errors_do_not(dtype, spoil, is_right):
     right = np.arange(100).astype(copy.outputs[0].dtype.numpy)
     if dtype != "int64":
         right[-3:] = np.nan, np.inf, 6e4
-    truth = Truth(copy, [right])
+    truth = ExpectedOutputs(copy, [right])
     assert truth.fault([right.copy()]) == ""
     assert truth.fault([spoil(right)]) == ("" if is_right else "gave a wrong result for 'Y'")
 
@@ -71,7 +71,9 @@ def test_rounding_passes_and_errors_do_not(dtype, spoil, is_right):
 def test_any_element_that_is_not_written_shows(values):
     right = np.array(values)
     dtype = {"f": "double", "i": "int64", "b": "bool"}[right.dtype.kind]
-    truth = Truth(program(f"def f({dtype}(N) X) -> (Y) {{ Y(i) = X(i) }}", right), [right])
+    truth = ExpectedOutputs(
+        program(f"def f({dtype}(N) X) -> (Y) {{ Y(i) = X(i) }}", right), [right]
+    )
     for skipped in range(3):
         assert truth.fault([np.where(np.arange(3) == skipped, truth.poison()[0], right)])
 
@@ -80,8 +82,8 @@ def test_any_element_that_is_not_written_shows(values):
 def test_hazard_13_the_points_of_the_space_keep_their_sums_short(shape):
     op = tc.define("def f(float(K,N) X) -> (Y) { Y(n) +=! X(k,n) }")
     nest, x = op.loop_nest(shape), np.full(shape, 0.1, np.float32)
-    assert longest_chain(state_of(nest).tree, {}) == shape[0]
+    assert longest_serial_sum(state_of(nest).tree, {}) == shape[0]
     for seed in range(4):
         point = nest_for(nest, MACHINES["avx2"], RandomDecisions(seed))
-        assert longest_chain(state_of(point).tree, {}) <= MAX_ROW
+        assert longest_serial_sum(state_of(point).tree, {}) <= MAX_ROW
         np.testing.assert_allclose(op(x, schedule=point.schedule), shape[0] / 10, rtol=1e-4)

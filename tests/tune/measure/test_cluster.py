@@ -15,7 +15,7 @@ import pytest
 import tcsched as tc
 from tcsched.hardware.host import MAX_THREADS, host, threads_asked, threads_up_to
 from tcsched.tune.measure import remote
-from tcsched.tune.measure.cluster import ClusterBench
+from tcsched.tune.measure.cluster import ClusterMeasurer
 from tests.tune.tuning import MATMUL, QUICK, plant, product, random
 
 distributed = pytest.importorskip("distributed")
@@ -114,18 +114,18 @@ def test_what_is_no_cluster_is_refused(cluster):
 
 def test_a_bench_that_expired_is_made_again_and_a_lost_client_keeps_the_best(tmp_path, monkeypatch):
     plant(monkeypatch, tmp_path, slow_default=True)
-    measure, rounds, cache = ClusterBench.measure, [], tmp_path / "db"
+    measure, rounds, cache = ClusterMeasurer.measure, [], tmp_path / "db"
 
-    def troubled(bench, *arguments):
-        rounds.append(bench)
+    def troubled(measurer, *arguments):
+        rounds.append(measurer)
         if len(rounds) == 1:
             remote._close(*remote._sessions)
         else:
-            bench.close()
+            measurer.close()
             client.close()
-        return measure(bench, *arguments)
+        return measure(measurer, *arguments)
 
-    monkeypatch.setattr(ClusterBench, "measure", troubled)
+    monkeypatch.setattr(ClusterMeasurer, "measure", troubled)
     place = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
     workers = {"n_workers": 1, "threads_per_worker": 1, "worker_dashboard_address": "127.0.0.1:0"}
     settings = QUICK | {"generations": 2, "cache": cache}

@@ -6,7 +6,7 @@ import pytest
 
 from tcsched.tune.measure import race
 from tcsched.tune.measure.jobs import Timing
-from tcsched.tune.run import owes_to_load
+from tcsched.tune.run import wins_only_under_load
 from tests.tune.tuning import product
 
 
@@ -72,11 +72,11 @@ def test_a_serial_schedule_does_not_win_because_a_core_was_mostly_busy(clock):
 def test_nor_does_it_win_because_a_core_was_always_busy():
     nest = product(40, 50, 60)
     serial, threaded = nest.schedule, nest.copy().parallel("C.m").schedule
-    assert owes_to_load(serial, threaded, Timing(0.9, cores=1.1))
-    assert not owes_to_load(serial, threaded, Timing(0.9, cores=1.95))
-    assert not owes_to_load(serial, threaded, Timing(0.3, cores=1.1))
-    assert not owes_to_load(threaded, threaded, Timing(0.9, cores=1.1))
-    assert not owes_to_load(serial, serial, Timing(0.9, cores=1.0))
+    assert wins_only_under_load(serial, threaded, Timing(0.9, cores=1.1))
+    assert not wins_only_under_load(serial, threaded, Timing(0.9, cores=1.95))
+    assert not wins_only_under_load(serial, threaded, Timing(0.3, cores=1.1))
+    assert not wins_only_under_load(threaded, threaded, Timing(0.9, cores=1.1))
+    assert not wins_only_under_load(serial, serial, Timing(0.9, cores=1.0))
 
 
 def test_going_first_in_a_round_is_no_handicap(clock):
@@ -89,4 +89,4 @@ def test_going_first_in_a_round_is_no_handicap(clock):
     [([0.97, 0.96, 0.97], False), ([0.6, 0.6, 1.1], False), ([0.9] * 3, True), ([0.98] * 6, True)],
 )
 def test_few_rounds_need_a_wide_margin(ratios, wins):
-    assert list(race.winners([race.Record(ratios, [1] * len(ratios))])) == [0] * wins
+    assert list(race.winners([race.RaceTimes(ratios, [1] * len(ratios))])) == [0] * wins

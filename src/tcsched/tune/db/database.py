@@ -12,14 +12,14 @@ from typing import Any
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.schedule import Schedule
 from tcsched.support.writing import reported, write_whole
-from tcsched.tune.db.identity import Problem
+from tcsched.tune.db.identity import ProblemKey
 from tcsched.tune.db.location import NO_HOME, database_path, file_name
 from tcsched.tune.db.records import Best, Row, Trial, problem_from, problem_row
 from tcsched.tune.db.store import VERSION, opened
 
 _FORMAT = "tcsched.tuning"
 _NESTED = ("extents", "schedule", "changed", "taken")  # JSON text in a row, and values in an export
-_Contents = list[tuple[Problem, Best | None, list[Trial]]]
+_Contents = list[tuple[ProblemKey, Best | None, list[Trial]]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Database:
 
     def entries(self) -> list[Entry]:
         """One for each program, set of sizes and hardware that has been tuned, oldest first."""
-        with opened(self.path) as store:
+        with opened(self.path) as tables:
             return [
                 Entry(
                     " with ".join(filter(None, (problem.description, problem.variant))),
@@ -70,20 +70,20 @@ class Database:
                     best.schedule,
                     best.seconds,
                     1 / best.ratio,
-                    store.count(problem),
+                    tables.count(problem),
                 )
-                for problem, best in store.everything()
+                for problem, best in tables.everything()
                 if best
             ]
 
     def merge(self, *others: Database | str | os.PathLike[str]) -> None:
         """Adds all that other databases or exports hold. Of two schedules, the faster is kept."""
         contents = [item for other in others for item in _read(other)]
-        with opened(self.path, write=True) as store:
+        with opened(self.path, write=True) as tables:
             for problem, best, trials in contents:
-                store.add(problem, trials, replace=False)
+                tables.add(problem, trials, replace=False)
                 if best:
-                    store.conclude(problem, best)
+                    tables.conclude(problem, best)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes everything to a new JSON file, which `merge` reads."""
@@ -107,8 +107,8 @@ def _converted(convert: Callable[[Any], Any], row: Row) -> Row:
 
 
 def _contents(path: Path) -> _Contents:
-    with opened(path) as store:
-        return [(problem, best, store.trials(problem)) for problem, best in store.everything()]
+    with opened(path) as tables:
+        return [(problem, best, tables.trials(problem)) for problem, best in tables.everything()]
 
 
 def _read(source: Any) -> _Contents:
@@ -147,7 +147,7 @@ def _imported(path: Path) -> _Contents:
         raise ArgumentError(f"cannot read the export {str(path)!r}: {error}") from None
 
 
-def _problem(row: Any) -> tuple[Problem, Best | None, list[Trial]]:
+def _problem(row: Any) -> tuple[ProblemKey, Best | None, list[Trial]]:
     match row:
         case {"trials": list(trials)} if all(isinstance(trial, dict) for trial in trials):
             row, *trials = (_converted(json.dumps, each) for each in (row, *trials))

@@ -45,7 +45,7 @@ _SPELLING: dict[type, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Problem:
+class ProblemKey:
     """A program on some hardware. Times are comparable only within one problem.
 
     `variant` tells apart the runs of one program at different values of its symbolic sizes, or
@@ -66,11 +66,11 @@ class Problem:
 
 def problem_of(
     program: Program, hardware: Hardware, sizes: Mapping[Var, int], begun: Schedule, simulated: bool
-) -> Problem:
+) -> ProblemKey:
     variant = [f"{var.name}={sizes[var]}" for var in program.sizes]
     variant += [f"{AFTER_STEPS}{steps_key(begun)}"] if begun else []
     inputs, outputs = (", ".join(map(_shown, x)) for x in (program.inputs, program.outputs))
-    return Problem(
+    return ProblemKey(
         program_key(program),
         hardware_key(hardware, simulated),
         ", ".join(variant),
@@ -138,10 +138,10 @@ def program_key(program: Program) -> str:
 def family_key(program: Program, hardware: Hardware) -> str:
     """The same for a program at all sizes and strides, as far as its decisions have one meaning."""
     kind = "gpu" if isinstance(hardware, Gpu) else "cpu"
-    return digest(json.dumps([kind, *map(_outline, program.stages)]))
+    return digest(json.dumps([kind, *map(_structure, program.stages)]))
 
 
-def _outline(stage: Stage) -> tuple[Any, ...]:
+def _structure(stage: Stage) -> tuple[Any, ...]:
     """Leaves out numbers, and the operators that folding them can add or remove."""
     axes = {axis.var for axis in stage.axes}
     parts = set()

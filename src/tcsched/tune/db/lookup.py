@@ -41,13 +41,13 @@ def look_up(
 
     device = hardware_key(hardware, simulated)
     try:
-        with opened(path) as store:
-            if best := store.latest(program_key(program), device):
+        with opened(path) as tables:
+            if best := tables.latest(program_key(program), device):
                 return best.schedule
             if program.sizes:
                 return None
             family, extents = family_key(program, hardware), extents_of(program, {})
-            return next(iter(predictions(store, family, device, extents)), None) or None
+            return next(iter(predictions(tables, family, device, extents)), None) or None
     except ArgumentError as error:
         if cache is not True:
             raise

@@ -15,29 +15,31 @@ import numpy as np
 from tcsched.autoschedule.nearest import Choices, distance, is_from_seed
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.tune.db.records import Trial
-from tcsched.tune.db.store import Store
+from tcsched.tune.db.store import Tables
 
 _NEIGHBOURS, _TRIALS, _WINNERS = 8, 48, 4  # sizes consulted, and of each its trials and proposals
 _MOST = 400  # trials that are read for a size
-_REACH = 2.0  # doublings of an extent over which a lesson fades
+_LENGTH_SCALE = 2.0  # doublings of an extent over which trials stay correlated
 _EFFECT, _NOISE = 0.08, 0.04  # typical for one decision, and for one timing
 _WORST = 0.3  # how much slower a bad trial is does not matter
 _CAUTION = 0.35  # standard deviations that count against a proposal
 
 
-def predictions(store: Store, family: str, hardware: str, extents: Sequence[int]) -> list[Choices]:
+def predictions(
+    tables: Tables, family: str, hardware: str, extents: Sequence[int]
+) -> list[Choices]:
     """Decisions to change, the most promising first. The default schedule, {}, is among them."""
-    here = _place(extents)
-    known = [p for p in store.family(family, hardware) if len(p.extents) == len(extents)]
-    known.sort(key=lambda problem: float(np.square(_place(problem.extents) - here).sum()))
+    here = _log_extents(extents)
+    known = [p for p in tables.family(family, hardware) if len(p.extents) == len(extents)]
+    known.sort(key=lambda problem: float(np.square(_log_extents(problem.extents) - here).sum()))
     places, sample, winners = list[Array](), list[Trial](), list[Choices]()
     for problem in known[:_NEIGHBOURS]:
-        trials = [t for t in store.trials(problem, _MOST) if t.changed and t.ratio < math.inf]
+        trials = [t for t in tables.trials(problem, _MOST) if t.changed and t.ratio < math.inf]
         trials = [trial for trial in trials if not is_from_seed(trial.changed)]
         winners += [trial.changed for trial in trials[:_WINNERS]]
         # An even sample, since what a decision costs shows only in the slow trials.
         sample += trials[:_WINNERS] + trials[_WINNERS :: len(trials) // _TRIALS + 1]
-        places += [_place(problem.extents)] * (len(sample) - len(places))
+        places += [_log_extents(problem.extents)] * (len(sample) - len(places))
     if not sample:
         return []
     singles = [
@@ -55,31 +57,31 @@ def predictions(store: Store, family: str, hardware: str, extents: Sequence[int]
 def _scored(
     trials: list[Trial], places: list[Array], here: Array, proposals: list[Choices]
 ) -> list[tuple[float, Choices]]:
-    """Each proposal after a cautious estimate of its log ratio at `here`, the lowest first."""
+    """Each proposal with an upper confidence bound on its log ratio at `here`, lowest first."""
     count = len(trials)
-    alike = _alike_in_size(np.array(places + [here] * len(proposals)))
-    alike *= _EFFECT**2 * _alike_in_decisions([trial.changed for trial in trials] + proposals)
-    across = alike[:count, count:]
-    weights = np.linalg.solve(alike[:count, :count] + _NOISE**2 * np.eye(count), across)
-    doubt = np.sqrt(np.maximum(alike.diagonal()[count:] - (weights * across).sum(0), 0))
+    covariance = _size_kernel(np.array(places + [here] * len(proposals)))
+    covariance *= _EFFECT**2 * _decision_kernel([trial.changed for trial in trials] + proposals)
+    across = covariance[:count, count:]
+    weights = np.linalg.solve(covariance[:count, :count] + _NOISE**2 * np.eye(count), across)
+    deviation = np.sqrt(np.maximum(covariance.diagonal()[count:] - (weights * across).sum(0), 0))
     measured = np.minimum(np.log([trial.ratio for trial in trials]), _WORST)
-    scores = measured @ weights + _CAUTION * doubt
+    scores = measured @ weights + _CAUTION * deviation
     return [(float(scores[n]), proposals[n]) for n in np.argsort(scores, kind="stable")]
 
 
-def _place(extents: Sequence[int]) -> Array:
+def _log_extents(extents: Sequence[int]) -> Array:
     return np.array([math.log2(max(extent, 1)) for extent in extents])
 
 
-def _alike_in_size(places: Array) -> Array:
+def _size_kernel(places: Array) -> Array:
     distinct, which = np.unique(places, axis=0, return_inverse=True)
     squares = np.square(distinct[:, None] - distinct[None]).sum(-1)
     # Some of what is measured at a size holds there alone: it comes of how tiles divide it.
-    alike: Array = 0.7 * np.exp(-squares / (2 * _REACH**2)) + 0.3 * (squares == 0)
-    return alike[np.ix_(which.ravel(), which.ravel())]
+    covariance: Array = 0.7 * np.exp(-squares / (2 * _LENGTH_SCALE**2)) + 0.3 * (squares == 0)
+    return covariance[np.ix_(which.ravel(), which.ravel())]
 
 
-def _alike_in_decisions(changes: Sequence[Choices]) -> Array:
+def _decision_kernel(changes: Sequence[Choices]) -> Array:
     """How many departures from the default each pair shares, with near values counting in part."""
     shared = np.zeros((len(changes), len(changes)))
     for name in {name for change in changes for name in change}:

@@ -12,7 +12,7 @@ from typing import Any
 from tcsched.autoschedule.nearest import Choices
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.schedule import Schedule, decisions_from
-from tcsched.tune.db.identity import Problem
+from tcsched.tune.db.identity import ProblemKey
 
 Row = dict[str, Any]
 
@@ -64,17 +64,17 @@ class Best:
         return Best(schedule, _positive(row, "seconds"), _positive(row, "ratio"))
 
 
-def problem_row(problem: Problem) -> Row:
+def problem_row(problem: ProblemKey) -> Row:
     return asdict(problem) | {"extents": json.dumps(problem.extents)}
 
 
-def problem_from(row: Mapping[str, Any]) -> Problem:
+def problem_from(row: Mapping[str, Any]) -> ProblemKey:
     extents = _json(row, "extents")
     if not isinstance(extents, list) or not all(type(x) is int and x < 2**63 for x in extents):
         raise _wrong(row, "extents")
     names = ("program", "hardware", "variant", "family", "description")
     program, hardware, variant, family, description = (_text(row, name) for name in names)
-    return Problem(program, hardware, variant, family, description, tuple(extents))
+    return ProblemKey(program, hardware, variant, family, description, tuple(extents))
 
 
 def _wrong(row: Mapping[str, Any], name: str) -> ValueError:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.loopnest.schedule import Schedule
 from tcsched.support.lock import COMPILING
-from tcsched.tune.db.identity import AFTER_STEPS, Problem
+from tcsched.tune.db.identity import AFTER_STEPS, ProblemKey
 from tcsched.tune.db.locks import address, can_lock, warn_of_no_locks
 from tcsched.tune.db.records import Best, Row, Trial, problem_from, problem_row
 
@@ -44,10 +44,10 @@ _SCHEMA = (
 _IS_PROBLEM = "program = :program AND hardware = :hardware AND variant = :variant"
 
 
-class Store:
-    """A row that cannot be read, being damaged or a later release's, hides no other row.
+class Tables:
+    """The queries. A row that is damaged, or from a later release, does not hide the others.
 
-    It is passed over, with its fault in `unread`, and its schedule is never replaced.
+    It is skipped, with its fault in `unread`, and its schedule is never replaced.
     """
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -66,12 +66,12 @@ class Store:
             else:
                 yield record
 
-    def everything(self) -> list[tuple[Problem, Best | None]]:
+    def everything(self) -> list[tuple[ProblemKey, Best | None]]:
         """In the order of their last change, which a merge thus keeps."""
         query = "SELECT * FROM problems ORDER BY updated, id"
         return list(self._read(lambda row: (problem_from(row), _best(row)), query))
 
-    def family(self, family: str, hardware: str) -> list[Problem]:
+    def family(self, family: str, hardware: str) -> list[ProblemKey]:
         """The finished problems of a family, but for those with symbolic sizes or first steps."""
         query = """SELECT * FROM problems WHERE family = ? AND hardware = ? AND variant = ''
             AND schedule NOT NULL ORDER BY id"""
@@ -83,24 +83,24 @@ class Store:
             AND NOT instr(variant, ?) ORDER BY updated DESC"""
         return next(self._read(Best.of, query, (program, hardware, AFTER_STEPS)), None)
 
-    def best(self, problem: Problem) -> Best | None:
+    def best(self, problem: ProblemKey) -> Best | None:
         """A ValueError if there is one that cannot be read."""
         rows = self._rows(f"SELECT * FROM problems WHERE {_IS_PROBLEM}", problem_row(problem))
         return next(map(_best, rows), None)
 
-    def trials(self, problem: Problem, limit: int = -1) -> list[Trial]:
+    def trials(self, problem: ProblemKey, limit: int = -1) -> list[Trial]:
         """The fastest first."""
         query = f"""SELECT * FROM trials
             WHERE problem = (SELECT id FROM problems WHERE {_IS_PROBLEM})
             ORDER BY ratio IS NULL, ratio LIMIT :limit"""
         return list(self._read(Trial.of, query, problem_row(problem) | {"limit": limit}))
 
-    def count(self, problem: Problem) -> int:
+    def count(self, problem: ProblemKey) -> int:
         query = f"""SELECT count(*) AS count FROM trials
             WHERE problem = (SELECT id FROM problems WHERE {_IS_PROBLEM})"""
         return int(self._rows(query, problem_row(problem))[0]["count"])
 
-    def add(self, problem: Problem, trials: Iterable[Trial], *, replace: bool = True) -> None:
+    def add(self, problem: ProblemKey, trials: Iterable[Trial], *, replace: bool = True) -> None:
         number = self._number(problem)
         self._connection.executemany(
             f"""INSERT OR {"REPLACE" if replace else "IGNORE"} INTO trials
@@ -108,7 +108,7 @@ class Store:
             [trial.row() | {"problem": number} for trial in trials],
         )
 
-    def conclude(self, problem: Problem, best: Best, beaten: Container[Schedule] = ()) -> None:
+    def conclude(self, problem: ProblemKey, best: Best, beaten: Container[Schedule] = ()) -> None:
         """Keeps `best`, unless a faster schedule is stored that it has not been timed against."""
         rival = self.best(problem)
         if rival is None or rival.schedule in beaten or best.ratio < rival.ratio:
@@ -125,7 +125,7 @@ class Store:
             self._connection.execute(f"DELETE FROM {table}")
         return int(count)
 
-    def _number(self, problem: Problem) -> int:
+    def _number(self, problem: ProblemKey) -> int:
         row = problem_row(problem)
         self._connection.execute(
             f"INSERT OR IGNORE INTO problems ({', '.join(row)}) VALUES (:{', :'.join(row)})", row
@@ -138,24 +138,24 @@ def _best(row: Row) -> Best | None:
 
 
 @contextmanager
-def opened(path: Path, *, write: bool = False, hurried: bool = False) -> Iterator[Store]:
+def opened(path: Path, *, write: bool = False, hurried: bool = False) -> Iterator[Tables]:
     """A transaction. A missing file reads as an empty database, and a write makes it.
 
     A `hurried` one is for a caller that has written before, and will try again later.
     """
     try:
         # SQLite forbids carrying a connection across fork(), and fork() waits for this lock.
-        with COMPILING, _transaction(path, write, hurried) as store:
-            yield store
+        with COMPILING, _transaction(path, write, hurried) as tables:
+            yield tables
     except (sqlite3.Error, OSError, ValueError) as error:
         raise ArgumentError(
             f"cannot use the tuning database {str(path)!r}: {error}. It was left as it is"
             + _advice(error)
         ) from None
-    if store.unread:
+    if tables.unread:
         warn_user(
             f"the tuning database {str(path)!r} has records that are damaged or from a later "
-            f"release, and are passed over: {store.unread[0]}",
+            f"release, and are passed over: {tables.unread[0]}",
             RuntimeWarning,
         )
 
@@ -167,7 +167,7 @@ def _advice(error: Exception) -> str:
 
 
 @contextmanager
-def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
+def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Tables]:
     exists = os.path.exists(path)
     if exists and (not path.is_file() or 0 < path.stat().st_size < _HEADER_BYTES):
         raise ValueError("file is not a database")  # SQLite would take one byte for none
@@ -178,14 +178,14 @@ def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
         uri = address(path) if exists or write else ":memory:"
         if write and not can_lock(path.absolute()):
             warn_of_no_locks(path.parent)
-            uri = stack.enter_context(_draft(path)).as_uri() + "?nolock=1"
+            uri = stack.enter_context(_private_copy(path)).as_uri() + "?nolock=1"
         # Closing a connection rolls back what it has not committed.
         file = stack.enter_context(closing(_connect(uri, patience)))
         file.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         if _is_laid_out(file, path):
             if write and not hurried:
                 _check_pages(file)
-            yield Store(file)
+            yield Tables(file)
         elif write:
             yield _laid_out(file)
         else:
@@ -195,25 +195,25 @@ def _transaction(path: Path, write: bool, hurried: bool) -> Iterator[Store]:
 
 
 @contextmanager
-def _draft(path: Path) -> Iterator[Path]:
+def _private_copy(path: Path) -> Iterator[Path]:
     """A private copy that then takes the file's place whole, which needs no lock."""
 
     def state() -> tuple[int, int] | None:
         return ((found := path.stat()).st_ino, found.st_mtime_ns) if path.exists() else None
 
     path = path.resolve()
-    draft, before = path.with_name(f".{os.urandom(8).hex()}.part"), state()
+    copy, before = path.with_name(f".{os.urandom(8).hex()}.part"), state()
     if os.path.exists(f"{path}-journal"):
         raise OSError("it has an unfinished write, which only a machine with file locks can undo")
     try:
         if before:
-            shutil.copy(path, draft)
-        yield draft
+            shutil.copy(path, copy)
+        yield copy
         if state() != before:
             raise OSError("another process has just written it, and its folder has no file locks")
-        draft.replace(path)
+        copy.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        copy.unlink(missing_ok=True)
 
 
 def _connect(uri: str, patience: float) -> sqlite3.Connection:
@@ -246,7 +246,7 @@ def _is_laid_out(connection: sqlite3.Connection, path: Path) -> bool:
     return True
 
 
-def _laid_out(connection: sqlite3.Connection) -> Store:
+def _laid_out(connection: sqlite3.Connection) -> Tables:
     for statement in _SCHEMA:
         connection.execute(statement)
-    return Store(connection)
+    return Tables(connection)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,70 +11,68 @@ import numpy as np
 from tcsched.autoschedule.summation import MAX_CHAIN
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Expr, Node, Var
-from tcsched.expr.sizes import index_value
-from tcsched.expr.stage import Axis, Program, Stage
+from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.hardware.host import host
 from tcsched.loopnest.nest import LoopNest
 from tcsched.runtime.arrays.signature import Array
+from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
 from tcsched.tune.measure.harness import Cpu
-from tcsched.tune.measure.inputs import shaken
+from tcsched.tune.measure.inputs import count_points, perturbed
 from tcsched.tune.measure.jobs import Verdict
-from tcsched.tune.measure.truth import Truth, blank_outputs
 
-_SHAKES = 2
+_PERTURBATIONS = 2
 _MARGIN = 8  # over the differences that rounding is seen to make
 
 
 class Audit:
-    """Nothing runs until a verdict needs it, and nothing runs twice."""
+    """Each run of the loops is made only when a verdict needs it, and only once."""
 
     def __init__(self, program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int]) -> None:
         self._program, self._inputs, self._sizes = program, inputs, sizes
-        self.points = sum(self._count(stage.axes) for stage in program.stages)
+        self.points = sum(count_points(stage.axes, sizes) for stage in program.stages)
         sums = [x for x in program.stages if x.target.dtype is FLOAT32 and x.reducer in ("+", "*")]
-        terms = [self._count(x.axes if x.is_scatter else x.reduction_axes) for x in sums]
+        terms = [count_points(x.axes if x.is_scatter else x.reduction_axes, sizes) for x in sums]
         # The loops as written lose the accuracy of a long sum, unless they add in doubles.
         self._is_long = max(terms, default=0) > MAX_CHAIN
 
     def verdict(self, results: Sequence[Array]) -> tuple[Verdict, str]:
-        """With the fault, if the results are not those of the loops."""
-        if not (fault := self._truth.fault(results)):
+        """The verdict, and what is wrong if the results differ from those of the loops."""
+        if not (fault := self._expected.fault(results)):
             return Verdict.RIGHT, ""
-        if not Truth(self._program, self._other).fault(results):  # as when only floats overflow
+        if not ExpectedOutputs(self._program, self._other).fault(
+            results
+        ):  # as when only floats overflow
             return Verdict.RIGHT, ""
-        is_rounding = all(self._truth.errors(results) <= _MARGIN * self._noise)
+        is_rounding = all(self._expected.errors(results) <= _MARGIN * self._noise)
         return Verdict.UNSTABLE if is_rounding else Verdict.WRONG, fault
 
     @cached_property
     def _first(self) -> Program:
-        return _in_doubles(self._program) if self._is_long else self._program
+        return in_doubles(self._program) if self._is_long else self._program
 
     @cached_property
-    def _truth(self) -> Truth:
-        return Truth(self._program, self._run(self._first, self._inputs))
+    def _expected(self) -> ExpectedOutputs:
+        return ExpectedOutputs(self._program, self._run(self._first, self._inputs))
 
     @cached_property
     def _other(self) -> list[Array]:
         """The results in the other precision."""
-        program = self._program if self._is_long else _in_doubles(self._program)
+        program = self._program if self._is_long else in_doubles(self._program)
         return self._run(program, self._inputs)
 
     @cached_property
     def _noise(self) -> Array:
-        """How far rounding can move each output: as far as precision, order or last bits do."""
+        """Each output's rounding error, as seen by changing the precision, order or last bits."""
         rng, moved = np.random.default_rng(0), [] if self._is_long else [self._other]
         moved.append(self._run(_backwards(self._first), self._inputs))
-        for _ in range(_SHAKES):
-            inputs = shaken(self._program, self._sizes, self._inputs, rng)
+        for _ in range(_PERTURBATIONS):
+            inputs = perturbed(self._program, self._sizes, self._inputs, rng)
             moved.append(self._run(self._first, inputs))
-        errors: Array = np.max([*map(self._truth.errors, moved)], axis=0)
+        errors: Array = np.max([*map(self._expected.errors, moved)], axis=0)
         is_float = [buffer.dtype.is_float for buffer in self._program.outputs]
-        return np.maximum(errors, np.multiply(is_float, self._truth.tolerance))
-
-    def _count(self, axes: Sequence[Axis]) -> int:
-        return math.prod(max(index_value(axis.extent, self._sizes), 0) for axis in axes)
+        return np.maximum(errors, np.multiply(is_float, self._expected.tolerance))
 
     def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
         harness = Cpu()
@@ -89,17 +86,17 @@ class Audit:
 def _backwards(program: Program) -> Program:
     """The program with the terms of each reduction in the opposite order."""
 
-    def turned(stage: Stage) -> Stage:
+    def reverse(stage: Stage) -> Stage:
         ends = {
             x.var: arith.sub(arith.add(x.start, x.stop, -1), x.var) for x in stage.reduction_axes
         }
         condition = tuple(substitute(test, ends) for test in stage.condition)
         return replace(stage, value=substitute(stage.value, ends), condition=condition)
 
-    return replace(program, stages=tuple(map(turned, program.stages)))
+    return replace(program, stages=tuple(map(reverse, program.stages)))
 
 
-def _in_doubles(program: Program) -> Program:
+def in_doubles(program: Program) -> Program:
     """The program with a double for each float but its inputs. It still rounds to 16 bits."""
 
     def rule(item: Node) -> Node:

@@ -1,4 +1,4 @@
-"""A bench that spreads candidates over the workers of a Dask cluster."""
+"""Spreads candidates over the workers of a Dask cluster."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 20.0  # for a worker to import tcsched and name its hardware
 _VACANT_SECONDS = 15.0  # with no worker, after which none is expected back
 _POLL_SECONDS, _GRACE = 0.2, 0.4
-_GLANCES = 10  # at the futures, for each question to the scheduler
+_POLLS = 10  # at the futures, for each question to the scheduler
 _CHUNK = 3  # candidates for each of a worker's threads
 
 
 @dataclass(frozen=True)
-class _Call:
-    """Is made by unpickling it. So Dask sees only bytes, and searches them for no key or future.
+class _RunWhenUnpickled:
+    """A call that runs when it is unpickled, so that Dask sees only bytes and no keys or futures.
 
     The scheduler then needs no tcsched, and where a worker has none only the task fails.
     """
@@ -57,7 +57,10 @@ class Cluster:
             raise
 
     def submit(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        payload, key = pickle.dumps(_Call(function, arguments)), f"tcsched-{uuid.uuid4().hex}"
+        payload, key = (
+            pickle.dumps(_RunWhenUnpickled(function, arguments)),
+            f"tcsched-{uuid.uuid4().hex}",
+        )
         try:
             return self.client.submit(pickle.loads, payload, key=key, workers=[address])
         except Exception as error:
@@ -100,7 +103,7 @@ class Cluster:
             time.sleep(_POLL_SECONDS / 4)
             present = self._present()
         if not present:
-            raise BackendError(self.complaint())
+            raise BackendError(self.no_worker_message())
         counts = Counter(hardware for hardware, _ in present.values())
         hardware = counts.most_common(1)[0][0]
         with suppress(BackendError):  # this machine needs no GPU
@@ -112,7 +115,7 @@ class Cluster:
         """The threads of each worker that can be used now."""
         return {a: n for a, (hardware, n) in self._present().items() if hardware == self.hardware}
 
-    def complaint(self) -> str:
+    def no_worker_message(self) -> str:
         reasons = "".join(f"\n  {address}: {reason}" for address, reason in self.retired.items())
         return (
             f"the cluster has no worker that can tune this; start one with 'dask worker'{reasons}"
@@ -147,13 +150,13 @@ def _connected(cluster: Any) -> tuple[Any, bool]:
         raise BackendError(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
 
 
-class ClusterBench:
+class ClusterMeasurer:
     """Each worker times its candidates against the default schedule there, so ratios compare."""
 
     def __init__(self, cluster: Cluster, task: Task, compilers: int | None) -> None:
         self._cluster, self._task, self._most = cluster, task, compilers or 1 << 30
         self._name = uuid.uuid4().hex
-        self._started: set[str] = set()  # the workers that have a bench, as far as is known
+        self._started: set[str] = set()  # the workers that have a measurer, as far as is known
         self._used: set[str] = set()  # those that may have one
 
     @property
@@ -161,7 +164,7 @@ class ClusterBench:
         return max(sum(min(n, self._most) for n in self._cluster.workers().values()), 1)
 
     def baseline(self, deadline: float) -> Result | None:
-        return next(self._spread("baseline", [None], lambda _: (), deadline), None)
+        return next(self._distribute("baseline", [None], lambda _: (), deadline), None)
 
     def measure(
         self, candidates: Sequence[Choices], known: Set[str], best: float, deadline: float
@@ -171,29 +174,29 @@ class ClusterBench:
         def arguments(chunk: list[Choices]) -> tuple[Any, ...]:
             return chunk, seen, best
 
-        for results in self._spread("measure", candidates, arguments, deadline):
+        for results in self._distribute("measure", candidates, arguments, deadline):
             for result in results or ():
                 best = min(best, result.ratio)
                 seen.add(result.steps)
                 yield result
 
     def race(self, schedules: Sequence[Schedule], seconds: float, deadline: float) -> list[Timing]:
-        answers = self._spread("race", [None], lambda _: (schedules, seconds), deadline)
+        answers = self._distribute("race", [None], lambda _: (schedules, seconds), deadline)
         return next(answers, None) or []
 
-    def _spread(
+    def _distribute(
         self, action: str, items: Sequence[Any], arguments: Callable[[Any], Any], deadline: float
     ) -> Iterator[Any]:
         """Gives each idle worker a chunk of `items`. A lost worker's chunk goes to another."""
-        cluster, queue, staffed = self._cluster, deque(items), time.monotonic()
+        cluster, queue, last_seen_worker = self._cluster, deque(items), time.monotonic()
         running: dict[str, tuple[Any, list[Any]]] = {}
         while (now := time.monotonic()) < deadline + _GRACE and (
             running or (queue and now < deadline)
         ):
             workers = cluster.workers()
-            staffed = now if workers else staffed
-            if now - staffed > _VACANT_SECONDS:
-                raise ClusterLost(cluster.complaint())
+            last_seen_worker = now if workers else last_seen_worker
+            if now - last_seen_worker > _VACANT_SECONDS:
+                raise ClusterLost(cluster.no_worker_message())
             for address, (future, chunk) in list(running.items()):
                 if future.done() or address not in workers:
                     del running[address]
@@ -213,7 +216,7 @@ class ClusterBench:
                         yield answer
             share = -(-len(queue) // max(len(workers), 1))
             idle = sorted(workers.keys() - running.keys(), key=lambda x: x not in self._started)
-            for address in idle:  # those that have a bench come first
+            for address in idle:  # those that have a measurer come first
                 threads = min(workers[address], self._most)
                 if count := min(_CHUNK * threads, share, len(queue)):
                     chunk = [queue.popleft() for _ in range(count)]
@@ -227,7 +230,7 @@ class ClusterBench:
 
     def close(self) -> None:
         # `run` does not queue behind a worker's task, which is the one to be stopped.
-        with suppress(Exception):  # a bench that cannot be reached expires by itself
+        with suppress(Exception):  # a measurer that cannot be reached expires by itself
             if present := list(self._used & self._cluster.threads().keys()):
                 self._cluster.client.run(
                     remote.end,
@@ -240,7 +243,7 @@ class ClusterBench:
 
 def _wait(futures: Sequence[Any]) -> None:
     """Dask's own `wait` goes through the default client, which this one need not be."""
-    for _ in range(_GLANCES):
+    for _ in range(_POLLS):
         if any(future.done() for future in futures):
             return
-        time.sleep(_POLL_SECONDS / _GLANCES)
+        time.sleep(_POLL_SECONDS / _POLLS)

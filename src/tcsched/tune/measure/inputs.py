@@ -1,7 +1,8 @@
-"""The arrays that candidates run on. Most are made up: zeros or ones would hide a wrong result."""
+"""The arrays that candidates run on. Most are random: zeros or ones would hide a wrong result."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Checked, Load, Node, Var
 from tcsched.expr.sizes import index_value, shape_of
-from tcsched.expr.stage import Program
+from tcsched.expr.stage import Axis, Program
 from tcsched.expr.traverse import walk
 from tcsched.runtime.arrays.layout import row_major, stand_in
 from tcsched.runtime.arrays.signature import Array, Signature
@@ -21,7 +22,7 @@ _LAST_BITS = {2: 1, 4: 6, 8: 22}
 
 
 def bind(program: Program, arrays: Any) -> tuple[dict[Var, int], dict[str, Array]]:
-    """The value of each size, and those of the user's arrays whose values steer the program."""
+    """The value of each size, and those of the user's arrays whose values affect the time."""
     signature = Signature.of(program)
     if not isinstance(arrays, Mapping | Sequence | None) or isinstance(arrays, str):
         raise ArgumentError(f"arrays= takes a list or a dict, not {type(arrays).__name__}")
@@ -47,6 +48,10 @@ def bind(program: Program, arrays: Any) -> tuple[dict[Var, int], dict[str, Array
         if is_mask or buffer in subscripts or not array.ndim:
             kept[buffer.name] = np.array(array)
     return sizes, kept
+
+
+def count_points(axes: Sequence[Axis], sizes: Mapping[Var, int]) -> int:
+    return math.prod(max(index_value(axis.extent, sizes), 0) for axis in axes)
 
 
 def _stride_values(
@@ -78,28 +83,36 @@ def subscript_limits(program: Program, sizes: Mapping[Var, int]) -> dict[Buffer,
     return limits
 
 
-def attempts(
-    program: Program, sizes: Mapping[Var, int], kept: Mapping[str, Array], *, signed: bool
-) -> Iterator[list[Array]]:
-    """Sets of inputs with ever narrower ranges of made-up subscripts, for `T(2 * I(i) - 1)`."""
-    limits = {b: n for b, n in subscript_limits(program, sizes).items() if b.name not in kept}
-    rng = np.random.default_rng(0)
-    arrays = {b: _made(b, sizes, kept, rng, signed) for b in program.inputs}
+def subscript_ranges(limits: Mapping[Buffer, int]) -> Iterator[dict[Buffer, tuple[int, int]]]:
+    """Ranges to draw subscripts from: whole dimensions, then less, as `T(2 * I(i) - 1)` needs."""
     for shift in range(max([1, *limits.values()]).bit_length()):
         for low in (0, 1) if limits else (0,):
-            for buffer, limit in limits.items():
-                high = min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1)
-                arrays[buffer][...] = rng.integers(low, int(high), arrays[buffer].shape)
-            yield list(arrays.values())
+            yield {
+                buffer: (low, int(min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1)))
+                for buffer, limit in limits.items()
+            }
 
 
-def shaken(
+def input_sets(
+    program: Program, sizes: Mapping[Var, int], kept: Mapping[str, Array], *, signed: bool
+) -> Iterator[list[Array]]:
+    """Random inputs, once for each of `subscript_ranges`. `kept` has the user's own."""
+    limits = {b: n for b, n in subscript_limits(program, sizes).items() if b.name not in kept}
+    rng = np.random.default_rng(0)
+    arrays = {b: _random_array(b, sizes, kept, rng, signed) for b in program.inputs}
+    for ranges in subscript_ranges(limits):
+        for buffer, (low, high) in ranges.items():
+            arrays[buffer][...] = rng.integers(low, high, arrays[buffer].shape)
+        yield list(arrays.values())
+
+
+def perturbed(
     program: Program, sizes: Mapping[Var, int], inputs: Sequence[Array], rng: np.random.Generator
 ) -> list[Array]:
     """Copies with the same strides, in which the last bits of the floats are changed at random."""
-    steering, found = subscript_limits(program, sizes), []
+    index_inputs, found = subscript_limits(program, sizes), []
     for buffer, array in zip(program.inputs, inputs, strict=True):
-        if buffer.dtype.is_float and buffer not in steering:
+        if buffer.dtype.is_float and buffer not in index_inputs:
             copy = _strided(array.shape, [x // array.itemsize for x in array.strides], buffer)[1]
             bits = np.dtype(f"u{array.itemsize}")
             flips = rng.integers(0, 1 << _LAST_BITS[array.itemsize], array.shape, bits)
@@ -118,7 +131,7 @@ def _strided(shape: Sequence[int], strides: Sequence[int], buffer: Buffer) -> tu
     return block, np.ndarray(shape, dtype.numpy, block, offset, [s * dtype.size for s in strides])
 
 
-def _made(
+def _random_array(
     buffer: Buffer,
     sizes: Mapping[Var, int],
     kept: Mapping[str, Array],

@@ -1,4 +1,4 @@
-"""What passes between the search, a bench and its worker processes."""
+"""What passes between the search, a measurer and its worker processes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Verdict(Enum):
     UNKNOWN = auto()
     RIGHT = auto()
     DISPUTED = auto()  # they are not another schedule's, and either may be wrong
-    UNSTABLE = auto()  # they differ, but so much does the program magnify rounding errors
+    UNSTABLE = auto()  # they differ, but no more than the program magnifies rounding errors
     WRONG = auto()
 
 
@@ -42,8 +42,8 @@ class Verdict(Enum):
 class Task:
     """A tuning problem, as a worker needs it. `kept` has the inputs whose values matter.
 
-    `default` is what the run knows of the default schedule. A disputed one is audited however large
-    the program is, and for a wrong one a right one stands in.
+    `default` is the verdict so far on the default schedule. A disputed one is audited however large
+    the program is, and a wrong one is replaced by a right one, its stand-in.
     """
 
     state: ScheduledProgram
@@ -77,14 +77,14 @@ class Timing:
 
 @dataclass(frozen=True)
 class Result:
-    """A candidate's fate. One that repeats an earlier schedule has no timing and no fault."""
+    """What became of a candidate. One that repeats an earlier schedule has no timing."""
 
     steps: str = ""  # a digest of the schedule
     schedule: Schedule | None = None
     changed: Choices = field(default_factory=dict)
     taken: Choices = field(default_factory=dict)
     options: Mapping[str, tuple[Hashable, ...]] = field(default_factory=dict)
-    code: Any = None  # what the harness compiled; it stays on the bench
+    code: Any = None  # what the harness compiled; it stays with the measurer
     compiled: bool = False
     timing: Timing | None = None
     audit: Verdict = Verdict.UNKNOWN  # of a baseline, by the unscheduled loops
@@ -97,8 +97,8 @@ class Result:
         return Trial(self.steps, self.changed, self.taken, self.ratio)
 
 
-class Bench(Protocol):
-    """Measures candidates. Its times to stop are readings of `time.monotonic`."""
+class Measurer(Protocol):
+    """Measures candidates. Deadlines are readings of `time.monotonic`."""
 
     @property
     def width(self) -> int:

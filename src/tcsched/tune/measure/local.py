@@ -1,4 +1,4 @@
-"""A bench on this machine: several processes compile, and one for each device times."""
+"""Measures on this machine: several processes compile, and others time on each device."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from tcsched.hardware.host import host
 from tcsched.loopnest.schedule import Schedule
 from tcsched.tune.db.identity import digest
 from tcsched.tune.db.locks import can_lock, warn_of_no_locks
-from tcsched.tune.measure.guards import lock_file
 from tcsched.tune.measure.harness import CORES, with_threads
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
-from tcsched.tune.measure.process import Late, Lost, Worker
+from tcsched.tune.measure.limits import lock_file
+from tcsched.tune.measure.process import DeadlinePassed, Worker, WorkerLost
 from tcsched.tune.measure.worker import Compiler, Timer
 
 _MAX_COMPILERS, _KEPT = 32, 16
@@ -37,13 +37,13 @@ _STAND_INS = 12
 _GRACE = 0.25  # seconds for a timing to finish, which is less than a new worker costs
 
 
-def _share(share: float, deadline: float) -> float:
-    """The moment at which that share of the time that is left has passed."""
+def _time_at(share: float, deadline: float) -> float:
+    """The moment at which `share` of the remaining time will have passed."""
     now = time.monotonic()
     return now + share * (deadline - now)
 
 
-class _Crew:
+class _WorkerPool:
     """Workers, each driven by a thread."""
 
     def __init__(self, workers: list[Worker]) -> None:
@@ -53,7 +53,7 @@ class _Crew:
             self._idle.put(worker)
 
     @contextmanager
-    def one(self) -> Iterator[Worker]:
+    def borrow(self) -> Iterator[Worker]:
         worker = self._idle.get()
         try:
             yield worker
@@ -61,7 +61,7 @@ class _Crew:
             self._idle.put(worker)
 
 
-class LocalBench:
+class LocalMeasurer:
     def __init__(
         self,
         task: Task,
@@ -77,7 +77,7 @@ class LocalBench:
         self._verdict: Verdict | None = None
         self._known, self._fault = task.default, ""
         self._compile_limit, self._run_limit = math.inf, math.inf
-        self._compile_pace, self._run_pace = 0.0, 0.0  # the default schedule's seconds
+        self._compile_seconds, self._run_seconds = 0.0, 0.0  # the default schedule's seconds
         self._best = 1.0
         self._finalists: dict[str, Result] = {}  # the fastest so far, with their code
         # Candidates go through a cache of their own, so that they evict none of the user's kernels.
@@ -102,12 +102,12 @@ class LocalBench:
             return Compiler, (task, hardware)
 
         folder, modules = self._folder.name, task.harness.modules(to_compile=True)
-        self._compilers = _Crew(
+        self._compilers = _WorkerPool(
             [Worker(compiler, environment, folder, modules) for _ in range(self.width)]
         )
         copies = task.harness.timers if task.tensor_bytes < _LARGE and has_locks else 1
         places, modules = list(stations.items()) * copies, task.harness.modules(to_compile=False)
-        self._timers = _Crew(
+        self._timers = _WorkerPool(
             [Worker(partial(timer, x), environment | own, folder, modules) for x, own in places]
         )
 
@@ -116,7 +116,7 @@ class LocalBench:
 
     def _baseline(self, deadline: float, attempts: int = 2) -> Result | None:
         try:
-            with self._compilers.one() as compiler, self._timers.one() as timer:
+            with self._compilers.borrow() as compiler, self._timers.borrow() as timer:
                 action = "restart" if self._default else "baseline"
                 self._default = self._default or self._begin(compiler, deadline)
                 if self._verdict is None and self._known is Verdict.WRONG:
@@ -124,16 +124,16 @@ class LocalBench:
                     self._verdict = self._default.audit
                     timer.stop()  # it holds the wrong results
                 seconds = timer.ask(action, deadline=deadline)
-                self._run_pace, self._run_limit = seconds, 100 * seconds
+                self._run_seconds, self._run_limit = seconds, 100 * seconds
                 timing = Timing(1.0, seconds, checked=True)
                 if self._verdict is None:
                     self._verdict, self._fault = self._audit(timer, deadline)
                 if self._verdict is Verdict.WRONG:
                     timing = Timing(fault=self._fault, is_wrong=True)
                 return replace(self._default, code=None, timing=timing, audit=self._verdict)
-        except Late:
+        except DeadlinePassed:
             return None
-        except Lost as lost:
+        except WorkerLost as lost:
             if lost.kind == "ArgumentError":
                 raise ArgumentError(str(lost)) from None
             if attempts > 1 and not lost.kind:
@@ -142,26 +142,26 @@ class LocalBench:
             raise BackendError(f"the default schedule could not be timed: {cause}") from None
 
     def _audit(self, timer: Worker, deadline: float) -> tuple[Verdict, str]:
-        """A failure costs a new worker, and at most half of the time left."""
+        """Checks the default against the unscheduled loops, in at most half of the time left."""
         left = min(deadline - time.monotonic(), _AUDIT_SECONDS)
         seconds = math.inf if self._known is Verdict.DISPUTED else left
-        with suppress(Late, Lost):
-            limit = self._by(_share(0.5, deadline), 0.0)
+        with suppress(DeadlinePassed, WorkerLost):
+            limit = self._job_deadline(_time_at(0.5, deadline), 0.0)
             answer: tuple[Verdict, str] = timer.ask("audit", seconds, deadline=limit)
             return answer
         return Verdict.UNKNOWN, ""
 
     def _stand_in(self, wrong: Result, compiler: Worker, timer: Worker, deadline: float) -> Result:
-        """The first near the default that gives right results, or else the loops as they are.
+        """Replaces a wrong default by its first right neighbour, or else the unscheduled loops.
 
         The order is fixed, so that all workers and all runs take their ratios to one schedule.
         """
         changes = [[{name: x} for x in known[1:]] for name, known in wrong.options.items()]
         near = [x for row in zip_longest(*changes) for x in row if x and not is_from_seed(x)]
-        seen, cutoff = {wrong.steps}, _share(0.5, deadline)
+        seen, cutoff = {wrong.steps}, _time_at(0.5, deadline)
         for candidate in (*near[:_STAND_INS], Schedule()):
             limit = deadline if isinstance(candidate, Schedule) else cutoff
-            with suppress(Late, Lost):
+            with suppress(DeadlinePassed, WorkerLost):
                 job = candidate, seen, self._compile_limit
                 result: Result = compiler.ask("compile", *job, deadline=limit)[0]
                 seen.add(result.steps)
@@ -170,7 +170,7 @@ class LocalBench:
                     if verdict in (Verdict.RIGHT, Verdict.UNSTABLE):
                         options = result.options or wrong.options
                         return replace(result, audit=verdict, options=options)
-        raise Late
+        raise DeadlinePassed
 
     def _begin(self, compiler: Worker, deadline: float) -> Result:
         for worker in (compiler, *self._timers.workers, *self._compilers.workers):
@@ -181,7 +181,7 @@ class LocalBench:
         result, seconds = answer
         if result.timing:
             raise BackendError(f"the default schedule {result.timing.fault}")
-        self._compile_pace = seconds
+        self._compile_seconds = seconds
         self._compile_limit = max(_LEAST_COMPILE_SECONDS, _SLOW_COMPILE * seconds)
         return result
 
@@ -189,8 +189,8 @@ class LocalBench:
         self, candidates: Sequence[Choices], known: Set[str], best: float, deadline: float
     ) -> Iterator[Result]:
         self._best, seen, known = best, set(known), frozenset(known)
-        # What is begun after this would not be timed.
-        cutoff = _share(0.8, deadline) - 0.7 * self._compile_pace
+        # A compilation that starts after this would finish too late to be timed.
+        cutoff = _time_at(0.8, deadline) - 0.7 * self._compile_seconds
         submit = self._compilers.threads.submit
         compiling = {submit(self._compile, x, known, cutoff, deadline) for x in candidates}
         timing: set[Future[Result | None]] = set()
@@ -217,11 +217,14 @@ class LocalBench:
             del self._finalists[max(self._finalists.values(), key=lambda x: x.ratio).steps]
 
     def race(self, schedules: Sequence[Schedule], seconds: float, deadline: float) -> list[Timing]:
-        # Of a finalist that was timed here, only the proof of each step is still to do.
-        known, limits = frozenset(self._finalists), (_share(0.35, deadline), _share(0.7, deadline))
+        # A finalist that was timed here keeps its code, but each of its steps is now proved.
+        known, limits = (
+            frozenset(self._finalists),
+            (_time_at(0.35, deadline), _time_at(0.7, deadline)),
+        )
 
         def job(schedule: Schedule) -> Result | None:
-            """A stored schedule that fails here is replaced, so one lost worker is not enough."""
+            """Tries twice, since a stored schedule that fails here loses its record."""
             result = self._compile(schedule, known, *limits)
             if result and result.timing:
                 result = self._compile(schedule, known, *limits)
@@ -240,55 +243,55 @@ class LocalBench:
     def _race(self, codes: list[Any], seconds: float, deadline: float) -> list[Timing]:
         if not codes:
             return []
-        with self._timers.one() as timer, suppress(Late, Lost):
-            limit = self._by(deadline + _GRACE, seconds + len(codes) * self._run_limit)
+        with self._timers.borrow() as timer, suppress(DeadlinePassed, WorkerLost):
+            limit = self._job_deadline(deadline + _GRACE, seconds + len(codes) * self._run_limit)
             return list(timer.ask("race", codes, seconds, deadline, deadline=limit))
         return []
 
     def _compile(
         self, candidate: Candidate, known: Set[str], cutoff: float, deadline: float
     ) -> Result | None:
-        """None is begun after `cutoff`. Stopping one at `deadline` costs a new worker."""
+        """Starts nothing after `cutoff`, since stopping a job at `deadline` costs a worker."""
         if time.monotonic() >= cutoff:
             return None
         limit = self._compile_limit
-        with self._compilers.one() as compiler:
+        with self._compilers.borrow() as compiler:
             try:
                 result: Result = compiler.ask(
-                    "compile", candidate, known, limit, deadline=self._by(deadline, limit)
+                    "compile", candidate, known, limit, deadline=self._job_deadline(deadline, limit)
                 )[0]
-            except Late:
+            except DeadlinePassed:
                 return None
-            except Lost as lost:
+            except WorkerLost as lost:
                 wanted = {} if isinstance(candidate, Schedule) else candidate
                 failed = Timing(fault=f"did not compile: {lost}")
                 return Result(digest(repr(candidate)), None, wanted, wanted, timing=failed)
         return result
 
     def _time(self, result: Result, deadline: float) -> Result | None:
-        if time.monotonic() + 3 * self._run_pace >= deadline:
+        if time.monotonic() + 3 * self._run_seconds >= deadline:
             return None
-        with self._timers.one() as timer:
+        with self._timers.borrow() as timer:
             try:
-                limit = self._by(deadline + _GRACE, self._run_limit)
+                limit = self._job_deadline(deadline + _GRACE, self._run_limit)
                 timing = timer.ask("time", result.code, self._best, deadline, deadline=limit)
-            except Late:
+            except DeadlinePassed:
                 return None
-            except Lost as lost:
+            except WorkerLost as lost:
                 timing = Timing(fault=f"raised {lost.kind}: {lost}" if lost.kind else str(lost))
         self._best = min(self._best, timing.ratio)
         return replace(result, timing=timing)
 
     @staticmethod
-    def _by(deadline: float, limit: float) -> float:
+    def _job_deadline(deadline: float, limit: float) -> float:
         return min(deadline, time.monotonic() + limit + _BACKSTOP)
 
     def close(self) -> None:
         workers = [*self._compilers.workers, *self._timers.workers]
         for worker in workers:
             worker.close()
-        for crew in (self._compilers, self._timers):
-            crew.threads.shutdown()
+        for pool in (self._compilers, self._timers):
+            pool.threads.shutdown()
         for worker in workers:
             worker.stop()
         self._folder.cleanup()

@@ -1,4 +1,4 @@
-"""The search's end of a worker process. It is not forked, and never imports the user's script."""
+"""Starts and drives a worker process. It is not forked, and never imports the user's script."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tcsched.tune.measure.worker import main; main()
 _POLL_SECONDS = 3600.0  # poll takes no infinite time-out
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A job ended its worker. `kind` names the exception, if there was one."""
 
     def __init__(self, message: str, kind: str = "") -> None:
@@ -33,8 +33,8 @@ class Lost(Exception):
         self.kind = kind
 
 
-class Late(Exception):
-    """The deadline passed, or the bench was closed."""
+class DeadlinePassed(Exception):
+    """The deadline passed, or the measurer was closed."""
 
 
 class Worker:
@@ -59,7 +59,7 @@ class Worker:
     def start(self) -> None:
         with self._lock:
             if self._closed:
-                raise Late
+                raise DeadlinePassed
             if self._process is not None:
                 return
             paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
@@ -88,7 +88,7 @@ class Worker:
         if self._process is not None and self._channel.poll():
             self.stop()  # it ended while idle, and that is no candidate's fault
         if time.monotonic() >= deadline:
-            raise Late
+            raise DeadlinePassed
         self.start()
         if not self._ready:
             self._exchange(self._role(), deadline)
@@ -101,14 +101,14 @@ class Worker:
             while not self._channel.poll(min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)):
                 if time.monotonic() >= deadline:
                     self.stop()
-                    raise Late
+                    raise DeadlinePassed
             succeeded, answer = self._channel.recv()
         except (EOFError, OSError):
             reason = self.stop()
-            raise (Late() if self._closed else Lost(reason)) from None
+            raise (DeadlinePassed() if self._closed else WorkerLost(reason)) from None
         if not succeeded:
             self.stop()
-            raise Lost(answer[1], answer[0])
+            raise WorkerLost(answer[1], answer[0])
         return answer
 
     def stop(self) -> str:

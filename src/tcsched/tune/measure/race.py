@@ -1,4 +1,4 @@
-"""The race that ends a run: its rounds, and who has beaten the default schedule in them."""
+"""Racing: the finalists and the default are timed in rounds, and the slowest drop out."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _AT_BEST = 1.03  # the noise in a ratio of two least times
 
 
 @dataclass
-class Record:
+class RaceTimes:
     """An entrant's seconds in each of its rounds, and the default's in the same."""
 
     own: list[float] = field(default_factory=list)
@@ -45,12 +45,12 @@ class Record:
 
 def rounds(
     sample: Callable[[int | None], float], count: int, seconds: float, deadline: float
-) -> list[Record]:
+) -> list[RaceTimes]:
     """Times the entrants and the default, which is None, round by round.
 
     All take turns to go first. The slowest drop out, down to two by half time.
     """
-    records = [Record() for _ in range(count)]
+    records = [RaceTimes() for _ in range(count)]
     order: list[int | None] = [None, *range(count)]
     start = time.monotonic()
     end = min(start + seconds, deadline)
@@ -72,7 +72,7 @@ def rounds(
     return records
 
 
-def winners(records: Sequence[Record]) -> Iterator[int]:
+def winners(records: Sequence[RaceTimes]) -> Iterator[int]:
     """Those that clearly beat the default, the best first."""
     longest_loss = 0
     for n, record in sorted(enumerate(records), key=lambda x: (-len(x[1].own), x[1].ratio)):

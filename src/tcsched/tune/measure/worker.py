@@ -29,16 +29,22 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.db.identity import Hardware, digest, steps_key
 from tcsched.tune.measure.audit import Audit
-from tcsched.tune.measure.guards import be_expendable, follow, leave, time_limit, using
+from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
 from tcsched.tune.measure.harness import CORES, Rig
-from tcsched.tune.measure.inputs import attempts
+from tcsched.tune.measure.inputs import input_sets
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
+from tcsched.tune.measure.limits import (
+    clean_up_and_exit,
+    limit_resources,
+    locked,
+    time_limit,
+    watch_parent,
+)
 from tcsched.tune.measure.race import rounds, winners
-from tcsched.tune.measure.summation import check_chains
-from tcsched.tune.measure.truth import Truth, blank_outputs
+from tcsched.tune.measure.summation import check_blocked_summation
 from tcsched.tune.replay import remainder
 
-_WINDOW, _RACE_WINDOW = 0.003, 0.01  # seconds of calls that make one sample
+_SAMPLE_SECONDS, _RACE_SAMPLE_SECONDS = 0.003, 0.01  # seconds of calls that make one sample
 # A candidate gets another round while it is within these factors of the best so far.
 _HOPELESS, _MARGINS = 2.0, (1.25, 1.12, 1.06, 1.03)
 _CHEAP = 0.015  # seconds for a sample
@@ -47,14 +53,14 @@ _DRIFT = 1.1  # the most that the machine slows down between two samples
 _LONG = 0.5  # seconds, past which a cold cache no longer matters
 _HUNG = 20  # times the default's time
 _AUDIT_RATE = 1e7  # points for each second of the budget
-_WITNESSES = 6  # the first candidates, whose results are checked even if they are slow
+_ALWAYS_CHECKED = 6  # the first candidates, whose results are checked even if they are slow
 
 
 def _limit_memory(task: Task, hardware: Hardware) -> None:
     if not isinstance(hardware, Machine):
-        return be_expendable(None)  # CUDA reserves address space far beyond what it uses
+        return limit_resources(None)  # CUDA reserves address space far beyond what it uses
     needed = (2 << 30) + (32 << 20) * hardware.threads + 16 * task.tensor_bytes
-    return be_expendable(min(needed, sys.maxsize))
+    return limit_resources(min(needed, sys.maxsize))
 
 
 class Compiler:
@@ -64,7 +70,7 @@ class Compiler:
 
     def compile(self, candidate: Candidate, known: Set[str], limit: float) -> tuple[Result, float]:
         """The result so far, and the seconds that it took."""
-        with using(CORES, alone=False), time_limit(limit):
+        with locked(CORES, alone=False), time_limit(limit):
             start = time.monotonic()
             return self._compile(candidate, known), time.monotonic() - start
 
@@ -83,7 +89,7 @@ class Compiler:
             state.check_sizes({var: task.sizes[var] for var in state.program.sizes})
             is_foreign = is_from_seed(decisions.changed) or (is_literal and not candidate)
             if is_foreign and not task.state.schedule:  # the schedulers keep their own sums short
-                check_chains(state.tree, task.sizes)
+                check_blocked_summation(state.tree, task.sizes)
             strict = bool(decisions.changed) and not is_literal
             code = task.harness.compile(nest_of(state), self._hardware, strict=strict)
         except ScheduleError as error:
@@ -98,12 +104,12 @@ class Timer:
     def __init__(self, task: Task, hardware: Hardware, station: str, default: Any) -> None:
         self._task, self._station, self._patience = task, station, task.harness.patience
         _limit_memory(task, hardware)
-        with using(station, alone=station != CORES):
+        with locked(station, alone=station != CORES):
             found = _prepared(task, default, signed=True)
-            if not found[2].is_finite:  # as from a logarithm, and NaN checks nothing
+            if not found[2].is_finite:  # NaN, as from a logarithm, would check nothing
                 other = _prepared(task, default, signed=False)
                 found = other if other[2].finite > found[2].finite else found
-        self._rig, self._default, self._truth, self._audit = found
+        self._rig, self._default, self._expected, self._audit = found
         self._timed = 0
         self._recent: deque[float] = deque(maxlen=7)
         self.restart()
@@ -111,9 +117,9 @@ class Timer:
     def restart(self) -> float:
         """Times the default schedule afresh."""
         self._recent.clear()
-        with using(self._station, alone=True):
+        with locked(self._station, alone=True):
             while len(self._recent) < 3 and sum(self._recent) < _LONG:
-                self._pace(_WINDOW)
+                self._sample_default(_SAMPLE_SECONDS)
         return self.baseline()
 
     def baseline(self) -> float:
@@ -123,23 +129,23 @@ class Timer:
         """Judges the default, or `code`, by the loops as written, if they fit in `seconds`."""
         if self._audit.points > _AUDIT_RATE * seconds:
             return Verdict.UNKNOWN, ""
-        results = self._truth.outputs
+        results = self._expected.outputs
         if code is not None:
             kernel = self._load(code)
-            with using(self._station, alone=self._station != CORES):
+            with locked(self._station, alone=self._station != CORES):
                 results = self._results(kernel)
         try:
-            with using(CORES, alone=False):
+            with locked(CORES, alone=False):
                 return self._audit.verdict(results)
         except (*BAD_DATA, MemoryError):
             return Verdict.UNKNOWN, ""  # those loops compute and keep what the default skips
 
     def time(self, code: Any, best: float, deadline: float) -> Timing:
         kernel = self._load(code)
-        with using(self._station, alone=True):
+        with locked(self._station, alone=True):
             start = time.monotonic()
-            ratio = self._sample(kernel, _WINDOW) / self.baseline()
-            # One bad moment of the machine's must not condemn what is cheap to try again.
+            ratio = self._sample(kernel, _SAMPLE_SECONDS) / self.baseline()
+            # A cheap sample is always repeated, in case the machine was disturbed.
             hopeless = _HOPELESS if time.monotonic() - start > _CHEAP else math.inf
             ratios: list[float] = []
             for margin in (hopeless, *_MARGINS):
@@ -147,39 +153,42 @@ class Timer:
                 is_late = ratios and time.monotonic() + 3 * self.baseline() > deadline
                 if ratio > margin * best or is_steady or is_late:
                     break
-                # A disturbed default would give a best that no candidate can reach.
-                pace = min(self._pace(_WINDOW), _DRIFT * self.baseline())
-                ratios.append(self._sample(kernel, _WINDOW) / pace)
+                # A disturbed sample of the default would make this ratio unbeatably low.
+                default_seconds = min(
+                    self._sample_default(_SAMPLE_SECONDS), _DRIFT * self.baseline()
+                )
+                ratios.append(self._sample(kernel, _SAMPLE_SECONDS) / default_seconds)
                 ratio = statistics.median(ratios)
             self._timed += 1
-            if (ratio < best or self._timed <= _WITNESSES) and (failure := self._failure(kernel)):
+            if (ratio < best or self._timed <= _ALWAYS_CHECKED) and (
+                failure := self._failure(kernel)
+            ):
                 return failure
         return Timing(ratio, ratio * self.baseline(), checked=ratio < best)
 
     def race(self, codes: Sequence[Any], seconds: float, deadline: float) -> list[Timing]:
-        """The fastest that clearly beats the default, and gives right results, is `checked`.
+        """Only the fastest that clearly beats the default and gives right results is `checked`.
 
-        The first is the stored schedule, which may be kept without a win, so it is never wrong
-        unnoticed.
+        The first code is the stored schedule's. It may be kept without a win, so it is checked too.
         """
         kernels = [*map(self._load, codes)]
-        checking = self._truth.seconds + self.baseline()
+        checking = self._expected.seconds + self.baseline()
 
         busy = elapsed = 0.0
 
         def sample(n: int | None) -> float:
             nonlocal busy, elapsed
             if n is not None:
-                return self._sample(kernels[n], _RACE_WINDOW)
+                return self._sample(kernels[n], _RACE_SAMPLE_SECONDS)
             used, start = time.process_time(), time.monotonic()
-            pace = self._pace(_RACE_WINDOW)
+            default_seconds = self._sample_default(_RACE_SAMPLE_SECONDS)
             busy, elapsed = busy + time.process_time() - used, elapsed + time.monotonic() - start
-            return pace
+            return default_seconds
 
-        with using(self._station, alone=True):
+        with locked(self._station, alone=True):
             records = rounds(sample, len(kernels), seconds, deadline - checking)
-            pace, cores = self.baseline(), busy / elapsed
-            timings = [Timing(x.ratio, x.ratio * pace, cores=cores) for x in records]
+            default_seconds, cores = self.baseline(), busy / elapsed
+            timings = [Timing(x.ratio, x.ratio * default_seconds, cores=cores) for x in records]
             for n in winners(records):
                 timings[n] = self._failure(kernels[n]) or replace(timings[n], checked=True)
                 if timings[n].checked:
@@ -189,37 +198,42 @@ class Timer:
         return timings
 
     def _load(self, code: Any) -> Any:
-        with using(CORES, alone=False), time_limit(30 * self._patience):
+        with locked(CORES, alone=False), time_limit(30 * self._patience):
             return self._rig.load(code)
 
-    def _pace(self, window: float) -> float:
-        self._recent.append(self._sample(self._default, window, math.inf))
+    def _sample_default(self, seconds: float) -> float:
+        self._recent.append(self._sample(self._default, seconds, math.inf))
         return self._recent[-1]
 
-    def _sample(self, kernel: Any, window: float, limit: float | None = None) -> float:
+    def _sample(self, kernel: Any, seconds: float, limit: float | None = None) -> float:
         with time_limit(limit or self._patience + _HUNG * self.baseline()):
-            return max(self._rig.sample(kernel, window), 1e-9)
+            return max(self._rig.sample(kernel, seconds), 1e-9)
 
     def _results(self, kernel: Any) -> list[Array]:
-        starts = self._truth.poison()
-        with time_limit(self._patience + _HUNG * self.baseline() + _HUNG * self._truth.seconds):
+        starts = self._expected.poison()
+        with time_limit(self._patience + _HUNG * self.baseline() + _HUNG * self._expected.seconds):
             return self._rig.results(kernel, starts)
 
     def _failure(self, kernel: Any) -> Timing | None:
-        fault = self._truth.fault(self._results(kernel))
+        fault = self._expected.fault(self._results(kernel))
         return Timing(fault=fault, is_wrong=True) if fault else None
 
 
-def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, Truth, Audit]:
-    """The arrays, the default schedule's kernel, its results, and their judge."""
+def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, ExpectedOutputs, Audit]:
+    """The arrays, the default schedule's kernel, its results, and an audit of those."""
     program = task.state.program
     starts = blank_outputs(program, task.sizes)
-    for inputs in attempts(program, task.sizes, task.kept, signed=signed):
+    for inputs in input_sets(program, task.sizes, task.kept, signed=signed):
         rig = task.harness.rig(program, inputs, task.sizes)
         kernel = rig.load(default)
         try:
             results = [np.array(result) for result in rig.results(kernel, starts)]
-            return rig, kernel, Truth(program, results), Audit(program, inputs, task.sizes)
+            return (
+                rig,
+                kernel,
+                ExpectedOutputs(program, results),
+                Audit(program, inputs, task.sizes),
+            )
         except BAD_DATA as error:
             fault = error
     raise ArgumentError(f"{fault}; to tune this program, pass arrays that it accepts")
@@ -230,14 +244,14 @@ def main() -> None:
     np.seterr(all="ignore")
     handle, parent, folder, *modules = sys.argv[1:]
     tempfile.tempdir = folder  # even once it is gone, or the disk is full
-    threading.Thread(target=follow, args=[int(parent), folder], daemon=True).start()
+    threading.Thread(target=watch_parent, args=[int(parent), folder], daemon=True).start()
     for name in modules:  # while the search has no job for this process yet
         import_module(name)
     gc.freeze()
     try:
         _serve(Connection(int(handle)))
     except (EOFError, ConnectionError):
-        leave(folder)
+        clean_up_and_exit(folder)
     os._exit(0)
 
 

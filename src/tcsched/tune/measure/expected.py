@@ -19,7 +19,7 @@ _CHUNK = 1 << 16
 _BYTES_A_SECOND = 3e8
 
 
-class Truth:
+class ExpectedOutputs:
     def __init__(self, program: Program, outputs: Sequence[Array]) -> None:
         self._program, self.outputs = program, outputs
         # Reading a 16-bit input rounds nothing.

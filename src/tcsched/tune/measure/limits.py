@@ -1,4 +1,4 @@
-"""What keeps a worker from harming anything else: limits on time and memory, a lock, a watch."""
+"""A worker's limits: on time, on memory, on sharing a device, and on outliving the search."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def be_expendable(memory: int | None) -> None:
+def limit_resources(memory: int | None) -> None:
     """Leaves no core file, and runs out of memory before the user's process does."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
@@ -49,7 +49,7 @@ def lock_file(folder: Path, station: str) -> Path:
 
 
 @contextmanager
-def using(station: str, *, alone: bool) -> Iterator[None]:
+def locked(station: str, *, alone: bool) -> Iterator[None]:
     """Holds the cores or a GPU against all of this user's tuners on the machine."""
     shared = Path(tempfile.gettempdir()).parent  # a worker's temporary folder is its run's own
     if not can_lock(path := lock_file(shared, station)):
@@ -63,14 +63,14 @@ def using(station: str, *, alone: bool) -> Iterator[None]:
         os.close(handle)
 
 
-def follow(parent: int, folder: str) -> None:
-    """Waits for the search's process to die, and then leaves, even in the middle of a job."""
+def watch_parent(parent: int, folder: str) -> None:
+    """Waits for the search's process to die, and then exits, even in the middle of a job."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
-    leave(folder)
+    clean_up_and_exit(folder)
 
 
-def leave(folder: str) -> None:
-    """A search that ends kills its workers. So this one was killed, and left its folder behind."""
+def clean_up_and_exit(folder: str) -> None:
+    """For when the search's process was killed, and so could not remove its folder."""
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)  # a worker leads a group, with the compilers it starts
