@@ -20,8 +20,8 @@ import scipy.special
 from benchmarks import special_values
 from tcsched.codegen.llvm.ir import I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
-from tcsched.expr.builtins import ARITY
 from tcsched.hardware.cpu import Processor
+from tests.fuzz.functions import ARITY
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()

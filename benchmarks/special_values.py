@@ -10,7 +10,7 @@ from math import inf, nan
 
 import numpy as np
 
-from tcsched.expr.builtins import ARITY
+from tests.fuzz.functions import ARITY
 
 _RIGHT = math.pi / 2
 # At +0, -0, +inf and -inf.

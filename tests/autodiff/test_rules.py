@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tcsched.expr.builtins import ARITY
 from tests.autodiff.support import check_text, gradients
+from tests.fuzz.functions import ARITY
 
 INF, NAN = np.inf, np.nan
 

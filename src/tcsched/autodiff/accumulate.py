@@ -1,4 +1,9 @@
-"""Writes the statements that add up a gradient's terms."""
+"""Gradient accumulation: the statements that add up the contributions to one cotangent.
+
+before:  X(i) gets G(i), X(i + 1) gets -G(i), and X(I(j)) gets H(j)
+after:   dX(I(j)) +=! H(j)
+         dX(p) += (p < N - 1 ? G(p) : 0) + (p >= 1 ? -G(p - 1) : 0)
+"""
 
 from __future__ import annotations
 
@@ -7,8 +12,14 @@ from dataclasses import replace
 
 from tcsched.autodiff import gather
 from tcsched.autodiff.chain import balanced, unguarded
-from tcsched.autodiff.terms import Term, facts_within, reach, reads_in_bounds, within
-from tcsched.autodiff.writer import Writer, labels_of, point, whole
+from tcsched.autodiff.contributions import (
+    Contribution,
+    facts_within,
+    reach,
+    reads_in_bounds,
+    within,
+)
+from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.nodes import Buffer, Checked, Const, Expr, Load, Var
@@ -19,7 +30,7 @@ from tcsched.expr.traverse import excess, loads
 _TERMS_PER_STATEMENT = 32
 
 
-def accumulate(target: Buffer, terms: Sequence[Term], writer: Writer) -> Buffer:
+def accumulate(target: Buffer, terms: Sequence[Contribution], writer: ProgramWriter) -> Buffer:
     """A buffer that holds the sum: `target`, or one that has the same values already."""
     element = _element(target, terms)
     pointwise = _reduce(target, element, [_unchecked(term) for term in terms], writer, compact=True)
@@ -31,7 +42,7 @@ def accumulate(target: Buffer, terms: Sequence[Term], writer: Writer) -> Buffer:
     return target
 
 
-def _element(target: Buffer, terms: Sequence[Term]) -> list[Axis]:
+def _element(target: Buffer, terms: Sequence[Contribution]) -> list[Axis]:
     """The target's axes, named after the indices that read it."""
     names = [f"d{dim}" for dim in range(len(target.shape))]
     for term in reversed(terms):
@@ -44,13 +55,15 @@ def _element(target: Buffer, terms: Sequence[Term]) -> list[Axis]:
     ]
 
 
-def _unchecked(term: Term) -> Term:
+def _unchecked(term: Contribution) -> Contribution:
     """The forward pass has checked each subscript; a check would hide that one is affine."""
     bare = [i.index if isinstance(i, Checked) and not loads(i) else i for i in term.indices]
     return replace(term, indices=tuple(bare))
 
 
-def _add(target: Buffer, element: Sequence[Axis], values: list[Expr], writer: Writer) -> None:
+def _add(
+    target: Buffer, element: Sequence[Axis], values: list[Expr], writer: ProgramWriter
+) -> None:
     """Adds values of the element alone, as many in one pass as a statement can hold."""
     if not values and not writer.has_written(target):
         writer.fill(target, 0)
@@ -64,17 +77,22 @@ def _add(target: Buffer, element: Sequence[Axis], values: list[Expr], writer: Wr
 
 
 def _sum(values: list[Expr]) -> Expr:
-    """One test for NaN serves all the terms that have careful code."""
-    careful = balanced("+", values)
+    """One test for NaN serves all the values that have a fallback."""
+    exact = balanced("+", values)
     if sum(map(has_rare_arm, values)) < 2:
-        return careful
+        return exact
     plain = balanced("+", [hoped_for(x) if has_rare_arm(x) else x for x in values])
-    merged = unless_nan(plain, lambda _: careful)
-    return careful if excess(merged) else merged
+    merged = unless_nan(plain, lambda _: exact)
+    return exact if excess(merged) else merged
 
 
 def _reduce(
-    target: Buffer, element: Sequence[Axis], terms: Sequence[Term], writer: Writer, *, compact: bool
+    target: Buffer,
+    element: Sequence[Axis],
+    terms: Sequence[Contribution],
+    writer: ProgramWriter,
+    *,
+    compact: bool,
 ) -> list[Expr]:
     """Writes each term that is a reduction or a scatter, and returns the values of the others."""
     pointwise = []
@@ -99,7 +117,7 @@ def _reduce(
     return pointwise
 
 
-def _scatter(target: Buffer, term: Term, writer: Writer) -> None:
+def _scatter(target: Buffer, term: Contribution, writer: ProgramWriter) -> None:
     """Where the guard fails, a subscript may mean nothing, so zero is added to element 0."""
     indices, sizes = [], []
     guard = term.facts.simplify(term.guard)
@@ -114,7 +132,7 @@ def _scatter(target: Buffer, term: Term, writer: Writer) -> None:
     writer.write(target, axes, indices, unguarded(term.value, guard), "+")
 
 
-def _compacted(target: Buffer, term: Term, writer: Writer) -> Term | None:
+def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Contribution | None:
     """Sums a term with strided subscripts into a temporary where they are dense, and returns
     the term that spreads that out. None if it has none, or any subscript is not affine.
 
@@ -157,13 +175,14 @@ def _compacted(target: Buffer, term: Term, writer: Writer) -> Term | None:
     dense = writer.buffer(f"{target.name}_phases", target.dtype, [axis.stop for axis in axes])
     # What lands outside the target is never spread, so the guard need not keep it out.
     relaxed = term.facts.assume(*inside).simplify(term.guard)
-    safe = reads_in_bounds(unguarded(Load(dense, indices) + term.value, relaxed), term.facts)
+    update = arith.binary("+", Load(dense, indices), term.value)
+    safe = reads_in_bounds(unguarded(update, relaxed), term.facts)
     inner = replace(term, indices=indices, guard=relaxed if safe else term.guard)
     element = _element(dense, [replace(term, indices=point(axes), extents=_extents(axes))])
     _add(dense, element, _reduce(dense, element, [inner], writer, compact=False), writer)
     bounds = [b for i, n in zip(spread, target.shape, strict=True) for b in within(i, 0, n)]
     guard = facts_within(axes).simplify(arith.all_of(bounds))
-    return Term(_extents(axes), tuple(spread), Load(dense, point(axes)), guard, dense)
+    return Contribution(_extents(axes), tuple(spread), Load(dense, point(axes)), guard, dense)
 
 
 def _extents(axes: Sequence[Axis]) -> dict[Var, Expr]:

@@ -1,19 +1,23 @@
-"""The chain rule within one expression."""
+"""The chain rule within one expression: from its cotangent to that of each read.
+
+before:  Y(i) = sin(A(i)) * B(i)
+after:   A(i) gets dY(i) * B(i) * cos(A(i)), and B(i) gets dY(i) * sin(A(i))
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
 from tcsched.autodiff.poles import with_limit
-from tcsched.autodiff.rules import differentiable_operands, flows
-from tcsched.autodiff.writer import Writer
+from tcsched.autodiff.rules import differentiable_operands, vjp_edges
+from tcsched.autodiff.writer import ProgramWriter
 from tcsched.autodiff.zeros import Risk, risk_below
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.traverse import excess, loads
 
-# A gradient, and the condition under which it may be evaluated. Elsewhere it is zero.
+# A cotangent, and the condition under which it may be evaluated. Elsewhere it is zero.
 Guarded = tuple[Expr, Expr]
 
 
@@ -53,34 +57,35 @@ def pull_back(
     seed: Guarded,
     risk: Risk,
     active: Container[Buffer],
-    writer: Writer | None,
+    writer: ProgramWriter | None,
 ) -> list[tuple[Load, Guarded, Risk]]:
-    """The gradient of each read of an active buffer, given the gradient `seed` of `root`.
+    """The cotangent of each read of an active buffer, given the cotangent `seed` of `root`.
 
     `result` is `root`, or a read of its stored value. `risk` is that of the seed. The limits at
     poles need the formulas in `writer`, and are left out without one.
     """
     order = varying(root, active)
-    owed: dict[Expr, list[Guarded]] = {expr: [] for expr in order}
-    owed.get(root, []).append(seed)
+    cotangents: dict[Expr, list[Guarded]] = {expr: [] for expr in order}
+    cotangents.get(root, []).append(seed)
     risks = dict.fromkeys(order, min(risk, Risk.STEEP)) | {root: risk}
     found = []
     for expr in reversed(order):
-        if not owed[expr]:
+        if not cotangents[expr]:
             continue
-        gradient, guard = total(owed[expr])
+        cotangent, guard = _total(cotangents[expr])
         if isinstance(expr, Load):
             # Parts whose sum is too large for one statement can go into several.
-            parts = owed[expr] if excess(unguarded(gradient, guard)) else [(gradient, guard)]
+            is_large = excess(unguarded(cotangent, guard))
+            parts = cotangents[expr] if is_large else [(cotangent, guard)]
             found += [(expr, part, risks[expr]) for part in parts]
             continue
-        within_limits(unguarded(gradient, guard))
-        for flow in flows(expr, result if expr is root else expr, risks[expr]):
-            if (operand := flow.operand) in owed:
-                value = flow.scale(gradient)
+        within_limits(unguarded(cotangent, guard))
+        for edge in vjp_edges(expr, result if expr is root else expr, risks[expr]):
+            if (operand := edge.operand) in cotangents:
+                value = edge.vjp(cotangent)
                 if writer is not None:
-                    value = with_limit(value, gradient, expr, operand, writer)
-                owed[operand].append((value, arith.binary("&&", guard, flow.guard)))
+                    value = with_limit(value, cotangent, expr, operand, writer)
+                cotangents[operand].append((value, arith.binary("&&", guard, edge.guard)))
                 risks[operand] = max(risks[operand], risk_below(expr, risks[expr]))
     return found[::-1]
 
@@ -89,7 +94,7 @@ def unguarded(value: Expr, guard: Expr) -> Expr:
     return arith.select(guard, value, arith.const(0, value.dtype))
 
 
-def total(parts: Iterable[Guarded]) -> Guarded:
+def _total(parts: Iterable[Guarded]) -> Guarded:
     by_guard: dict[Expr, list[Expr]] = {}
     for value, guard in parts:
         by_guard.setdefault(guard, []).append(value)

@@ -1,7 +1,9 @@
-"""Solves a term's subscripts for its axes, so that each element gathers what it is owed.
+"""Scatter-to-gather conversion: solves a contribution's subscripts for its axes.
 
-`dX(i + k) += G(i) * K(k)` becomes `dX(p) += G(p - k) * K(k)`, which has no races and can be tiled
-like the convolution that it came from.
+    before:  dX(i + k) += G(i) * K(k)
+    after:   dX(p) += G(p - k) * K(k)
+
+The gather has no races, and can be tiled like the convolution that it came from.
 """
 
 from __future__ import annotations
@@ -10,28 +12,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcsched.autodiff.chain import operands_read, unguarded
-from tcsched.autodiff.terms import Term, facts_within, reach, reads_in_bounds, within
-from tcsched.autodiff.writer import Writer, labels_of, point, whole
+from tcsched.autodiff.contributions import (
+    Contribution,
+    facts_within,
+    reach,
+    reads_in_bounds,
+    within,
+)
+from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.autodiff.zeros import unless_zero
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
+from tcsched.expr.builtins import Trait, has_trait
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Var
 from tcsched.expr.stage import Axis
 from tcsched.expr.traverse import loads, rewrite, substitute, walk
-
-# Finite wherever their arguments are.
-_TOTAL = (
-    *("ceil", "copysign", "fabs", "fdim", "floor", "fma", "fmax", "fmin", "round", "trunc"),
-    *("atan", "cos", "cospi", "erf", "erfc", "normcdf", "sin", "sinpi", "strong_mul", "tanh"),
-)
 
 
 @dataclass
 class Solution:
     """The value of each solved axis, and the equations that must hold besides."""
 
-    term: Term
+    term: Contribution
     values: dict[Var, Expr] = field(default_factory=dict)
     equations: list[Expr] = field(default_factory=list)
     is_strided: bool = False
@@ -41,7 +44,7 @@ class Solution:
         return [axis for axis in self.term.axes if axis.var not in self.values]
 
     def conditions(self, facts: Facts) -> dict[Var | None, Expr]:
-        """What makes each solved axis lie in its range, where that is in doubt."""
+        """What makes each solved axis lie in its range, unless the facts prove it."""
         found: dict[Var | None, Expr] = {None: arith.all_of(self.equations)}
         for var, value in self.values.items():
             found[var] = arith.all_of(within(value, 0, self.term.extents[var]))
@@ -49,10 +52,10 @@ class Solution:
         return {var: condition for var, condition in simplified.items() if condition != TRUE}
 
     def value(self, facts: Facts) -> Expr:
-        doubts = self.conditions(facts)
+        unproved = self.conditions(facts)
         # A subscript from data is tested last, so it is read only where the forward pass read it.
-        last = doubts.pop(None, TRUE) if any(map(loads, self.equations)) else TRUE
-        guard = arith.all_of([*doubts.values(), self.bind(self.term.guard), last])
+        last = unproved.pop(None, TRUE) if any(map(loads, self.equations)) else TRUE
+        guard = arith.all_of([*unproved.values(), self.bind(self.term.guard), last])
         return facts.simplify(unguarded(self.bind(self.term.value), guard))
 
     def bind(self, expr: Expr) -> Expr:
@@ -86,13 +89,13 @@ class Solution:
         self.values[var] = value
 
 
-def solve(term: Term, element: Sequence[Axis]) -> Solution | None:
+def solve(term: Contribution, element: Sequence[Axis]) -> Solution | None:
     solution = Solution(term)
     pairs = zip(term.indices, element, strict=True)
     return solution if all(solution.equate(index, axis.var) for index, axis in pairs) else None
 
 
-def reached(term: Term, element: Sequence[Axis]) -> list[Axis]:
+def reached(term: Contribution, element: Sequence[Axis]) -> list[Axis]:
     """The axes of the target, cut to a box that holds every element that the term names."""
     box = []
     for index, axis in zip(term.indices, element, strict=True):
@@ -109,27 +112,29 @@ def reached(term: Term, element: Sequence[Axis]) -> list[Axis]:
 def is_total(value: Expr) -> bool:
     """Whether finite operands give a finite value, short of overflow in a product."""
     for item in walk(value):
-        if isinstance(item, Call) and item.name not in _TOTAL:
+        if isinstance(item, Call) and not has_trait(item, Trait.TOTAL):
             return False
-        divides = isinstance(item, Binary) and item.op in ("/", "%") and item.dtype.is_float
-        if divides and isinstance(item, Binary) and loads(item.right):
-            return False
+        match item:
+            case Binary("/" | "%", _, divisor) if divisor.dtype.is_float and loads(divisor):
+                return False
     return True
 
 
-def with_padded_seed(solution: Solution, axes: Sequence[Axis], writer: Writer) -> Expr | None:
+def with_padded_seed(
+    solution: Solution, axes: Sequence[Axis], writer: ProgramWriter
+) -> Expr | None:
     """The solution's value with no test of ranges, because it reads a copy of the seed that has
     zeros all round. None if the rest of the value cannot be evaluated on that border."""
     term, facts = solution.term, facts_within(axes)
-    doubts = solution.conditions(facts)
+    unproved = solution.conditions(facts)
     seeds = [load for load in loads(term.value) if load.buffer == term.seed]
-    if not doubts or len(seeds) != 1 or not is_total(term.value):
+    if not unproved or len(seeds) != 1 or not is_total(term.value):
         return None
     (seed,) = seeds
     spans = {axis.var: axis for axis in axes}
     shape, indices = list(seed.buffer.shape), [solution.bind(index) for index in seed.indices]
     borders: dict[int, tuple[Var, Expr, Expr]] = {}
-    for var in doubts:
+    for var in unproved:
         dims = [dim for dim, index in enumerate(seed.indices) if var in index.variables]
         if var is None or len(dims) != 1 or dims[0] in borders:
             return None

@@ -1,8 +1,11 @@
-"""The limit of a slope at a pole, where the gradient that meets the pole vanishes because of it.
+"""The limit of a derivative at a pole, where the cotangent vanishes because of that pole.
 
-At 0, the gradient that `cos(sqrt(x))` hands to `sqrt` is 0 and the slope of `sqrt` is infinite.
-Their product tends to -1/2, so a strong zero would be wrong. The product is evaluated at two
-points beside the pole instead, which tells whether it tends to 0, to a number or to infinity.
+At 0, `cos(sqrt(x))` gives `sqrt` the cotangent 0, and the derivative of `sqrt` is infinite. Their
+product p(x) tends to -1/2, so a strong zero would be wrong. Its values at two points beside the
+pole tell whether it tends to 0, to a number or to infinity.
+
+    before:  dX = p(x)
+    after:   dX = x == 0 && cotangent == 0 ? the limit from p(step) and p(1024 * step) : p(x)
 """
 
 from __future__ import annotations
@@ -13,18 +16,18 @@ from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-from tcsched.autodiff.writer import Writer
+from tcsched.autodiff.writer import ProgramWriter
 from tcsched.autodiff.zeros import Risk, risk_of, weakened
-from tcsched.expr import arith, sugar
+from tcsched.expr import arith
+from tcsched.expr.builtins import Trait, has_trait, operator_of
+from tcsched.expr.formula import Formula, call, where
 from tcsched.expr.limits import operations_in
-from tcsched.expr.nodes import Binary, Call, Const, Expr, Load, Node, Select
+from tcsched.expr.nodes import Binary, Const, Expr, Load, Node, Select
 from tcsched.expr.speculation import hoped_for, unless_nan
 from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import FLOAT32, FLOAT64
-from tcsched.frontend.builder.functions import equal, where
 
-_AT_ZERO = ("cbrt", "log", "log10", "log2", "pow", "rcbrt", "rsqrt", "sqrt")
-_AT_ONE = ("acos", "acosh", "asin")
+_AT_ONE = Trait.POLE_UNDER_1 | Trait.POLE_OVER_1
 # The nearer point's distance from a pole at 0, whose cube is still a normal number, and at 1.
 _FROM_ZERO = {FLOAT32: 2.0**-40, FLOAT64: 2.0**-76}
 _FROM_ONE = {FLOAT32: 2.0**-23, FLOAT64: 2.0**-52}
@@ -35,18 +38,20 @@ _MAX_VISITS = 200
 
 
 class _Pole(NamedTuple):
-    is_reached: Expr
+    is_reached: Formula
     part: Expr  # of the operand, which is moved
     beside: Callable[[float], Expr]  # its value so many steps away
 
 
-def with_limit(owed: Expr, gradient: Expr, operation: Expr, operand: Expr, writer: Writer) -> Expr:
-    """`owed` is `gradient` times the slope of `operation` along `operand`."""
-    if (pole := _pole(operation, operand)) is None or operations_in(owed) > _MAX_OPERATIONS:
-        return owed
-    read = {load.buffer for load in loads(owed)}
-    # Quotients are too common to pay for following a gradient that far.
-    kept = cache(lambda: read if _is_quotient(operation) else read | writer.kept_for(read))
+def with_limit(
+    value: Expr, cotangent: Expr, operation: Expr, operand: Expr, writer: ProgramWriter
+) -> Expr:
+    """`value` is `cotangent` times the partial derivative of `operation` by `operand`."""
+    if (pole := _pole(operation, operand)) is None or operations_in(value) > _MAX_OPERATIONS:
+        return value
+    read = {load.buffer for load in loads(value)}
+    # Quotients are too common to pay for following a cotangent that far.
+    kept = cache(lambda: read if operator_of(operation) == "/" else read | writer.kept_for(read))
 
     def is_free(load: Load) -> bool:
         """A rare case must not make the backward pass compute or keep one more temporary."""
@@ -55,39 +60,30 @@ def with_limit(owed: Expr, gradient: Expr, operation: Expr, operand: Expr, write
     def beside(expr: Expr, steps: float) -> Expr:
         return _moved(expr, pole.part, pole.beside(steps), writer.formula, is_free)
 
-    if beside(gradient, 1) == beside(gradient, _FURTHER):
-        return owed
-    near, far = beside(owed, 1), beside(owed, _FURTHER)
+    if beside(cotangent, 1) == beside(cotangent, _FURTHER):
+        return value
+    near, far = beside(value, 1), beside(value, _FURTHER)
     if operations_in(near) > _MAX_OPERATIONS or not all(map(is_free, loads(near))):
-        return owed
-    finite = where(abs(far) <= _GROWTH * abs(near), near, 0.0)
-    limit = where(abs(near) > _GROWTH * abs(far), near * math.inf, finite)
-    careful = Select(pole.is_reached & equal(gradient, 0), limit, owed)
-    return unless_nan(weakened(owed), lambda _: careful)
-
-
-def _is_quotient(operation: Expr) -> bool:
-    return not isinstance(operation, Call) or operation.name not in (*_AT_ZERO, *_AT_ONE)
+        return value
+    near_size, far_size = abs(Formula(near)), abs(Formula(far))
+    finite = where(far_size <= _GROWTH * near_size, Formula(near), 0)
+    limit = where(near_size > _GROWTH * far_size, Formula(near) * math.inf, finite)
+    fallback = Select((pole.is_reached & (Formula(cotangent) == 0)).expr, limit.expr, value)
+    return unless_nan(weakened(value), lambda _: fallback)
 
 
 def _pole(operation: Expr, operand: Expr) -> _Pole | None:
-    dtype = operand.dtype
-    match operation:
-        case Call(name) if name in _AT_ONE:
-            step = _FROM_ONE[dtype] * (1 if name == "acosh" else -1)
-            at_one = equal(abs(operand), 1)
-            return _Pole(at_one, operand, lambda n: sugar.call("copysign", 1 + n * step, operand))
-        case Binary("/", _, x) | Call("fdivide" | "strong_div", (_, x)):
-            has_pole = x == operand
-        case Call(name, (x, *_)):
-            has_pole = x == operand and name in _AT_ZERO and risk_of(operation) > Risk.NONE
-        case _:
-            has_pole = False
-    if not has_pole:
+    x, dtype = Formula(operand), operand.dtype
+    if has_trait(operation, _AT_ONE):
+        step = _FROM_ONE[dtype] * (1 if has_trait(operation, Trait.POLE_OVER_1) else -1)
+        return _Pole(abs(x) == 1, operand, lambda n: call("copysign", 1 + n * step, x).expr)
+    is_divisor = operator_of(operation) == "/" and operation.children()[1] == operand
+    has_pole = has_trait(operation, Trait.POLE_AT_0) and risk_of(operation) > Risk.NONE
+    if not (is_divisor or (has_pole and operation.children()[0] == operand)):
         return None
     part, factor = _unscaled(operand)
     step = math.copysign(_FROM_ZERO[dtype], factor)
-    return _Pole(equal(operand, 0), part, lambda n: arith.const(n * step, dtype))
+    return _Pole(x == 0, part, lambda n: arith.const(n * step, dtype))
 
 
 def _unscaled(expr: Expr) -> tuple[Expr, float]:

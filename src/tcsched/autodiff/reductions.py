@@ -1,4 +1,10 @@
-"""The gradient that each term of a maximum, a minimum or a product receives."""
+"""The cotangent that each term of a maximum, a minimum or a product receives.
+
+before:  M(i) max=! X(i, k)
+after:   M_ties(i) +=! X(i, k) == M(i)
+         M_share(i) = dM(i) / M_ties(i)
+         X(i, k) gets M_share(i) unless X(i, k) < M(i)
+"""
 
 from __future__ import annotations
 
@@ -8,16 +14,17 @@ from dataclasses import replace
 
 from tcsched.autodiff.chain import Guarded
 from tcsched.autodiff.versions import Version
-from tcsched.autodiff.writer import Writer, labels_of, point, whole
+from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
+from tcsched.expr.builtins import operator_of
+from tcsched.expr.formula import Formula, where
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Expr, Load, Select, Unary
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import substitute, walk
-from tcsched.frontend.builder.functions import equal, maximum, not_equal, where
 
 
-def with_repeatable_terms(version: Version, writer: Writer) -> list[Version]:
+def with_repeatable_terms(version: Version, writer: ProgramWriter) -> list[Version]:
     """The version, after one that stores its terms if evaluating them again could round them
     differently. The winner of a maximum is found by comparing for equality."""
     if version.reducer is None or not version.buffer.dtype.is_float:
@@ -49,60 +56,65 @@ def _may_end_in_product(expr: Expr) -> bool:
             return _may_end_in_product(value)
         case Select(_, then, otherwise):
             return _may_end_in_product(then) or _may_end_in_product(otherwise)
-        case Call(name):
-            return name not in ("fabs", "fmax", "fmin")
+        case Call():
+            return operator_of(expr) not in ("abs", "max", "min")
     return isinstance(expr, Binary) and expr.op in ("*", "/") and expr.dtype.is_float
 
 
 def _fold(
-    version: Version, writer: Writer, name: str, reducer: str, term: Callable[[Stage], Expr]
+    version: Version,
+    writer: ProgramWriter,
+    name: str,
+    reducer: str,
+    term: Callable[[Stage, Formula], Formula],
 ) -> Buffer:
-    """Another reduction over the version's terms."""
+    """Another reduction over the version's stages. `term` takes a stage and its value."""
     own = version.buffer
     buffer = writer.buffer(f"{own.name}_{name}", own.dtype, own.shape)
     for stage in reversed(version.stages):
-        writer.write(buffer, stage.axes, stage.indices, arith.cast(own.dtype, term(stage)), reducer)
+        value = arith.cast(own.dtype, term(stage, Formula(stage.value)).expr)
+        writer.write(buffer, stage.axes, stage.indices, value, reducer)
     return buffer
 
 
+def _read(buffer: Buffer, indices: tuple[Expr, ...]) -> Formula:
+    return Formula(Load(buffer, indices))
+
+
 def extreme_seeds(
-    version: Version, gradient: Buffer, writer: Writer, all_used: bool
+    version: Version, gradient: Buffer, writer: ProgramWriter, all_used: bool
 ) -> list[Guarded]:
-    """Terms that tie share the gradient evenly. If a used result is NaN, every term gets NaN."""
+    """Terms that tie share the cotangent evenly. If a used result is NaN, every term gets NaN."""
     best = version.buffer
-    ties = _fold(version, writer, "ties", "+", lambda s: equal(s.value, Load(best, s.indices)))
+    ties = _fold(version, writer, "ties", "+", lambda stage, x: x == _read(best, stage.indices))
     share = writer.buffer(f"{best.name}_share", best.dtype, best.shape)
     axes = whole(best, labels_of(version.stages[-1].indices))
-    result, owed, count = (Load(buffer, point(axes)) for buffer in (best, gradient, ties))
-    is_nan = not_equal(result, result)
-    each = where(
-        is_nan if all_used else is_nan & not_equal(owed, 0), math.nan, owed / maximum(count, 1)
-    )
-    writer.write(share, axes, point(axes), each)
+    result, cotangent = _read(best, point(axes)), _read(gradient, point(axes))
+    count = Formula(arith.binary("max", Load(ties, point(axes)), result.operand(1)))
+    is_nan = result != result if all_used else (result != result) & (cotangent != 0)
+    writer.write(share, axes, point(axes), where(is_nan, math.nan, cotangent / count).expr)
     loses = "<" if version.reducer == "max" else ">"
-    return [
-        (Load(share, s.indices), ~arith.compare(loses, s.value, Load(best, s.indices)))
-        for s in version.stages
-    ]
+    tests = [arith.compare(loses, s.value, Load(best, s.indices)) for s in version.stages]
+    pairs = zip(version.stages, tests, strict=True)
+    return [(Load(share, stage.indices), arith.unary("!", test)) for stage, test in pairs]
 
 
-def product_seeds(version: Version, gradient: Buffer, writer: Writer) -> list[Guarded]:
+def product_seeds(version: Version, gradient: Buffer, writer: ProgramWriter) -> list[Guarded]:
     """The product of the other terms, without dividing by zero.
 
     A zero factor is written as the sum of the zero terms, not as a literal, so that the second
     derivative is right too.
     """
     folds = (
-        _fold(version, writer, "nonzero", "*", lambda s: where(equal(s.value, 0), 1.0, s.value)),
-        _fold(version, writer, "zeros", "+", lambda s: equal(s.value, 0)),
-        _fold(version, writer, "zero", "+", lambda s: where(equal(s.value, 0), s.value, 0.0)),
+        _fold(version, writer, "nonzero", "*", lambda _, x: where(x == 0, 1, x)),
+        _fold(version, writer, "zeros", "+", lambda _, x: x == 0),
+        _fold(version, writer, "zero", "+", lambda _, x: where(x == 0, x, 0)),
     )
     seeds: list[Guarded] = []
     for stage in version.stages:
-        x = stage.value
-        nonzero, count, zero = (Load(buffer, stage.indices) for buffer in folds)
-        if_zero = where(equal(count, 1), nonzero, where(equal(count, 2), nonzero * (zero - x), 0.0))
-        rest = nonzero / x
-        if_not = where(equal(count, 0), rest, where(equal(count, 1), rest * zero, 0.0))
-        seeds.append((Load(gradient, stage.indices) * where(equal(x, 0), if_zero, if_not), TRUE))
+        x = Formula(stage.value)
+        nonzero, count, zero = (_read(buffer, stage.indices) for buffer in folds)
+        if_zero = where(count == 1, nonzero, where(count == 2, nonzero * (zero - x), 0))
+        if_not = where(count == 0, nonzero / x, where(count == 1, nonzero / x * zero, 0))
+        seeds.append(((_read(gradient, stage.indices) * where(x == 0, if_zero, if_not)).expr, TRUE))
     return seeds

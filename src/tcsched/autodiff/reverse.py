@@ -1,4 +1,8 @@
-"""The backward pass over a program's statements."""
+"""Reverse-mode differentiation of a program, one statement at a time from the last.
+
+before:  T(i) = exp(X(i))    Y +=! T(i) * W(i)
+after:   T(i) = exp(X(i))    T_grad(i) = Y_grad * W(i)    X_grad(i) = T_grad(i) * T(i)
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tcsched.autodiff import care, reductions
+from tcsched.autodiff import nan_guards, reductions
 from tcsched.autodiff.accumulate import accumulate
 from tcsched.autodiff.chain import (
     Guarded,
@@ -17,11 +21,11 @@ from tcsched.autodiff.chain import (
     varying,
     within_limits,
 )
-from tcsched.autodiff.terms import Term, within
+from tcsched.autodiff.contributions import Contribution, within
 from tcsched.autodiff.versions import Version, dense, recompute, versions_of
-from tcsched.autodiff.writer import Writer, covers, labels_of, point, whole
+from tcsched.autodiff.writer import ProgramWriter, covers, labels_of, point, whole
 from tcsched.autodiff.zeros import Risk, weakened, with_weak_borders
-from tcsched.errors import ArgumentError, SourceError
+from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.nodes import Buffer, Expr, Load
@@ -51,7 +55,7 @@ def differentiate(
         if not buffer.dtype.is_float:
             raise ArgumentError(f"{buffer.name!r} has no gradient, since it is {buffer.dtype}")
     tensors = [*program.inputs, *program.outputs, *[stage.target for stage in program.stages]]
-    writer = Writer([*[b.name for b in tensors], *[var.name for var in program.sizes]])
+    writer = ProgramWriter([*[b.name for b in tensors], *[var.name for var in program.sizes]])
     results = [_gradient_buffer(buffer, writer) for buffer in inputs]
     seeds = [_gradient_buffer(buffer, writer) for buffer in program.outputs]
     plain = versions_of(with_weak_borders(program), writer)
@@ -83,33 +87,39 @@ def differentiate(
     return Backward(Program(taken, tuple(results), stages), sources)
 
 
-def _gradient_buffer(buffer: Buffer, writer: Writer) -> Buffer:
+def _gradient_buffer(buffer: Buffer, writer: ProgramWriter) -> Buffer:
     return writer.buffer(f"{buffer.name}_grad", buffer.dtype, buffer.shape)
 
 
 class _Sweep:
-    def __init__(self, writer: Writer, inputs: Sequence[Buffer], given: Sequence[Buffer]) -> None:
+    """Collects the contributions to the cotangent of each tensor that depends on `inputs`."""
+
+    def __init__(
+        self, writer: ProgramWriter, inputs: Sequence[Buffer], given: Sequence[Buffer]
+    ) -> None:
         self._writer, self._given = writer, frozenset(given)
-        self._owed: dict[Buffer, list[Term]] = {buffer: [] for buffer in inputs}
-        # Tensors whose every element is used. In the others, a zero gradient may mean "unused".
+        self._cotangents: dict[Buffer, list[Contribution]] = {buffer: [] for buffer in inputs}
+        # Tensors whose every element is used. In the others, a zero cotangent may mean "unused".
         self._used: set[Buffer] = set()
         self._risks: dict[Buffer, Risk] = {}
 
     def go_forward(self, version: Version) -> None:
         recompute(version, self._writer)
-        if any(varying(stage.value, self._owed) for stage in version.stages):
-            self._owed[version.buffer] = []
+        if any(varying(stage.value, self._cotangents) for stage in version.stages):
+            self._cotangents[version.buffer] = []
 
     def seed(self, output: Buffer, gradient: Buffer) -> None:
-        if output in self._owed:
+        if output in self._cotangents:
             axes = whole(output)
             value = arith.cast(output.dtype.widened, Load(gradient, point(axes)))
-            self._owed[output].append(Term.over(axes, point(axes), value, TRUE, gradient))
+            self._cotangents[output].append(
+                Contribution.over(axes, point(axes), value, TRUE, gradient)
+            )
             self._used.add(output)
 
     def go_back(self, version: Version) -> None:
         buffer, writer = version.buffer, self._writer
-        if not (terms := self._owed.get(buffer)):
+        if not (terms := self._cotangents.get(buffer)):
             return
         total = writer.buffer(f"{buffer.name}_grad", buffer.dtype.widened, buffer.shape)
         gradient = accumulate(total, terms, writer)
@@ -129,12 +139,12 @@ class _Sweep:
         all_used = stage.target in self._used
         try:
             found = self._terms(stage, result, seed, self._writer)
-        except (TooLargeError, SourceError):  # careful code must not get a statement refused
+        except TooLargeError:  # strong zeros and limits at poles must not get a statement refused
             found = self._terms(replace(stage, value=weakened(stage.value)), result, seed, None)
         for load, (value, guard), risk in found:
             self._risks[load.buffer] = max(risk, self._risks.get(load.buffer, risk))
-            term = Term.over(stage.axes, load.indices, value, guard, read.buffer)
-            self._owed[load.buffer].append(term)
+            term = Contribution.over(stage.axes, load.indices, value, guard, read.buffer)
+            self._cotangents[load.buffer].append(term)
             if (
                 all_used
                 and guard == TRUE
@@ -143,19 +153,20 @@ class _Sweep:
                 self._used.add(load.buffer)
 
     def _terms(
-        self, stage: Stage, result: Expr, seed: Guarded, formulas: Writer | None
+        self, stage: Stage, result: Expr, seed: Guarded, formulas: ProgramWriter | None
     ) -> list[tuple[Load, Guarded, Risk]]:
         seed_risk, terms = self._risks.get(stage.target, Risk.NONE), []
-        found = pull_back(stage.value, result, seed, seed_risk, self._owed, formulas)
+        all_used = stage.target in self._used
+        found = pull_back(stage.value, result, seed, seed_risk, self._cotangents, formulas)
         for load, (value, guard), risk in found:
-            site = care.Site(stage, load, loads(seed[0])[0], risk, stage.target in self._used)
-            value = care.term(site, value, self._given)
+            site = nan_guards.ReadSite(stage, load, loads(seed[0])[0], risk, all_used)
+            value = nan_guards.guarded(site, value, self._given)
             within_limits(unguarded(value, guard))
             terms.append((load, (value, guard), risk))
         return terms
 
     def finish(self, buffer: Buffer, result: Buffer) -> None:
-        terms, writer, total = self._owed[buffer], self._writer, result
+        terms, writer, total = self._cotangents[buffer], self._writer, result
         if result.dtype.is_short_float:
             total = writer.buffer(f"{result.name}_float", result.dtype.widened, result.shape)
         gradient = accumulate(total, terms, writer)
@@ -164,7 +175,7 @@ class _Sweep:
 
 
 def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
-    """Each stage gets the gradient of the elements that no later assignment replaces."""
+    """Each stage gets the cotangent of the elements that no later assignment replaces."""
     seeds: list[Guarded] = []
     for number, stage in enumerate(version.stages, 1):
         kept = []
@@ -172,7 +183,8 @@ def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
             spans = {axis.var: axis for axis in later.axes}
             box = [spans[var] for index in later.indices for var in index.variables]
             pairs = zip(stage.indices, box, strict=True)
-            kept.append(~arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop)))
+            inside = arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop))
+            kept.append(arith.unary("!", inside))
         seeds.append((Load(gradient, stage.indices), balanced("&&", kept) if kept else TRUE))
     return seeds
 
@@ -181,8 +193,7 @@ def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
 def _naming(stage: Stage) -> Iterator[None]:
     try:
         yield
-    except (TooLargeError, SourceError) as error:  # an operator refuses an operand that is deep
-        problem = error if isinstance(error, TooLargeError) else f"is refused, as {error}"
+    except TooLargeError as problem:
         place = f" in line {stage.line}" if stage.line else ""
         raise ArgumentError(
             f"cannot derive the gradient of statement {stage.name!r}{place}: its derivative "

@@ -1,13 +1,15 @@
-"""A program in which no value is overwritten once it has been read.
+"""Single assignment: no value is overwritten once it has been read, since the backward pass
+needs the old values.
 
-The backward pass needs old values, so each in-place statement gets a new buffer.
+    before:  T(i) = exp(X(i))     T(i) = T(i) * T(i)
+    after:   T2(i) = exp(X(i))    T(i) = T2(i) * T2(i)
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tcsched.autodiff.writer import Writer, covers, labels_of, point, whole
+from tcsched.autodiff.writer import ProgramWriter, covers, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load
 from tcsched.expr.stage import Program, Stage, as_init
@@ -27,7 +29,7 @@ class Version:
     is_read: bool = False
 
 
-def versions_of(program: Program, writer: Writer) -> list[Version]:
+def versions_of(program: Program, writer: ProgramWriter) -> list[Version]:
     """Every version, after those that it reads. The last one of a tensor is `dense(tensor)`."""
     versions: dict[Version, None] = {}
     current: dict[Buffer, Version] = {}
@@ -58,7 +60,9 @@ def dense(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.dtype, buffer.shape)
 
 
-def _version_for(stage: Stage, target: Buffer, old: Version | None, writer: Writer) -> Version:
+def _version_for(
+    stage: Stage, target: Buffer, old: Version | None, writer: ProgramWriter
+) -> Version:
     if old is None:
         return Version(dense(target))
     reducer = None if stage.reducer == "+" else stage.reducer
@@ -96,7 +100,7 @@ def _pointwise_as_assignment(stage: Stage) -> Stage:
     return replace(stage, value=value, reducer=None)
 
 
-def recompute(version: Version, writer: Writer) -> None:
+def recompute(version: Version, writer: ProgramWriter) -> None:
     stages = version.stages
     if len(stages) > 1 and stages[1].reducer == "+" and _is_zero_fill(stages[0]):
         stages = stages[1:]  # the writer adds it, in the form that shares the sum's loops

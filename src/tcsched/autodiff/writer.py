@@ -46,7 +46,7 @@ def covers(stage: Stage) -> bool:
     )
 
 
-class Writer:
+class ProgramWriter:
     """All writes to a buffer come before all reads of it."""
 
     def __init__(self, taken: Iterable[str]) -> None:

@@ -1,8 +1,11 @@
 """Strong zeros, which win over an infinite factor, and the places where the chain rule needs them.
 
 `1 / (1 + exp(-x))` is flat at -90, but its derivative there multiplies 0 by an `exp` that has
-overflowed. A distance is least at 0, but its derivative there multiplies the infinite slope of
+overflowed. A distance is least at 0, but its derivative there multiplies the infinite derivative of
 `sqrt` by 0. Both products are 0.
+
+    before:  dX = dY * (0.5 / y)
+    after:   dX = strong_mul(dY, 0.5 / y)
 """
 
 from __future__ import annotations
@@ -12,17 +15,14 @@ from enum import IntEnum
 from functools import cache
 
 from tcsched.expr import arith
-from tcsched.expr.builtins import STRONG
+from tcsched.expr.builtins import STRONG, Trait, has_trait, operator_of
 from tcsched.expr.nodes import Binary, Call, Cast, Compare, Const, Expr, Load, Select, Unary
 from tcsched.expr.speculation import has_rare_arm, hoped_for, skips_zeros, unless_nan
 from tcsched.expr.stage import Program
 
-_PIECEWISE_POLYNOMIAL = ("copysign", "fabs", "fdim", "fma", "fmax", "fmin", "nextafter")
-_ROOTS = ("acos", "acosh", "asin", "cbrt", "pow", "sqrt")
-
 
 class Risk(IntEnum):
-    """What a gradient may be, though the results are finite. Each level includes the last."""
+    """What a cotangent may be though all results are finite. A level includes those below it."""
 
     NONE = 0  # it has passed only polynomials, so an infinity that it meets reached a result
     FLAT = 1  # zero, for a value that is infinite
@@ -31,43 +31,33 @@ class Risk(IntEnum):
 
 
 def risk_of(expr: Expr) -> Risk:
-    """What an operation can make of a gradient that passes it."""
+    """What an operation can make of a cotangent that passes it."""
     match expr:
         case Call("pow", (_, Const(power))) if not 0 < power < 1:
             return Risk.NONE if power >= 0 else Risk.FLAT
-        case Call(name) if name not in _PIECEWISE_POLYNOMIAL:
-            return Risk.POLE if name in _ROOTS else Risk.STEEP if name in STRONG else Risk.FLAT
+        case Call(name) if name in STRONG:
+            return Risk.STEEP
+        case Call() if not has_trait(expr, Trait.PIECEWISE):
+            return Risk.POLE if has_trait(expr, Trait.ROOT) else Risk.FLAT
         case Binary("/", _, divisor) if not isinstance(divisor, Const):
             return Risk.FLAT
     return Risk.NONE
 
 
 def risk_below(expr: Expr, risk: Risk) -> Risk:
-    """That of an operand's gradient, given that of the operation's."""
+    """The risk of an operand's cotangent, given that of the operation's."""
     is_choice = isinstance(expr, Binary) and expr.op in ("min", "max")
     return max(risk if is_choice else min(risk, Risk.STEEP), risk_of(expr))
 
 
-def times(a: Expr, b: Expr) -> Expr:
-    return arith.binary("*", a, b) if _is_ordinary(b) else Call("strong_mul", (a, b))
-
-
-def over(a: Expr, b: Expr) -> Expr:
-    return arith.binary("/", a, b) if _is_ordinary(b) else Call("strong_div", (a, b))
-
-
-def _is_ordinary(factor: Expr) -> bool:
-    return isinstance(factor, Const) and 0 < abs(factor.value) < float("inf")
-
-
 def weakened(root: Expr) -> Expr:
-    """With ordinary products. The value is the same, or else NaN."""
+    """With ordinary products in place of the strong ones. The value is the same, or else NaN."""
 
     @cache
     def visit(expr: Expr) -> Expr:
         match expr:
             case Call(name, (a, b)) if name in STRONG:
-                return Binary(STRONG[name], visit(a), visit(b))
+                return Binary(operator_of(expr), visit(a), visit(b))
             case Binary("+" | "-" | "*" | "/" as op, a, b) if expr.dtype.is_float:
                 return Binary(op, visit(a), visit(b))
             case Unary(_, value) | Cast(_, value) if expr.dtype.is_float and value.dtype.is_float:
@@ -81,18 +71,18 @@ def weakened(root: Expr) -> Expr:
     return visit(root)
 
 
-def careful_arm(expr: Expr) -> tuple[Expr, Expr] | None:
+def strong_arm(expr: Expr) -> tuple[Expr, Expr] | None:
     """Of a value that tries ordinary products first: the formula with the strong ones, and the
     condition under which that is the value. Its derivative serves for both arms."""
     if not (isinstance(expr, Select) and has_rare_arm(expr)):
         return None
     match expr.otherwise:
-        case Select(is_owed, arm, Const(0)) if weakened(arm) == expr.then:
+        case Select(is_used, arm, Const(0)) if weakened(arm) == expr.then:
             # A test of the inputs means that no branch has left the element out. A guard there
             # would make each further derivative several times larger.
-            if any(map(_is_nan_test, arith.operands("||", is_owed))):
+            if any(map(_is_nan_test, arith.operands("||", is_used))):
                 return arm, arith.TRUE
-            return arm, arith.binary("||", expr.condition, is_owed)
+            return arm, arith.binary("||", expr.condition, is_used)
         case Select(_, _, arm) if weakened(arm) == expr.then:  # beside the limit at a pole
             return arm, arith.TRUE
     return expr.otherwise, arith.TRUE
@@ -105,9 +95,9 @@ def _is_nan_test(test: Expr) -> bool:
 def unless_zero(term: Expr, seed: Load) -> Expr:
     """A term of a sum that is 0 where `seed` is, whatever its other factors are."""
     zero = arith.const(0, term.dtype)
-    careful = term.otherwise if isinstance(term, Select) and has_rare_arm(term) else term
-    is_owed = Compare("!=", seed, arith.const(0, seed.dtype))
-    return unless_nan(weakened(term), lambda _: Select(is_owed, careful, zero))
+    fallback = term.otherwise if isinstance(term, Select) and has_rare_arm(term) else term
+    is_used = Compare("!=", seed, arith.const(0, seed.dtype))
+    return unless_nan(weakened(term), lambda _: Select(is_used, fallback, zero))
 
 
 def with_weak_borders(program: Program) -> Program:

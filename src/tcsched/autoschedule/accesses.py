@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.expr import arith
+from tcsched.expr.builtins import LONG, builtin, operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
 from tcsched.expr.patterns import only_additions, small_integer_factors
 from tcsched.expr.speculation import has_rare_arm, hoped_for
@@ -21,10 +22,7 @@ from tcsched.hardware.host import Machine
 from tcsched.lower.flatten import strides_of
 
 # Vector instructions for one operation, where that is not 1.
-_WEIGHTS = {"/": 7.0, "%": 20.0, "min": 2.0, "max": 2.0, "sqrt": 10.0, "rsqrt": 17.0}
-_WEIGHTS |= {"strong_mul": 4.0, "strong_div": 10.0}
-_CHEAP_CALLS = {"fabs", "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
-_CALL = 18.0
+_WEIGHTS = {"/": 7.0, "%": 20.0, "min": 2.0, "max": 2.0}
 
 
 @dataclass(frozen=True)
@@ -155,9 +153,9 @@ def _operations(value: Expr, reducer: str | None) -> dict[Expr, float]:
             expr = hoped_for(expr)
         if isinstance(expr, Load | Const) or expr.dtype is INDEX or expr in found:
             continue
-        op = expr.op if isinstance(expr, Binary) else expr.name if isinstance(expr, Call) else ""
-        if isinstance(expr, Call) and op not in _CHEAP_CALLS:
-            found[expr] = _WEIGHTS.get(op, _CALL)
+        op = expr.op if isinstance(expr, Binary) else ""
+        if isinstance(expr, Call):
+            found[expr] = builtin(expr.name).cost.cpu
         else:
             free = (op == "*" and under_sum and expr.dtype.is_float) or _widens(expr)
             found[expr] = 0.0 if free else _WEIGHTS.get(op, 1.0)
@@ -183,14 +181,10 @@ def _temporaries(stage: Stage, hardware: Machine | Gpu) -> int:
     term = hoped_for(stage.value)
     operations = _operations(term, stage.reducer)
     constants = {x for expr in operations for x in expr.children() if isinstance(x, Const)}
-    masks = term.dtype.is_float and any(_is_absolute(expr) for expr in operations)
+    masks = term.dtype.is_float and any(operator_of(expr) == "abs" for expr in operations)
     balances = isinstance(hardware, Machine) and hardware.target.has_separate_adders
     ones = balances and only_additions(stage.reducer, term)
     return 1 + (work > 3) + min(len(constants), 2) + masks + bool(ones)
-
-
-def _is_absolute(expr: Expr) -> bool:
-    return getattr(expr, "name", None) == "fabs" or getattr(expr, "op", None) == "abs"
 
 
 def _widens(expr: Expr) -> bool:
@@ -247,7 +241,7 @@ def summarize(
         tuple(operands),
         tuple((count, varying) for varying, count in _operations_by_axes(leaf, numbers).items()),
         _temporaries(stage, builder.hardware),
-        _CALL in _operations(stage.value, stage.reducer).values(),
+        LONG.cpu in _operations(stage.value, stage.reducer).values(),
         max(operand.buffer.dtype.widened.size for operand in operands),
         stage.reducer,
         stage.reducer == "+" and stage.target.dtype is FLOAT32 and not stage.is_scatter,

@@ -16,7 +16,8 @@ from tcsched.cli.problem import Problem, by_name, filled
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.driver.compile import build
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
-from tcsched.expr.nodes import Buffer, Call
+from tcsched.expr.builtins import Trait, has_trait
+from tcsched.expr.nodes import Buffer
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
@@ -32,8 +33,6 @@ from tcsched.tune.measure.audit import in_doubles
 from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
 from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
 
-# With one of these, random inputs are positive, or half of the results would be NaN.
-_PARTIAL = frozenset(["sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "y0", "y1"])
 _SLOW_FLOPS = 2e8  # unscheduled loops take about a second for this many
 
 
@@ -160,7 +159,7 @@ class _File(Problem):
 
     @cached_property
     def _is_partial(self) -> bool:
-        return any(isinstance(x, Call) and x.name in _PARTIAL for x in walk(self.program))
+        return any(has_trait(x, Trait.POSITIVE) for x in walk(self.program))
 
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str:
         def fault(program: Program) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tcsched.expr.nodes import Binary, Call, Cast, Expr, Load, Unary
+from tcsched.expr.builtins import operator_of
+from tcsched.expr.nodes import Binary, Cast, Expr, Load
 from tcsched.expr.types import FLOAT32, INT32
 
 
@@ -34,13 +35,13 @@ def only_additions(reducer: str | None, term: Expr) -> list[Binary]:
 
 def _additions(term: Expr) -> list[Binary] | None:
     """The `+` and `-` of a term, outermost first; None if anything in it needs a multiplier."""
-    match term:
-        case Binary("+" | "-" | "min" | "max", left, right) | Call("fmin" | "fmax", (left, right)):
+    match operator_of(term), term.children():
+        case "+" | "-" | "min" | "max", (Expr() as left, Expr() as right):
             parts = _additions(left), _additions(right)
             if parts[0] is None or parts[1] is None:
                 return None
             own = [term] if isinstance(term, Binary) and term.op in "+-" else []
             return own + parts[0] + parts[1]
-        case Unary("-" | "abs", operand) | Call("fabs", (operand,)):
+        case "-" | "abs", (Expr() as operand,):
             return _additions(operand)
     return [] if isinstance(term, Load) or not term.children() else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from tcsched.errors import SourceError, suggestion
 from tcsched.expr import arith, limits
-from tcsched.expr.builtins import ARITY
+from tcsched.expr.builtins import BUILTINS
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, assign, fresh
 from tcsched.expr.types import (
     BOOL,
@@ -128,10 +128,10 @@ def operate_unary(op: str, value: Any) -> Expr:
 
 def call(name: str, *args: Any) -> Expr:
     """The builtin `name` of the arguments, which are promoted together; integers become float."""
-    if name not in ARITY:
-        raise SourceError(f"{name!r} is not a builtin{suggestion(name, ARITY)}")
-    if len(args) != ARITY[name]:
-        raise SourceError(f"{name!r} takes {ARITY[name]} arguments, not {len(args)}")
+    if name not in BUILTINS:
+        raise SourceError(f"{name!r} is not a builtin{suggestion(name, BUILTINS)}")
+    if len(args) != BUILTINS[name].arity:
+        raise SourceError(f"{name!r} takes {BUILTINS[name].arity} arguments, not {len(args)}")
     return adaptable(partial(_call, name), *args)
 
 

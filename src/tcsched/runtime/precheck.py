@@ -8,13 +8,13 @@ from functools import reduce
 from itertools import count
 
 from tcsched.expr import arith
+from tcsched.expr.builtins import Trait, has_trait
 from tcsched.expr.nodes import Binary, Buffer, Call, Checked, Expr, Load, Node, Select, Unary, Var
 from tcsched.expr.stage import Axis, Program, Stage, initializer, short_name
 from tcsched.expr.traverse import loads, replace_buffers, substitute, walk
 from tcsched.expr.types import INT32
 
 _NOTHING = arith.const(0, INT32)
-_EXACT_BUILTINS = frozenset(["ceil", "floor", "round", "sqrt", "trunc"])
 
 
 def has_checks(item: Node) -> bool:
@@ -116,7 +116,7 @@ def _is_exact(stage: Stage, program: Program) -> bool:
         return isinstance(expr, Binary) and expr.op in ("*", "/")
 
     for item in walk(stage):
-        if isinstance(item, Call) and item.name not in _EXACT_BUILTINS:
+        if isinstance(item, Call) and not has_trait(item, Trait.EXACT):
             return False
         is_sum = isinstance(item, Binary) and item.op in ("+", "-") and item.dtype.is_float
         if is_sum and any(isinstance(x, Expr) and may_be_product(x) for x in item.children()):

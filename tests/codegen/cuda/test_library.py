@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tcsched.codegen.cuda import library
+from tcsched.codegen.cuda.formulas import with_definitions
 from tcsched.codegen.cuda.values import TYPES
 from tcsched.codegen.reference import semantics as reference
-from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
+from tests.fuzz.functions import ARITY
 from tests.helpers import numbers
 from tests.runtime.cuda.launching import kernel, launch
 
@@ -292,7 +293,7 @@ def test_load_matrices(gpu_target, count, transposed):
 
 def compiled(text, architecture):
     pytest.importorskip("cuda.bindings")
-    return compile_cuda(library.prelude(text) + text, architecture)
+    return compile_cuda(with_definitions(text), architecture)
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90])

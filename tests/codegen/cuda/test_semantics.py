@@ -8,9 +8,9 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.codegen.reference import semantics as reference
-from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import as_dtype
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
+from tests.fuzz.functions import ARITY
 
 EXACT = "ceil copysign fabs fdim fdivide floor fma fmax fmin fmod logb nextafter remainder round"
 EXACT += " sqrt trunc"

@@ -22,9 +22,9 @@ from benchmarks.accuracy import (
 )
 from tcsched.codegen.llvm.ir import Type
 from tcsched.codegen.reference import semantics as reference
-from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import as_dtype
 from tcsched.hardware.cpu import Processor
+from tests.fuzz.functions import ARITY
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma")

@@ -9,12 +9,12 @@ from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.driver.evaluator import SimpleIREvaluator
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr import arith
-from tcsched.expr.builtins import ARITY
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Select, Var, as_index
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Store
 from tcsched.expr.types import as_dtype
 from tcsched.loopnest.nest import LoopNest
+from tests.fuzz.functions import ARITY
 
 N, i, k = Var("N"), Var("i"), Var("k")
 X, Y, T = (Buffer(name, "float", (N,)) for name in "XYT")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from tcsched.expr.builtins import ARITY
 from tcsched.expr.types import INDEX
 from tests.frontend.tc.support import assert_same, program, run
+from tests.fuzz.functions import ARITY
 
 NAN, INF = np.nan, np.inf
 RNG = np.random.default_rng(0)

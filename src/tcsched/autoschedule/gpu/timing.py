@@ -10,6 +10,7 @@ from tcsched.autoschedule import accesses
 from tcsched.autoschedule.accesses import Operand
 from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.gpu.steps import VECTOR_BYTES
+from tcsched.expr.builtins import builtin
 from tcsched.expr.nodes import Binary, Call
 from tcsched.expr.speculation import usual_nodes
 from tcsched.expr.stage import Stage
@@ -24,9 +25,6 @@ MAX_REGISTERS = 255
 _SCHEDULERS = 4  # of a multiprocessor
 _BLOCK_START = 100  # cycles of a multiprocessor
 _L2_ALONE, _L2_SHARE = 48, 22  # bytes a cycle for one multiprocessor, and for each if all ask
-
-_SAVED = {"fabs": 1, "exp": 9, "exp2": 13, "rsqrt": 12}  # instructions, against a CPU's count
-_STRAIGHT = {*_SAVED, "fmax", "fmin", "fma", "floor", "ceil", "trunc", "copysign"}
 
 
 class BlockUsage(NamedTuple):
@@ -92,7 +90,8 @@ def work_of(gpu: Gpu, stage: Stage) -> float:
     """Issue slots for the arithmetic of one point."""
     work, dtype = accesses.work_of(stage.value, stage.reducer), stage.value.dtype
     work -= 2 * (stage.reducer in ("min", "max"))
-    work -= sum(_SAVED.get(x.name, 0) for x in set(usual_nodes(stage.value)) if isinstance(x, Call))
+    costs = [builtin(x.name).cost for x in set(usual_nodes(stage.value)) if isinstance(x, Call)]
+    work -= sum(cpu - own for cpu, own in costs if own is not None)
     if dtype is FLOAT64:
         work *= 2 if gpu.architecture in (80, 90, 100) else 32
     return max(work, 0.5) * (2 if dtype.is_integer else 1)
@@ -101,7 +100,7 @@ def work_of(gpu: Gpu, stage: Stage) -> float:
 def branches(stage: Stage) -> bool:
     """Whether its arithmetic has a slow path, as a division has."""
     return any(
-        (isinstance(x, Call) and x.name not in _STRAIGHT)
+        (isinstance(x, Call) and builtin(x.name).cost.gpu is None)
         or (isinstance(x, Binary) and x.op in ("/", "%") and x.dtype is not INDEX)
         for x in usual_nodes(stage.value)
     )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tcsched.codegen.cuda import library
 from tcsched.codegen.cuda.abi import Check, CudaModule, Repeat, Step
+from tcsched.codegen.cuda.formulas import with_definitions
 from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
 from tcsched.codegen.cuda.lower import lower
 from tcsched.codegen.cuda.nodes import Names, Setting
@@ -57,7 +57,7 @@ def emit(tree: Tree, gpu: Gpu, unaligned: frozenset[str] = frozenset()) -> CudaM
 
     launches = tuple(steps(parts, facts_at(tree, ())))
     text = CHECKED * bool(checked) + "\n".join(texts)
-    return CudaModule(library.prelude(text) + text, launches, tuple(temporaries), tuple(checked))
+    return CudaModule(with_definitions(text), launches, tuple(temporaries), tuple(checked))
 
 
 def _check_target(tree: Tree, gpu: Gpu) -> None:

@@ -2,6 +2,7 @@
 //
 // A line "//: NAMES" starts the part that defines NAMES; "//: NAMES if OTHER" is an overload that
 // is wanted only where OTHER is. A part may use only the parts above it.
+// A part with the name of a builtin takes the place of CUDA's own function or of its formula.
 // What stands under "#ifndef TC_SIMULATOR" has a twin in runtime/cuda/simulator/twins.h.
 
 //: is_float
@@ -62,14 +63,6 @@ template <class T> TC_INLINE T mod(T a, T b) {
     return b == 0 ? T(0) : T(a % b);
   }
 }
-
-//: fdivide
-template <class T> TC_INLINE T fdivide(T a, T b) { return a / b; }
-
-//: strong_mul strong_div
-template <class T> TC_INLINE T strong(T c, T a, T b) { return c != c && a == a && b == b ? 0 : c; }
-template <class T> TC_INLINE T strong_mul(T a, T b) { return strong(a * b, a, b); }
-template <class T> TC_INLINE T strong_div(T a, T b) { return strong(a / b, a, b); }
 
 //: hypot
 // CUDA's own rounds the greatest finite double up to infinity.

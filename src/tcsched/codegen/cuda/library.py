@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-from tcsched.expr.builtins import STRONG
+from tcsched.expr.builtins import Trait, builtin
 from tcsched.expr.types import FLOAT64, DType
 from tcsched.hardware.gpu import WARP
 
@@ -46,11 +46,18 @@ def prelude(text: str) -> str:
     return "\n\n".join([opening, *reversed(chosen), "}  // namespace tc\n\n"])
 
 
+def _defines(name: str) -> bool:
+    return any(name in part.defines for part in _parts())
+
+
+def is_formula(name: str) -> bool:
+    """Whether neither CUDA nor this library has a builtin, so that its formula defines it."""
+    return Trait.IN_CUDA not in builtin(name).traits and not _defines(name)
+
+
 def function(name: str, dtype: DType) -> str:
     """The C++ name of a builtin, for float or double arguments."""
-    if name in ("fdivide", "hypot", "log2", "log10"):  # CUDA's own break a promise of the language
-        return f"tc::{name}"
-    if name in STRONG:
+    if _defines(name) or is_formula(name):
         return f"tc::{name}"
     return name if dtype is FLOAT64 else f"{name}f"
 

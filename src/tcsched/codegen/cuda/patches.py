@@ -17,6 +17,7 @@ from tcsched.codegen.cuda.nodes import Intrinsic, Piece, allocating, items_of, m
 from tcsched.codegen.cuda.tiles import tile_extent
 from tcsched.codegen.cuda.vectors import Vectors, move
 from tcsched.expr import arith
+from tcsched.expr.builtins import operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var
 from tcsched.expr.stmt import For, Stmt, Store
 from tcsched.expr.traverse import loads, rewrite, walk
@@ -55,9 +56,8 @@ def _is_tile(stmt: Stmt) -> bool:
 
 
 def _branches(item: Node) -> bool:
-    if isinstance(item, Call):
-        return item.name in ("sqrt", "fdivide", "strong_div")
-    return isinstance(item, Binary) and item.op == "/" and item.dtype.is_float
+    divides = operator_of(item) == "/" and isinstance(item, Expr) and item.dtype.is_float
+    return divides or (isinstance(item, Call) and item.name == "sqrt")
 
 
 def _sites(item: Node, loops: tuple[For, ...]) -> Iterator[_Site]:

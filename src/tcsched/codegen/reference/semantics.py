@@ -8,15 +8,16 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from ctypes import CDLL, CFUNCTYPE, c_double, c_float
+from ctypes import c_float
 from fractions import Fraction
 from functools import cache, partial
-from math import copysign, inf, isfinite, isinf, isnan, nan
+from math import inf, nan
 from typing import Any
 
 import numpy as np
 
-from tcsched.expr.builtins import STRONG
+from tcsched.expr import builtins
+from tcsched.expr.mathlib import divide
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, DType, round_short
 
 Operation = Callable[..., Any]
@@ -52,10 +53,6 @@ def _nearest(exact: int | Fraction, dtype: DType) -> float:
     return _single(double)
 
 
-def _divide(a: float, b: float) -> float:
-    return a / b if b else a * copysign(inf, b)
-
-
 _SHARED: dict[str, Operation] = {
     "+": operator.add,
     "-": operator.sub,
@@ -63,7 +60,7 @@ _SHARED: dict[str, Operation] = {
     "min": lambda a, b: a if a <= b or a != a else b,
     "max": lambda a, b: a if a >= b or a != a else b,
 }
-_FLOAT: dict[str, Operation] = {**_SHARED, "/": _divide, "%": lambda a, b: a % b if b else nan}
+_FLOAT: dict[str, Operation] = {**_SHARED, "/": divide, "%": lambda a, b: a % b if b else nan}
 _INTEGER: dict[str, Operation] = {
     **_SHARED,
     "/": lambda a, b: a // b if b else 0,
@@ -93,109 +90,8 @@ def cast(source: DType, target: DType) -> Operation:
 
 
 def builtin(name: str, dtype: DType) -> Operation:
-    """A function of `builtins.ARITY`, computed in float64 and rounded."""
-    if name == "fma":
-        return lambda a, b, c: _fma(a, b, c, dtype)
-    if name == "nextafter":
-        scalar = dtype.numpy.type
-        return lambda a, b: b if a == b else float(np.nextafter(scalar(a), scalar(b)))
-    if name in STRONG:
-        plain = binary(STRONG[name], dtype)
-        return lambda a, b: 0.0 if isnan(c := plain(a, b)) and not (isnan(a) or isnan(b)) else c
-    function: Operation
-    if name in _FROM_C:
-        function = CFUNCTYPE(c_double, c_double)((name, CDLL(None)))
-    elif name in _FROM_SCIPY:
-        import scipy.special
-
-        function = partial(_FROM_SCIPY[name], scipy.special)
-    else:
-        function = _OWN.get(name) or getattr(np, name)
-    fit = _fit(dtype)
-    return lambda *args: fit(function(*args))
-
-
-def _fma(a: float, b: float, c: float, dtype: DType) -> float:
-    if not (isfinite(a) and isfinite(b)):
-        return a * b + c
-    if not isfinite(c):
-        return c
-    exact = Fraction(a) * Fraction(b) + Fraction(c)
-    return _nearest(exact, dtype) if exact else a * b + c  # IEEE's sign of zero
-
-
-def _sinpi(x: float) -> float:
-    if not isfinite(x):
-        return nan
-    part = math.remainder(x, 1)
-    if not part:
-        return copysign(0, x)
-    return math.sin(math.pi * part) * (-1 if (x - part) % 2 else 1)
-
-
-def _cospi(x: float) -> float:
-    if not isfinite(x):
-        return nan
-    return math.sin(math.pi * (0.5 - abs(math.remainder(x, 2))))
-
-
-def _round(x: float) -> float:
-    part, whole = math.modf(x)
-    return whole + copysign(abs(part) >= 0.5, x)
-
-
-def _logb(x: float) -> float:
-    if not isfinite(x):
-        return abs(x)
-    return math.frexp(x)[1] - 1 if x else -inf
-
-
-def _reciprocal_norm(*args: float) -> float:
-    scale = 0.25 if any(abs(x) > 1 for x in args) else 4.0  # keeps the norm a normal number
-    return _divide(scale, math.hypot(*(x * scale for x in args)))
-
-
-_OWN: dict[str, Operation] = {
-    "cospi": _cospi,
-    "exp10": lambda x: np.power(10.0, x),
-    "fdim": lambda a, b: 0.0 if a <= b else a - b,
-    "fdivide": _divide,
-    "logb": _logb,
-    "norm3d": math.hypot,
-    "norm4d": math.hypot,
-    "pow": np.float_power,  # np.power takes x ** 0.5 as sqrt, which differs at -0 and -inf
-    "rcbrt": lambda x: 1 / np.cbrt(x),
-    "remainder": lambda a, b: math.remainder(a, b) if b and not isinf(a) else nan,
-    "rhypot": _reciprocal_norm,
-    "rnorm3d": _reciprocal_norm,
-    "rnorm4d": _reciprocal_norm,
-    "round": _round,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sinpi": _sinpi,
-}
-
-
-def _unscaled(scaled: Operation, x: float) -> Any:
-    """I0 or I1 of x >= 0. SciPy's own overflow early, with exp(x)."""
-    half = np.exp(x / 2)
-    return inf if isinf(half) else scaled(x) * half * half
-
-
-def _erfcinv(special: Any, c: float) -> Any:
-    if 0 < c < 1e-300:  # SciPy's halves its argument, which would round a subnormal
-        return -special.ndtri_exp(math.log(c) - math.log(2)) / math.sqrt(2)
-    return special.erfcinv(c) + 0.0  # never -0
-
-
-# SciPy's lose their digits, and even their sign, at large arguments or beside a zero.
-_FROM_C = ("erf", "erfc", "j0", "j1", "lgamma", "tgamma", "y0", "y1")
-# Each takes the module scipy.special, and makes special values come out as in C.
-_FROM_SCIPY: dict[str, Operation] = {
-    "cyl_bessel_i0": lambda special, x: _unscaled(special.i0e, abs(x)),
-    "cyl_bessel_i1": lambda special, x: copysign(_unscaled(special.i1e, abs(x)), x),
-    "erfcinv": _erfcinv,
-    "erfcx": lambda special, x: special.erfcx(x),
-    "erfinv": lambda special, x: copysign(special.erfinv(x), x),
-    "normcdf": lambda special, x: special.ndtr(x),
-    "normcdfinv": lambda special, x: special.ndtri(x),
-}
+    """A builtin, computed in float64 and rounded."""
+    if name == "nextafter" and dtype is FLOAT32:  # the one whose exact value depends on the type
+        return lambda a, b: b if a == b else float(np.nextafter(np.float32(a), np.float32(b)))
+    value, fit = builtins.builtin(name).value, _fit(dtype)
+    return lambda *args: _nearest(y, dtype) if type(y := value(*args)) is Fraction else fit(y)

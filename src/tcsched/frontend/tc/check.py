@@ -10,7 +10,7 @@ from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INT64, DType, arithmetic_
 from tcsched.frontend.tc import limits, syntax, terms
 from tcsched.frontend.tc.model import Body, Statement, Tensor
 from tcsched.frontend.tc.quotients import check_quotients
-from tcsched.frontend.tc.scope import BUILTINS, Scope, already_defined, require_rank
+from tcsched.frontend.tc.scope import Scope, already_defined, is_reserved, require_rank
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.statements import check_statement
 from tcsched.frontend.tc.syntax import Name, Number
@@ -83,7 +83,7 @@ class _Checker:
         return Body(tree.name, scope.tensors, inputs, results, sizes, tuple(statements))
 
     def _require_new_tensor(self, name: Name, rank: int) -> None:
-        if name.text in BUILTINS:
+        if is_reserved(name.text):
             raise Diagnostic(
                 f"{name.text!r} is a builtin, so a tensor may not have that name", name.at
             )

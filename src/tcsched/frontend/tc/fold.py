@@ -9,19 +9,10 @@ from typing import Any
 import numpy as np
 
 from tcsched.expr import arith
+from tcsched.expr.builtins import BUILTINS, Trait
 from tcsched.expr.nodes import Call, Cast, Const, Expr, assign
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 
-
-def _round(x: Any) -> Any:
-    whole = np.trunc(x)
-    return whole + np.sign(x) if abs(x - whole) >= 0.5 else whole
-
-
-# The builtins that a range may use.
-_IN_NUMPY = "ceil floor trunc fabs fmin fmax fmod sqrt cbrt exp exp2 log log2 log10"
-FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _IN_NUMPY.split()}
-FUNCTIONS |= {"round": _round, "pow": np.float_power}  # np.power takes x ** 0.5 as sqrt(x)
 _FLOAT_OPERATORS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -47,8 +38,8 @@ def binary(op: str, left: Expr, right: Expr) -> Expr:
 
 
 def call(name: str, args: Sequence[Expr]) -> Expr:
-    if name in FUNCTIONS and all(isinstance(arg, Const) for arg in args):
-        return _in_double(FUNCTIONS[name], args)
+    if Trait.FOLDS in BUILTINS[name].traits and all(isinstance(arg, Const) for arg in args):
+        return _in_double(BUILTINS[name].value, args)
     return Call(name, tuple(args))
 
 

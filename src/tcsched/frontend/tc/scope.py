@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from tcsched.errors import counted, suggestion
-from tcsched.expr.builtins import ARITY
+from tcsched.expr.builtins import BUILTINS, Trait
 from tcsched.expr.types import ELEMENT_TYPES, DType
 from tcsched.frontend.tc import limits, terms
 from tcsched.frontend.tc.model import Tensor
@@ -14,7 +14,7 @@ from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Apply, Chain, Expression, Extent, Name, Number
 from tcsched.frontend.tc.terms import Term
 
-BUILTINS = ARITY | {"abs": 1, "min": 2, "max": 2}
+_CALLED_OPERATORS = {"abs": 1, "min": 2, "max": 2}  # with their arities
 _OPERATORS = {"-": terms.negate, "!": terms.invert, "abs": terms.absolute}
 
 
@@ -36,6 +36,12 @@ class Scope:
 
     def is_taken(self, name: str) -> bool:
         return any(name in names for names in (self.tensors, self.sizes, self.targets, self.lets))
+
+    def arity(self, name: str) -> int | None:
+        """That of the builtin `name`. None if there is none, or if a tensor of the def hides it."""
+        if (name in self.tensors or name in self.targets) and not is_reserved(name):
+            return None
+        return BUILTINS[name].arity if name in BUILTINS else _CALLED_OPERATORS.get(name)
 
     def require_new(self, name: Name) -> None:
         if self.is_taken(name.text):
@@ -70,11 +76,11 @@ class Scope:
             return self.tensors[name]
         if name in self.targets:
             hint = "; a tensor can be read only after its first statement"
-        elif name in self.defs and name not in BUILTINS:
+        elif self.arity(name):
+            raise Diagnostic(f"expected a tensor but found the builtin {name!r}", at)
+        elif name in self.defs:
             message = f"expected a tensor or a builtin but found {name!r}"
             raise Diagnostic(f"{message}; defs cannot call each other", at)
-        elif name in BUILTINS:
-            raise Diagnostic(f"expected a tensor but found the builtin {name!r}", at)
         else:
             hint = suggestion(name, [*also_known, *self.tensors])
         raise Diagnostic(
@@ -103,12 +109,13 @@ class Scope:
         head, at = tree.head, tree.at
         if isinstance(head, DType):
             return terms.cast(head, self.term(tree.args[0]), at)
-        if head.isidentifier() and head not in BUILTINS:
-            tensor = self.tensor(head, at, [*BUILTINS, *ELEMENT_TYPES])
+        arity = self.arity(head)
+        if head.isidentifier() and arity is None:
+            tensor = self.tensor(head, at, [*BUILTINS, *_CALLED_OPERATORS, *ELEMENT_TYPES])
             require_rank(tensor, len(tree.args), at)
             return self._read(tensor, [self.term(arg) for arg in tree.args], at)
-        if head in BUILTINS and len(tree.args) != BUILTINS[head]:
-            takes = counted(BUILTINS[head], "argument")
+        if arity is not None and len(tree.args) != arity:
+            takes = counted(arity, "argument")
             raise Diagnostic(f"{head!r} takes {takes}, not {len(tree.args)}", at)
         args = [self.term(arg) for arg in tree.args]
         if head in _OPERATORS:
@@ -130,6 +137,13 @@ class Scope:
             held = self.untyped[tensor.name]
             term.weak, term.number = held.weak, held.number
         return term
+
+
+def is_reserved(name: str) -> bool:
+    """Whether no tensor may have this name. Later builtins reserve none, so old sources work."""
+    if name in BUILTINS:
+        return Trait.RESERVED in BUILTINS[name].traits
+    return name in _CALLED_OPERATORS
 
 
 def already_defined(name: Name, hint: str = "") -> Diagnostic:

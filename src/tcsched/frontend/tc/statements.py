@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tcsched.frontend.tc import fold, limits, subscripts, terms
+from tcsched.expr.builtins import BUILTINS, Trait
+from tcsched.frontend.tc import limits, subscripts, terms
 from tcsched.frontend.tc.model import REDUCERS, Statement
 from tcsched.frontend.tc.scope import Scope, already_defined
 from tcsched.frontend.tc.source import Diagnostic
@@ -94,7 +95,7 @@ def _bound(name: str, tree: Expression, scope: Scope) -> Term:
             raise Diagnostic(
                 f"the range of {name!r} may not depend on {term.value!r}{hint}", term.at
             )
-        if term.op == "call" and term.value not in fold.FUNCTIONS:
+        if term.op == "call" and Trait.FOLDS not in BUILTINS[term.value].traits:
             raise Diagnostic(f"the range of {name!r} may not use {term.value!r}", term.at)
     terms.require_integer(bound, f"a bound of {name!r}")
     return bound

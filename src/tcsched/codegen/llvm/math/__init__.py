@@ -7,16 +7,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.math import exponential, library, logarithm, special, trigonometric
-from tcsched.codegen.llvm.math.pieces import Emitter, constant, in_double
+from tcsched.codegen.llvm.math.pieces import Emitter, by_width, constant, fabs, in_double
+from tcsched.expr import builtins
+from tcsched.expr.nodes import Binary, Call, Compare, Const, Expr, Select, Unary
+from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.hardware.cpu import Processor
 
 
 def builtin(name: str, args: Sequence[Value], target: Processor) -> Value:
-    """Emits a function of `builtins.ARITY`. The arguments and the result have one type."""
-    return _EMITTERS[name](target, *args)
+    """Emits a builtin: by its own emitter, or else its formula, or else the C library."""
+    record = builtins.builtin(name)
+    if name in _EMITTERS:
+        return _EMITTERS[name](target, *args)
+    if record.formula is None:
+        return library.call(name, *args)
+    dtype = by_width(args[0], FLOAT32, FLOAT64)
+    parameters = dict(zip(record.parameters(dtype), args, strict=True))
+
+    @cache
+    def emit(expr: Expr) -> Value:
+        match expr:
+            case Const(number):
+                return args[0].like(number)
+            case Binary(op, a, b):
+                return emit(a).operate({"&&": "&", "||": "|"}.get(op, op), emit(b))
+            case Compare(op, a, b):
+                return emit(a).compare(op, emit(b))
+            case Unary(op, x):
+                return ~emit(x) if op == "!" else -emit(x) if op == "-" else fabs(emit(x))
+            case Select(condition, then, otherwise):
+                return emit(condition).select(emit(then), emit(otherwise))
+            case Call(inner, operands):
+                return builtin(inner, [emit(x) for x in operands], target)
+        return parameters[expr]
+
+    return emit(record.expansion(dtype))
 
 
 def _intrinsic(name: str) -> Emitter:
@@ -44,21 +73,20 @@ def _extreme(relation: str, intrinsic: str) -> Emitter:
 
 
 def _strong(result: Value, a: Value, b: Value) -> Value:
+    """One comparison tests both operands, where the formula takes two."""
     return (result.compare("uno", result) & a.compare("ord", b)).select(0.0, result)
 
 
+# Code that is faster or more accurate than the formula or the C library.
 _EMITTERS: dict[str, Emitter] = {
     **{
         name: _intrinsic(name)
         for name in ("ceil", "copysign", "fabs", "floor", "fma", "round", "sqrt", "trunc")
     },
-    **{name: _from_library(name) for name in library.BOTH_WIDTHS},
-    **{name: in_double(_from_library(name)) for name in library.DOUBLE_ONLY},
-    "fdim": lambda target, a, b: (a <= b).select(0.0, a - b),
-    "fdivide": lambda target, a, b: a / b,
+    # macOS has these only for doubles.
+    **{name: in_double(_from_library(name)) for name in ("j0", "j1", "y0", "y1")},
     "fmax": _extreme(">", "maximumnum"),
     "fmin": _extreme("<", "minimumnum"),
-    "rsqrt": lambda target, x: 1.0 / x.intrinsic("sqrt"),
     "strong_div": lambda target, a, b: _strong(a / b, a, b),
     "strong_mul": lambda target, a, b: _strong(a * b, a, b),
     "cosh": exponential.cosh,

@@ -4,13 +4,6 @@ from __future__ import annotations
 
 from tcsched.codegen.llvm.ir import I32, Type, Value
 
-# Each has a float version, with the suffix f.
-BOTH_WIDTHS = (
-    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "erfc", "fmod"),
-    *("lgamma", "logb", "nextafter", "remainder", "tan", "tgamma"),
-)
-DOUBLE_ONLY = ("j0", "j1", "y0", "y1")
-
 
 def call(name: str, *args: Value) -> Value:
     writer, (scalar, lanes) = args[0].writer, args[0].type

@@ -1,4 +1,4 @@
-"""What one read owes to the gradient of its tensor, and the algebra on its subscripts."""
+"""What one read adds to the cotangent of its tensor, and the algebra on its subscripts."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _MAX_PIECES = 16
 
 
 @dataclass(frozen=True)
-class Term:
-    """`gradient[indices] += value` where `guard` holds, for each variable in 0:extent.
+class Contribution:
+    """`cotangent[indices] += value` where `guard` holds, for each variable in 0:extent.
 
     `value` is proportional to a read of `seed`.
     """
@@ -33,11 +33,11 @@ class Term:
     @staticmethod
     def over(
         axes: Iterable[Axis], indices: tuple[Expr, ...], value: Expr, guard: Expr, seed: Buffer
-    ) -> Term:
+    ) -> Contribution:
         spans = tuple(axes)
         extents = {axis.var: axis.extent for axis in spans}
         shifts = {axis.var: arith.add(axis.var, axis.start) for axis in spans}
-        return Term(extents, indices, value, guard, seed).with_values(shifts, extents)
+        return Contribution(extents, indices, value, guard, seed).with_values(shifts, extents)
 
     @property
     def axes(self) -> list[Axis]:
@@ -47,11 +47,11 @@ class Term:
     def facts(self) -> Facts:
         return facts_within(self.axes)
 
-    def with_values(self, values: Mapping[Var, Expr], extents: Mapping[Var, Expr]) -> Term:
+    def with_values(self, values: Mapping[Var, Expr], extents: Mapping[Var, Expr]) -> Contribution:
         facts = replace(self, extents=extents).facts
         indices = tuple([facts.simplify(substitute(index, values)) for index in self.indices])
         value, guard = substitute(self.value, values), substitute(self.guard, values)
-        return Term(extents, indices, value, guard, self.seed)
+        return Contribution(extents, indices, value, guard, self.seed)
 
     def exceeds(self, var: Var, count: int) -> bool:
         """Whether an axis may have more than `count` points."""
@@ -79,8 +79,8 @@ class Term:
         best = max([var for var in self.extents if var in moving], key=span, default=None)
         return None if any(best in x.variables for x in moving if x != best) else best
 
-    def unfolded(self, budget: int = _MAX_PIECES) -> Iterator[Term]:
-        """The term in pieces, with axes split so that `i / 2` and `i % 2` become axes."""
+    def unfolded(self, budget: int = _MAX_PIECES) -> Iterator[Contribution]:
+        """The contribution in pieces, with axes split so that `i / 2` and `i % 2` become axes."""
         for item in (item for index in self.indices for item in walk(index)):
             if isinstance(item, Binary) and item.op in ("/", "%") and _is_quasi_linear(item):
                 factor = int(item.right)
@@ -94,7 +94,7 @@ class Term:
                             return
         yield self
 
-    def _split(self, var: Var, factor: int) -> list[Term]:
+    def _split(self, var: Var, factor: int) -> list[Contribution]:
         """The whole groups of `factor` points, and the rest."""
         group, member = Var(f"{var.name}_group"), Var(f"{var.name}_phase")
         others = {other: extent for other, extent in self.extents.items() if other != var}

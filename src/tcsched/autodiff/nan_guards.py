@@ -1,4 +1,11 @@
-"""How much a term of a gradient spends on keeping out a NaN that does not belong to it."""
+"""Keeps a NaN out of the gradient of an element that no result uses.
+
+    before:  dX(i) = strong_div(G(i), X(i))
+    after:   dX(i) = q == q ? q : (G(i) != 0 || X(i) != X(i) ? strong_div(G(i), X(i)) : 0)
+
+Here q is the plain `G(i) / X(i)`, so the rest runs only where that is NaN. The guard is left out
+where it would cost a product its tiles, or make the next derivative too large.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +17,30 @@ from tcsched.autodiff.gather import is_total
 from tcsched.autodiff.zeros import Risk, weakened
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
+from tcsched.expr.formula import Formula
 from tcsched.expr.limits import MAX_OPERATIONS, operations_in
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select
 from tcsched.expr.speculation import has_rare_arm, unless_nan
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads, walk
-from tcsched.frontend.builder.functions import equal, not_equal, where
 
-# Operations in a term that is written out three times. The next derivative needs room to grow.
-_MAX_QUICK = MAX_OPERATIONS // 10
-_MAX_SHORT = 100  # in a term whose test the next derivative cannot set aside
+# Operations in a value that is written out three times. The next derivative needs room to grow.
+_MAX_SPECULATED = MAX_OPERATIONS // 10
+_MAX_SHORT = 100  # in a value whose test for NaN is differentiated along with it
 
 
-class Site(NamedTuple):
-    """A read in a forward statement. `seed` reads the gradient of the statement's target."""
+class ReadSite(NamedTuple):
+    """A read in a forward statement. `seed` reads the cotangent of the statement's target."""
 
     stage: Stage
     read: Load
     seed: Load
-    risk: Risk  # of the gradient of the read
+    risk: Risk  # of the read's cotangent
     all_used: bool  # or else a zero seed may mean that a branch was not chosen
 
 
-def term(site: Site, value: Expr, inputs: Container[Buffer]) -> Expr:
-    """What the read is owed, given the chain rule's `value` with its strong zeros."""
+def guarded(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
+    """The read's cotangent, given the chain rule's `value` with its strong zeros."""
     if loads(value) == loads(site.seed):
         return value
     plain, stage = weakened(value), site.stage
@@ -42,31 +49,35 @@ def term(site: Site, value: Expr, inputs: Container[Buffer]) -> Expr:
     is_exempt = site.risk < Risk.STEEP or is_matrix_product
     if is_sum_of_products and is_exempt and _is_tiled(site, plain):
         return plain
-    is_owed = TRUE if is_sum_of_products else _is_owed(site, value, inputs)
-    if plain != value:  # an emitter then runs the careful code only where the plain gives NaN
-        has_limit = is_owed != TRUE and any(map(has_rare_arm, walk(value)))  # owed for a zero seed
-        counts = equal(value, value) | is_owed if has_limit else is_owed
-        quick = unless_nan(plain, lambda _: unguarded(value, counts))
-        if operations_in(quick) <= _MAX_QUICK:
-            return quick
-    if is_owed == TRUE or (site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)):
+    keeps_nan = TRUE if is_sum_of_products else _keeps_nan(site, value, inputs)
+    is_kept = arith.binary("||", arith.compare("==", value, value), keeps_nan)
+    if plain != value:
+        # The limit at a pole counts even where the seed is zero.
+        has_limit = keeps_nan != TRUE and any(map(has_rare_arm, walk(value)))
+        counts = is_kept if has_limit else keeps_nan
+        speculated = unless_nan(plain, lambda _: unguarded(value, counts))
+        if operations_in(speculated) <= _MAX_SPECULATED:
+            return speculated
+    if keeps_nan == TRUE or (
+        site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)
+    ):
         return value
-    return where(equal(value, value) | is_owed, value, 0.0)
+    return unguarded(value, is_kept)
 
 
-def _is_owed(site: Site, value: Expr, inputs: Container[Buffer]) -> Expr:
-    """When a NaN counts. An element with a zero gradient owes nothing, though its slope be NaN.
+def _keeps_nan(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
+    """When a NaN stays. A zero seed contributes nothing, even if the derivative is NaN.
 
     Where no branch has left the element out, a NaN in an input still shows.
     """
-    is_used = not_equal(site.seed, 0)
+    is_used = (Formula(site.seed) != 0).expr
     if not site.all_used:
         return is_used
     given = [x for x in _always_read(value) if x.buffer in inputs]
     only_inputs = all(x.buffer in inputs for x in loads(site.stage.value))
     if site.risk is Risk.NONE or (only_inputs and not given):
         return TRUE
-    return arith.any_of([is_used, *[not_equal(x, x) for x in given]])
+    return arith.any_of([is_used, *[arith.compare("!=", x, x) for x in given]])
 
 
 def _always_read(root: Expr) -> list[Load]:
@@ -85,7 +96,7 @@ def _spans(read: Load, stage: Stage) -> bool:
     return axes <= read.variables and len(axes) <= sum(bool(i.variables) for i in read.indices)
 
 
-def _is_tiled(site: Site, value: Expr) -> bool:
+def _is_tiled(site: ReadSite, value: Expr) -> bool:
     """Whether every element serves many terms, so that arithmetic and not memory sets the pace."""
     return not any(_spans(read, site.stage) for read in (site.read, *loads(value)))
 
