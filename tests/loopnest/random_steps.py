@@ -17,7 +17,6 @@ from tcsched.expr.tree import leaves
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import PRIMITIVES
-from tcsched.lower.long_sums import rounds
 from tests.fuzz.views import Placed
 from tests.loopnest.random_programs import draw_case
 
@@ -81,7 +80,7 @@ def _arguments(rng, tree, name):
         "padded": [True],
         "read": [0, 0, 1],
         "separate": [True],
-        "statement": [leaf.stage.name] * rounds(leaf.stage),
+        "statement": [leaf.stage.name] * leaf.stage.is_float32_sum,
         "exact": [True],
         "keep": [True],
         "axis": GPU_AXES,

@@ -1,4 +1,4 @@
-"""The cotangent that each term of a maximum, a minimum or a product receives.
+"""The cotangent that each term of a reduction receives.
 
 before:  M(i) max=! X(i, k)
 after:   M_ties(i) +=! X(i, k) == M(i)
@@ -12,7 +12,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tcsched.autodiff.chain import Guarded
+from tcsched.autodiff.chain import Guarded, balanced
+from tcsched.autodiff.contributions import within
 from tcsched.autodiff.versions import Version
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
@@ -81,8 +82,34 @@ def _read(buffer: Buffer, indices: tuple[Expr, ...]) -> Formula:
     return Formula(Load(buffer, indices))
 
 
-def extreme_seeds(
+def stage_seeds(
     version: Version, gradient: Buffer, writer: ProgramWriter, all_used: bool
+) -> list[Guarded]:
+    """The cotangent of the value of each of the version's stages, given that of its buffer."""
+    if version.reducer is None:
+        return _linear_seeds(version, gradient)
+    if version.reducer.derivative == "product":
+        return _product_seeds(version, gradient, writer)
+    return _extreme_seeds(version, version.reducer.loses, gradient, writer, all_used)
+
+
+def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
+    """Each stage gets the cotangent of the elements that no later assignment replaces."""
+    seeds: list[Guarded] = []
+    for number, stage in enumerate(version.stages, 1):
+        kept = []
+        for later in (s for s in version.stages[number:] if s.reducer is None):
+            spans = {axis.var: axis for axis in later.axes}
+            box = [spans[var] for index in later.indices for var in index.variables]
+            pairs = zip(stage.indices, box, strict=True)
+            inside = arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop))
+            kept.append(arith.unary("!", inside))
+        seeds.append((Load(gradient, stage.indices), balanced("&&", kept) if kept else TRUE))
+    return seeds
+
+
+def _extreme_seeds(
+    version: Version, loses: str, gradient: Buffer, writer: ProgramWriter, all_used: bool
 ) -> list[Guarded]:
     """Terms that tie share the cotangent evenly. If a used result is NaN, every term gets NaN."""
     best = version.buffer
@@ -93,13 +120,12 @@ def extreme_seeds(
     count = Formula(arith.binary("max", Load(ties, point(axes)), result.operand(1)))
     is_nan = result != result if all_used else (result != result) & (cotangent != 0)
     writer.write(share, axes, point(axes), where(is_nan, math.nan, cotangent / count).expr)
-    loses = "<" if version.reducer == "max" else ">"
     tests = [arith.compare(loses, s.value, Load(best, s.indices)) for s in version.stages]
     pairs = zip(version.stages, tests, strict=True)
     return [(Load(share, stage.indices), arith.unary("!", test)) for stage, test in pairs]
 
 
-def product_seeds(version: Version, gradient: Buffer, writer: ProgramWriter) -> list[Guarded]:
+def _product_seeds(version: Version, gradient: Buffer, writer: ProgramWriter) -> list[Guarded]:
     """The product of the other terms, without dividing by zero.
 
     A zero factor is written as the sum of the zero terms, not as a literal, so that the second

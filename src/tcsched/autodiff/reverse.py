@@ -15,13 +15,12 @@ from tcsched.autodiff.accumulate import accumulate
 from tcsched.autodiff.chain import (
     Guarded,
     TooLargeError,
-    balanced,
     pull_back,
     unguarded,
     varying,
     within_limits,
 )
-from tcsched.autodiff.contributions import Contribution, within
+from tcsched.autodiff.contributions import Contribution
 from tcsched.autodiff.versions import Version, dense, recompute, versions_of
 from tcsched.autodiff.writer import ProgramWriter, covers, labels_of, point, whole
 from tcsched.autodiff.zeros import Risk, weakened, with_weak_borders
@@ -29,6 +28,7 @@ from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.nodes import Buffer, Expr, Load
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import loads
 
@@ -76,7 +76,8 @@ def differentiate(
     again = {
         version.buffer
         for version in versions
-        if version.reducer in ("min", "max")
+        if version.reducer
+        and version.reducer.op in IDEMPOTENT
         and any(x.buffer not in program.inputs for s in version.stages for x in loads(s.value))
     }
     offered = [*program.inputs, *outputs, *seeds]
@@ -123,12 +124,7 @@ class _Sweep:
             return
         total = writer.buffer(f"{buffer.name}_grad", buffer.dtype.widened, buffer.shape)
         gradient = accumulate(total, terms, writer)
-        if version.reducer is None:
-            seeds = _linear_seeds(version, gradient)
-        elif version.reducer == "*":
-            seeds = reductions.product_seeds(version, gradient, writer)
-        else:
-            seeds = reductions.extreme_seeds(version, gradient, writer, buffer in self._used)
+        seeds = reductions.stage_seeds(version, gradient, writer, buffer in self._used)
         for stage, seed in zip(version.stages, seeds, strict=True):
             is_stored = stage.reducer is None and stage is version.stages[-1]
             with _naming(stage):
@@ -172,21 +168,6 @@ class _Sweep:
         gradient = accumulate(total, terms, writer)
         if gradient != result:
             writer.copy(result, gradient, labels_of(terms[0].indices) if terms else ())
-
-
-def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
-    """Each stage gets the cotangent of the elements that no later assignment replaces."""
-    seeds: list[Guarded] = []
-    for number, stage in enumerate(version.stages, 1):
-        kept = []
-        for later in (s for s in version.stages[number:] if s.reducer is None):
-            spans = {axis.var: axis for axis in later.axes}
-            box = [spans[var] for index in later.indices for var in index.variables]
-            pairs = zip(stage.indices, box, strict=True)
-            inside = arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop))
-            kept.append(arith.unary("!", inside))
-        seeds.append((Load(gradient, stage.indices), balanced("&&", kept) if kept else TRUE))
-    return seeds
 
 
 @contextmanager

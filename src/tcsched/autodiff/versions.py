@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from tcsched.autodiff.writer import ProgramWriter, covers, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load
+from tcsched.expr.reducers import REDUCERS, Reducer
 from tcsched.expr.stage import Program, Stage, as_init
 from tcsched.expr.traverse import loads, replace_buffers
 
@@ -20,12 +21,12 @@ from tcsched.expr.traverse import loads, replace_buffers
 class Version:
     """One value of a tensor, and the stages that build it. They keep their names and axes.
 
-    Under a `reducer` other than a sum, the value is that reducer over the terms of all its stages.
+    Under a `reducer` that is not linear, it is that reducer over the terms of all its stages.
     """
 
     buffer: Buffer
     stages: list[Stage] = field(default_factory=list)
-    reducer: str | None = None
+    reducer: Reducer | None = None
     is_read: bool = False
 
 
@@ -60,17 +61,22 @@ def dense(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.dtype, buffer.shape)
 
 
+def _nonlinear(stage: Stage) -> Reducer | None:
+    reducer = REDUCERS.get(stage.reducer or "")
+    return reducer if reducer and reducer.derivative != "linear" else None
+
+
 def _version_for(
     stage: Stage, target: Buffer, old: Version | None, writer: ProgramWriter
 ) -> Version:
     if old is None:
         return Version(dense(target))
-    reducer = None if stage.reducer == "+" else stage.reducer
+    reducer = _nonlinear(stage)
     replaces = stage.reducer is None and covers(stage)
     if not (old.is_read or old.reducer or replaces):
         if reducer is None:
             return old
-        if len(old.stages) == 1 and old.stages[0].value == arith.neutral(reducer, target.dtype):
+        if len(old.stages) == 1 and old.stages[0].value == arith.neutral(reducer.op, target.dtype):
             old.stages, old.reducer = [], reducer
             return old
     new = Version(writer.buffer(target.name, target.dtype, target.shape), reducer=reducer)
@@ -93,10 +99,9 @@ def _starting_values(program: Program) -> list[Stage]:
 
 def _pointwise_as_assignment(stage: Stage) -> Stage:
     """`T(i) *= e` is `T(i) = T(i) * e`, whose derivative needs no counting."""
-    if stage.reducer in (None, "+") or stage.is_scatter or stage.reduction_axes:
+    if (reducer := _nonlinear(stage)) is None or stage.is_scatter or stage.reduction_axes:
         return stage
-    assert stage.reducer is not None
-    value = arith.binary(stage.reducer, Load(stage.target, stage.indices), stage.value)
+    value = arith.binary(reducer.op, Load(stage.target, stage.indices), stage.value)
     return replace(stage, value=value, reducer=None)
 
 

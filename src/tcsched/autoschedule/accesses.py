@@ -8,6 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 
 from tcsched.autoschedule.builder import ScheduleBuilder
+from tcsched.autoschedule.summation import needs_blocking
 from tcsched.expr import arith
 from tcsched.expr.builtins import LONG, builtin, operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
@@ -16,7 +17,7 @@ from tcsched.expr.speculation import has_rare_arm, hoped_for
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.tree import Leaf, Loop
-from tcsched.expr.types import FLOAT32, INDEX, DType
+from tcsched.expr.types import INDEX, DType
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.lower.flatten import strides_of
@@ -102,7 +103,7 @@ class AccessSummary:
     chained: bool  # a point is a long chain of them, each waiting for the last
     element: int  # bytes of a lane
     reducer: str | None
-    rounds: bool  # a float32 sum, whose chains of additions must stay short
+    needs_blocking: bool  # a float32 sum, whose chains of additions must stay short
     factors: tuple[DType, ...]  # of a sum of products of small integers, which some CPUs group
     scatter: bool
 
@@ -244,7 +245,7 @@ def summarize(
         LONG.cpu in _operations(stage.value, stage.reducer).values(),
         max(operand.buffer.dtype.widened.size for operand in operands),
         stage.reducer,
-        stage.reducer == "+" and stage.target.dtype is FLOAT32 and not stage.is_scatter,
+        needs_blocking(stage),
         tuple(x.dtype for x in factors) if factors and factors[0] != factors[1] else (),
         stage.is_scatter,
     )

@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
+from tcsched.expr.stage import Stage
 
 MAX_ROW = 4096  # float32 additions in a row, for an error of about 1e-4 at worst
 MAX_CHAIN = MAX_ROW // 2  # terms in a row in a schedule for the CPU
 MAX_SUMS = MAX_CHAIN // 4  # sums of those in a row, at each further level
+
+
+def needs_blocking(stage: Stage) -> bool:
+    """A scatter's terms come in no known order, so `widen` keeps that accurate instead."""
+    return stage.is_float32_sum and not stage.is_scatter
 
 
 def is_unbounded(builder: ScheduleBuilder, stage: str, loops: Sequence[str]) -> bool:

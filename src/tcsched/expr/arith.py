@@ -28,6 +28,7 @@ from tcsched.expr.nodes import (
     assign,
     structure,
 )
+from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType, round_short
 
 Index = Expr | int
@@ -66,7 +67,7 @@ def const(value: float, dtype: DType) -> Const:
 def neutral(reducer: str, dtype: DType) -> Const:
     """The value that a reduction starts from."""
     least, greatest = dtype.limits
-    return const({"+": 0, "*": 1, "min": greatest, "max": least}[reducer], dtype)
+    return const(min(max(REDUCERS[reducer].neutral, least), greatest), dtype)
 
 
 def constant(index: Expr) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcsched.expr.builtins import operator_of
 from tcsched.expr.nodes import Binary, Cast, Expr, Load
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.types import FLOAT32, INT32
 
 
@@ -29,7 +30,7 @@ def narrow_factors(product: Expr) -> tuple[Expr, Expr] | None:
 
 def only_additions(reducer: str | None, term: Expr) -> list[Binary]:
     """The `+` and `-` in a term of a float reduction, if folding it needs no multiplication."""
-    adds = reducer in ("+", "min", "max") and term.dtype.is_float
+    adds = (reducer == "+" or reducer in IDEMPOTENT) and term.dtype.is_float
     return (adds and _additions(term)) or []
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
 from tcsched.expr.traverse import walk
+from tcsched.expr.types import FLOAT32
 
 
 @node
@@ -85,6 +86,11 @@ class Stage(Node):
         """The start and stop of what it writes in each dimension; None for a scatter."""
         spans: dict[Expr, tuple[Expr, Expr]] = {x.var: (x.start, x.stop) for x in self.axes}
         return None if self.is_scatter else [spans[index] for index in self.indices]
+
+    @property
+    def is_float32_sum(self) -> bool:
+        """Whether it loses accuracy if many terms are added in a row."""
+        return self.reducer == "+" and self.target.dtype is FLOAT32
 
     @property
     def is_scatter(self) -> bool:

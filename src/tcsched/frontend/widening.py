@@ -18,6 +18,7 @@ from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Interval, hull
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.stage import (
     Program,
     Role,
@@ -274,7 +275,7 @@ class _Pass:
         origin = max(before.origin, value.origin)
         if stage.reducer is None:
             return _Held(hull(before.span, value.span), origin)
-        if stage.reducer in ("min", "max"):
+        if stage.reducer in IDEMPOTENT:
             span = intervals.binary(stage.reducer, before.span, value.span)
             span = value.span if self._passes_start(stage, value.span) else span
             return _Held(span if is_whole else hull(span, before.span), origin)
@@ -297,7 +298,7 @@ class _Pass:
     def _passes_start(self, stage: Stage, terms: Interval) -> bool:
         """Whether a minimum or a maximum starts from a value that its terms can lie beyond."""
         is_reset = bool(self.stages) and self.stages[-1].starts(stage.name)
-        is_extreme = is_reset and stage.reducer in ("min", "max")
+        is_extreme = is_reset and stage.reducer in IDEMPOTENT
         return is_extreme and not stage.target.dtype.holds(terms[stage.reducer == "min"])
 
     def _add_extreme(self, stage: Stage) -> None:

@@ -15,7 +15,7 @@ from tcsched.expr.nodes import Affine, Binary, Expr, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Tree
-from tcsched.expr.types import FLOAT32, INT64
+from tcsched.expr.types import INT64
 
 FEW = 2048  # terms of one element of a scatter, which may be added in a row
 FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy
@@ -26,20 +26,15 @@ SAMPLE = 128
 _BUCKETS = (4, 16, 64, 256, 1024, 4096)  # elements, or rows of them
 
 
-def rounds(stage: Stage) -> bool:
-    """Whether a statement is a float32 sum."""
-    return stage.reducer == "+" and stage.target.dtype is FLOAT32
-
-
 def sample_of(tree: Tree, stage: Stage) -> int | None:
     """Of how many terms one is counted, if the statement is widened."""
     found = dict(tree.widened).get(stage.name)
-    return found if found and rounds(stage) and is_long(stage) != arith.FALSE else None
+    return found if found and stage.is_float32_sum and is_long(stage) != arith.FALSE else None
 
 
 def long_scatters(tree: Tree) -> list[str]:
     """The scatters that are not widened, though one element may get many of their terms."""
-    sums = (stage for stage in stages_of(tree) if stage.is_scatter and rounds(stage))
+    sums = (stage for stage in stages_of(tree) if stage.is_scatter and stage.is_float32_sum)
     long = (stage.name for stage in sums if is_long(stage) != arith.FALSE)
     return [name for name in long if name not in dict(tree.widened)]
 

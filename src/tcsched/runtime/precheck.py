@@ -10,6 +10,7 @@ from itertools import count
 from tcsched.expr import arith
 from tcsched.expr.builtins import Trait, has_trait
 from tcsched.expr.nodes import Binary, Buffer, Call, Checked, Expr, Load, Node, Select, Unary, Var
+from tcsched.expr.reducers import ARITHMETIC
 from tcsched.expr.stage import Axis, Program, Stage, initializer, short_name
 from tcsched.expr.traverse import loads, replace_buffers, substitute, walk
 from tcsched.expr.types import INT32
@@ -121,4 +122,4 @@ def _is_exact(stage: Stage, program: Program) -> bool:
         is_sum = isinstance(item, Binary) and item.op in ("+", "-") and item.dtype.is_float
         if is_sum and any(isinstance(x, Expr) and may_be_product(x) for x in item.children()):
             return False
-    return not (stage.reducer in ("+", "*") and stage.target.dtype.is_float)
+    return not (stage.reducer in ARITHMETIC and stage.target.dtype.is_float)

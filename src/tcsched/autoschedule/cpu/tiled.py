@@ -79,8 +79,8 @@ class TiledNest:
             blocks.reverse()
         parts, passes = self._parts(self._passes())
         sums: list[str] = []
-        is_wide = summary.rounds and is_unbounded(builder, self.stage.name, passes)
-        if summary.rounds and not is_wide:
+        is_wide = summary.needs_blocking and is_unbounded(builder, self.stage.name, passes)
+        if summary.needs_blocking and not is_wide:
             passes, sums = short_chains(builder, self.stage.name, passes)
         tiles = [self.middle[n] for n in tiling.order if n in self.middle]
         terms = [self.middle[n] for n in summary.reducing if n in self.middle]
@@ -104,7 +104,7 @@ class TiledNest:
         before = set(builder.tree.order)
         if parts:
             builder.do("rfactor", parts[0])
-            if summary.rounds:
+            if summary.needs_blocking:
                 copies.level_total(builder, last_added(builder, before), tile)
         if is_wide and not parts and self._transposes_to_store():
             sums += blocks[-1:]  # so that the passes add along their vectors
@@ -150,7 +150,9 @@ class TiledNest:
         name = builder.fuse(*axis.loops) if len(axis.loops) > 1 else axis.loops[0]
         # A symbolic extent may be far past its estimate, and then it needs its blocks after all.
         bounded = (
-            summary.rounds if axis.reduces else bool(tiling.packed) or number == summary.spatial[0]
+            summary.needs_blocking
+            if axis.reduces
+            else bool(tiling.packed) or number == summary.spatial[0]
         )
         whole = block >= axis.extent and (axis.exact or not bounded)
         accumulates = summary.reducing and not (axis.reduces or summary.scatter)
@@ -191,7 +193,7 @@ class TiledNest:
         if not summary.reducing or summary.scatter:
             return False
         terms = math.prod(summary.axes[n].extent for n in summary.reducing)
-        if summary.rounds and passes and (terms > MAX_CHAIN or not self.exact):
+        if summary.needs_blocking and passes and (terms > MAX_CHAIN or not self.exact):
             return True
         if vector is None or self.costs.is_across(self.tiling):
             return False

@@ -277,7 +277,7 @@ def _cuts(model: TilingModel, tiling: Tiling) -> Alternatives:
     lanes = min(math.prod(tiling.tile[n] for n in summary.reducing), model.tiles.lanes)
     terms = math.prod(model.extents[n] for n in summary.reducing)
     exact = all(summary.axes[n].exact for n in summary.reducing)
-    limit = MAX_CHAIN * lanes if summary.rounds else terms
+    limit = MAX_CHAIN * lanes if summary.needs_blocking else terms
     found: Alternatives = {}
     longest = min(terms, limit)
     for wanted in (*(cut for cut in _CUTS if 4 * lanes <= cut < longest), longest):
@@ -290,7 +290,7 @@ def _cuts(model: TilingModel, tiling: Tiling) -> Alternatives:
                 size = ceil_div(ceil_div(extent, ceil_div(extent, size)), unit) * unit
             block[n], left = min(size, extent), left // extent
         option = replace(tiling, block=tuple(block))
-        if not (summary.rounds and found and _chain(model, option) > 9 * MAX_CHAIN // 8):
+        if not (summary.needs_blocking and found and _chain(model, option) > 9 * MAX_CHAIN // 8):
             found[wanted] = _in_parts(model, option, tiling.parts) if exact else option
     return found
 

@@ -299,7 +299,7 @@ class StagedModel:
         is_long = math.prod(terms) > MAX_CHAIN or not all(
             summary.axes[n].exact for n in summary.reducing
         )
-        sums = 2 if summary.rounds and is_long else 1
+        sums = 2 if summary.needs_blocking and is_long else 1
         stores, store_wavefronts, written = self._write_out(point, step, block)
         fetch = LATENCY + copy.traffic / 32
         wait = 40 + (max(LATENCY - instructions, 0) if doubled else fetch)

@@ -8,13 +8,12 @@ from contextlib import suppress
 from functools import lru_cache
 
 from tcsched.autoschedule.builder import ScheduleBuilder
-from tcsched.autoschedule.summation import MAX_ROW
+from tcsched.autoschedule.summation import MAX_ROW, needs_blocking
 from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, stages_of
 from tcsched.expr.stage import Role, Stage
 from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
-from tcsched.expr.types import FLOAT32
 from tcsched.loopnest.refusal import Refusal
 
 THREADS, VECTOR_BYTES = 256, 16
@@ -120,10 +119,6 @@ def unrolled_depth(extents: Sequence[int | None], room: float) -> tuple[int, int
     return len(extents), 1
 
 
-def rounds(stage: Stage) -> bool:
-    return stage.reducer == "+" and stage.target.dtype is FLOAT32 and not stage.is_scatter
-
-
 def short_chains(
     builder: ScheduleBuilder, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
 ) -> tuple[list[str], list[str]]:
@@ -134,7 +129,7 @@ def short_chains(
     """
     extents = [extent_of(builder, stage.name, name) for name in loops]
     known = [MAX_CHAIN + 1 if extent is None else extent for extent in extents]
-    if not rounds(stage) or terms * int(arith.product(known)) <= MAX_CHAIN:
+    if not needs_blocking(stage) or terms * int(arith.product(known)) <= MAX_CHAIN:
         return list(loops), []
     count = len(loops)
     while terms * known[count - 1] <= RUN:

@@ -12,6 +12,7 @@ from tcsched.autoschedule.builder import ceil_div
 from tcsched.autoschedule.gpu.steps import VECTOR_BYTES
 from tcsched.expr.builtins import builtin
 from tcsched.expr.nodes import Binary, Call
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.speculation import usual_nodes
 from tcsched.expr.stage import Stage
 from tcsched.expr.types import FLOAT64, INDEX
@@ -89,7 +90,7 @@ def padded_bytes(row: int, counts: Sequence[int]) -> float:
 def work_of(gpu: Gpu, stage: Stage) -> float:
     """Issue slots for the arithmetic of one point."""
     work, dtype = accesses.work_of(stage.value, stage.reducer), stage.value.dtype
-    work -= 2 * (stage.reducer in ("min", "max"))
+    work -= 2 * (stage.reducer in IDEMPOTENT)
     costs = [builtin(x.name).cost for x in set(usual_nodes(stage.value)) if isinstance(x, Call)]
     work -= sum(cpu - own for cpu, own in costs if own is not None)
     if dtype is FLOAT64:

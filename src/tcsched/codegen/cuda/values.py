@@ -52,7 +52,7 @@ TYPES = {
 }
 FAULT = "failed"  # a thread's own copy of the report
 _INT_MAX = 2**31 - 1
-_FUNCTIONS = {
+FUNCTIONS = {
     "+": "add",
     "-": "sub",
     "*": "mul",
@@ -218,10 +218,10 @@ class Values:
             if op == "*" and not self.fits(Binary(op, left, right)):
                 a, wide = a.widened(), True
             if op != "*" and not is_positive:
-                code = f"tc::{_FUNCTIONS[op]}<{_index_type(wide)}>({a.code}, {b.code})"
+                code = f"tc::{FUNCTIONS[op]}<{_index_type(wide)}>({a.code}, {b.code})"
                 return Text(code, ATOM, wide)
-        elif op in _FUNCTIONS and not (dtype.is_float and op in "+-*/"):
-            return Text(f"tc::{_FUNCTIONS[op]}<{type_name(dtype)}>({a.code}, {b.code})")
+        elif op in FUNCTIONS and not (dtype.is_float and op in "+-*/"):
+            return Text(f"tc::{FUNCTIONS[op]}<{type_name(dtype)}>({a.code}, {b.code})")
         own = BINDING[op]
         return Text(f"{a.within(own)} {op} {b.within(own + 1)}", own, wide)
 

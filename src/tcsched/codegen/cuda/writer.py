@@ -20,12 +20,13 @@ from tcsched.codegen.cuda.nodes import (
     thread_facts,
 )
 from tcsched.codegen.cuda.plan import Plan
-from tcsched.codegen.cuda.values import FAULT, Text, Values, identifier, type_name
+from tcsched.codegen.cuda.values import FAULT, FUNCTIONS, Text, Values, identifier, type_name
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Load, Var
 from tcsched.expr.printer import SUM
+from tcsched.expr.reducers import ARITHMETIC, REDUCERS
 from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
@@ -35,7 +36,6 @@ _MAX_STATIC_SHARED = 48 << 10
 _WORKING_REGISTERS = 56
 _LEAST_TILE = 8  # registers
 _ZEROED_BYTES = 1024
-_REDUCERS = {"+": "Sum", "*": "Product", "min": "Min", "max": "Max"}
 
 CHECKED = """\
 struct Failure {
@@ -199,7 +199,7 @@ class Writer:
                 yield self._store(stmt, values)
             case Combine(cell, reducer, width):
                 scratch = self._arrays[self._scratch[stmt].name] if stmt in self._scratch else None
-                function = f"tc::reduce<tc::{_REDUCERS[reducer]}, {width}, {self._threads}>"
+                function = f"tc::reduce<tc::{REDUCERS[reducer].name}, {width}, {self._threads}>"
                 room = scratch or f"({type_name(cell.dtype)}*)nullptr"
                 yield f"{values(cell)} = {function}({values(cell)}, {room});"
             case Intrinsic(template, written, read):
@@ -235,11 +235,11 @@ class Writer:
         element = stmt.target if isinstance(stmt, Fold) else Load(stmt.buffer, stmt.indices)
         target, value, kind = values.element(element), values(stmt.value), type_name(element.dtype)
         if isinstance(stmt, Fold):
-            line = f"tc::atomic<tc::{_REDUCERS[stmt.reducer]}, {kind}>(&{target}, {value});"
-        elif stmt.reducer is None or (stmt.reducer in "+*" and element.dtype.is_float):
+            line = f"tc::atomic<tc::{REDUCERS[stmt.reducer].name}, {kind}>(&{target}, {value});"
+        elif stmt.reducer is None or (stmt.reducer in ARITHMETIC and element.dtype.is_float):
             line = f"{target} {stmt.reducer or ''}= {value};"
         else:
-            function = {"+": "add", "*": "mul"}.get(stmt.reducer, stmt.reducer)
+            function = FUNCTIONS[stmt.reducer]
             line = f"{target} = tc::{function}<{kind}>({target}, {value});"
         absent = values.absent(element)
         return line if absent is None else f"if ({absent[0]}) {absent[1]}; else {line}"

@@ -16,6 +16,7 @@ from tcsched.codegen.llvm.stores import Stores
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Node
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.speculation import hoped_for
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import rewrite, walk
@@ -30,7 +31,7 @@ def _has_plain_term(item: Node) -> bool:
 
 
 def _is_extreme(item: Node) -> bool:
-    return isinstance(item, Store) and item.reducer in ("min", "max") and item.value.dtype.is_float
+    return isinstance(item, Store) and item.reducer in IDEMPOTENT and item.value.dtype.is_float
 
 
 def is_hopeful(item: Node) -> bool:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Expr
+from tcsched.expr.reducers import POSITIONS
 from tcsched.frontend.tc import subscripts
 from tcsched.frontend.tc.dynamic import Ends, Solver
 from tcsched.frontend.tc.model import Statement, Subscript, Tensor
@@ -38,7 +39,7 @@ class _Recorder(Solver):
         statement = self.statement
         dims = [dim for dim, term in enumerate(statement.left) if term.value == name]
         if statement.scatter or not dims:
-            least = int(statement.operator in ("argmin", "argmax"))
+            least = int(statement.operator in POSITIONS)
             self._found.append(arith.at_least(stop, arith.add(start, least)))
         else:
             self._found += [arith.nonnegative(start), arith.at_least(stop, start)]

@@ -8,8 +8,6 @@ from tcsched.expr.types import DType
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
-REDUCERS = ("+", "*", "min", "max")
-
 
 @dataclass(frozen=True, slots=True)
 class Tensor:

@@ -10,6 +10,7 @@ from tcsched.expr import arith
 from tcsched.expr.arith import Index
 from tcsched.expr.intervals import Interval
 from tcsched.expr.nodes import Const, Var
+from tcsched.expr.reducers import POSITIONS
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc import intervals, limits, subscripts
 from tcsched.frontend.tc.intervals import Effort
@@ -88,7 +89,7 @@ class _Solver:
             problem = "which ends before it starts"
         elif start < 0 and not reduced:
             problem = "but only a reduction index may start below 0"
-        elif start == stop and reduced and statement.operator in ("argmin", "argmax"):
+        elif start == stop and reduced and statement.operator in POSITIONS:
             problem = f"but '{statement.operator}=!' needs one that is not empty"
         elif max(-start, stop) > limits.ELEMENTS:
             problem = f"but the limit is {limits.ELEMENTS}"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from tcsched.expr.reducers import REDUCERS
 from tcsched.frontend.tc.check import check
 from tcsched.frontend.tc.definition import Definition, Outline
 from tcsched.frontend.tc.intervals import Effort
-from tcsched.frontend.tc.model import REDUCERS, Body
+from tcsched.frontend.tc.model import Body
 from tcsched.frontend.tc.parser import parse_text
 from tcsched.frontend.tc.programs import Programs
 from tcsched.frontend.tc.ranges import check_literal_sizes

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tcsched.expr import arith, intervals
 from tcsched.expr.nodes import Buffer, Call, Const, Expr, Load, Unary, Var
+from tcsched.expr.reducers import POSITIONS, REDUCERS
 from tcsched.expr.stage import (
     Axis,
     Role,
@@ -20,7 +21,7 @@ from tcsched.expr.stage import (
     statement_on,
 )
 from tcsched.expr.types import INT64, DType
-from tcsched.frontend.tc.model import REDUCERS, Statement
+from tcsched.frontend.tc.model import Statement
 from tcsched.frontend.tc.ranges import Ranges
 from tcsched.frontend.tc.values import Builder, Sizes
 
@@ -183,7 +184,7 @@ class StageWriter:
         self, statement: Statement, target: Buffer, ranges: Ranges, kept: Ranges
     ) -> Formula:
         """argmin or argmax: the extreme, which is NaN if any value is, then its least index."""
-        dtype, reducer = statement.right.dtype, statement.operator.removeprefix("arg")
+        dtype, reducer = statement.right.dtype, POSITIONS[statement.operator]
         operand = self._operand(statement, dtype, ranges)
         best = self._helper(f"{target.name}_{reducer}", dtype, ranges, kept, operand, reducer)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from tcsched.expr.builtins import BUILTINS, Trait
+from tcsched.expr.reducers import POSITIONS, REDUCERS
 from tcsched.frontend.tc import limits, subscripts, terms
-from tcsched.frontend.tc.model import REDUCERS, Statement
+from tcsched.frontend.tc.model import Statement
 from tcsched.frontend.tc.scope import Scope, already_defined
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Assignment, Exists, Expression, Let, Name, Number, Range
@@ -143,7 +144,7 @@ def _check_indices(statement: Statement, tree: Assignment, scope: Scope) -> None
         name = reduced[0]
         message = f"{name!r} appears only on the right of '='; use a reduction such as '+=!'"
         raise Diagnostic(message + _misspelling(name, statement, scope), statement.indices[name])
-    if statement.operator in ("argmin", "argmax") and len(reduced) != 1:
+    if statement.operator in POSITIONS and len(reduced) != 1:
         message = f"{tree.operator.text!r} needs exactly one reduction index, not {len(reduced)}"
         raise Diagnostic(message, tree.operator.at)
 

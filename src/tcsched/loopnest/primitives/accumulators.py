@@ -61,7 +61,7 @@ def widen(tree: Tree, statement: str, *, exact: bool = False) -> Tree:
     A sparse scatter gives doubles only to the elements that get many terms. It finds them in a
     sample of the terms, or with `exact=True` by counting them all.
     """
-    sums = [stage.name for stage in lookup.stages_of(tree) if long_sums.rounds(stage)]
+    sums = [stage.name for stage in lookup.stages_of(tree) if stage.is_float32_sum]
     if statement not in sums:
         fix = f"the sums of floats are {', '.join(sums)}." if sums else ""
         raise Refusal(f"{statement!r} is not a statement that adds into floats.", fix)

@@ -11,6 +11,7 @@ import numpy as np
 from tcsched.autoschedule.summation import MAX_CHAIN
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Cast, Expr, Node, Var
+from tcsched.expr.reducers import ARITHMETIC
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.types import FLOAT32, FLOAT64
@@ -32,7 +33,7 @@ class Audit:
     def __init__(self, program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int]) -> None:
         self._program, self._inputs, self._sizes = program, inputs, sizes
         self.points = sum(count_points(stage.axes, sizes) for stage in program.stages)
-        sums = [x for x in program.stages if x.target.dtype is FLOAT32 and x.reducer in ("+", "*")]
+        sums = [x for x in program.stages if x.target.dtype is FLOAT32 and x.reducer in ARITHMETIC]
         terms = [count_points(x.axes if x.is_scatter else x.reduction_axes, sizes) for x in sums]
         # The loops as written lose the accuracy of a long sum, unless they add in doubles.
         self._is_long = max(terms, default=0) > MAX_CHAIN

@@ -21,7 +21,7 @@ _TILE, _LANES = 64, 8  # a vector loop over _TILE long is taken to run on _LANES
 
 def longest_serial_sum(tree: Tree, sizes: Mapping[Var, int]) -> int:
     """The most additions into one float32 accumulator."""
-    sums = [(path, leaf) for path, leaf in leaves(tree.body) if long_sums.rounds(leaf.stage)]
+    sums = [(path, leaf) for path, leaf in leaves(tree.body) if leaf.stage.is_float32_sum]
     narrow = [x for x in sums if x[1].stage.name not in dict(tree.widened)]
     return max((_serial_terms(*x, sizes) for x in narrow), default=0)
 
