@@ -4,7 +4,6 @@ from tcsched import mapping_options as mapping_options
 from tcsched import math as math
 from tcsched import ops as ops
 from tcsched import testing as testing
-from tcsched.bounds.infer import infer_bounds as infer_bounds
 from tcsched.compat import GlobalDebugInit as GlobalDebugInit
 from tcsched.compat import Options as Options
 from tcsched.compat import autotuner_default_options as autotuner_default_options
@@ -18,11 +17,11 @@ from tcsched.errors import BackendError as BackendError
 from tcsched.errors import Error as Error
 from tcsched.errors import ScheduleError as ScheduleError
 from tcsched.errors import SourceError as SourceError
-from tcsched.expr.nodes import Buffer as Buffer
-from tcsched.expr.nodes import Var as Var
-from tcsched.expr.stmt import Block as Block
-from tcsched.expr.stmt import For as For
-from tcsched.expr.stmt import Store as Store
+from tcsched.frontend.builder import Block as Block
+from tcsched.frontend.builder import Buffer as Buffer
+from tcsched.frontend.builder import For as For
+from tcsched.frontend.builder import Store as Store
+from tcsched.frontend.builder import Var as Var
 from tcsched.frontend.builder.compute import Compute as Compute
 from tcsched.frontend.builder.compute import Max as Max
 from tcsched.frontend.builder.compute import Min as Min
@@ -35,9 +34,10 @@ from tcsched.frontend.builder.functions import maximum as maximum
 from tcsched.frontend.builder.functions import minimum as minimum
 from tcsched.frontend.builder.functions import not_equal as not_equal
 from tcsched.frontend.builder.functions import where as where
+from tcsched.loopnest.inspection import flatten_indexes as flatten_indexes
+from tcsched.loopnest.inspection import infer_bounds as infer_bounds
 from tcsched.loopnest.nest import LoopNest as LoopNest
 from tcsched.loopnest.schedule import Schedule as Schedule
-from tcsched.lower.flatten import flatten_indexes as flatten_indexes
 from tcsched.op import Op as Op
 from tcsched.op import define as define
 from tcsched.ops.einsum import einsum as einsum

@@ -7,19 +7,18 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from tcsched.errors import suggestion
-from tcsched.expr import sugar
 from tcsched.expr.builtins import BUILTINS
-from tcsched.expr.nodes import Expr
+from tcsched.frontend.builder.expressions import ExprHandle, call
 
 __all__ = sorted(BUILTINS)
 
 
-def __getattr__(name: str) -> Callable[..., Expr]:
+def __getattr__(name: str) -> Callable[..., ExprHandle]:
     if name not in BUILTINS:
         raise AttributeError(f"{name!r} is not a builtin{suggestion(name, BUILTINS)}")
 
-    def function(*operands: Any) -> Expr:
-        return sugar.call(name, *operands)
+    def function(*operands: Any) -> ExprHandle:
+        return call(name, *operands)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"The expression for TC's `{name}`, in the body of a Compute or a Reduce."

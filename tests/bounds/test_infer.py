@@ -7,17 +7,18 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tcsched.bounds.infer import infer_bounds
+from tcsched import Block, Buffer, For, Store, Var, infer_bounds, maximum, minimum, where
 from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.errors import ArgumentError
-from tcsched.expr import arith
-from tcsched.expr.arith import maximum, minimum
-from tcsched.expr.nodes import Buffer, Select, Var, as_index
-from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Store
-from tcsched.expr.sugar import as_expr
+from tcsched.expr import stmt as statements
+from tcsched.expr.nodes import Select
 from tcsched.expr.traverse import walk
-from tests.verify.brute import value
+from tests.ir import arith, handle_of, lifted, plain
+from tests.verify import brute
 from tests.verify.trees import buffer
+
+Allocate, If, Prefetch = map(lifted, (statements.Allocate, statements.If, statements.Prefetch))
+value = lifted(brute.value)
 
 i, j, k, m, n, x, y = map(Var, "ijkmnxy")
 a, b = buffer("a", 200), buffer("b", 200)
@@ -31,7 +32,7 @@ def spans(stmt):
 
 
 def box(*ends):
-    return [(as_index(start), as_index(stop)) for start, stop in ends]
+    return [(arith.add(start), arith.add(stop)) for start, stop in ends]
 
 
 def test_two_reads_of_one_buffer_merge():
@@ -118,7 +119,7 @@ def test_only_the_chosen_branch_reads():
 
 def test_a_jump_needs_a_selection():
     (access,) = infer_bounds(If(x < 3, Store(b, 10, 0.0), Store(b, 2, 0.0)))
-    assert isinstance(access.stop[0], Select)
+    assert isinstance(access.stop[0].node, Select)
     assert [value(access.stop[0], {x: at}) for at in (0, 2, 3, 9)] == [10, 10, 2, 2]
 
 
@@ -144,7 +145,7 @@ def test_what_is_not_affine_spans_its_dimension():
     assert spans(gather)["ids", "load"] == box((1, 4))
     fused = For(i, 0, n * m, Store(table, (i // m, i % m), 0.0))
     assert spans(fused)["table", "store"] == box((0, n - 1), (0, m - 1))
-    ragged = For(i, 3, as_index(ids[0]), Store(b, i, 0.0))
+    ragged = For(i, 3, ids[0], Store(b, i, 0.0))
     assert spans(ragged) == {("ids", "load"): box((0, 0)), ("b", "store"): box((3, 199))}
 
 
@@ -158,7 +159,7 @@ def test_an_inner_loop_hides_a_variable_of_its_name():
 
 
 def test_only_statements_are_taken():
-    with pytest.raises(ArgumentError, match="takes a statement, not Load"):
+    with pytest.raises(ArgumentError, match="takes a statement, not ExprHandle"):
         infer_bounds(a[i])
 
 
@@ -196,19 +197,19 @@ def random_statement(rng, names, spare, target):
             return Block([inner(), inner()])
     read = WIDE[index() + CENTRE]
     if rng.random() < 0.3:
-        read = arith.select(index() < 2, read, as_expr(0.0))
+        read = where(index() < 2, read, 0.0)
     return Store(target, index() + CENTRE, read, rng.choice([None, "+"]))
 
 
 def touched(stmt, target, free):
     seen = defaultdict(list)
     evaluate(
-        Function((WIDE,), (target,), stmt),
+        statements.Function(*plain(((WIDE,), (target,), stmt))),
         [np.zeros(800, np.float32)],
         [np.zeros(800, np.float32)],
-        free,
-        accumulated=[target],
-        trace=lambda kind, buffer, index: seen[buffer, kind].append(index[0]),
+        plain(free),
+        accumulated=[target.node],
+        trace=lambda kind, buffer, index: seen[handle_of(buffer), kind].append(index[0]),
     )
     return {key: (min(indices), max(indices)) for key, indices in seen.items()}
 
@@ -224,6 +225,6 @@ def test_bounds_equal_what_the_evaluator_touches(seeds=range(60)):
                 assert (value(start, free), value(stop, free)) == ends, (seed, free, key)
                 compared += 1
         ends = [end for access in found.values() for end in access.start + access.stop]
-        selections += any(isinstance(item, Select) for end in ends for item in walk(end))
+        selections += any(isinstance(item, Select) for end in ends for item in walk(end.node))
     assert compared > 20 * len(seeds)
     assert 0 < selections < len(seeds) / 2

@@ -186,7 +186,7 @@ def test_a_proof_that_waits_for_the_sizes_is_still_made(monkeypatch):
     op, proved = tc.define(ADD, dynamic=("N",)), []
     monkeypatch.setattr(ScheduledProgram, "check_sizes", lambda _, sizes: proved.append(sizes))
     np.testing.assert_array_equal(op(X[:, :3].copy(), schedule=fused), X[:, :3] + 1)
-    assert is_stored(op.compile(X, schedule=fused)) and proved == [{tc.Var("N"): 3}]
+    assert is_stored(op.compile(X, schedule=fused)) and proved == [{tc.Var("N").node: 3}]
 
 
 def test_damaged_entries_are_misses():

@@ -9,6 +9,7 @@ import tcsched as tc
 from benchmarks.endurance import heap_bytes
 from tcsched.bounds import solver
 from tcsched.driver.kernel import Kernel
+from tcsched.expr.nodes import Var
 from tcsched.expr.stage import Stage
 from tests.runtime.cpu.modules import HAS_MALLINFO
 
@@ -54,6 +55,7 @@ def test_hazard_43_questions_to_isl_leave_no_context():
 def test_hazard_43_a_name_is_kept_only_while_it_is_in_use():
     kept = tc.Var("passing kept")
     for n in range(100):
-        assert tc.Var(f"passing {n}").variables
+        assert tc.Var(f"passing {n}").node.variables
     assert living(tc.Var, lambda var: var.name.startswith("passing")) == 1
+    assert living(Var, lambda var: var.name.startswith("passing")) == 1
     assert tc.Var("passing kept") is kept

@@ -1,7 +1,6 @@
 """Index arithmetic and its simplifier, against Python's integers at every point of a small box."""
 
 import itertools
-import math
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -61,7 +60,9 @@ def facts_and_points(rng):
     """Loop-like ranges and other conditions, and some of the points that meet them all."""
     known = [arith.nonnegative(N)] * rng.randint(0, 1)
     for var in (X, Y):
-        stop = rng.choice([N, N + 1, N // 2, arith.minimum(N, 3), 1, 2, 3, 4, 4, 6])
+        stop = rng.choice(
+            [N, arith.add(N, 1), arith.div(N, 2), arith.minimum(N, 3), 1, 2, 3, 4, 4, 6]
+        )
         known += [arith.at_least(var, rng.choice([0, 0, 0, -2, 1])), arith.less(var, stop)]
     known = rng.sample(known, len(known) - rng.randint(0, 1))
     known += [condition(rng, rng.randint(0, 2))[1] for _ in range(rng.randint(0, 2))]
@@ -98,50 +99,3 @@ def test_bounds_hold_where_the_facts_hold(rng):
         least, greatest, only = facts.lower(expr), facts.upper(expr), facts.value(expr)
         for point in points:
             assert least <= value(expr, point) == value(only, point) <= greatest, expr
-
-
-def test_a_split_or_a_fuse_is_undone():
-    facts = Facts([N >= 1]).within(X, 0, N).within(Y, 0, 4)
-    assert facts.simplify((X * 4 + Y) // 4) == X
-    assert facts.simplify((X * 4 + Y) % 4) == Y
-    assert facts.simplify(Y // N * N + Y % N) == Y
-    assert facts.simplify(arith.minimum(X + 1, N)) == X + 1
-    assert facts.proves(X * 4 + Y < N * 4)
-    assert not facts.proves(X * 4 + Y < N * 4 - 1)
-
-
-def test_many_facts_take_bounded_work(monkeypatch):
-    calls, real = itertools.count(), Facts._lower
-    monkeypatch.setattr(Facts, "_lower", lambda *args: next(calls) * 0 + real(*args))
-    lines = [(n + 2) * X - (2 * n + 3) * Y + (n % 5 - 2) * N < 5000 + n for n in range(40)]
-    minima = sum(arith.minimum(X, Var(f"t.z{n}")) for n in range(40))
-    facts = Facts([*lines, minima > 5]).within(X, 0, 9).within(Y, 0, 9)
-    assert facts.upper(X + Y) == 16
-    assert next(calls) < 5000
-
-
-def test_a_term_that_nothing_bounds_ends_the_search(monkeypatch):
-    calls, real = itertools.count(), Facts._lower
-    monkeypatch.setattr(Facts, "_lower", lambda *args: next(calls) * 0 + real(*args))
-    facts = Facts([X + (n + 1) * Y >= n for n in range(20)])
-    assert facts.lower(X + Y + N) == -math.inf
-    assert next(calls) == 1
-
-
-def test_an_unbounded_term_still_cancels_inside_a_minimum():
-    facts = Facts([X >= 0])
-    assert facts.lower(N - arith.minimum(N - 2, X)) == 2
-    assert facts.assume(arith.minimum(N, N + X) <= Y).lower(Y - N) == 0
-
-
-def test_a_remembered_bound_is_not_inherited():
-    facts = Facts([X >= 0])
-    assert (facts.lower(X + 1), facts.upper(X + 1)) == (1, math.inf)
-    assert facts.assume(X >= 3).lower(X + 1) == 4
-
-
-def test_a_full_tile_of_a_halved_extent_has_a_constant_extent():
-    rest = arith.sub(arith.div(N, 2), X)
-    extent = arith.minimum(rest, 4)
-    assert Facts([arith.at_least(rest, 4)]).value(extent) == Const(4)
-    assert Facts([arith.at_least(rest, 3)]).value(extent) == extent

@@ -8,6 +8,7 @@ from tcsched.expr import arith
 from tcsched.expr.stmt import allocated, allocations
 from tcsched.expr.traverse import specialize, substitute
 from tests.helpers import numbers
+from tests.ir import plain
 
 N, i = tc.Var("N"), tc.Var("i")
 X, J = tc.Buffer("X", "float32", (N,)), tc.Buffer("J", "int32", (N,))
@@ -50,11 +51,11 @@ def test_mistakes(make, message):
 def test_a_long_chain_of_allocations_needs_no_deep_recursion():
     def chain(size, place):
         buffers = [tc.Buffer(f"T{n}", "float", (size,)) for n in range(2000)]
-        return allocated(buffers, tc.Store(buffers[0], place, 1))
+        return allocated(plain(buffers), tc.Store(buffers[0], place, 1).node)
 
     n = tc.Var("N")
     general = chain(n, n - 1)
     assert [buffer.name for buffer in allocations(general)[0][:2]] == ["T0", "T1"]
-    assert specialize(general, {n: 3}) == chain(3, 2) != chain(3, 1)
-    assert substitute(general, {n: arith.ONE}) == chain(n, 0)
+    assert specialize(general, {n.node: 3}) == chain(3, 2) != chain(3, 1)
+    assert substitute(general, {n.node: arith.ONE}) == chain(n, 0)
     assert pickle.loads(pickle.dumps(general)) == general

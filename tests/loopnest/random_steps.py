@@ -12,7 +12,8 @@ import numpy as np
 import tcsched as tc
 from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.expr import arith
-from tcsched.expr.stmt import GPU_AXES, Allocate, Function, If
+from tcsched.expr.nodes import Var
+from tcsched.expr.stmt import GPU_AXES, Allocate, Block, For, Function, If, Store
 from tcsched.expr.tree import leaves
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import Step
@@ -58,7 +59,7 @@ def _arguments(rng, tree, name):
         x.stage
         for _, x in every
         if x.stage.name not in inside
-        and any(y.buffer == target and all(type(i) is tc.Var for i in y.indices) for y in x.reads)
+        and any(y.buffer == target and all(type(i) is Var for i in y.indices) for y in x.reads)
     ]
     consumers = [rng.choice([stage.target.name] * 3 + [stage.name]) for stage in readers]
     factors = [1, 2, 2, 2, 3, 3, 4, 4, 5, 8, 16]
@@ -119,12 +120,12 @@ def definition(program):
     """The stages run one by one, with no help from the code under test."""
     stmts = []
     for stage in program.stages:
-        stmt = tc.Store(stage.target, stage.indices, stage.value, stage.reducer)
+        stmt = Store(stage.target, stage.indices, stage.value, stage.reducer)
         stmt = If(arith.all_of(stage.condition), stmt)
         for axis in reversed(stage.axes):
-            stmt = tc.For(axis.var, axis.start, axis.stop, stmt)
+            stmt = For(axis.var, axis.start, axis.stop, stmt)
         stmts.append(stmt)
-    body = tc.Block(stmts)
+    body = Block(stmts)
     for buffer in {stage.target for stage in program.stages} - set(program.outputs):
         body = Allocate(buffer, body)
     return body
@@ -216,7 +217,7 @@ def allowed(nest, calls, expected, tally):
 def _check_statements(nest, calls, expected, tally):
     program, printed, lowered = (
         state_of(nest).program,
-        nest.root_stmt,
+        nest.root_stmt.node,
         nest.prepare_for_codegen().body,
     )
     assert str(printed) or not leaves(state_of(nest).tree.body)

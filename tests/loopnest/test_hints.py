@@ -42,7 +42,7 @@ def requests(stmt, values):
 
 
 def lines(nest):
-    return {index.value // 16 for index in requests(flatten_indexes(nest.root_stmt), {})}
+    return {index.value // 16 for index in requests(flatten_indexes(nest.root_stmt.node), {})}
 
 
 @pytest.mark.parametrize("rows", [1, 3, 48])
@@ -67,7 +67,7 @@ def test_a_tensor_that_is_only_written():
 def test_a_gather_runs_on_into_the_next_bag():
     table, ids = numbers(9, 16), np.arange(12, dtype="i4").reshape(4, 3) % 9
     nest = BAG.loop_nest(table, ids).reorder("Y.l", "Y.d").prefetch("T", "Y.l", 2)
-    asked = requests(flatten_indexes(nest.root_stmt), {})
+    asked = requests(flatten_indexes(nest.root_stmt.node), {})
     assert [str(index) for index in asked] == [f"I[{n}] * 16" for n in range(2, 12)]
     assert_gives(nest, [table, ids], table[ids].sum(1))
 

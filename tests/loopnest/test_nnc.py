@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.expr.stmt import For
+from tcsched.expr.traverse import walk
 from tests.helpers import assert_gives, numbers, on_each_target, run
 
 
@@ -19,12 +21,7 @@ def heights(rows):
 
 
 def extents(nest):
-    found, stack = {}, [nest.root_stmt]
-    while stack:
-        if isinstance(item := stack.pop(), tc.For):
-            found[item.name] = int(item.stop)
-        stack += item.children()
-    return found
+    return {x.name: int(x.stop) for x in walk(nest.root_stmt.node) if isinstance(x, For)}
 
 
 def spans(stmt):

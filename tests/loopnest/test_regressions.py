@@ -44,7 +44,7 @@ def check(nest, inputs, expected):
 
 
 def stored(nest):
-    buffers = (item.buffer for item in walk(nest.root_stmt) if isinstance(item, Allocate))
+    buffers = (item.buffer for item in walk(nest.root_stmt.node) if isinstance(item, Allocate))
     return {buffer.name: ", ".join(map(str, buffer.shape)) for buffer in buffers}
 
 

@@ -23,7 +23,8 @@ def narrowing():
     i = Var("Y.i")
     row = arith.checked(arith.cast(INDEX, Load(ids, (i,))), Const(3), "T")
     wide = arith.cast(INDEX, Load(table, (row,)))
-    value = arith.cast(INT32, arith.checked(wide + 2**31, Const(2**32), "Y", MESSAGE) - 2**31)
+    shifted = arith.checked(arith.add(wide, 2**31), Const(2**32), "Y", MESSAGE)
+    value = arith.cast(INT32, arith.sub(shifted, 2**31))
     stage = Stage("Y", y, (Axis(i, Const(0), Const(40)),), (i,), value)
     return tc.LoopNest(Program((table, ids), (y,), (stage,)))
 

@@ -2,20 +2,23 @@
 
 from dataclasses import replace
 
-from tcsched.expr import arith
-from tcsched.expr.nodes import Var
+from tcsched import Var
+from tcsched.expr.nodes import Buffer
 from tcsched.expr.stage import Program
-from tcsched.expr.sugar import as_expr
+from tcsched.expr.types import FLOAT32
 from tcsched.verify.reads import out_of_bounds
+from tests.ir import arith, lifted
 from tests.verify.trees import buffer, stage
 
 M, N = Var("M"), Var("N")
 
 
+@lifted
 def fault(ranges, value, sizes=None, assumptions=(), **changes):
-    y = buffer("Y", *ranges.values())
+    y = Buffer("Y", FLOAT32, [*ranges.values()])
     program = Program((), (y,), (replace(stage("Y", y, ranges, value), **changes),))
-    return out_of_bounds(program, [*assumptions, *[size >= 0 for size in program.sizes]], sizes)
+    known = [arith.nonnegative(size).node for size in program.sizes]
+    return out_of_bounds(program, [*assumptions, *known], sizes)
 
 
 def test_the_farthest_subscript_is_named():
@@ -36,7 +39,7 @@ def test_symbolic_sizes_are_tried_at_all_values_then_at_the_real_ones():
 
 
 def test_conditions_protect_reads():
-    x, zero = buffer("X", N), as_expr(0.0)
+    x, zero = buffer("X", N), arith.const(0, FLOAT32)
     assert fault({"i": N + 1}, lambda i: arith.select(i >= 1, x[i - 1], zero)) is None
     assert "read at -1" in fault({"i": N + 1}, lambda i: arith.select(i >= 1, zero, x[i - 1]))
     assert fault({"i": N + 1}, lambda i: x[i], condition=(Var("Y.i") < N,)) is None

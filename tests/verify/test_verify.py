@@ -1,15 +1,15 @@
 """Each rule of the verifier, on trees built by hand."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
+from tcsched import Buffer, Var
 from tcsched.bounds import solver
-from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Var, as_index
 from tcsched.expr.stage import initializer
-from tcsched.verify.verifier import nonlinear_sizes, verify
+from tcsched.verify import verifier
+from tests.ir import arith, lifted
 from tests.verify.trees import (
     buffer,
     edit,
@@ -24,6 +24,9 @@ from tests.verify.trees import (
     swap,
     tree,
 )
+
+replace, verify = lifted(dataclasses.replace), lifted(verifier.verify)
+nonlinear_sizes = lifted(verifier.nonlinear_sizes)
 
 K, M, N = Var("K"), Var("M"), Var("N")
 i, j = Var("Y.i"), Var("T.j")
@@ -154,7 +157,7 @@ def test_threads_may_not_fold_into_one_element_but_lanes_may():
 
 def test_a_scatter_may_collide_anywhere():
     ids, counts = Buffer("I", "int32", (N,)), buffer("H", 8)
-    fold = stage("H", counts, {"n": N}, lambda n: 1.0, "+", lambda n: [as_index(ids[n])])
+    fold = stage("H", counts, {"n": N}, lambda n: 1.0, "+", lambda n: [ids[n]])
     root = tree([initializer(fold), fold], inputs=[ids])
     assert verify(mark(root, "H.n", "vector")) is None
     assert refusal(mark(root, "H.n", "parallel"))[:2] == ("race", "H.n")

@@ -1,16 +1,15 @@
 """The verifier accepts exactly the trees that brute force finds legal."""
 
+import dataclasses
 import random
 from collections import Counter
-from dataclasses import replace
 
-from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Var, as_index
+from tcsched import Buffer, Var, equal, where
 from tcsched.expr.stage import initializer
-from tcsched.expr.sugar import as_expr
 from tcsched.expr.tree import Leaf, leaves, loops
-from tcsched.verify.verifier import nonlinear_sizes, verify
-from tests.verify.brute import faults
+from tcsched.verify import verifier
+from tests.ir import arith, handle_of, lifted
+from tests.verify import brute
 from tests.verify.trees import (
     bound,
     buffer,
@@ -26,6 +25,8 @@ from tests.verify.trees import (
     tree,
 )
 
+replace, verify, faults = map(lifted, (dataclasses.replace, verifier.verify, brute.faults))
+
 N = Var("N")
 
 
@@ -36,7 +37,7 @@ def program(rng, n):
     t, y = buffer("T", n + 2, m), buffer("Y", n, m)
 
     def picked(i):
-        return arith.checked(as_index(ids[i]), as_index(n + 2), "T")
+        return arith.checked(arith.cast(N.dtype, ids[i]), arith.add(n + 2), "T")
 
     def summed(name, target, ranges, value, left=None):
         fold = stage(name, target, ranges, value, "+", left)
@@ -61,7 +62,7 @@ def program(rng, n):
             lambda i, j: t[i // 2, (j + 1) % m],
             lambda i, j: t[arith.minimum(i + 1, 1), j],
             lambda i, j: t[picked(i), j],
-            lambda i, j: arith.select(i >= 1, t[i - 1, j], as_expr(0.0)) + t[i, j],
+            lambda i, j: where(i >= 1, t[i - 1, j], 0.0) + t[i, j],
         ]
     )
     if rng.random() < 0.3:
@@ -77,18 +78,17 @@ def program(rng, n):
 
 def localize(rng, stages, root):
     """Computes some rows of T in each iteration of Y.i, perhaps in a window or a ring."""
-    t, row, makers = stages[0].target, Var("Y.i"), [s for s in stages if s.name in ("T", "T#init")]
+    t, row = handle_of(stages[0].target), Var("Y.i")
+    makers = [s for s in stages if s.name in ("T", "T#init")]
     backwards = rng.random() < 0.15
     start = t.shape[0] - 2 - row if backwards else row + rng.choice([0, 0, 0, 0, -1])
     count, style = rng.choice([1, 2, 2, 3, 3]), rng.choice(["window", "window", "ring", "shared"])
     nests = []
     for maker in makers:
-        i, *others = [axis.var for axis in maker.axes]
+        i, *others = [handle_of(axis.var) for axis in maker.axes]
         guard = [start + i >= 0, start + i < t.shape[0]]
         if style != "window":
-            guard.append(
-                arith.compare("==", i, as_index(0 if backwards else count - 1)) | (row < 1)
-            )
+            guard.append(equal(i, 0 if backwards else count - 1) | (row < 1))
         item = leaf(maker, start + i, *others, guard=guard)
         for axis in reversed(maker.axes[1:]):
             item = loop(axis.var, axis.stop, item)
@@ -115,19 +115,22 @@ def merge(rng, parent):
     if isinstance(a, Leaf) or isinstance(b, Leaf) or b.storages or a.var in inside:
         body[at : at + 2] = b, a
     else:
-        late = a.var - rng.choice([0, 0, 1, 2])
-        first = bound(a.body, {}, [a.var < a.extent])
-        second = bound(b.body, {b.var: late}, [late >= 0, late < b.extent])
-        extent = arith.maximum(a.extent, b.extent + a.var - late)
+        var, first_extent, second_extent = handle_of((a.var, a.extent, b.extent))
+        late = var - rng.choice([0, 0, 1, 2])
+        first = bound(a.body, {}, [var < first_extent])
+        second = bound(b.body, {b.var: late}, [late >= 0, late < second_extent])
+        extent = arith.maximum(a.extent, second_extent + var - late)
         body[at : at + 2] = [replace(a, extent=extent, body=(*first, *second))]
     return replace(parent, body=tuple(body))
 
 
 def mutate(rng, root, count):
     path, old = rng.choice(loops(root.body))
-    name, var, outer = old.name, old.var, rng.choice([*path, old]).var
+    name, var, extent, outer = handle_of(
+        (old.name, old.var, old.extent, rng.choice([*path, old]).var)
+    )
 
-    def rebuilt(values, guard=(), extent=old.extent):
+    def rebuilt(values, guard=(), extent=extent):
         return replace(old, extent=extent, body=tuple(bound(old.body, values, guard)))
 
     def into(*items):
@@ -145,12 +148,12 @@ def mutate(rng, root, count):
         case "m":
             return merge(rng, root)
         case "r":
-            return into(rebuilt({var: old.extent - 1 - var}))
+            return into(rebuilt({var: extent - 1 - var}))
         case "e":
-            return into(rebuilt({}, extent=old.extent + rng.choice([1, -1])))
+            return into(rebuilt({}, extent=extent + rng.choice([1, -1])))
         case "k" if outer != var:
             skewed = var - outer
-            return into(rebuilt({var: skewed}, [skewed >= 0], old.extent + outer))
+            return into(rebuilt({var: skewed}, [skewed >= 0], extent + outer))
         case "g" | "h" as how:
             test = rng.choice(
                 [
@@ -201,6 +204,6 @@ def test_symbolic_sizes(seeds=range(1000, 1100)):
             continue
         accepted += 1
         for size in (0, 1, 2, 5):
-            later = verify(root, {N: size}) if nonlinear_sizes(root) else None
+            later = verify(root, {N: size}) if verifier.nonlinear_sizes(root) else None
             assert bool(later) == bool(faults(root, {N: size})), (seed, size, later)
     assert accepted > len(seeds) / 5

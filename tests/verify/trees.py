@@ -1,35 +1,44 @@
-"""Builds stages and trees by hand, and rewrites them with no regard for what is legal."""
+"""Builds stages and trees by hand, and rewrites them with no regard for what is legal.
+
+Expressions and buffers may be given as handles.
+"""
 
 from dataclasses import replace
 
+import tcsched as tc
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Var, as_index
+from tcsched.expr.nodes import Var, as_index
 from tcsched.expr.stage import Axis, Program, Stage
-from tcsched.expr.sugar import stored
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Loop, Storage, Tree
+from tests.ir import handle_of, lifted, plain
 
 
 def buffer(name, *shape):
-    return Buffer(name, "float32", shape)
+    return tc.Buffer(name, "float32", shape)
 
 
+@lifted
 def stage(name, target, ranges, value, reducer=None, left=None):
     """`ranges` maps axis names to extents; `value` and `left` take the axes."""
     axes = tuple(Axis(Var(f"{name}.{n}"), arith.ZERO, as_index(e)) for n, e in ranges.items())
-    names = [axis.var for axis in axes]
-    indices = target.subscripts(left(*names) if left else names[: len(target.shape)])
-    return Stage(name, target, axes, indices, stored(value(*names), target), reducer)
+    names = [handle_of(axis.var) for axis in axes]
+    indices = target.subscripts(plain(left(*names) if left else names[: len(target.shape)]))
+    stored = plain(tc.cast(target.dtype, value(*names)))
+    return Stage(name, target, axes, indices, stored, reducer)
 
 
+@lifted
 def leaf(stage, *point, guard=()):
     return Leaf(stage, tuple(map(as_index, point)), tuple(guard))
 
 
+@lifted
 def loop(var, extent, *body, kind="serial", storages=()):
     return Loop(var, as_index(extent), body, kind, tuple(storages))
 
 
+@lifted
 def storage(buffer, origin, extent, ring=None):
     return Storage(buffer, tuple(map(as_index, origin)), tuple(map(as_index, extent)), ring=ring)
 
@@ -41,11 +50,12 @@ def nest(stage):
     return item
 
 
+@lifted
 def tree(stages, *body, inputs=(), outputs=None, storages=()):
     """The last stage's target is the output. With no body, each stage gets a nest of its own."""
     outputs = tuple(outputs or [stages[-1].target])
     sizes = Program(tuple(inputs), outputs, tuple(stages)).sizes
-    assumptions = tuple(size >= 0 for size in sizes)
+    assumptions = tuple(map(arith.nonnegative, sizes))
     order = tuple(stage.name for stage in stages)
     body = body or tuple(map(nest, stages))
     return Tree(tuple(inputs), outputs, sizes, assumptions, order, body, tuple(storages))
@@ -62,6 +72,7 @@ def edit(root, name, change):
     return replace(root, body=tuple(body))
 
 
+@lifted
 def bound(items, values, guard=()):
     """The items with loop variables replaced, and one more guard on each leaf."""
 
@@ -83,19 +94,20 @@ def bound(items, values, guard=()):
 
 
 def split(root, name, factor, tail=False):
-    outer, inner, rest = (Var(f"{name}_{part}") for part in ("outer", "inner", "tail"))
+    outer, inner, rest = (tc.Var(f"{name}_{part}") for part in ("outer", "inner", "tail"))
 
     def change(old):
         def part(var, extent, value, guard=()):
-            values = {old.var: value}
+            values = {old.var: value.node}
             storages = [substitute(storage, values) for storage in old.storages]
             return loop(var, extent, *bound(old.body, values, guard), storages=storages)
 
-        value, whole = outer * factor + inner, old.extent // factor
+        extent = handle_of(old.extent)
+        value, whole = outer * factor + inner, extent // factor
         if tail:
-            last = part(rest, old.extent % factor, whole * factor + rest)
+            last = part(rest, extent % factor, whole * factor + rest)
             return [loop(outer, whole, part(inner, factor, value)), last]
-        masked = part(inner, factor, value, [value < old.extent])
+        masked = part(inner, factor, value, [value < extent])
         return [loop(outer, arith.ceil_div(old.extent, factor), masked)]
 
     return edit(root, name, change)
@@ -125,11 +137,10 @@ def fuse(root, name):
         if not _perfect(old) or old.var in old.body[0].extent.variables:
             return [old]
         inner, both = old.body[0], Var(f"{name}_fused")
-        values = {old.var: both // inner.extent, inner.var: both % inner.extent}
+        values = {old.var: arith.div(both, inner.extent), inner.var: arith.mod(both, inner.extent)}
+        extent = arith.mul(old.extent, inner.extent)
         storages = [substitute(storage, values) for storage in inner.storages]
-        return [
-            loop(both, old.extent * inner.extent, *bound(inner.body, values), storages=storages)
-        ]
+        return [loop(both, extent, *bound(inner.body, values), storages=storages)]
 
     return edit(root, name, change)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tcsched.bounds.accesses import guarded_loads
@@ -35,7 +34,6 @@ from tcsched.bounds.piecewise import Speller
 from tcsched.bounds.project import project
 from tcsched.bounds.solver import extremes
 from tcsched.bounds.system import System, convex_cases
-from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, structure
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
@@ -44,18 +42,8 @@ from tcsched.expr.traverse import walk
 _SUBSCRIPT = f"{POINT}subscript"
 
 
-@dataclass(frozen=True, slots=True)
-class Access:
-    """All "load"s or all "store"s of a buffer lie from `start` to `stop`, both included."""
-
-    buffer: Buffer
-    kind: str
-    start: tuple[Expr, ...]
-    stop: tuple[Expr, ...]
-
-    def __repr__(self) -> str:
-        spans = ", ".join(f"{a}..{b}" for a, b in zip(self.start, self.stop, strict=True))
-        return f"<{self.kind} {self.buffer.name}[{spans}]>"
+# A buffer, "load" or "store", and the first and the last element of those accesses.
+Bounds = tuple[Buffer, str, tuple[Expr, ...], tuple[Expr, ...]]
 
 
 class _Place(NamedTuple):
@@ -72,20 +60,8 @@ class _Reach(NamedTuple):
     element: tuple[Form, ...]
 
 
-def infer_bounds(stmt: Stmt) -> list[Access]:
-    """The bounds of the loads and of the stores of each buffer, in the order of the text.
-
-    They are expressions of the sizes and of the loops around `stmt`, and are exact for all values
-    of those for which it touches the buffer at all. A fold is both a load and a store, and an
-    access that can never run is left out.
-
-    A subscript that reads a tensor, or that is not affine in the loops of `stmt`, spans its
-    dimension, and a condition of that kind may go either way. A bound that is too hard to find
-    spans its dimension too.
-    """
-    if not isinstance(stmt, Stmt):
-        hint = "; pass its root_stmt" if hasattr(stmt, "root_stmt") else ""
-        raise ArgumentError(f"infer_bounds takes a statement, not {type(stmt).__name__}{hint}")
+def infer_bounds(stmt: Stmt) -> list[Bounds]:
+    """What `tc.infer_bounds` gives, as IR."""
     extents = dict.fromkeys(e for item in walk(stmt) if type(item) is Buffer for e in item.shape)
     sizes = frozenset().union(*[extent.variables for extent in extents])
     tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=structure))]
@@ -101,7 +77,7 @@ def infer_bounds(stmt: Stmt) -> list[Access]:
     for (buffer, kind), reaches in groups.items():
         spans = [_span(reaches, dim, extent, speller) for dim, extent in enumerate(buffer.shape)]
         start, stop = (tuple(span[end] for span in spans) for end in (0, 1))
-        accesses.append(Access(buffer, kind, start, stop))
+        accesses.append((buffer, kind, start, stop))
     return accesses
 
 

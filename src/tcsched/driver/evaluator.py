@@ -11,6 +11,7 @@ from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stmt import Allocate, For, Function, Stmt, Store, allocations
 from tcsched.expr.traverse import excess, walk
+from tcsched.frontend.builder.statements import StmtHandle
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.arguments import unaliased
@@ -28,15 +29,15 @@ class SimpleIREvaluator:
     a statement leaves alone are zero, or keep the values passed in `outputs=`.
     """
 
-    def __init__(self, nest_or_stmt: LoopNest | Stmt | Function) -> None:
+    def __init__(self, nest_or_stmt: LoopNest | StmtHandle | Function) -> None:
         self._state: ScheduledProgram | None = None
         self._accumulated: tuple[Buffer, ...] = ()
         self._neutral: Mapping[str, Any] = {}
         if isinstance(nest_or_stmt, Function):
             self._function = nest_or_stmt
             self._signature = _signature_of(self._function)
-        elif isinstance(nest_or_stmt, Stmt):
-            self._function = _as_function(nest_or_stmt)
+        elif isinstance(nest_or_stmt, StmtHandle):
+            self._function = _as_function(nest_or_stmt.node)
             self._signature = _signature_of(self._function)
             self._accumulated = self._function.outputs
         elif isinstance(nest_or_stmt, LoopNest):

@@ -1,22 +1,23 @@
 """Expressions and buffers: immutable data, compared by structure.
 
-Passes build expressions with `arith`, which keeps index arithmetic in one canonical form.
+Nodes have no operators. Passes build expressions with `arith`, which keeps index arithmetic in one
+canonical form.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import wraps
 from operator import attrgetter, index
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from tcsched.errors import SourceError
+from tcsched.expr import printer
+from tcsched.expr.printer import ATOM, BINDING, COMPARE, CONDITIONAL, SUM, UNARY, Printer, Spelling
 from tcsched.expr.types import BOOL, INDEX, DType, as_dtype
 
 _T = TypeVar("_T", bound="Node")
@@ -55,15 +56,8 @@ class Node:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.fields()  # a cached hash is wrong in another process
 
-    def __str__(self) -> str:
-        from tcsched.expr.printer import show
-
-        return show(self)
-
     def __repr__(self) -> str:
-        from tcsched.expr.printer import represent
-
-        return represent(self)
+        return structure(self)
 
     def fields(self) -> tuple[Any, ...]:
         values: tuple[Any, ...] = self._values(self)
@@ -144,79 +138,80 @@ def memo(function: Callable[[_T], _R]) -> Callable[[_T], _R]:
     return remembered
 
 
-def _operator(op: str, *, swapped: bool = False) -> Any:
-    def method(self: Operators, other: Any) -> Expr:
-        from tcsched.expr.sugar import operate
+class Bulk(NamedTuple):
+    """The size of an expression. `operations` counts a shared part at each use."""
 
-        return operate(op, other, self) if swapped else operate(op, self, other)
+    depth: int
+    operations: int
+
+
+def _operator(op: str, *, swapped: bool = False) -> Any:
+    def method(*operands: Any) -> Expr:
+        from tcsched.frontend.builder.expressions import expression, operate
+
+        given = [expression(x) if isinstance(x, Expr) else x for x in operands]
+        return operate(op, *(given[::-1] if swapped else given)).node
 
     return method
 
 
 class Operators:
-    """Python's operators, with TC's promotion. `==` is not among them: it compares structure."""
+    """For the passes that do not yet use `arith`."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
-
+    __array_ufunc__ = None
     __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
     __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
     __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
     __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
-    __pow__, __rpow__ = _operator("**"), _operator("**", swapped=True)
-    __and__, __rand__ = _operator("&&"), _operator("&&", swapped=True)
-    __or__, __ror__ = _operator("||"), _operator("||", swapped=True)
+    __and__, __or__ = _operator("&&"), _operator("||")
     __lt__, __le__ = _operator("<"), _operator("<=")
     __gt__, __ge__ = _operator(">"), _operator(">=")
-
-    def _unary(self, op: str) -> Expr:
-        from tcsched.expr.sugar import operate_unary
-
-        return operate_unary(op, self)
-
-    def __neg__(self) -> Expr:
-        return self._unary("-")
-
-    def __pos__(self) -> Expr:
-        return self._unary("+")
-
-    def __invert__(self) -> Expr:
-        return self._unary("!")
-
-    def __abs__(self) -> Expr:
-        return self._unary("abs")
+    __neg__, __invert__, __abs__ = _operator("neg"), _operator("!"), _operator("abs")
 
 
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    # `_bulk` belongs to `limits`, `_double` to `sugar`, `_quotient` to `quotients`, and the last
-    # two to `magnitudes`. None of them takes part in equality.
-    __slots__ = ("_bulk", "_double", "_quotient", "_unwrapped", "_wraps")
+    __slots__ = ("_bulk", "_unwrapped", "_wraps")
+    _bulk: Bulk
 
     @property
     def dtype(self) -> DType:
         raise NotImplementedError
 
+    def spell(self, out: Printer) -> Spelling:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return Printer({}).text(self)
+
+    def __repr__(self) -> str:
+        return Printer({var.name: var.name for var in self.variables}).text(self)
+
     def __bool__(self) -> bool:
-        if isinstance(self, Const) and self.type is BOOL:
-            return bool(self.value)  # as from `shape[0] == 3`, or from a look-up by `i + 1`
-        raise SourceError(
-            f"'{self}' has no truth value until the kernel runs; use tc.where, tc.minimum, "
-            "tc.maximum, & and | in place of if, min, max, and, or"
-        )
+        if not (isinstance(self, Const) and self.type is BOOL):
+            raise TypeError(f"'{self}' has no truth value")
+        return bool(self.value)
 
     def __int__(self) -> int:
         if not isinstance(self, Const):
             raise TypeError(f"'{self}' is not a constant")
         return int(self.value)
 
-    def __float__(self) -> float:
-        if not isinstance(self, Const):
-            raise SourceError(f"'{self}' has no value until the kernel runs; use tc.math, tc.cast")
-        return float(self.value)
+    @property
+    def bulk(self) -> Bulk:
+        pending = [self]  # the expression may be too deep to recurse on
+        while not hasattr(self, "_bulk"):
+            parts = [part for part in pending[-1].children() if isinstance(part, Expr)]
+            if waiting := [part for part in parts if not hasattr(part, "_bulk")]:
+                pending += waiting
+            else:
+                depths, counts = zip((0, 0), *[part._bulk for part in parts], strict=True)
+                _set(pending.pop(), "_bulk", Bulk(1 + max(depths), 1 + sum(counts)))
+        return self._bulk
 
 
 @node
@@ -238,6 +233,9 @@ class Const(Expr):
     def dtype(self) -> DType:
         return self.type
 
+    def spell(self, out: Printer) -> Spelling:
+        return printer.literal(self.value, self.type), UNARY if self.value < 0 else ATOM
+
 
 class _Weak(Expr):
     __slots__ = ("__weakref__",)
@@ -253,8 +251,6 @@ class Var(_Weak):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __new__(cls, name: str) -> Var:
-        if not isinstance(name, str):
-            raise SourceError(f"the name of a Var must be a str, not {type(name).__name__}")
         if (var := _VARIABLES.get(name)) is None:
             var = object.__new__(cls)
             _set(var, "name", name)
@@ -268,6 +264,9 @@ class Var(_Weak):
     @property
     def dtype(self) -> DType:
         return INDEX
+
+    def spell(self, out: Printer) -> Spelling:
+        return out.variable(self.name), ATOM
 
 
 _VARIABLES = WeakValueDictionary[str, Var]()
@@ -294,6 +293,9 @@ class Affine(Expr):
     def dtype(self) -> DType:
         return INDEX
 
+    def spell(self, out: Printer) -> Spelling:
+        return out.sum(zip(self.atoms, self.coefs, strict=True), self.offset)
+
 
 @node
 class Binary(Expr):
@@ -306,6 +308,11 @@ class Binary(Expr):
     @property
     def dtype(self) -> DType:
         return self.right.dtype
+
+    def spell(self, out: Printer) -> Spelling:
+        if (own := BINDING.get(self.op)) is None:
+            return out.call(self.op, self.left, self.right)
+        return f"{out.text(self.left, own)} {self.op} {out.text(self.right, own + 1)}", own
 
 
 @node
@@ -320,6 +327,31 @@ class Compare(Expr):
     def dtype(self) -> DType:
         return BOOL
 
+    def spell(self, out: Printer) -> Spelling:
+        op, left, right = self.balanced()
+        return f"{out.text(left, SUM)} {op} {out.text(right, SUM)}", COMPARE
+
+    def balanced(self) -> tuple[str, Expr, Expr]:
+        """As a person would write it: `i < N` for `N - i - 1 >= 0`. Loop variables go left."""
+        op, difference = self.op, self.left
+        if not isinstance(difference, Affine):
+            return op, difference, self.right
+        terms = dict(zip(difference.atoms, difference.coefs, strict=True))
+        left = {x: n for x, n in terms.items() if any("." in var.name for var in x.variables)}
+        left = left or {x: n for x, n in terms.items() if n < 0} or terms
+        sign, offset = 1 if max(left.values()) > 0 else -1, difference.offset
+        if sign < 0 and op == ">=":
+            op, offset = "<", offset + 1
+        right = {x: -sign * n for x, n in terms.items() if x not in left}
+        return op, _sum({x: sign * n for x, n in left.items()}, 0), _sum(right, -sign * offset)
+
+
+def _sum(terms: dict[Expr, int], offset: int) -> Expr:
+    """An index from terms that are already in canonical order."""
+    if not offset and [*terms.values()] == [1]:
+        return next(iter(terms))
+    return Affine(tuple(terms), tuple(terms.values()), offset) if terms else Const(offset)
+
 
 @node
 class Unary(Expr):
@@ -331,6 +363,11 @@ class Unary(Expr):
     @property
     def dtype(self) -> DType:
         return self.value.dtype
+
+    def spell(self, out: Printer) -> Spelling:
+        if self.op == "abs":
+            return out.call(self.op, self.value)
+        return self.op + out.text(self.value, ATOM), UNARY
 
 
 @node
@@ -344,6 +381,10 @@ class Select(Expr):
     @property
     def dtype(self) -> DType:
         return self.then.dtype
+
+    def spell(self, out: Printer) -> Spelling:
+        parts = out.text(self.condition, 1), out.text(self.then, 1), out.text(self.otherwise)
+        return "{} ? {} : {}".format(*parts), CONDITIONAL
 
 
 @node
@@ -360,6 +401,9 @@ class Cast(Expr):
     def dtype(self) -> DType:
         return self.type
 
+    def spell(self, out: Printer) -> Spelling:
+        return self.value.spell(out) if self.type is INDEX else out.call(self.type, self.value)
+
 
 @node
 class Call(Expr):
@@ -371,6 +415,9 @@ class Call(Expr):
     @property
     def dtype(self) -> DType:
         return self.args[0].dtype
+
+    def spell(self, out: Printer) -> Spelling:
+        return out.call(self.name, *self.args)
 
 
 @node
@@ -390,6 +437,9 @@ class Checked(Expr):
     def dtype(self) -> DType:
         return INDEX
 
+    def spell(self, out: Printer) -> Spelling:
+        return out.call("checked", self.index)
+
 
 @node
 class Load(Expr):
@@ -400,19 +450,18 @@ class Load(Expr):
     def dtype(self) -> DType:
         return self.buffer.dtype
 
+    def spell(self, out: Printer) -> Spelling:
+        return out.element(self.buffer.name, self.indices), ATOM
 
-def as_index(value: Any, what: str = "an index") -> Expr:
+
+def as_index(value: Expr | SupportsIndex) -> Expr:
     """An integer, or an integer expression, as an index."""
-    if hasattr(value, "_quotient"):
-        value = value._quotient.plain
-    if isinstance(value, Expr) and value.dtype is INDEX:
+    if not isinstance(value, Expr):
+        return Const(index(value))
+    if value.dtype is INDEX:
         return value
-    if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        return Const(int(value))
-    if isinstance(value, Expr) and value.dtype.is_integer:
-        return Const(value.value) if isinstance(value, Const) else Cast(INDEX, value)
-    found = value.dtype if isinstance(value, Expr) else type(value).__name__
-    raise SourceError(f"{what} must be an integer, not {found}")
+    assert value.dtype.is_integer, f"{value.dtype} as an index"
+    return Const(value.value) if isinstance(value, Const) else Cast(INDEX, value)
 
 
 @node
@@ -434,32 +483,29 @@ class Buffer(Node):
         shape: Sequence[Expr | int],
         strides: Sequence[Expr | int] | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise SourceError(f"the name of a Buffer must be a str, not {type(name).__name__}")
-        for what, given in ("shape", shape), ("strides", () if strides is None else strides):
-            if not isinstance(given, tuple | list):
-                raise SourceError(f"the {what} of {name!r} must be a tuple, not {given}")
-        extents = tuple(as_index(extent, f"an extent of {name!r}") for extent in shape)
+        extents = tuple(map(as_index, shape))
         if any(isinstance(extent, Const) and extent.value < 0 for extent in extents):
             raise SourceError(f"the shape of {name!r} has a negative extent")
-        if strides is not None and len(strides) != len(shape):
-            raise SourceError(f"{name!r} has {len(shape)} dimensions but {len(strides)} strides")
-        steps = None if strides is None else tuple(as_index(step, "a stride") for step in strides)
+        steps = None if strides is None else tuple(map(as_index, strides))
         assign(self, name=name, dtype=as_dtype(dtype), shape=extents, strides=steps)
 
     def __getitem__(self, subscripts: Any) -> Expr:
         read = Load(self, self.subscripts(subscripts))
         return Cast(self.dtype.widened, read) if self.dtype.is_short_float else read
 
-    def __iter__(self) -> Iterator[Expr]:
-        raise TypeError(f"{self.name!r} is symbolic and cannot be iterated")  # or it never ends
+    __iter__ = None  # or Python would iterate with `__getitem__`, for ever
 
     def subscripts(self, given: Any) -> tuple[Expr, ...]:
         """One subscript or a sequence of them, as one index for each dimension."""
         items = given if isinstance(given, tuple | list) else (given,)
-        if len(items) != len(self.shape):
-            raise SourceError(
-                f"{self.name!r} has {len(self.shape)} dimensions "
-                f"but is given {len(items)} subscripts"
-            )
-        return tuple(as_index(item, f"subscript of {self.name!r}") for item in items)
+        assert len(items) == len(self.shape), f"{len(items)} subscripts for {self}"
+        return tuple(map(as_index, items))
+
+    def declaration(self, out: Printer) -> str:
+        return f"{self.dtype} {out.element(self.name, self.shape)}"
+
+    def __str__(self) -> str:
+        return self.declaration(Printer({}))
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self}>"

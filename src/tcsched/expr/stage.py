@@ -8,6 +8,7 @@ from typing import Any
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
+from tcsched.expr.printer import shortened
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import FLOAT32
 
@@ -144,7 +145,7 @@ def owner_name(var: Var) -> str:
 
 def short_name(var: Var) -> str:
     """`n_outer` for the loop or axis `C.n_outer`."""
-    return var.name.rpartition(".")[2]
+    return shortened(var.name)
 
 
 def stage_name(parent: str, role: Role, number: int | None = None) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from tcsched.errors import SourceError
-from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
-from tcsched.expr.sugar import stored
-from tcsched.frontend.builder.compute import Tensor
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node, structure
+from tcsched.expr.printer import SUM, Printer, shortened
+from tcsched.expr.traverse import walk
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -21,10 +21,14 @@ REDUCERS = ("+", "*", "min", "max")
 class Stmt(Node):
     __slots__ = ()
 
-    def _repr_html_(self) -> str:
-        from tcsched.expr.printer import highlighted
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        yield indent + structure(self)
 
-        return highlighted(str(self))
+    def __repr__(self) -> str:
+        nodes = list(walk(self))
+        bound = {item.var for item in nodes if isinstance(item, For)}
+        free = [item.name for item in nodes if isinstance(item, Var) and item not in bound]
+        return "\n".join(self.lines(Printer({name: shortened(name) for name in free}), ""))
 
 
 @node
@@ -34,14 +38,14 @@ class Block(Stmt):
     stmts: tuple[Stmt, ...]
 
     def __init__(self, stmts: Iterable[Stmt] = ()) -> None:
-        if not isinstance(stmts, Iterable):
-            raise SourceError(f"expected a list of statements, not {type(stmts).__name__}")
         flat: list[Stmt] = []
         for stmt in stmts:
-            if not isinstance(stmt, Stmt):
-                raise SourceError(f"a block holds statements, not {type(stmt).__name__}")
             flat += stmt.stmts if isinstance(stmt, Block) else [stmt]
         assign(self, stmts=tuple(flat))
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        for stmt in self.stmts:
+            yield from stmt.lines(out, indent)
 
 
 EMPTY = Block()
@@ -68,22 +72,25 @@ class Store(Stmt):
 
     def __init__(
         self,
-        buffer: Buffer | Tensor,
+        buffer: Buffer,
         indices: Any,
-        value: Any,
+        value: Expr | float,
         reducer: str | None = None,
         streamed: bool = False,
     ) -> None:
-        if isinstance(buffer, Tensor):
-            buffer = buffer.buffer
-        elif not isinstance(buffer, Buffer):
-            raise SourceError(f"a store needs a Buffer or a tensor, not {type(buffer).__name__}")
-        if reducer is not None and reducer not in REDUCERS:
-            raise SourceError(f"{reducer!r} is not a reducer; they are {', '.join(REDUCERS)}")
-        indices, value = buffer.subscripts(indices), stored(value, buffer)
+        indices, dtype = buffer.subscripts(indices), buffer.dtype
+        value = arith.cast(dtype, value) if isinstance(value, Expr) else arith.const(value, dtype)
         assign(
             self, buffer=buffer, indices=indices, value=value, reducer=reducer, streamed=streamed
         )
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        target, value = out.element(self.buffer.name, self.indices), out.text(self.value)
+        indent += "stream " * self.streamed
+        if self.reducer in ("min", "max"):
+            yield f"{indent}{target} = {self.reducer}({target}, {value});"
+        else:
+            yield f"{indent}{target} {self.reducer or ''}= {value};"
 
 
 @node
@@ -104,16 +111,21 @@ class For(Stmt):
         body: Stmt | Sequence[Stmt],
         kind: str = "serial",
     ) -> None:
-        if not isinstance(var, Var):
-            raise SourceError(f"a loop's variable must be a Var, not {type(var).__name__}")
-        if kind not in LOOP_KINDS:
-            raise SourceError(f"{kind!r} is not a kind of loop; they are {', '.join(LOOP_KINDS)}")
-        start, stop = as_index(start, "a loop's start"), as_index(stop, "a loop's stop")
+        start, stop = as_index(start), as_index(stop)
         assign(self, var=var, start=start, stop=stop, body=sequence(body), kind=kind)
 
     @property
     def name(self) -> str:
         return self.var.name
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        inside = out.declaring(self.name)
+        name, start, stop = inside.text(self.var), out.text(self.start), out.text(self.stop, SUM)
+        kind = "" if self.kind == "serial" else f"{self.kind} "
+        note = f"  // {self.name}" if "#" in self.name or name != shortened(self.name) else ""
+        yield f"{indent}{kind}for (int {name} = {start}; {name} < {stop}; {name}++) {{{note}"
+        yield from self.body.lines(inside, indent + "  ")
+        yield indent + "}"
 
 
 @node
@@ -123,6 +135,14 @@ class If(Stmt):
     condition: Expr
     then: Stmt
     otherwise: Stmt = EMPTY
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        yield f"{indent}if ({out.text(self.condition)}) {{"
+        yield from self.then.lines(out, indent + "  ")
+        if self.otherwise != EMPTY:
+            yield indent + "} else {"
+            yield from self.otherwise.lines(out, indent + "  ")
+        yield indent + "}"
 
 
 @node
@@ -150,6 +170,11 @@ class Allocate(Stmt):
     def __reduce__(self) -> tuple[Any, ...]:
         return allocated, allocations(self)
 
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        buffers, body = allocations(self)
+        yield from (f"{indent}{buffer.declaration(out)};" for buffer in buffers)
+        yield from body.lines(out, indent)
+
 
 def allocations(stmt: Stmt) -> tuple[list[Buffer], Stmt]:
     """The buffers of a chain of `Allocate`s, outermost first, and the statement inside it."""
@@ -174,6 +199,9 @@ class Prefetch(Stmt):
     buffer: Buffer
     indices: tuple[Expr, ...]
 
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        yield f"{indent}prefetch({out.element(self.buffer.name, self.indices)});"
+
 
 @node
 class Function(Node):
@@ -182,3 +210,6 @@ class Function(Node):
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     body: Stmt
+
+    def __repr__(self) -> str:
+        return repr(self.body)

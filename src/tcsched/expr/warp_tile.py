@@ -32,7 +32,7 @@ class WarpTile(Node):
             coarse = facts.simplify(arith.div(slack, 4))
             return item if PAIR in coarse.variables else arith.nonnegative(coarse)
 
-        split_up = substitute(expr, {self.lane: arith.add(GROUP * 4, PAIR)})
+        split_up = substitute(expr, {self.lane: arith.add(arith.mul(GROUP, 4), PAIR)})
         return rewrite(facts.simplify(split_up), by_group)
 
     def by_rows(self, expr: Expr) -> bool:

@@ -11,11 +11,14 @@ import numpy as np
 
 from tcsched.errors import ScheduleError, suggestion
 from tcsched.expr.lookup import loop_names, stages_of
-from tcsched.expr.nodes import Buffer
+from tcsched.expr.printer import highlighted
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
 from tcsched.expr.tree import Tree
-from tcsched.frontend.builder.compute import Tensor, program_of
+from tcsched.frontend.builder.buffers import ArrayHandle
+from tcsched.frontend.builder.compute import TensorHandle
+from tcsched.frontend.builder.program import program_of
+from tcsched.frontend.builder.statements import ForHandle, StmtHandle, StoreHandle, handle_of
 from tcsched.loopnest.gpu import axes, doubling, tensorize
 from tcsched.loopnest.limits import MAX_ARGUMENTS
 from tcsched.loopnest.primitives import (
@@ -35,7 +38,7 @@ from tcsched.loopnest.steps import PRIMITIVES
 from tcsched.lower.passes import Lowering, lower
 
 P = ParamSpec("P")
-Named = str | Tensor | Buffer | Store
+Named = str | ArrayHandle | StoreHandle
 
 
 def primitive(
@@ -68,9 +71,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value.item()
     if isinstance(value, str):
         return str.__str__(value)  # a subclass, such as NumPy's, would not print as Python
-    if isinstance(value, Store):
+    if isinstance(value, StoreHandle):
         return value.buffer.name
-    return value.name if isinstance(value, For | Tensor | Buffer) else value
+    return value.name if isinstance(value, ForHandle | ArrayHandle) else value
 
 
 class LoopNest:
@@ -79,12 +82,11 @@ class LoopNest:
     A step is proved to keep the program's meaning, or raises ScheduleError and changes nothing.
     """
 
-    def __init__(self, outputs: Sequence[Tensor] | Tensor | Program) -> None:
+    def __init__(self, outputs: Sequence[TensorHandle] | TensorHandle | Program) -> None:
         if isinstance(outputs, Program):
             self._state = ScheduledProgram.of(outputs)
         else:
-            tensors = outputs if isinstance(outputs, Sequence) else [outputs]
-            self._state = ScheduledProgram.of(program_of(tensors)).with_reads_checked()
+            self._state = ScheduledProgram.of(program_of(outputs)).with_reads_checked()
 
     split = primitive(reshaping.split)
     split_with_mask = primitive(reshaping.split_with_mask)
@@ -120,9 +122,9 @@ class LoopNest:
         return loop_names(self._state.tree)
 
     @property
-    def root_stmt(self) -> Stmt:
+    def root_stmt(self) -> StmtHandle:
         """The nest as plain statements: what `print` shows."""
-        return Lowering(self._state.tree, for_running=False).statement()
+        return handle_of(Lowering(self._state.tree, for_running=False).statement())
 
     def __str__(self) -> str:
         return str(self.root_stmt)
@@ -132,7 +134,7 @@ class LoopNest:
         return f"<LoopNest for {outputs} after {len(self._state.steps)} steps>"
 
     def _repr_html_(self) -> str:
-        return self.root_stmt._repr_html_()
+        return highlighted(str(self))
 
     def copy(self) -> LoopNest:
         """A nest with the same steps, which goes its own way from here."""
@@ -150,14 +152,14 @@ class LoopNest:
         self._state = self._state.apply(schedule)
         return self
 
-    def get_loop_body_for(self, tensor: Named) -> Store:
+    def get_loop_body_for(self, tensor: Named) -> StoreHandle:
         """The store of a tensor's first statement, or of a statement such as `C#2`."""
-        return self._locate(tensor)[1]
+        return handle_of(self._locate(tensor)[1])
 
-    def get_loop_stmts_for(self, tensor: Named) -> list[For]:
+    def get_loop_stmts_for(self, tensor: Named) -> list[ForHandle]:
         """The loops around that store, outermost first. Primitives take them in place of names."""
         root, store = self._locate(tensor)
-        return _loops_around(root, store) or []
+        return [handle_of(loop) for loop in _loops_around(root, store) or []]
 
     def _locate(self, tensor: Named) -> tuple[Stmt, Store]:
         lowering = Lowering(self._state.tree, for_running=False)

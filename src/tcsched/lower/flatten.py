@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
@@ -38,11 +37,6 @@ def flatten_indexes(stmt: N) -> N:
 
     A buffer with strides gets the offset that they give.
     """
-    if not isinstance(stmt, Node):
-        found = type(stmt).__name__
-        raise ArgumentError(
-            f"flatten_indexes takes a statement, such as nest.root_stmt, not {found}"
-        )
 
     def rule(item: Node) -> Node:
         match item:

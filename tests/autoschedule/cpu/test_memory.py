@@ -9,8 +9,9 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.copies import finish_pack
+from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
-from tcsched.expr.stmt import Allocate
+from tcsched.expr.stmt import Allocate, For
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves, loops
 from tcsched.loopnest.nest import nest_of, state_of
@@ -131,7 +132,7 @@ def test_ragged_tiles_of_a_fused_loop_have_constant_sizes():
     nest = tc.define(SCALE).loop_nest(x := numbers(14, 14)).split("Y.m", 8).parallel("Y.m_outer")
     nest.fuse("Y.m_inner", "Y.n").split("Y.m_inner_n", 24).vectorize("Y.m_inner_n_inner")
     vectors = [
-        x for x in walk(nest.prepare_for_codegen()) if isinstance(x, tc.For) and x.kind == "vector"
+        x for x in walk(nest.prepare_for_codegen()) if isinstance(x, For) and x.kind == "vector"
     ]
     assert {str(loop.stop) for loop in vectors} == {"24", "16", "12"}
     np.testing.assert_array_equal(tc.build(nest)(x), 2 * x)
@@ -172,8 +173,8 @@ def test_a_producer_that_is_first_needed_in_a_later_row(middle):
 def test_the_temporaries_of_small_dynamic_sizes_are_small(source, dynamic, shapes):
     op = tc.define(source, dynamic=[*dynamic])
     nest = nest_for(op.loop_nest(*shapes), MACHINES["avx2"], Decisions())
-    sizes = {tc.Var("N"): 50, tc.Var("H"): 8, tc.Var("W"): 8}
-    stored = [x.buffer for x in walk(nest.root_stmt) if isinstance(x, Allocate)]
+    sizes = {Var("N"): 50, Var("H"): 8, Var("W"): 8}
+    stored = [x.buffer for x in walk(nest.root_stmt.node) if isinstance(x, Allocate)]
     assert 0 < max(math.prod(shape_of(buffer, sizes)) for buffer in stored) < 100_000
     inputs = [numbers(*shapes[0]) / 4, np.arange(50, dtype=np.int32) % 10][: len(shapes)]
     expected = op(*inputs, target="reference")

@@ -5,16 +5,21 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import exact_values, sample, ulp_errors
+from tcsched import Block, Buffer, For, Store, Var
 from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.driver.evaluator import SimpleIREvaluator
 from tcsched.errors import ArgumentError, BackendError
-from tcsched.expr import arith
-from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Select, Var, as_index
-from tcsched.expr.stage import Axis, Program, Stage
-from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Store
+from tcsched.expr import nodes, stage, stmt
 from tcsched.expr.types import as_dtype
 from tcsched.loopnest.nest import LoopNest
 from tests.fuzz.functions import ARITY
+from tests.ir import arith, lifted
+
+Binary, Call, Cast, Checked = map(lifted, (nodes.Binary, nodes.Call, nodes.Cast, nodes.Checked))
+Allocate, Function, If, Prefetch = map(
+    lifted, (stmt.Allocate, stmt.Function, stmt.If, stmt.Prefetch)
+)
+Axis, Program, Stage = map(lifted, (stage.Axis, stage.Program, stage.Stage))
 
 N, i, k = Var("N"), Var("i"), Var("k")
 X, Y, T = (Buffer(name, "float", (N,)) for name in "XYT")
@@ -35,7 +40,7 @@ def pointwise(make, *arrays):
 
 def run(body, x=(1, 2, 3), **options):
     y = np.full(len(x), 7, np.float32)
-    evaluate(Function((X,), (Y,), body), [floats(*x)], [y], {N: len(x)}, **options)
+    lifted(evaluate)(Function((X,), (Y,), body), [floats(*x)], [y], {N: len(x)}, **options)
     return y.tolist()
 
 
@@ -105,7 +110,7 @@ def test_indices_are_exact():
 
 
 def test_the_operand_not_chosen_is_not_read():
-    padded = Select((i > 0) & (X[i - 1] > 1), X[i - 1], arith.const(-1, X.dtype))
+    padded = arith.select((i > 0) & (X[i - 1] > 1), X[i - 1], arith.const(-1, X.dtype))
     assert run(For(i, 0, N, Store(Y, i, padded))) == [-1, -1, 2]
     either = If((i < 1) | (X[i - 1] > 1), Store(Y, i, 1), Store(Y, i, 0))
     assert run(For(i, 0, N, [Prefetch(X, (i + 99,)), either])) == [1, 0, 1]
@@ -120,7 +125,9 @@ def test_a_shared_operation_runs_once_for_each_point():
 
 def test_a_gather_out_of_range_is_an_index_error():
     ids = Buffer("ids", "int32", (2,))
-    gather = SimpleIREvaluator(For(i, 0, N, Store(Y, i, X[Checked(as_index(ids[i]), N, "X")])))
+    gather = SimpleIREvaluator(
+        For(i, 0, N, Store(Y, i, X[Checked(arith.cast(N.dtype, ids[i]), N, "X")]))
+    )
     assert gather(X=floats(5, 6), ids=[1, 0]).tolist() == [6, 5]
     for bad in (-1, 2):
         with pytest.raises(IndexError, match=f"'X' .* extent 2: it is {bad}"):
@@ -157,7 +164,7 @@ def test_accumulating_and_tracing():
     seen = []
     body = Store(Y, 0, X[2], "*")
     assert run(body, accumulated=[Y], trace=lambda *access: seen.append(access)) == [21, 7, 7]
-    assert seen == [("load", X, (2,)), ("load", Y, (0,)), ("store", Y, (0,))]
+    assert seen == [("load", X.node, (2,)), ("load", Y.node, (0,)), ("store", Y.node, (0,))]
 
 
 def test_an_output_may_overlap_an_input():

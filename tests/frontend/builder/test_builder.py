@@ -50,7 +50,7 @@ def evaluated(tensor, **arguments):
 def test_formulas(target, formula, truth):
     x, j = np.arange(-9, 10, dtype="float32"), numbers(19, dtype="int32")
     nest = tc.LoopNest(tc.Compute("Y", (N,), lambda i: formula(X[i], J[i])))
-    inputs = [{X: x, J: j}[buffer] for buffer in state_of(nest).program.inputs]
+    inputs = [{"X": x, "J": j}[buffer.name] for buffer in state_of(nest).program.inputs]
     assert_array_equal(run(nest, target, *inputs), (truth or formula)(x, j))
 
 
@@ -128,7 +128,7 @@ def test_equality_elsewhere_compares_structure():
         (lambda i: None, "not NoneType"),
         (lambda i: X, "give it subscripts"),
         (lambda i: tc.Compute("T", (), lambda: 1), "give it subscripts"),
-        (lambda i: X[i, i], "has 1 dimensions but is given 2 subscripts"),
+        (lambda i: X[i, i], "has 1 dimension but is given 2 subscripts"),
         (lambda i: X[X[i]], "subscript of 'X' must be an integer, not float"),
         (lambda i: tc.where(X[i], 1, 0), "condition must be bool, not float"),
         (lambda i: tc.cast("uint64", i) + J[i], "no common type"),

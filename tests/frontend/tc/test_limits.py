@@ -132,7 +132,7 @@ def test_the_deepest_accepted_expression_runs_from_a_deep_stack(step):
 
 
 def test_a_long_row_of_conditions_or_of_minima_is_shallow():
-    names = [tc.Var(f"N{n}") for n in range(2000)]
+    names = [tc.Var(f"N{n}").node for n in range(2000)]
     values = {var: arith.add(n + 5) for n, var in enumerate(names)}
     least, test = arith.minimum(*names), arith.all_of(map(arith.nonnegative, names))
     assert max(depth(least), depth(test)) < 30

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+from tcsched import Buffer, Var
 from tcsched.errors import ArgumentError
-from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.types import as_dtype
+from tcsched.runtime.arrays import signature as signatures
 from tcsched.runtime.arrays.arguments import as_array, unaliased
-from tcsched.runtime.arrays.signature import Signature
+from tests.ir import lifted, plain
 
+Signature = lifted(signatures.Signature)
 M, N, K = Var("M"), Var("N"), Var("K")
 MATMUL = Signature(
     (Buffer("A", "float", (M, K)), Buffer("B", "float", (K, N))),
@@ -24,7 +26,7 @@ def zeros(*shape):
 
 def solve(extents, shape, **named):
     buffer = Buffer("X", "float", extents)
-    variables = sorted({v for extent in buffer.shape for v in extent.variables}, key=repr)
+    variables = sorted({v for extent in buffer.node.shape for v in extent.variables}, key=repr)
     _, sizes = Signature((buffer,), (), tuple(variables)).bind([zeros(*shape)], named)
     return {var.name: value for var, value in sizes.items()}
 
@@ -34,7 +36,7 @@ def test_inputs_come_by_position_or_name_and_are_not_copied():
     for args, kwargs in [((a, b), {}), ((a,), {"B": b}), ((), {"B": b, "A": a, "K": 3})]:
         arrays, sizes = MATMUL.bind(args, kwargs)
         assert arrays[0] is a and arrays[1] is b
-        assert sizes == {M: 2, K: 3, N: 4}
+        assert sizes == plain({M: 2, K: 3, N: 4})
 
 
 @pytest.mark.parametrize(
@@ -103,8 +105,8 @@ def test_outputs_that_cannot_exist():
     with pytest.raises(ArgumentError, match=r"'Y' would have the shape \(-1,\) with N=1"):
         signature.bind((), {"N": 1})
     with pytest.raises(MemoryError, match="cannot allocate 'Y'"):
-        signature.allocate({N: 2**62})
-    assert signature.allocate({N: 5})[0].shape == (3,)
+        signature.allocate({N.node: 2**62})
+    assert signature.allocate({N.node: 5})[0].shape == (3,)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_outputs_that_cannot_exist():
 )
 def test_bad_outputs(outputs, message):
     with pytest.raises(ArgumentError, match=message):
-        MATMUL.check_outputs(outputs, {M: 2, N: 3, K: 1})
+        MATMUL.check_outputs(outputs, plain({M: 2, N: 3, K: 1}))
 
 
 def test_self_overlap_agrees_with_brute_force():
@@ -133,7 +135,7 @@ def test_self_overlap_agrees_with_brute_force():
             array, sizes = as_strided(memory, shape, strides), {M: shape[0], N: shape[1]}
             if np.diff(starts).min() < 4:
                 with pytest.raises(ArgumentError, match="overlaps itself"):
-                    MATMUL.check_outputs(array, sizes)
+                    MATMUL.check_outputs(array, plain(sizes))
             else:
                 assert MATMUL.check_outputs([array], sizes)[0] is array
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.codegen.cuda.abi import CudaModule, Launch, Repeat
-from tcsched.expr.nodes import Const
+from tcsched.expr.nodes import Const, Var
 from tcsched.runtime.cuda import debug, plan
 from tcsched.runtime.cuda.arrays import to_device
 from tcsched.runtime.cuda.device_array import DeviceArray
@@ -214,7 +214,7 @@ def test_host_loops_launch_in_order_and_skip_empty_grids(gpu_target, put, listed
     monkeypatch.setattr(plan, "_MAX_LISTED", listed)
     text = """extern "C" __global__ void digit(long long* y, long long t) {
         y[blockIdx.x] = 10 * y[blockIdx.x] + t; }"""
-    t, n, one = tc.Var("t"), tc.Var("n"), Const(1)
+    t, n, one = Var("t"), Var("n"), Const(1)
     launch = Launch("digit", (t, one, one), (1, 1, 1), 0, ("Y",), (t,), False)
     module = CudaModule(text, (Repeat(t, Const(0), n, (launch,)),), (), ())
     y = put(np.zeros(4, np.int64))

@@ -126,4 +126,4 @@ PROGRAMS = {
     ),
 }
 ON_GPU = ("product", "softmax", "conv")
-SIZES = {tc.Var("M"): 12}
+SIZES = {tc.Var("M").node: 12}

@@ -216,7 +216,7 @@ def test_a_merge_keeps_which_sizes_were_tuned_last(tmp_path):
     with opened(tmp_path / "a.cuda", write=True) as tables:
         for size, schedule, ratio in (5, first, 0.9), (9, first, 0.9), (5, last, 0.5):
             key = problem_of(
-                state_of(nest).program, host(), {tc.Var("M"): size}, tc.Schedule(), False
+                state_of(nest).program, host(), {tc.Var("M").node: size}, tc.Schedule(), False
             )
             tables.conclude(key, Best(schedule, 1.0, ratio))
     tc.Database(tmp_path / "b").merge(tmp_path / "a")

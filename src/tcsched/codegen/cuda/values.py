@@ -30,7 +30,7 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.printer import ATOM, BINDING, COMPARE, CONDITIONAL, PRODUCT, SUM, UNARY, balanced
+from tcsched.expr.printer import ATOM, BINDING, COMPARE, CONDITIONAL, PRODUCT, SUM, UNARY
 from tcsched.expr.stmt import For
 from tcsched.expr.types import BOOL, FLOAT32, INDEX, INT32, DType
 from tcsched.lower.flatten import offset
@@ -175,9 +175,8 @@ class Values:
                 return self._sum(expr)
             case Binary(op, left, right):
                 return self._binary(op, left, right)
-            case Compare(op, left, right):
-                if left.dtype is INDEX:
-                    op, left, right = balanced(op, left)
+            case Compare():
+                op, left, right = expr.balanced()
                 sides = (self.spell(side).within(SUM) for side in (left, right))
                 return Text(f" {op} ".join(sides), COMPARE)
             case Unary(op, value) if op == "!" or (op == "-" and value.dtype.is_float):

@@ -4,47 +4,46 @@ from __future__ import annotations
 
 from typing import Any
 
-from tcsched.expr import arith, sugar
-from tcsched.expr.nodes import Expr, fresh
-from tcsched.expr.types import as_dtype
-from tcsched.frontend.builder import quotients
+from tcsched.expr import arith
+from tcsched.expr.types import FLOAT64, INDEX, as_dtype
+from tcsched.frontend import typecheck
+from tcsched.frontend.builder.expressions import ExprHandle, expression, operand, operate
 from tcsched.frontend.magnitudes import as_written_cast
 
 
-def where(condition: Any, then: Any, otherwise: Any) -> Expr:
+def where(condition: Any, then: Any, otherwise: Any) -> ExprHandle:
     """TC's `condition ? then : otherwise`. The branch that is not chosen reads nothing."""
-    chosen = sugar.condition(condition)
-    made = sugar.adaptable(lambda *arms: arith.select(chosen, *sugar.unify(*arms)), then, otherwise)
-    return quotients.passed_on(made, [condition, made])
+    return operate("?", condition, then, otherwise)
 
 
-def minimum(a: Any, b: Any) -> Expr:
+def minimum(a: Any, b: Any) -> ExprHandle:
     """The smaller value; NaN if either is."""
-    return sugar.operate("min", a, b)
+    return operate("min", a, b)
 
 
-def maximum(a: Any, b: Any) -> Expr:
+def maximum(a: Any, b: Any) -> ExprHandle:
     """The larger value; NaN if either is."""
-    return sugar.operate("max", a, b)
+    return operate("max", a, b)
 
 
-def equal(a: Any, b: Any) -> Expr:
+def equal(a: Any, b: Any) -> ExprHandle:
     """TC's `a == b`."""
-    return sugar.operate("==", a, b)
+    return operate("==", a, b)
 
 
-def not_equal(a: Any, b: Any) -> Expr:
+def not_equal(a: Any, b: Any) -> ExprHandle:
     """TC's `a != b`."""
-    return sugar.operate("!=", a, b)
+    return operate("!=", a, b)
 
 
-def cast(dtype: Any, value: Any) -> Expr:
+def cast(dtype: Any, value: Any) -> ExprHandle:
     """`value` converted to an element type, given by its TC name or as a NumPy type.
 
     A cast to "half" or "bfloat16" rounds, and gives a float.
     """
     target = as_dtype(dtype)
-    exact = as_dtype("float64") if isinstance(value, float) else target
-    operand = sugar.as_expr(value, exact)
-    converted = fresh(arith.widen(arith.cast(target, operand)))  # no longer adaptable
-    return quotients.passed_on(as_written_cast(converted, operand.dtype), [value], is_cast=True)
+    given = operand(value, beside_float=target.is_float)
+    is_double = isinstance(value, float) or target is FLOAT64  # so that it is rounded only once
+    source = given.converted(FLOAT64) if is_double else given.node
+    converted = as_written_cast(arith.widen(arith.cast(target, source)), given.dtype)
+    return expression(converted, None if target is INDEX else typecheck.cast(target, given.type))

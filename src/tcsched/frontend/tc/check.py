@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from tcsched.errors import suggestion
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INT64, DType, arithmetic_type, promote
-from tcsched.frontend.tc import limits, syntax, terms
+from tcsched.frontend import typecheck
+from tcsched.frontend.tc import limits, quotients, syntax, terms
 from tcsched.frontend.tc.model import Body, Statement, Tensor
-from tcsched.frontend.tc.quotients import check_quotients
 from tcsched.frontend.tc.scope import Scope, already_defined, is_reserved, require_rank
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.statements import check_statement
 from tcsched.frontend.tc.syntax import Name, Number
+from tcsched.frontend.typecheck import ValueType
 
 _STATEMENT_COST = 3  # operations that a statement counts as in a pass that is given up
 
@@ -68,12 +69,12 @@ class _Checker:
             if statement is None:
                 return None
             statements.append(statement)
+            self._note_quotient(statement)
         if scope.untyped_reads:
             self.settled |= {name: scope.tensors[name] for name in scope.untyped}
             return None
         for statement in statements:
             _check_store(statement, scope.tensors[statement.target], scope.real)
-        check_quotients(statements, scope.tensors)
         results = tuple(result.name.text for result in tree.results)
         for name, at in (result.name for result in tree.results):
             if name not in scope.tensors:
@@ -164,6 +165,14 @@ class _Checker:
             scope.tensors[name] = replace(known, weak=is_weak)
         return statement
 
+    def _note_quotient(self, statement: Statement) -> None:
+        """A tensor that holds an integer quotient and no data counts as that quotient."""
+        right, held = statement.right, self.scope.held
+        if right.type.quotient is None or _stores_position(statement):
+            return
+        if all(term.value in held for term in right.walk() if term.op == "read"):
+            held[statement.target] = right.type.quotient
+
     def _account(self, statement: Statement, roots: Sequence[terms.Term]) -> None:
         """Counts the statement against the limit, and notes the scalars that shape it."""
         self.spent += max(self.scope.built, sum(root.size for root in roots))
@@ -181,6 +190,10 @@ def _read_only(name: Name) -> str:
 
 def _stores_literal(statement: Statement) -> bool:
     return statement.right.op == "literal" and statement.operator in ("=", "+", "*", "min", "max")
+
+
+def _stores_position(statement: Statement) -> bool:
+    return statement.operator in ("argmin", "argmax")
 
 
 def _real_type(tree: syntax.Def) -> DType:
@@ -210,18 +223,15 @@ def _natural_type(statement: Statement, real: DType) -> DType:
 
 def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
     right, dtype = statement.right, _natural_type(statement, real)
-    if target.dtype.is_float and _is_weak(dtype, statement):
-        return
-    if statement.operator in ("+", "*") and target.dtype is BOOL:
-        allowed = False
-    elif _stores_literal(statement) and dtype.is_integer and target.dtype.holds(right.value):
-        allowed = True
-    else:
+    number = right.value if _stores_literal(statement) else None
+    if statement.operator in ("+", "*"):
         # A narrow sum wraps, so it takes a cast; a wide one holds whatever its addends promote to.
-        held = target.dtype.widened
-        if statement.operator in ("+", "*") and (held.bits >= 32 or right.op == "cast"):
+        if target.dtype is BOOL:
+            number = None
+        elif target.dtype.widened.bits >= 32 or right.op == "cast":
             dtype = right.dtype
-        allowed = promote(dtype, held) is held
-    if not allowed:
-        message = f"cannot store {dtype} in {target.dtype} tensor {target.name!r} without a cast"
-        raise Diagnostic(message, statement.at)
+    stored = ValueType(dtype, weak=_is_weak(dtype, statement), number=number)
+    terms.located(statement.at, typecheck.require_storable, stored, target.name, target.dtype)
+    becomes = INT64 if _stores_position(statement) else target.dtype
+    if division := typecheck.hidden_division(right.type, becomes):
+        raise quotients.refusal(division)

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from tcsched.errors import counted, suggestion
 from tcsched.expr.builtins import BUILTINS, Trait
 from tcsched.expr.types import ELEMENT_TYPES, DType
-from tcsched.frontend.tc import limits, terms
+from tcsched.frontend import typecheck
+from tcsched.frontend.tc import limits, quotients, terms
 from tcsched.frontend.tc.model import Tensor
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Apply, Chain, Expression, Extent, Name, Number
 from tcsched.frontend.tc.terms import Term
+from tcsched.frontend.typecheck import Quotient
 
 _CALLED_OPERATORS = {"abs": 1, "min": 2, "max": 2}  # with their arities
-_OPERATORS = {"-": terms.negate, "!": terms.invert, "abs": terms.absolute}
+_UNARY = {"-": "neg", "!": "!", "abs": "abs"}
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Scope:
     # Tensors whose type is left to their next statement, each with the literal that it holds.
     untyped: dict[str, Term] = field(default_factory=dict)
     untyped_reads: set[str] = field(default_factory=set)
+    held: dict[str, Quotient] = field(default_factory=dict)  # in tensors that hold no data
     lets: dict[str, Term] = field(default_factory=dict)
     built: int = 0  # terms, those of unused let names included
 
@@ -64,7 +67,7 @@ class Scope:
             case Chain():
                 term = self.term(tree.operands[0])
                 for (op, at), operand in zip(tree.operators, tree.operands[1:], strict=True):
-                    term = terms.binary(op, term, self.term(operand), at)
+                    term = quotients.noted(terms.binary(op, term, self.term(operand), at))
                 term = terms.balance(term)
             case Apply():
                 term = self._apply(tree)
@@ -114,12 +117,11 @@ class Scope:
             tensor = self.tensor(head, at, [*BUILTINS, *_CALLED_OPERATORS, *ELEMENT_TYPES])
             require_rank(tensor, len(tree.args), at)
             return self._read(tensor, [self.term(arg) for arg in tree.args], at)
-        if arity is not None and len(tree.args) != arity:
-            takes = counted(arity, "argument")
-            raise Diagnostic(f"{head!r} takes {takes}, not {len(tree.args)}", at)
+        if arity is not None:
+            terms.located(at, typecheck.require_arity, head, arity, len(tree.args))
         args = [self.term(arg) for arg in tree.args]
-        if head in _OPERATORS:
-            return _OPERATORS[head](args[0], at)
+        if head in _UNARY:
+            return terms.unary(_UNARY[head], args[0], at)
         if head == "?":
             return terms.select(args[0], args[1], args[2], at)
         if head in ("min", "max"):
@@ -130,13 +132,13 @@ class Scope:
         require_rank(tensor, len(subscripts), at)
         if tensor.name in self.scalars:
             return terms.scalar(tensor.name, tensor.dtype, at)
-        term = terms.read(tensor.name, tensor.dtype, subscripts, at)
-        term.weak = tensor.weak
+        type = typecheck.element(tensor.dtype)
+        type = type._replace(weak=tensor.weak, quotient=self.held.get(tensor.name))
         if tensor.name in self.untyped:
             self.untyped_reads.add(tensor.name)
-            held = self.untyped[tensor.name]
-            term.weak, term.number = held.weak, held.number
-        return term
+            literal = self.untyped[tensor.name].type
+            type = type._replace(weak=literal.weak, number=literal.number)
+        return terms.read(tensor.name, type, subscripts, at)
 
 
 def is_reserved(name: str) -> bool:
@@ -151,6 +153,4 @@ def already_defined(name: Name, hint: str = "") -> Diagnostic:
 
 
 def require_rank(tensor: Tensor, count: int, at: int) -> None:
-    if count != tensor.rank:
-        has, given = counted(tensor.rank, "dimension"), counted(count, "subscript")
-        raise Diagnostic(f"{tensor.name!r} has {has} but is given {given}", at)
+    terms.located(at, typecheck.require_rank, tensor.name, tensor.rank, count)

@@ -152,9 +152,9 @@ class StageWriter:
         Its element 0 stands for the start of each range.
         """
         buffer = Buffer(
-            self._unused(wanted), dtype, [stop - start for start, stop in kept.values()]
+            self._unused(wanted), dtype, [arith.sub(stop, start) for start, stop in kept.values()]
         )
-        own = ranges | {name: (0, stop - start) for name, (start, stop) in kept.items()}
+        own = ranges | {name: (0, arith.sub(stop, start)) for name, (start, stop) in kept.items()}
         builder = self._builder(buffer, own)
         builder.shifts = {name: start for name, (start, _) in kept.items()}
         indices = [builder.var(name) for name in kept]

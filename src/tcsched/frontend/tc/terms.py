@@ -1,25 +1,20 @@
-"""Typed expressions whose sizes have no values yet, and TC's typing rules."""
+"""Typed expressions whose sizes have no values yet. `typecheck` gives them their types."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from tcsched.expr.types import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    INDEX,
-    INT32,
-    INT64,
-    DType,
-    arithmetic_type,
-    promote,
-)
+from tcsched.errors import SourceError
+from tcsched.expr.arith import COMPARISONS
+from tcsched.expr.types import BOOL, FLOAT32, DType
+from tcsched.frontend import typecheck
 from tcsched.frontend.tc import limits
 from tcsched.frontend.tc.source import Diagnostic
+from tcsched.frontend.typecheck import INDEX_TYPE, OperandError, ValueType
 
+_T = TypeVar("_T")
 _NONE: frozenset[str] = frozenset()
 _FAMILY = {"+": "+", "-": "+", "*": "*", "&&": "&&", "||": "||"}
 _SHALLOW = 64  # up to this depth a chain keeps the grouping that it was written with
@@ -36,13 +31,9 @@ class Term:
 
     op: str
     at: int
-    dtype: DType
+    type: ValueType
     args: tuple[Term, ...] = ()
     value: Any = None
-    exact: bool = False  # computed as an INDEX; `dtype` only counts when it meets a tensor
-    weak: bool = False  # a float that takes the width of what is beside it
-    number: int | float | None = None  # the literal that it counts as in promotion
-    reads: bool = False
     is_plain_division: bool = False  # an integer `/` that was not written `//`
     indices: frozenset[str] = _NONE  # those outside reads
     scalars: frozenset[str] = _NONE
@@ -50,6 +41,26 @@ class Term:
     depth: int = 1
     size: int = 1
     addends: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def exact(self) -> bool:
+        return self.type.exact
+
+    @property
+    def weak(self) -> bool:
+        return self.type.weak
+
+    @property
+    def reads(self) -> bool:
+        return self.type.reads
+
+    @property
+    def number(self) -> int | float | None:
+        return self.type.number
 
     @property
     def static(self) -> bool:
@@ -65,48 +76,42 @@ class Term:
             stack += reversed(term.args)
 
 
+def located(at: int, rule: Callable[..., _T], *args: Any) -> _T:
+    """Applies a rule of `typecheck`, and gives its refusal a place."""
+    try:
+        return rule(*args)
+    except SourceError as error:
+        raise Diagnostic(str(error), at) from None
+
+
 def literal(value: int | float, at: int, real: DType = FLOAT32) -> Term:
     """`real` is the type of the def's floats, where nothing else gives them one."""
-    if isinstance(value, float):
-        return Term("literal", at, real, value=value, weak=True, number=value)
-    for dtype in (INT32, INT64, DType.UINT64):
-        if dtype.holds(value):
-            return Term("literal", at, dtype, value=value, exact=dtype.kind == "i", number=value)
-    raise Diagnostic("this integer does not fit in 64 bits", at)
+    return Term("literal", at, located(at, typecheck.literal, value, real), value=value)
 
 
 def index(name: str, at: int) -> Term:
-    return Term("index", at, INT32, value=name, exact=True, indices=frozenset([name]))
+    return Term("index", at, INDEX_TYPE, value=name, indices=frozenset([name]))
 
 
 def size(op: str, value: Any, at: int) -> Term:
-    return Term(op, at, INT32, value=value, exact=True)
+    return Term(op, at, INDEX_TYPE, value=value)
 
 
 def scalar(name: str, dtype: DType, at: int) -> Term:
-    exact = dtype is not DType.UINT64  # an INDEX does not hold every uint64
-    return Term("scalar", at, dtype, value=name, exact=exact, scalars=frozenset([name]), depth=2)
+    type = ValueType(dtype, exact=dtype is not DType.UINT64)  # an INDEX does not hold every uint64
+    return Term("scalar", at, type, value=name, scalars=frozenset([name]), depth=2)
 
 
-def _make(
-    op: str,
-    at: int,
-    dtype: DType,
-    args: Sequence[Term],
-    value: Any = None,
-    *,
-    exact: bool = False,
-    weak: bool = False,
-) -> Term:
-    term = Term(op, at, dtype, tuple(args), value, exact, weak)
+def _make(op: str, at: int, type: ValueType, args: Sequence[Term], value: Any = None) -> Term:
+    term = Term(op, at, type, tuple(args), value)
     for arg in args:
-        term.reads |= arg.reads
         term.indices |= arg.indices
         term.scalars |= arg.scalars
-        converted = arg.dtype is not dtype or arg.exact is not exact
+        converted = arg.type.dtype is not type.dtype or arg.type.exact is not type.exact
         term.depth = max(term.depth, arg.depth + 1 + converted)
         term.size += arg.size
-    if exact and (term.indices or term.scalars or op in ("abs", "min", "max")):  # sizes may vary
+    may_vary = term.indices or term.scalars or op in ("abs", "min", "max")  # sizes may vary too
+    if type.exact and may_vary:
         _allow_for_canonical_form(term)
     limits.enforce(term.size, limits.STATEMENT_SIZE, "operations in one expression", at)
     return term
@@ -131,23 +136,17 @@ def _allow_for_canonical_form(term: Term) -> None:
         term.depth += 1
 
 
-def read(tensor: str, dtype: DType, subscripts: Sequence[Term], at: int) -> Term:
+def read(tensor: str, type: ValueType, subscripts: Sequence[Term], at: int) -> Term:
     for subscript in subscripts:
         require_integer(subscript, f"subscript of {tensor!r}")
-    term = _make("read", at, dtype.widened, subscripts, tensor)
-    term.reads, term.indices = True, _NONE
+    term = _make("read", at, type, subscripts, tensor)
+    term.indices = _NONE
     term.depth = 3 + max((arg.depth for arg in subscripts), default=0)  # Load, Checked and Cast
     return term
 
 
 def require_integer(term: Term, what: str) -> None:
-    if not term.dtype.is_integer:
-        raise Diagnostic(f"{what} must be an integer, not {term.dtype}", term.at)
-
-
-def _require_bool(term: Term) -> None:
-    if term.dtype is not BOOL:
-        raise Diagnostic(f"condition must be bool, not {term.dtype}", term.at)
+    located(term.at, typecheck.require_integer, term.type, what)
 
 
 def _are_exact(args: Sequence[Term]) -> bool:
@@ -158,80 +157,55 @@ def _are_exact(args: Sequence[Term]) -> bool:
     return all(arg.exact or arg.dtype is BOOL or (has_index and arg.static) for arg in args)
 
 
-def _meet(args: Sequence[Term], at: int, *, arithmetic: bool) -> tuple[DType, bool, bool]:
-    """The type in which the operands meet, whether it is exact, and whether it is weak."""
-    floats = [arg for arg in args if arg.dtype.is_float]
-    if floats:
-        firm = [arg for arg in floats if not arg.weak]
-        dtype = max((arg.dtype for arg in firm or floats), key=lambda dtype: dtype.bits)
-        # A weak double can only be narrowed, by the result of a cast, so data may go into it.
-        is_free = dtype is FLOAT64 or all(arg.dtype.is_float or not arg.reads for arg in args)
-        return dtype, False, is_free and not firm
-    types = [arithmetic_type(arg.dtype) if arithmetic else arg.dtype for arg in args]
-    for mine, other in ((0, -1), (-1, 0)):
-        number, beside = args[mine].number, types[other]
-        if number is not None and beside.kind == "u" and beside.bits >= 32:
-            types[mine] = beside if beside.holds(int(number)) else types[mine]
-    common = promote(types[0], types[-1])
-    exact = common is not BOOL and _are_exact(args)
-    if common is None and not exact:
-        raise Diagnostic(f"{types[0]} and {types[-1]} have no common type; add a cast", at)
-    return common or INT64, exact, False
+def _typed(
+    op: str, args: Sequence[Term], at: int, real: DType = FLOAT32
+) -> tuple[DType, ValueType]:
+    """The type to which the operands are converted, and that of the result."""
+    exact = _are_exact(args[1:] if op == "?" else args)
+    try:
+        return typecheck.operation(op, [arg.type for arg in args], exact=exact, real=real)
+    except SourceError as error:
+        at = args[error.operand].at if isinstance(error, OperandError) else at
+        raise Diagnostic(str(error), at) from None
 
 
 def binary(op: str, left: Term, right: Term, at: int) -> Term:
     args = (left, right)
-    if op in ("&&", "||"):
-        _require_bool(left)
-        _require_bool(right)
-        return _make(op, at, BOOL, args)
-    dtype, exact, weak = _meet(args, at, arithmetic=op in ("+", "-", "*", "/", "//", "%"))
-    if op in ("<", "<=", ">", ">=", "==", "!="):
-        return _make(op, at, BOOL, args, INDEX if exact else dtype)
-    term = _make("/" if op == "//" else op, at, dtype, args, exact=exact, weak=weak)
-    if op == "//" and dtype.is_float:
-        return _make("call", at, dtype, [term], "floor", weak=weak)
-    term.is_plain_division = op == "/" and not dtype.is_float
+    common, type = _typed(op, args, at)
+    term = _make("/" if op == "//" else op, at, type, args, common if op in COMPARISONS else None)
+    if op == "//" and type.dtype.is_float:
+        return _make("call", at, type, [term], "floor")
+    term.is_plain_division = op == "/" and not type.dtype.is_float
     return term
 
 
-def negate(arg: Term, at: int) -> Term:
-    if arg.op == "literal":
+def unary(op: str, arg: Term, at: int) -> Term:
+    """`op` is "neg", "!" or "abs"."""
+    if op == "neg" and arg.op == "literal":
         return literal(-arg.value, at, arg.dtype)
-    dtype, exact, weak = _meet([arg], at, arithmetic=True)
-    return _make("neg", at, dtype, [arg], exact=exact, weak=weak)
-
-
-def invert(arg: Term, at: int) -> Term:
-    _require_bool(arg)
-    return _make("!", at, BOOL, [arg])
-
-
-def absolute(arg: Term, at: int) -> Term:
-    if arg.dtype.kind in "bu" and not arg.exact:
-        return _make("cast", at, arg.dtype, [arg], "abs")
-    return _make("abs", at, arg.dtype, [arg], exact=arg.exact, weak=arg.weak)
+    _, type = _typed(op, [arg], at)
+    if op == "abs" and type.dtype.kind in "bu" and not type.exact:
+        return _make("cast", at, type, [arg], "abs")
+    return _make(op, at, type, [arg])
 
 
 def select(condition: Term, then: Term, otherwise: Term, at: int) -> Term:
-    _require_bool(condition)
-    dtype, exact, weak = _meet((then, otherwise), at, arithmetic=False)
     args = (condition, then, otherwise)
-    return _make("?", at, dtype, args, exact=exact and not condition.reads, weak=weak)
+    _, type = _typed("?", args, at)
+    return _make("?", at, type._replace(exact=False) if condition.reads else type, args)
 
 
 def cast(dtype: DType, arg: Term, at: int) -> Term:
     if dtype is BOOL and arg.dtype is not BOOL:
         return binary("!=", arg, literal(0, at), at)
-    rounded = _make("cast", at, dtype, [arg])
-    return _make("cast", at, FLOAT32, [rounded]) if dtype.is_short_float else rounded
+    type = typecheck.cast(dtype, arg.type)
+    rounded = _make("cast", at, type._replace(dtype=dtype), [arg])
+    return _make("cast", at, type, [rounded]) if dtype.is_short_float else rounded
 
 
 def call(name: str, args: Sequence[Term], at: int, real: DType) -> Term:
-    dtype, _, weak = _meet([*args, literal(0.0, at, real)], at, arithmetic=False)
-    if name == "fdivide":
-        return _make("/", at, dtype, args, weak=weak)
-    return _make("call", at, dtype, args, name, weak=weak)
+    _, type = _typed("call", args, at, real)
+    return _make("/", at, type, args) if name == "fdivide" else _make("call", at, type, args, name)
 
 
 def balance(term: Term) -> Term:
@@ -252,6 +226,7 @@ def balance(term: Term) -> Term:
         half = len(part) // 2
         op = family if part[0][0] == part[half][0] else "-"
         halves = (join(part[:half]), join(part[half:]))
-        return _make(op, term.at, term.dtype, halves, exact=term.exact, weak=term.weak)
+        reads = halves[0].reads or halves[1].reads
+        return _make(op, term.at, term.type._replace(reads=reads), halves)
 
     return join([(family, rest), *reversed(steps)])

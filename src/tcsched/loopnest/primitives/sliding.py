@@ -76,7 +76,7 @@ def _slide(
         moving = {} if loop.extent == arith.ONE else _steps(origin, loop)
         new = [arith.less(loop.var, 1)]
         for dim, step in moving.items():
-            behind, ahead = region.inside(element[dim], origin[dim] - step, extent[dim])
+            behind, ahead = region.inside(element[dim], arith.sub(origin[dim], step), extent[dim])
             new.append(arith.unary("!", ahead if step > 0 else behind))
         if arith.TRUE not in new:
             fresh.append(arith.any_of(new))
@@ -84,15 +84,17 @@ def _slide(
             ((dim, step),) = moving.items()
             way = dim, 1 if step > 0 else -1
             # Going on along the same dimension, the ring keeps what two iterations share.
-            turn = arith.maximum(turn, extent[dim] - abs(step)) if way == ring else extent[dim]
+            shared = arith.sub(extent[dim], abs(step))
+            turn = arith.maximum(turn, shared) if way == ring else extent[dim]
             ring = way
         elif loop.extent != arith.ONE:
             ring = None
         origin = [substitute(start, {loop.var: arith.ZERO}) for start in origin]
         for dim, step in moving.items():
-            travel = facts.simplify(arith.mul(arith.maximum(loop.extent - 1, 0), abs(step)))
-            origin[dim] -= 0 if step > 0 else travel
-            extent[dim] += travel
+            moves = arith.maximum(arith.sub(loop.extent, 1), 0)
+            travel = facts.simplify(arith.mul(moves, abs(step)))
+            origin[dim] = arith.sub(origin[dim], 0 if step > 0 else travel)
+            extent[dim] = arith.add(extent[dim], travel)
     if ring and not storage.layout and arith.constant(turn) is not None:
         extent[ring[0]] = turn
         return Storage(storage.buffer, tuple(origin), tuple(extent), ring=ring), fresh
