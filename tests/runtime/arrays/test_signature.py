@@ -132,10 +132,10 @@ def test_self_overlap_agrees_with_brute_force():
     for shape in [(2, 3), (1, 3), (3, 3)]:
         for strides in itertools.product(range(-14, 15, 2), repeat=2):
             starts = sorted(np.dot(point, strides) for point in np.ndindex(shape))
-            array, sizes = as_strided(memory, shape, strides), {M: shape[0], N: shape[1]}
+            array, sizes = as_strided(memory, shape, strides), plain({M: shape[0], N: shape[1]})
             if np.diff(starts).min() < 4:
                 with pytest.raises(ArgumentError, match="overlaps itself"):
-                    MATMUL.check_outputs(array, plain(sizes))
+                    MATMUL.check_outputs(array, sizes)
             else:
                 assert MATMUL.check_outputs([array], sizes)[0] is array
 
