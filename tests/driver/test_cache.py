@@ -18,7 +18,7 @@ from tcsched.autoschedule import default
 from tcsched.driver import cache as recall
 from tcsched.driver.stored import StoredKernel
 from tcsched.errors import ScheduleError
-from tcsched.frontend.tc import reading
+from tcsched.frontend.tc import programs
 from tcsched.hardware.host import host
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime import cache
@@ -43,7 +43,7 @@ def is_stored(kernel):
 
 
 def without_parser(monkeypatch):
-    monkeypatch.setattr(reading, "read", lambda text: pytest.fail("it parsed"))
+    monkeypatch.setattr(programs, "parse_text", lambda text: pytest.fail("it parsed"))
 
 
 def test_a_new_process_loads_no_compiler_until_the_package_is_edited(tmp_path):

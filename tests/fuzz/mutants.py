@@ -152,7 +152,7 @@ def _arguments(rng, op):
     definition = op._definition
     sizes = {name: rng.choice([0, 1, 2, 2, 3, 3, 3, 4, 5]) for name in definition.size_names}
     arrays = []
-    for tensor in definition.programs.body.inputs:
+    for tensor in definition.template.body.inputs:
         shape = [sizes[x.text] if hasattr(x, "text") else min(x.value, 9) for x in tensor.declared]
         shape = shape if math.prod(shape) < 10_000 else [1] * len(shape)
         pool = np.array([rng.choice([0, 1, 1, 2, 2, 3, -1]) for _ in range(5)])

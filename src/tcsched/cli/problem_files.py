@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +23,6 @@ from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
 from tcsched.frontend.tc.limits import ELEMENTS
-from tcsched.frontend.tc.syntax import Name
 from tcsched.loopnest.nest import nest_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
@@ -119,12 +119,11 @@ def _shapes(definition: Definition, values: dict[str, Any]) -> list[Any]:
     if missing := [name for name in needed if name not in values]:
         raise ArgumentError(f"{definition.name!r} needs {_example(missing)} in --shape")
     shapes: list[Any] = []
-    for tensor, parameter in zip(definition._body.inputs, definition.parameters, strict=True):
-        sizes = filter(None, tensor.declared)
-        shape = tuple(values[x.text] if isinstance(x, Name) else x.value for x in sizes)
-        if np.prod(shape, dtype=object) > ELEMENTS:
-            raise ArgumentError(f"{tensor.name!r} is too large: it has over 2^56 elements")
-        shapes.append(shape if parameter.rank else values.get(tensor.name, shape))
+    declared = definition.template.input_shapes(values)
+    for shape, parameter in zip(declared, definition.parameters, strict=True):
+        if math.prod(map(int, shape)) > ELEMENTS:
+            raise ArgumentError(f"{parameter.name!r} is too large: it has over 2^56 elements")
+        shapes.append(shape if parameter.rank else values.get(parameter.name, shape))
     return shapes
 
 

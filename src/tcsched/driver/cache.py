@@ -25,7 +25,7 @@ from tcsched.driver.targets import Cpu
 from tcsched.errors import warn_user, warnings_given
 from tcsched.expr.nodes import Const, Var
 from tcsched.expr.sizes import index_data, index_from
-from tcsched.frontend.tc import Definition
+from tcsched.frontend.tc import Definition, read
 from tcsched.hardware.host import host
 from tcsched.loopnest.schedule import Schedule, origin_of
 from tcsched.runtime import cache as disk
@@ -83,8 +83,6 @@ def definitions_of(text: str) -> dict[str, Definition]:
     key = _key("defs", text)
     if outlines := _read(key)[0]:
         return {outline["name"]: Definition(text, outline) for outline in outlines}
-    from tcsched.frontend.tc.reading import read
-
     definitions = read(text)
     _write(key, [definition.outline for definition in definitions.values()])
     return definitions

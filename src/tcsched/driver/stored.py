@@ -111,8 +111,8 @@ class StoredKernel(Kernel):
                 return LoopNest(built()).apply(steps())
 
         def guard(sizes: Sizes) -> None:
-            if not is_accepted(sizes):
-                built().guard(sizes)  # type: ignore[attr-defined]
+            if not is_accepted(sizes) and (check := built().guard):
+                check(sizes)
 
         self._built, self._steps, self._get_nest = built, steps, nest
         self._is_proved = data["is_proved"]

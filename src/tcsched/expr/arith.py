@@ -75,6 +75,11 @@ def constant(index: Expr) -> int | None:
     return index.value if type(index) is Const else None
 
 
+def plain(index: Expr) -> Index:
+    """An index as a Python int if it is a constant."""
+    return index.value if type(index) is Const else index
+
+
 def terms_of(index: Index) -> tuple[Terms, int]:
     """An index as the coefficient of each atom, and an offset."""
     if type(index) is Affine:

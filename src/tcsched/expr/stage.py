@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
@@ -99,6 +100,24 @@ class Stage(Node):
         return len(set(self.indices) & {axis.var for axis in self.axes}) != len(self.indices)
 
 
+class SizeGuard(Protocol):
+    """Says at which values of its symbolic sizes a program may run."""
+
+    @property
+    def conditions(self) -> tuple[Expr, ...]:
+        """Formulas that hold wherever the guard accepts. Where they hold, the loops are right.
+
+        They leave out the limits on counts of elements, and subscripts that the kernel checks.
+        """
+
+    @property
+    def greatest(self) -> int:
+        """The limit of every size."""
+
+    def __call__(self, sizes: Mapping[Var, int]) -> None:
+        """Raises an ArgumentError that says what is wrong with these sizes."""
+
+
 @node
 class Program(Node):
     """Stages in order. A target that is not an output is a temporary.
@@ -116,6 +135,7 @@ class Program(Node):
     accumulated: tuple[Buffer, ...] = ()
     fixed: tuple[tuple[str, int], ...] = ()
     unreset: tuple[tuple[str, str], ...] = ()
+    guard: SizeGuard | None = None
 
     @property
     def sizes(self) -> tuple[Var, ...]:

@@ -17,8 +17,10 @@ from tcsched.errors import ArgumentError
 from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Interval, hull
-from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var, node
+from tcsched.expr.limits import MAX_ELEMENTS
+from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var
 from tcsched.expr.reducers import IDEMPOTENT
+from tcsched.expr.sizes import index_value
 from tcsched.expr.stage import (
     Program,
     Role,
@@ -27,7 +29,7 @@ from tcsched.expr.stage import (
     initializer,
     stage_name,
 )
-from tcsched.expr.traverse import loads, rewrite, substitute, walk
+from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend.magnitudes import (
     Formulas,
@@ -55,14 +57,18 @@ class TermLimit(NamedTuple):
         return arith.at_least(self.most, self.terms)
 
     def holds(self, sizes: Mapping[Var, int]) -> bool:
-        values = {var: arith.add(sizes[var]) for var in self.terms.variables}
-        return int(substitute(self.terms, values)) <= self.most
+        return index_value(self.terms, sizes) <= self.most
 
 
 class TermLimits(tuple[TermLimit, ...]):
-    """The guard of a program that cannot be compiled again for other sizes."""
+    """The `SizeGuard` of a builder's program, which cannot be compiled again for other sizes."""
 
     __slots__ = ()
+    greatest = MAX_ELEMENTS
+
+    @property
+    def conditions(self) -> tuple[Expr, ...]:
+        return tuple([limit.condition for limit in self])
 
     def __call__(self, sizes: Mapping[Var, int]) -> None:
         for limit in self:
@@ -71,13 +77,6 @@ class TermLimits(tuple[TermLimit, ...]):
                     f"{limit.tensor!r} sums more than {limit.most} products, which could overflow "
                     "int32; give it dtype='int64', or constant extents"
                 )
-
-
-@node
-class LimitedProgram(Program):
-    """A program of the builder that may run only at the sizes that `guard` accepts."""
-
-    guard: TermLimits | None = None
 
 
 def widened(

@@ -8,7 +8,6 @@ import tcsched as tc
 from tcsched.expr import arith
 from tcsched.expr.nodes import Const
 from tcsched.expr.traverse import substitute
-from tcsched.frontend.tc.conditions import conditions_of
 from tcsched.loopnest.nest import state_of
 
 USUAL, EQUAL = [(8,), (3,)], [(6,), (6,)]
@@ -36,7 +35,7 @@ USUAL, EQUAL = [(8,), (3,)], [(6,), (6,)]
 def test_conditions_agree_with_the_guard(results, body, shapes):
     op = tc.define(f"def f(float(N) A, float(M) B) -> ({results}) {{ {body} }}", dynamic=["N", "M"])
     nest = op.loop_nest(*shapes)
-    program, conditions = state_of(nest).program, conditions_of(state_of(nest).program.guard)
+    program, conditions = state_of(nest).program, state_of(nest).program.guard.conditions
     wrong = []
     for values in product(range(9), repeat=2):
         sizes = dict(zip(program.sizes, values, strict=True))

@@ -9,7 +9,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Checked, Var
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import limits
-from tcsched.frontend.tc.intervals import Effort, extremes
+from tcsched.frontend.tc.affine import Effort, extremes
 from tests.frontend.tc.support import assert_same, definition, program, ranges_of, run, shape_of
 
 

@@ -17,7 +17,7 @@ from tcsched.expr.stage import Program, Stage, initializer
 from tcsched.expr.traverse import excess, map_children, walk
 from tcsched.expr.types import INDEX, INT64
 from tcsched.frontend.builder.compute import TensorHandle, TensorRead, check_name
-from tcsched.frontend.widening import LimitedProgram, widened
+from tcsched.frontend.widening import widened
 
 
 def _provable(index: Expr, axes: frozenset[Var]) -> bool:
@@ -143,5 +143,4 @@ def program_of(given: Sequence[TensorHandle] | TensorHandle) -> Program:
     program = Program(tuple(inputs), tuple(output.node for output in outputs), tuple(stages))
     program, limits = widened(program, MAX_ELEMENTS, lambda name: "give it dtype='int64'")
     program = replace(program, stages=tuple([_checked(stage) for stage in program.stages]))
-    fields: tuple[Any, ...] = (*program.fields(), limits)
-    return LimitedProgram(*fields) if limits else program
+    return replace(program, guard=limits or None)

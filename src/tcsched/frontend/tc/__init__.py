@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tcsched.errors import SourceError, suggestion
-from tcsched.frontend.tc.definition import Definition, Parameter
+from tcsched.frontend.tc.definition import Definition, Parameter, read
 from tcsched.frontend.tc.source import prepare
 
-__all__ = ["Definition", "Parameter", "choose", "parse"]
+__all__ = ["Definition", "Parameter", "choose", "parse", "read"]
 
 
 def parse(source: str, constants: Mapping[str, object] | None = None) -> dict[str, Definition]:
     """The defs of a source, by name. Every fault that the text alone shows is a SourceError."""
-    from tcsched.frontend.tc.reading import read  # a process with a warm cache does without it
-
     return read(prepare(source, constants))
 
 

@@ -1,20 +1,17 @@
-"""A def as its callers see it. Only a question about its programs needs the parser."""
+"""A def as its callers see it. Only a question about its programs loads the parser."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tcsched.expr.arith import Index
 from tcsched.expr.types import ELEMENT_TYPES, DType
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
-    from tcsched.frontend.tc.model import Body
-    from tcsched.frontend.tc.programs import Programs
-
-Extents = tuple[Index, ...]
+    from tcsched.frontend.tc.programs import Extents, Outline, Template
 
 
 class Parameter(NamedTuple):
@@ -26,21 +23,17 @@ class Parameter(NamedTuple):
     is_size: bool
 
 
-class Outline(TypedDict):
-    """What a call must know of a def, in a form that JSON holds."""
+def read(text: str) -> dict[str, Definition]:
+    """The defs of a text that has been through `prepare`, by name."""
+    from tcsched.frontend.tc.programs import templates  # a warm cache does without the parser
 
-    name: str
-    parameters: list[tuple[str, str, int, bool]]
-    results: list[str]
-    reducers: dict[str, str]
-    ranks: dict[str, int]
-    sizes: list[str]
+    return {name: Definition(text, found.outline, found) for name, found in templates(text).items()}
 
 
 class Definition:
     """One def. `unreset` names the tensors whose first statement is a reduction without `!`."""
 
-    def __init__(self, text: str, outline: Outline) -> None:
+    def __init__(self, text: str, outline: Outline, template: Template | None = None) -> None:
         self.text, self.outline, self.name = text, outline, outline["name"]
         self.parameters = tuple(
             Parameter(name, ELEMENT_TYPES[label], rank, is_size)
@@ -49,22 +42,17 @@ class Definition:
         self.results, self.ranks = tuple(outline["results"]), outline["ranks"]
         self.reducers, self.unreset = tuple(outline["reducers"].items()), tuple(outline["reducers"])
         self.size_names = tuple(outline["sizes"])
-        self._programs: Programs | None = None
+        self._template = template
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Definition, (self.text, self.outline)
 
     @property
-    def programs(self) -> Programs:
-        if self._programs is None:
-            from tcsched.frontend.tc.reading import read
-
-            self._programs = read(self.text)[self.name].programs
-        return self._programs
-
-    @property
-    def _body(self) -> Body:
-        return self.programs.body
+    def template(self) -> Template:
+        """The checked def. One that was made from a stored outline parses its text here."""
+        if self._template is None:
+            self._template = read(self.text)[self.name].template
+        return self._template
 
     def instantiate(
         self,
@@ -83,7 +71,7 @@ class Definition:
         """
         if dynamic and (general := self.generalize(shapes, values, dynamic)):
             shapes = [general[parameter.name] for parameter in self.parameters]
-        return self.programs.instantiate(shapes, strides, values, accumulate)
+        return self.template.instantiate(shapes, strides, values, accumulate)
 
     def generalize(
         self,
@@ -96,10 +84,11 @@ class Definition:
 
         It is None if the program with variables would not be right at these shapes.
         """
-        return self.programs.generalize(shapes, values, names, warn)
+        return self.template.generalize(shapes, values, names, warn)
 
     def sizes_of(
         self, shapes: Sequence[Sequence[int]], values: Mapping[str, int]
     ) -> dict[str, int]:
         """The value of each size in a call."""
-        return self.programs.sizes_of(shapes, values)
+        found = self.template.infer(tuple(map(tuple, shapes)), tuple(values.items()))
+        return {name: int(value) for name, value in found.sizes.values.items()}

@@ -1,26 +1,29 @@
-"""The program that a checked def is for given arguments."""
+"""From a text to its checked defs, and from a checked def to its program at given sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Var, node
+from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.expr.reducers import REDUCERS
+from tcsched.expr.sizes import index_value
 from tcsched.expr.stage import Program, Stage
-from tcsched.expr.traverse import substitute
 from tcsched.expr.types import INT32
-from tcsched.frontend.tc import dynamic, limits
-from tcsched.frontend.tc.definition import Definition
+from tcsched.frontend.tc import limits
+from tcsched.frontend.tc.affine import Effort
+from tcsched.frontend.tc.check import check
 from tcsched.frontend.tc.model import Body, Statement, Tensor
-from tcsched.frontend.tc.ranges import Ranges, infer
-from tcsched.frontend.tc.skipped import Skipped
+from tcsched.frontend.tc.parser import parse_text
+from tcsched.frontend.tc.ranges import Inferred, Ranges, check_literal_sizes, infer
+from tcsched.frontend.tc.skipped import Skipped, check_all_sizes
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.stages import StageWriter
 from tcsched.frontend.tc.syntax import Name
@@ -31,11 +34,57 @@ Extents = tuple[Index, ...]
 _Values = tuple[tuple[str, int], ...]
 
 
-class Programs:
-    """What a `Definition` does with its checked text."""
+class Outline(TypedDict):
+    """What a call must know of a def, in a form that JSON holds."""
 
-    def __init__(self, definition: Definition, body: Body) -> None:
-        self.definition, self.body = definition, body
+    name: str
+    parameters: list[tuple[str, str, int, bool]]
+    results: list[str]
+    reducers: dict[str, str]  # of the tensors whose first statement is a reduction without `!`
+    ranks: dict[str, int]
+    sizes: list[str]
+
+
+class Inference(NamedTuple):
+    """Range inference of a whole def: all shapes, each statement's ranges, and their conditions."""
+
+    sizes: Sizes
+    ranges: list[Ranges]
+    conditions: list[Expr]
+
+
+def templates(text: str) -> dict[str, Template]:
+    """Parses and checks a text. Every fault that no call could avoid is a SourceError."""
+    try:
+        bodies, effort = check(parse_text(text)), Effort()
+        for body in bodies:
+            check_literal_sizes(body, effort)
+            check_all_sizes(body)
+    except Diagnostic as fault:
+        raise fault.in_source(text) from None
+    return {x.name.text: Template(text, x.name.text, x, _outline(x)) for x in bodies}
+
+
+def _template(text: str, name: str) -> Template:
+    return templates(text)[name]
+
+
+@dataclass(frozen=True)
+class Template:
+    """A checked def, which gives a program for any sizes. `Definition` documents the arguments."""
+
+    text: str = field(repr=False)
+    name: str
+    body: Body = field(compare=False, repr=False)
+    outline: Outline = field(compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _template, (self.text, self.name)
+
+    def input_shapes(self, sizes: Mapping[str, Index]) -> list[Extents]:
+        """The inputs' declared shapes, at these values of the sizes."""
+        known = Sizes(dict(sizes))
+        return [tuple([known.of(size) for size in x.declared if size]) for x in self.body.inputs]
 
     def instantiate(
         self,
@@ -45,17 +94,16 @@ class Programs:
         accumulate: bool,
     ) -> Program:
         try:
-            sizes = self._bind(shapes, values)
+            sizes = _bind(self.body, shapes, values)
             program, _ = self._program(sizes, strides, accumulate)
         except Diagnostic as fault:
-            raise fault.in_call(self.definition.text) from None
+            raise fault.in_call(self.text) from None
         if not sizes.symbols:
             return program
-        guard = _guard(self.definition, tuple(map(tuple, shapes)), program.fixed)
-        counts = [*sizes.symbols, *sizes.extents.values()]
-        stages = tuple([_simplified(stage, counts) for stage in program.stages])
-        fields: tuple[Any, ...] = (*replace(program, stages=stages).fields(), guard)
-        return DynamicProgram(*fields)
+        guard = self._guard(tuple(map(tuple, shapes)), program.fixed)
+        facts = Facts(map(arith.nonnegative, [*sizes.symbols, *sizes.extents.values()]))
+        stages = tuple([_simplified(stage, facts) for stage in program.stages])
+        return replace(program, stages=stages, guard=guard)
 
     def generalize(
         self,
@@ -64,85 +112,47 @@ class Programs:
         names: Sequence[str],
         warn: Callable[[str], None],
     ) -> Mapping[str, Extents] | None:
-        exact = tuple(map(tuple, shapes))
-        fixed = tuple(
-            [(p.name, values[p.name]) for p in self.definition.parameters if p.name in values]
-        )
-        found, _ = self.ranges(exact, fixed)
-        general = tuple(
-            tuple(
-                Var(size.text) if isinstance(size, Name) and size.text in names else extent
-                for size, extent in zip(tensor.declared, shape, strict=True)
-            )
-            for tensor, shape in zip(self.body.inputs, exact, strict=True)
-        )
+        fixed = tuple([(x.name, values[x.name]) for x in self.body.inputs if x.name in values])
+        exact = self.infer(tuple(map(tuple, shapes)), fixed).sizes.values
+        general = self.input_shapes(exact | {name: Var(name) for name in names})
         try:
-            guard = _guard(self.definition, general, fixed)
+            guard = self._guard(tuple(general), fixed)
         except ArgumentError as error:
-            warn(
-                f"{self.definition.name!r} is compiled for each size in spite of dynamic=: {error}"
-            )
+            warn(f"{self.name!r} is compiled for each size in spite of dynamic=: {error}")
             return None
-        sizes = {Var(name): int(found.values[name]) for name in names}
-        return guard.tensors if guard.holds(sizes) else None
-
-    def sizes_of(
-        self, shapes: Sequence[Sequence[int]], values: Mapping[str, int]
-    ) -> dict[str, int]:
-        sizes, _ = self.ranges(tuple(map(tuple, shapes)), tuple(values.items()))
-        return {name: int(value) for name, value in sizes.values.items()}
+        if not guard.holds({Var(name): int(exact[name]) for name in names}):
+            return None
+        return {
+            name: tuple([guard.formulas.sizes.extent(name, dim) for dim in range(tensor.rank)])
+            for name, tensor in self.body.tensors.items()
+        }
 
     @lru_cache(maxsize=256)  # noqa: B019 (it keeps that many defs alive at most)
-    def ranges(self, shapes: tuple[Extents, ...], values: _Values) -> tuple[Sizes, list[Ranges]]:
+    def infer(self, shapes: tuple[Extents, ...], values: _Values) -> Inference:
         """Range inference alone, with all its errors."""
         try:
-            sizes = self._bind(shapes, dict(values))
-            return sizes, [found for _, found in _inferred(self.body, sizes)]
+            sizes = _bind(self.body, shapes, dict(values))
+            found = [each for _, each in _inferred(self.body, sizes)]
         except Diagnostic as fault:
-            raise fault.in_call(self.definition.text) from None
+            raise fault.in_call(self.text) from None
+        return Inference(sizes, [x.ranges for x in found], [c for x in found for c in x.conditions])
 
-    def term_limits(self, shapes: tuple[Extents, ...], values: _Values) -> list[TermLimit]:
-        """What the program for these dynamic shapes assumes of the lengths of its sums."""
-        body = self.body
-        found: list[TermLimit] = []
+    @lru_cache(maxsize=256)  # noqa: B019
+    def _guard(self, shapes: tuple[Extents, ...], values: _Values) -> RangeGuard:
+        self.infer(shapes, values)  # raises if a range has no formula
+        body, found = self.body, list[TermLimit]()
         if any(
             x.operator == "+" and body.tensors[x.target].dtype is INT32 for x in body.statements
         ):
-            for accumulate in {False, bool(self.definition.unreset)}:
-                found += self._program(self._bind(shapes, dict(values)), {}, accumulate)[1]
-        return list(dict.fromkeys(found))
-
-    def _bind(self, shapes: Sequence[Sequence[Index]], values: Mapping[str, int]) -> Sizes:
-        body, sizes = self.body, Sizes()
-        if len(shapes) != len(body.inputs):
-            takes = counted(len(body.inputs), "input")
-            raise Diagnostic(
-                f"{self.definition.name!r} takes {takes}, got {len(shapes)}", body.name.at
-            )
-        binders: dict[str, str] = {}
-        for tensor, given in zip(body.inputs, shapes, strict=True):
-            name, shape = tensor.name, _shape(tensor, given)
-            sizes.set_shape(name, shape)
-            sizes.symbols |= {x: (0, MAX_DYNAMIC) for x in shape if isinstance(x, Var)}
-            for dim, (size, extent) in enumerate(zip(tensor.declared, shape, strict=True)):
-                assert size is not None
-                if not isinstance(size, Name):
-                    if size.value != extent:
-                        needs = f"extent {size.value} in dimension {dim}"
-                        raise Diagnostic(f"{name!r} needs {needs}, got {extent}", size.at)
-                    continue
-                binder = binders.setdefault(size.text, name)
-                if (bound := sizes.values.setdefault(size.text, extent)) != extent:
-                    clash = f"{bound} in {binder!r} but {extent} in {name!r}"
-                    raise Diagnostic(f"size {size.text!r} is {clash}", size.at)
-            if name in body.size_scalars:
-                sizes.values[name] = _size_value(tensor, values.get(name))
-        return sizes
+            # One guard serves the programs with and without `accumulate`.
+            for accumulate in {False, bool(self.outline["reducers"])}:
+                found += self._program(_bind(body, shapes, dict(values)), {}, accumulate)[1]
+        return RangeGuard(self, shapes, values, tuple(dict.fromkeys(found)))
 
     def _program(
         self, sizes: Sizes, strides: Mapping[str, Extents], accumulate: bool
     ) -> tuple[Program, TermLimits]:
-        body = self.body
+        body, unreset = self.body, self.outline["reducers"]
 
         def allocate(tensor: Tensor) -> None:
             shape = [sizes.extent(tensor.name, dim) for dim in range(tensor.rank)]
@@ -153,27 +163,22 @@ class Programs:
 
         for tensor in body.inputs:
             allocate(tensor)
-        kept = [
-            name
-            for name in self.definition.results
-            if accumulate and name in self.definition.unreset
-        ]
+        kept = [name for name in body.results if accumulate and name in unreset]
         writer = StageWriter(sizes, [*body.tensors, *sizes.values])
         for statement, found in _inferred(body, sizes):
             target = body.tensors[statement.target]
             if statement.first:
                 allocate(target)
-            writer.line = self.definition.text.count("\n", 0, statement.at) + 1
-            writer.write(statement, found, accumulate=target.name in kept)
+            writer.line = self.text.count("\n", 0, statement.at) + 1
+            writer.write(statement, found.ranges, accumulate=target.name in kept)
+        fixed = [tensor.name for tensor in body.inputs if tensor.name in body.size_scalars]
         program = Program(
             inputs=tuple(sizes.buffers[tensor.name] for tensor in body.inputs),
-            outputs=tuple(sizes.buffers[name] for name in self.definition.results),
+            outputs=tuple(sizes.buffers[name] for name in body.results),
             stages=tuple(writer.stages),
             accumulated=tuple(sizes.buffers[name] for name in kept),
-            fixed=tuple(
-                (p.name, int(sizes.values[p.name])) for p in self.definition.parameters if p.is_size
-            ),
-            unreset=self.definition.reducers,
+            fixed=tuple((name, int(sizes.values[name])) for name in fixed),
+            unreset=tuple(unreset.items()),
         )
         return widened(program, MAX_DYNAMIC, self._as_int64)
 
@@ -183,104 +188,112 @@ class Programs:
         dims = [dim.text if isinstance(dim, Name) else str(dim.value) for dim in tensor.dims]
         for dim in range(len(dims), tensor.rank):
             dims.append(f"{name}{dim}")
-            while dims[-1] in (*self.body.tensors, *self.definition.size_names):
+            while dims[-1] in (*self.body.tensors, *self.outline["sizes"]):
                 dims[-1] += "_"
         shape = f"({','.join(dims)})" if dims else ""
         return f"declare it as 'int64{shape} {name}'"
 
 
-class Guard:
-    """Checks the dynamic sizes of a call by inferring the ranges again, with their values."""
+@dataclass(frozen=True)
+class RangeGuard:
+    """The `SizeGuard` of a def. It infers the ranges again, with the values of a call's sizes."""
 
-    def __init__(
-        self, definition: Definition, shapes: tuple[Extents, ...], values: _Values
-    ) -> None:
-        self._definition, self._shapes, self._values = definition, shapes, values
-        self._sizes, self._ranges = definition.programs.ranges(shapes, values)
-        self.term_limits = definition.programs.term_limits(shapes, values)
-        self.tensors = {
-            name: tuple([self._sizes.extent(name, dim) for dim in range(rank)])
-            for name, rank in definition.ranks.items()
-        }
+    template: Template
+    shapes: tuple[Extents, ...]
+    values: _Values
+    term_limits: tuple[TermLimit, ...]
+    greatest = MAX_DYNAMIC
 
-    def start(self) -> tuple[Body, Sizes]:
-        """The def, and what is known before its first statement."""
-        programs = self._definition.programs
-        return programs.body, programs._bind(self._shapes, dict(self._values))
+    @property
+    def formulas(self) -> Inference:
+        return self.template.infer(self.shapes, self.values)
 
-    def _key(self) -> tuple[Any, ...]:
-        return self._definition.text, self._definition.name, self._shapes, self._values
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Guard) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (self._definition, self._shapes, self._values)
-
-    def __repr__(self) -> str:
-        return "<Guard>"  # part of the key of tuned schedules
+    @property
+    def conditions(self) -> tuple[Expr, ...]:
+        found = [*[limit.condition for limit in self.term_limits], *self.formulas.conditions]
+        return tuple([x for x in dict.fromkeys(found) if x != arith.TRUE])
 
     def __call__(self, sizes: Mapping[Var, int]) -> None:
         if not self.holds(sizes):
-            listed = ", ".join(f"{var.name}={sizes[var]}" for var in self._sizes.symbols)
+            listed = ", ".join(f"{var.name}={sizes[var]}" for var in self.formulas.sizes.symbols)
             raise ArgumentError(
                 f"these loops do not cover {listed}; call the Op, which compiles that case apart"
             )
 
     def holds(self, sizes: Mapping[Var, int]) -> bool:
         """Whether the formulas are right at these sizes. It raises range inference's errors."""
-        known = {var: arith.add(sizes[var]) for var in self._sizes.symbols}
 
         def value(index: Index) -> int:
-            return index if isinstance(index, int) else int(substitute(index, known))
+            return index if isinstance(index, int) else index_value(index, sizes)
 
-        shapes = tuple([tuple(map(value, shape)) for shape in self._shapes])
-        exact, exact_ranges = self._definition.programs.ranges(shapes, self._values)
+        shapes = tuple([tuple(map(value, shape)) for shape in self.shapes])
+        exact, general = self.template.infer(shapes, self.values), self.formulas
         return (
-            all(sizes[var] <= MAX_DYNAMIC for var in known)
+            all(sizes[var] <= self.greatest for var in general.sizes.symbols)
             and all(limit.holds(sizes) for limit in self.term_limits)
-            and exact.extents == {key: value(x) for key, x in self._sizes.extents.items()}
-            and exact_ranges
-            == [{i: (value(a), value(b)) for i, (a, b) in each.items()} for each in self._ranges]
+            and exact.sizes.extents == {key: value(x) for key, x in general.sizes.extents.items()}
+            and exact.ranges
+            == [{i: (value(a), value(b)) for i, (a, b) in each.items()} for each in general.ranges]
         )
 
 
-_guard = lru_cache(maxsize=256)(Guard)
+def _outline(body: Body) -> Outline:
+    dims = [dim for tensor in body.inputs for dim in tensor.declared]
+    return {
+        "name": body.name.text,
+        "parameters": [
+            (tensor.name, tensor.dtype.label, tensor.rank, tensor.name in body.size_scalars)
+            for tensor in body.inputs
+        ],
+        "results": list(body.results),
+        "reducers": {
+            statement.target: statement.operator
+            for statement in body.statements
+            if statement.first and statement.operator in REDUCERS and not statement.reset
+        },
+        "ranks": {name: tensor.rank for name, tensor in body.tensors.items()},
+        "sizes": list(dict.fromkeys(dim.text for dim in dims if isinstance(dim, Name))),
+    }
 
 
-@node
-class DynamicProgram(Program):
-    """A program with symbolic sizes, which may run only at those that `guard` accepts."""
+def _bind(body: Body, shapes: Sequence[Sequence[Index]], values: Mapping[str, int]) -> Sizes:
+    """Matches the inputs' shapes with the signature, which gives each size its value."""
+    if len(shapes) != len(body.inputs):
+        takes = counted(len(body.inputs), "input")
+        raise Diagnostic(f"{body.name.text!r} takes {takes}, got {len(shapes)}", body.name.at)
+    sizes, binders = Sizes(), dict[str, str]()
+    for tensor, given in zip(body.inputs, shapes, strict=True):
+        name, shape = tensor.name, _shape(tensor, given)
+        sizes.set_shape(name, shape)
+        sizes.symbols |= {x: (0, MAX_DYNAMIC) for x in shape if isinstance(x, Var)}
+        for dim, (size, extent) in enumerate(zip(tensor.declared, shape, strict=True)):
+            assert size is not None
+            if not isinstance(size, Name):
+                if size.value != extent:
+                    needs = f"extent {size.value} in dimension {dim}"
+                    raise Diagnostic(f"{name!r} needs {needs}, got {extent}", size.at)
+                continue
+            binder = binders.setdefault(size.text, name)
+            if (bound := sizes.values.setdefault(size.text, extent)) != extent:
+                clash = f"{bound} in {binder!r} but {extent} in {name!r}"
+                raise Diagnostic(f"size {size.text!r} is {clash}", size.at)
+        if name in body.size_scalars:
+            sizes.values[name] = _size_value(tensor, values.get(name))
+    return sizes
 
-    guard: Guard | None = None
 
-
-def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Ranges]]:
+def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Inferred]]:
     """Each statement with its ranges. Dynamic sizes are checked when they have values."""
     skipped = Skipped(body, sizes)
     for statement in body.statements:
-        found = _infer(statement, body.tensors[statement.target], sizes)
+        found = infer(statement, body.tensors[statement.target], sizes)
         if not sizes.symbols:
-            skipped.check(statement, found)
+            skipped.check(statement, found.ranges)
         yield statement, found
 
 
-def _infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
-    if not sizes.symbols:
-        return infer(statement, target, sizes)
-    try:
-        return dynamic.infer(statement, target, sizes)
-    except Diagnostic as fault:
-        listed = ", ".join(var.name for var in sizes.symbols)
-        raise Diagnostic(f"{fault} has no formula in {listed}", fault.at) from None
-
-
-def _simplified(stage: Stage, counts: Sequence[Index]) -> Stage:
+def _simplified(stage: Stage, facts: Facts) -> Stage:
     """Drops the checks of subscripts that are in bounds at all sizes."""
-    facts = Facts(map(arith.nonnegative, counts))
     for axis in stage.axes:
         facts = facts.within(axis.var, axis.start, axis.stop)
     indices = tuple(map(facts.simplify, stage.indices))

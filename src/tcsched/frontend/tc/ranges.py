@@ -1,33 +1,67 @@
-"""Range inference: the range of each index of a statement, and the shape of a new target."""
+"""Range inference: the range of each index of a statement, and the shape of a new target.
+
+    Y(i) +=! X(2 * i + k) * W(k)        with X of extent N and W of extent K
+
+    ranges      k in 0:K, then i in 0:(N - K) / 2 + 1
+    conditions  (N - K) / 2 + 1 >= 0
+
+An index without a `where` gets the widest range that keeps its subscripts in bounds. Indices are
+resolved in rounds, each from the subscripts in which it is the only unresolved one.
+
+Ends are numbers or formulas in the dynamic sizes, and constants fold. If all sizes are numbers, a
+condition that fails is an error; otherwise it is returned. Subscripts and counts of elements are
+checked only with numbers, so a dynamic program's guard infers again at the sizes of a call.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Interval
-from tcsched.expr.nodes import Const, Var
+from tcsched.expr.nodes import Const, Expr, Var
 from tcsched.expr.reducers import POSITIONS
 from tcsched.expr.types import BOOL, INDEX
-from tcsched.frontend.tc import intervals, limits, subscripts
-from tcsched.frontend.tc.intervals import Effort
+from tcsched.frontend.tc import affine, limits, subscripts
 from tcsched.frontend.tc.model import Body, Statement, Subscript, Tensor
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Number
+from tcsched.frontend.tc.terms import Term
 from tcsched.frontend.tc.values import Builder, Sizes, UnknownSizeError
 
 Ranges = dict[str, tuple[Index, Index]]  # start and stop, in the order of the axes
+_Found = dict[str, list[Interval]]  # for an index, the values that each subscript allows
 
 
-def infer(statement: Statement, target: Tensor, sizes: Sizes) -> Ranges:
-    """The ranges. A first statement also puts its target's shape in `sizes`."""
-    return _Solver(statement, sizes).run(target)
+class Inferred(NamedTuple):
+    """The ranges of a statement, which are right at the sizes that meet `conditions`."""
+
+    ranges: Ranges
+    conditions: list[Expr]
 
 
-def check_literal_sizes(body: Body, effort: Effort) -> None:
+def infer(statement: Statement, target: Tensor, sizes: Sizes, *, defer: bool = False) -> Inferred:
+    """A first statement also puts its target's shape in `sizes`.
+
+    With dynamic sizes or with `defer`, every check is left to the call. A Diagnostic then means
+    that a range has no formula, not that the def is wrong.
+    """
+    try:
+        return _RangeSolver(statement, sizes, exact=not (defer or sizes.symbols)).run(target)
+    except Diagnostic as fault:
+        if not sizes.symbols:
+            raise
+        listed = ", ".join(var.name for var in sizes.symbols)
+        raise Diagnostic(f"{fault} has no formula in {listed}", fault.at) from None
+
+
+def check_literal_sizes(body: Body, effort: affine.Effort) -> None:
     """Raises the faults that no call could avoid, since they involve only literals."""
     sizes = Sizes(effort=effort)
     for tensor in body.inputs:
@@ -37,133 +71,188 @@ def check_literal_sizes(body: Body, effort: Effort) -> None:
     for statement in body.statements:
         for name in statement.bounds:
             with suppress(UnknownSizeError):
-                _Solver(statement, sizes).resolve_given(name)
+                _RangeSolver(statement, sizes, exact=True).resolve_given(name)
         with suppress(UnknownSizeError):
             infer(statement, body.tensors[statement.target], sizes)
 
 
-def _show(shape: Iterable[int]) -> str:
-    return f"({', '.join(map(str, shape))})"
+class _RangeSolver:
+    """Solves one statement. If it is `exact`, every end is a number and every check is made."""
 
-
-class _Solver:
-    def __init__(self, statement: Statement, sizes: Sizes) -> None:
-        self.statement, self.sizes = statement, sizes
+    def __init__(self, statement: Statement, sizes: Sizes, *, exact: bool) -> None:
+        self.statement, self.sizes, self.exact = statement, sizes, exact
         self.builder = Builder(sizes, statement.target)
-        self.ranges: dict[str, tuple[int, int]] = {}
-        self.box: dict[Var, Interval] = {}
+        self.ranges: Ranges = {}
+        self.conditions: list[Expr] = []
+        self.box: dict[Var, Interval] = {}  # the first and the last value of each resolved index
         self.effort, sizes.effort.at = sizes.effort, statement.at
+        counts = () if exact else (*sizes.symbols, *sizes.extents.values())
+        self.facts = Facts(map(arith.nonnegative, counts))
 
-    def run(self, target: Tensor) -> Ranges:
+    def run(self, target: Tensor) -> Inferred:
         statement = self.statement
         if statement.first:
             self._declare(target)
         for name in statement.bounds:
             self.resolve_given(name)
-        for name, (least, greatest) in subscripts.in_rounds(
-            statement, self._round, self._guarded_round, subscripts.cannot_infer
-        ):
-            self._resolve(name, max(least, 0), greatest + 1)
-        checked = statement.subscripts
+        while missing := [name for name in statement.indices if name not in self.ranges]:
+            for name, allowed in self._round(missing).items():
+                self._resolve(name, *affine.common_range(allowed))
         if statement.first:
             self._set_shape(target)
-            checked += tuple(
-                subscripts.describe(target.name, dim, term, written=True)
-                for dim, term in enumerate(statement.left)
-                if statement.scatter and not term.reads
-            )
-        if all(start < stop for start, stop in self.ranges.values()):
-            for subscript in checked:
-                self._check_bounds(subscript)
-        return {name: self.ranges[name] for name in statement.indices}
+        if self.exact:
+            self._check_subscripts()
+        return Inferred({name: self.ranges[name] for name in statement.indices}, self.conditions)
+
+    # Ends and conditions.
+
+    def _formula(self, term: Term) -> Expr:
+        index = self.builder.value(term, INDEX)
+        return index if self.exact else affine.formula(index, term.at)
+
+    def _simplest(self, end: Index) -> Index:
+        return end if isinstance(end, int) else arith.plain(self.facts.simplify(end))
+
+    def _require(self, left: Index, op: str, right: Index) -> bool:
+        """Tests a comparison if the solver is exact, and otherwise makes it a condition."""
+        if self.exact:
+            return arith.COMPARISONS[op](left, right)
+        self.conditions.append(arith.compare(op, arith.add(left), arith.add(right)))
+        return True
+
+    # Ranges.
 
     def resolve_given(self, name: str) -> None:
-        start, stop = (int(self.builder.value(end, INDEX)) for end in self.statement.bounds[name])
-        self._resolve(name, start, stop)
+        self._resolve(name, *[arith.plain(self._formula(x)) for x in self.statement.bounds[name]])
 
-    def _resolve(self, name: str, start: int, stop: int) -> None:
-        statement = self.statement
-        reduced = statement.scatter or all(term.value != name for term in statement.left)
-        problem = None
-        if stop < start:
-            problem = "which ends before it starts"
-        elif start < 0 and not reduced:
-            problem = "but only a reduction index may start below 0"
-        elif start == stop and reduced and statement.operator in POSITIONS:
-            problem = f"but '{statement.operator}=!' needs one that is not empty"
-        elif max(-start, stop) > limits.ELEMENTS:
-            problem = f"but the limit is {limits.ELEMENTS}"
-        if problem:
+    def _resolve(self, name: str, start: Index, stop: Index) -> None:
+        statement, extents = self.statement, self.sizes.extents
+        left = () if statement.scatter else statement.left
+        dims = [(statement.target, dim) for dim, term in enumerate(left) if term.value == name]
+        if problem := self._problem(start, stop, is_reduced=not dims):
             message = f"the range of {name!r} is {start}:{stop}, {problem}"
             raise Diagnostic(message, statement.indices[name])
-        self.ranges[name] = start, stop
-        self.box[self.builder.var(name)] = start, max(start, stop - 1)
+        if not self.exact:
+            # The kernel does not check a plain left side, so the loop itself must stay inside.
+            ends = [extents[dim] for dim in dims if dim in extents]
+            self.conditions += [arith.at_least(extent, stop) for extent in ends]
+            stop = arith.minimum(stop, *ends) if ends else stop
+        start, stop = self.ranges[name] = self._simplest(start), self._simplest(stop)
+        if isinstance(start, int) and isinstance(stop, int):
+            last: Index = max(start, stop - 1)
+        else:
+            self.facts = self.facts.assume(arith.at_least(stop, start))
+            last = self._simplest(arith.maximum(start, arith.sub(stop, 1)))
+        self.box[self.builder.var(name)] = start, last
 
-    def _round(self, constraints: Iterable[Subscript]) -> dict[str, Interval]:
-        found: dict[str, Interval] = {}
-        for name, subscript in subscripts.usable(constraints, self.ranges):
-            if not self._is_affine(subscript, {name}):
-                continue
-            index, var = self.builder.value(subscript.term, INDEX), self.builder.var(name)
-            extent = self._extent(subscript)
-            if interval := intervals.solve(index, var, self.box, extent, self.effort):
-                least, greatest = found.get(name, interval)
-                found[name] = max(least, interval[0]), min(greatest, interval[1])
+    def _problem(self, start: Index, stop: Index, *, is_reduced: bool) -> str | None:
+        operator = self.statement.operator
+        if not self._require(stop, ">=", start):
+            return "which ends before it starts"
+        if not is_reduced and not self._require(start, ">=", 0):
+            return "but only a reduction index may start below 0"
+        if is_reduced and operator in POSITIONS and not self._require(stop, ">", start):
+            return f"but '{operator}=!' needs one that is not empty"
+        if self.exact and max(-int(start), int(stop)) > limits.ELEMENTS:
+            return f"but the limit is {limits.ELEMENTS}"
+        return None
+
+    def _round(self, missing: list[str]) -> _Found:
+        """The reads decide first, then guarded reads, then the target's declared shape."""
+        statement = self.statement
+        found = self._solve(statement.subscripts) or self._guarded()
+        if found := found or self._solve(statement.declared):
+            return found
+        what = subscripts.cannot_infer(missing) if self.exact else f"the range of {missing[0]!r}"
+        raise Diagnostic(what, statement.indices[missing[0]])
+
+    def _solve(self, candidates: Iterable[Subscript]) -> _Found:
+        found: _Found = {}
+        for name, subscript in subscripts.usable(candidates, self.ranges):
+            if self._is_affine(subscript, {name}):
+                index, var = self.builder.value(subscript.term, INDEX), self.builder.var(name)
+                extent, at = self._extent(subscript), subscript.term.at
+                if allowed := affine.solve(index, var, self.box, extent, self.effort, at):
+                    found.setdefault(name, []).append(allowed)
         return found
 
-    def _guarded_round(self) -> dict[str, Interval]:
-        found = {}
+    def _guarded(self) -> _Found:
+        """An index that is a whole guarded subscript covers that dimension, if all such agree."""
+        found: _Found = {}
         for name, group in subscripts.bare_guarded(self.statement, self.ranges).items():
-            extents = {self._extent(subscript) for subscript in group}
-            if len(extents) == 1:
-                found[name] = 0, extents.pop() - 1
+            extents = dict.fromkeys(map(self._extent, group))
+            if sum(isinstance(extent, int) for extent in extents) < 2:
+                for one, other in pairwise(extents):
+                    self._require(one, "==", other)
+                found[name] = [(0, arith.plain(arith.sub(extent, 1))) for extent in extents]
         return found
 
-    def _extent(self, subscript: Subscript) -> int:
-        return int(self.sizes.extent(subscript.tensor, subscript.dim))
+    def _extent(self, subscript: Subscript) -> Index:
+        return self.sizes.extent(subscript.tensor, subscript.dim)
 
     def _is_affine(self, subscript: Subscript, names: Iterable[str]) -> bool:
-        """Whether it is affine in these indices, now that their factors have values."""
-        for scaled, op, scale in subscript.scales:
+        """Whether it is affine in these indices. A dynamic factor or divisor must be positive."""
+        for scaled, op, term in subscript.scales:
             if not scaled.isdisjoint(names):
-                value = arith.constant(self.builder.value(scale, INDEX))
-                if value is None or not subscripts.is_scale(op, value):
+                scale = self._formula(term)
+                if scale.variables:
+                    self._require(scale, ">", 0)
+                elif not isinstance(scale, Const) or not subscripts.is_scale(op, scale.value):
                     return False
         return subscript.tangled.isdisjoint(names)
+
+    # The target's shape.
 
     def _declare(self, target: Tensor) -> None:
         for dim, size in enumerate(target.declared):
             if size is not None:
-                extent = self.sizes.extents[target.name, dim] = int(self.sizes.of(size))
-                if extent < 0:
+                extent = self.sizes.extents[target.name, dim] = self.sizes.of(size)
+                if not self._require(extent, ">=", 0):
                     raise Diagnostic(f"{target.name!r} is declared with extent {extent}", size.at)
 
     def _set_shape(self, target: Tensor) -> None:
-        statement, known = self.statement, self.sizes.extents
+        statement, name, known = self.statement, target.name, self.sizes.extents
         computed = [
-            int(known[target.name, dim]) if statement.scatter and size else self._reach(target, dim)
+            known[name, dim] if statement.scatter and size else self._computed_extent(target, dim)
             for dim, size in enumerate(target.declared)
         ]
-        declared = [int(known.get((target.name, d), extent)) for d, extent in enumerate(computed)]
-        if declared != computed:
-            message = f"is declared {_show(declared)} but computed as {_show(computed)}"
-            raise Diagnostic(f"{target.name!r} {message}", statement.at)
-        count = math.prod(max(extent, 1) for extent in computed)
-        limits.enforce(count, limits.ELEMENTS, f"elements in {target.name!r}", statement.at)
-        self.sizes.set_shape(target.name, computed)
+        shape = [known.get((name, dim), extent) for dim, extent in enumerate(computed)]
+        if not all(self._require(a, "==", b) for a, b in zip(shape, computed, strict=True)):
+            message = f"is declared {_show(shape)} but computed as {_show(computed)}"
+            raise Diagnostic(f"{name!r} {message}", statement.at)
+        if self.exact:
+            count = math.prod(max(int(extent), 1) for extent in shape)
+            limits.enforce(count, limits.ELEMENTS, f"elements in {name!r}", statement.at)
+        self.sizes.set_shape(name, shape)
 
-    def _reach(self, target: Tensor, dim: int) -> int:
-        """One more than the greatest value of a left subscript."""
+    def _computed_extent(self, target: Tensor, dim: int) -> Index:
+        """One more than the greatest value of a left subscript, or 0 if it has no values."""
         term = self.statement.left[dim]
         if term.op == "index":
-            return max(self.ranges[term.value][1], 0)
-        if any(self.ranges[name][0] == self.ranges[name][1] for name in term.indices):
+            stop = self.ranges[term.value][1]
+            return max(stop, 0) if isinstance(stop, int) else self._simplest(arith.maximum(stop, 0))
+        filled = arith.all_of(arith.less(*self.ranges[name]) for name in sorted(term.indices))
+        if self.exact and filled == arith.FALSE:
             return 0
-        index = self.builder.value(term, INDEX)
-        _, greatest, attained = intervals.extremes(index, self.box, self.effort)
-        if not attained:
+        ends = affine.symbolic_extremes(self._formula(term), self.box, self.effort, term.at)
+        if self.exact and not ends.attained:
             raise Diagnostic(subscripts.cannot_size(target.name, target.dims, dim), term.at)
-        return max(greatest + 1, 0)
+        extent = self._simplest(arith.maximum(arith.add(ends.greatest, 1), 0))
+        if not self.exact:
+            self.conditions.append(arith.any_of([filled, arith.at_least(0, extent)]))
+        return extent
+
+    # Subscripts, once all ends are numbers.
+
+    def _check_subscripts(self) -> None:
+        statement = self.statement
+        if any(start == stop for start, stop in self.ranges.values()):
+            return
+        for subscript in statement.subscripts:
+            self._check_bounds(subscript)
+        for dim, term in enumerate(statement.left if statement.first and statement.scatter else ()):
+            if not term.reads:
+                self._check_bounds(subscripts.describe(statement.target, dim, term, written=True))
 
     def _check_bounds(self, subscript: Subscript) -> None:
         if subscript.guarded or not self._is_affine(subscript, subscript.term.indices):
@@ -172,8 +261,8 @@ class _Solver:
             is_open = not condition.scalars <= self.sizes.values.keys()
             if is_open or self.builder.value(condition, BOOL) != Const(needed, BOOL):
                 return  # decided only when the kernel runs, or ruled out
-        index, extent = self.builder.value(subscript.term, INDEX), self._extent(subscript)
-        least, greatest, attained = intervals.extremes(index, self.box, self.effort, for_proof=True)
+        index, extent = self.builder.value(subscript.term, INDEX), int(self._extent(subscript))
+        least, greatest, attained = affine.extremes(index, self.box, self.effort, for_proof=True)
         if attained and (least < 0 or greatest >= extent):
             verb = "written" if subscript.written else "read"
             raise Diagnostic(
@@ -181,3 +270,7 @@ class _Solver:
                 f"but dimension {subscript.dim} has extent {extent}",
                 subscript.term.at,
             )
+
+
+def _show(shape: Iterable[Index]) -> str:
+    return f"({', '.join(map(str, shape))})"

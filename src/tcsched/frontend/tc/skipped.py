@@ -11,9 +11,8 @@ from tcsched.expr import arith, intervals
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
 from tcsched.expr.types import BOOL, INDEX
-from tcsched.frontend.tc import dynamic
 from tcsched.frontend.tc.model import Body, Statement
-from tcsched.frontend.tc.ranges import Ranges
+from tcsched.frontend.tc.ranges import Ranges, infer
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.terms import Term
@@ -196,7 +195,7 @@ def check_all_sizes(body: Body) -> None:
     with suppress(UnknownSizeError):
         for statement in body.statements:
             try:
-                ranges = dynamic.infer(statement, body.tensors[statement.target], sizes)
+                ranges, _ = infer(statement, body.tensors[statement.target], sizes, defer=True)
             except Diagnostic:
                 return  # no formula, so each call is checked on its own
             skipped.check(statement, ranges)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tcsched.frontend.tc.model import Statement, Subscript
-from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
-T = TypeVar("T")
 Premises = tuple[tuple[Term, bool], ...]
 
 
@@ -95,25 +92,6 @@ def bare_guarded(statement: Statement, resolved: Collection[str]) -> dict[str, l
         for name, group in found.items()
         if name not in resolved and all(subscript.term.op == "index" for subscript in group)
     }
-
-
-def in_rounds(
-    statement: Statement,
-    affine: Callable[[Iterable[Subscript]], Mapping[str, T]],
-    guarded: Callable[[], Mapping[str, T]],
-    failure: Callable[[list[str]], str],
-) -> Iterator[tuple[str, T]]:
-    """Each index that has no `where` range, with the limits that its round finds for it.
-
-    The caller resolves each before it takes the next. `failure` words the indices that are left.
-    """
-    missing = [name for name in statement.indices if name not in statement.bounds]
-    while missing:
-        found = affine(statement.subscripts) or guarded() or affine(statement.declared)
-        if not found:
-            raise Diagnostic(failure(missing), statement.indices[missing[0]])
-        yield from found.items()
-        missing = [name for name in missing if name not in found]
 
 
 def unresolvable(statement: Statement) -> list[str]:

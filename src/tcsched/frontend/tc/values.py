@@ -12,8 +12,8 @@ from tcsched.expr.intervals import Interval, enclose
 from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.frontend.magnitudes import as_written_cast
-from tcsched.frontend.tc import fold, intervals
-from tcsched.frontend.tc.intervals import Effort
+from tcsched.frontend.tc import affine, fold
+from tcsched.frontend.tc.affine import Effort
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
@@ -88,8 +88,8 @@ class Builder:
         """The subscript, with a check unless it is affine and in bounds all over the box."""
         assert self.box is not None
         index, extent = self.value(term, INDEX), tensor.shape[dim]
-        if intervals.is_affine(index):
-            ends = intervals.extremes(index, self.box, self.sizes.effort, for_proof=True)
+        if affine.is_affine(index):
+            ends = affine.extremes(index, self.box, self.sizes.effort, for_proof=True)
             if ends.least >= 0 and ends.greatest < (arith.constant(extent) or 0):
                 return index
         return arith.checked(index, extent, tensor.name)

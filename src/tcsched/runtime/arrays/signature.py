@@ -35,8 +35,9 @@ class Signature:
 
     @staticmethod
     def of(program: Program) -> Signature:
-        guard = getattr(program, "guard", None)
-        return Signature(program.inputs, program.outputs, program.sizes, program.fixed, guard)
+        return Signature(
+            program.inputs, program.outputs, program.sizes, program.fixed, program.guard
+        )
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

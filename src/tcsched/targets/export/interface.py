@@ -14,11 +14,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import substitute, walk
-from tcsched.frontend.tc.conditions import conditions_of
 from tcsched.frontend.tc.limits import ELEMENTS
-from tcsched.frontend.tc.programs import DynamicProgram
-from tcsched.frontend.tc.values import MAX_DYNAMIC
-from tcsched.frontend.widening import LimitedProgram
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.verify.reads import out_of_bounds
 
@@ -96,10 +92,8 @@ def interface_of(nest: LoopNest, name: str) -> Interface:
     sizes = _variables([*[extent for b in buffers for extent in b.shape], *program.sizes])
     strides = _variables([stride for buffer in buffers for stride in buffer.strides or ()])
     conditions, greatest = list(assumptions), ELEMENTS
-    if isinstance(program, DynamicProgram) and program.guard is not None:
-        conditions, greatest = [*conditions_of(program.guard), *conditions], MAX_DYNAMIC
-    if isinstance(program, LimitedProgram):
-        conditions += [limit.condition for limit in program.guard or ()]
+    if guard := program.guard:
+        conditions, greatest = [*guard.conditions, *conditions], guard.greatest
     formulas = {item for condition in conditions for item in walk(condition)}
     while greatest > 1 and any(_magnitude(item, greatest) >> 63 for item in formulas):
         greatest //= 2

@@ -1,7 +1,10 @@
-"""The values that an index takes over a box of constant ranges, and the inverse question.
+"""The extremes of a subscript over a box, and the values of an index that keep it in bounds.
 
-Both rest on this: an index built with +, - and * or / by constants is, in each variable, a line
-plus a periodic part. So its extremes lie in the first or the last period of that variable.
+A quasi-affine index is built with +, - and * or / by constants. In each variable it is a line plus
+a periodic part, so its extremes lie in the first or the last period of that variable. That gives
+exact answers where interval arithmetic is too wide: `i - i / 2` over [0, 9] is [0, 5], not [-4, 9].
+
+Where the box or the index has dynamic sizes, the index must be monotone in each variable.
 """
 
 from __future__ import annotations
@@ -9,21 +12,26 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tcsched.expr import arith
-from tcsched.expr.intervals import Box, Interval, enclose
+from tcsched.expr import arith, intervals
+from tcsched.expr.arith import Index
+from tcsched.expr.intervals import Box, End, Interval, enclose
 from tcsched.expr.nodes import Affine, Binary, Const, Expr, Node, Var
+from tcsched.expr.traverse import substitute, walk
 from tcsched.frontend.tc import limits
+from tcsched.frontend.tc.source import Diagnostic
 
-_MAX_STEPS = 20_000  # bounds points tried times uses of variables
+_MAX_STEPS = 20_000  # of one search: the points tried, times the uses of variables
+_NO_INVERSE = "the range that this subscript gives"
 
 
 class Extremes(NamedTuple):
     """Bounds on an index. If `attained`, it takes both values."""
 
-    least: int
-    greatest: int
+    least: End
+    greatest: End
     attained: bool
 
 
@@ -62,7 +70,7 @@ def _uses(index: Node) -> tuple[Counter[Var], int]:
     return found, steps
 
 
-def directions(index: Expr, var: Var) -> set[int]:
+def _directions(index: Expr, var: Var) -> set[int]:
     """For each use of `var`, 1 if the index rises with it, -1 if it falls, and 0 if unknown.
 
     A factor or a divisor that is not a constant is taken to be positive.
@@ -75,12 +83,12 @@ def directions(index: Expr, var: Var) -> set[int]:
         case Affine(atoms, coefs):
             found = set()
             for atom, coef in zip(atoms, coefs, strict=True):
-                found |= {x if coef > 0 else -x for x in directions(atom, var)}
+                found |= {x if coef > 0 else -x for x in _directions(atom, var)}
             return found
         case Binary("*" | "min" | "max", left, right):
-            return directions(left, var) | directions(right, var)
+            return _directions(left, var) | _directions(right, var)
         case Binary("/", left, right) if var not in right.variables:
-            return directions(left, var)
+            return _directions(left, var)
     return {0}
 
 
@@ -118,7 +126,7 @@ def _is_linear(index: Expr) -> bool:
 
 def _reaches(index: Expr, box: Box, ends: Interval) -> bool:
     """Whether two corners of the box give these values, as they do if the index is monotone."""
-    rising = {var: -1 not in directions(index, var) for var in index.variables}
+    rising = {var: -1 not in _directions(index, var) for var in index.variables}
     corners = [{var: (box[var][up == top],) * 2 for var, up in rising.items()} for top in (0, 1)]
     return all(enclose(index, x) == (end, end) for x, end in zip(corners, ends, strict=True))
 
@@ -178,43 +186,102 @@ def extremes(
     return Extremes(least + offset, greatest + offset, not tangled)
 
 
-def solve(index: Expr, var: Var, box: Box, extent: int, effort: Effort) -> Interval | None:
+def formula(index: Expr, at: int) -> Expr:
+    """`index`, if it is plain arithmetic, which the end of a range must be."""
+    if not all(isinstance(part, Affine | Binary | Const | Var) for part in walk(index)):
+        raise Diagnostic("this expression", at)
+    return index
+
+
+def _are_numbers(variables: Iterable[Var], box: Box) -> bool:
+    return all(var in box and type(box[var][0]) is type(box[var][1]) is int for var in variables)
+
+
+def symbolic_extremes(index: Expr, box: Box, effort: Effort, at: int) -> Extremes:
+    """`extremes`, where ends may be formulas. Variables outside the box are dynamic sizes."""
+    if _are_numbers(index.variables, box):
+        return extremes(index, box, effort)
+    lowest, highest = {}, {}
+    for var in index.variables & box.keys():
+        if (signs := _directions(index, var)) not in ({1}, {-1}):
+            raise Diagnostic(_NO_INVERSE, at)
+        lowest[var], highest[var] = map(arith.add, box[var][:: signs.pop()])
+    return Extremes(substitute(index, lowest), substitute(index, highest), True)
+
+
+def solve(
+    index: Expr, var: Var, box: Box, extent: Index, effort: Effort, at: int
+) -> Interval | None:
     """The values of `var` that keep 0 <= index < extent all over the box, if it bounds them."""
-    if index == var:
-        return 0, extent - 1
+    last = extent - 1 if isinstance(extent, int) else arith.sub(extent, 1)
+    if index is var:
+        return 0, last
+    if var not in index.variables:
+        return None
+    if not isinstance(last, int) or not _are_numbers(index.variables - {var}, box):
+        return _invert(formula(index, at), var, box, (0, last), effort, at)
     period, rise = _period(index, var) or (1, 0)
     if not rise:
         return None
     uses, steps = (Counter([var]), 1) if _is_linear(index) else _uses(index)
     if max(uses.values()) == 1 or period * uses.total() > _MAX_STEPS:
-        return _invert(index, var, box, (0, extent - 1), effort) if uses[var] == 1 else None
-    # In each class of values one period apart, find the nearest on each side that is outside.
+        return _invert(index, var, box, (0, last), effort, at) if uses[var] == 1 else None
+    # Along values that are one period apart the index is a line. Find where each line leaves.
     effort.spend(period * steps * len(uses) ** 2)
     below, above = [], []
     for value in range(period):
         at_value = {**box, var: (value, value)}
         least, greatest, _ = extremes(index, at_value, effort, _MAX_STEPS // period)
-        first, last = _multiples(rise, -least, extent - 1 - greatest)
-        below.append(value + (first - 1) * period)
-        above.append(value + (last + 1) * period)
+        low, high = _multiples(rise, (-least, last - greatest))
+        below.append(value + (low - 1) * period)
+        above.append(value + (high + 1) * period)
     return max(below) + 1, min(above) - 1
 
 
-def _multiples(step: int, low: int, high: int) -> Interval:
-    """The x for which low <= step * x <= high."""
-    if step < 0:
-        step, low, high = -step, -high, -low
-    return -(-low // step), high // step
+def _multiples(step: int, ends: Interval, factors: Sequence[Expr] = ()) -> Interval:
+    """The x for which `step * x`, times some positive factors, lies between these ends."""
+    low, high = ends if step > 0 else intervals.unary("-", ends)
+    if type(low) is type(high) is int and not factors:
+        return -(-low // abs(step)), high // abs(step)
+    divisor = arith.product([abs(step), *factors])
+    return arith.mul(arith.div(arith.mul(low, -1), divisor), -1), arith.div(high, divisor)
 
 
-def _invert(index: Expr, var: Var, box: Box, ends: Interval, effort: Effort) -> Interval:
-    """Undoes the operations around the only use of `var`."""
+def _invert(index: Expr, var: Var, box: Box, ends: Interval, effort: Effort, at: int) -> Interval:
+    """The values of `var` that keep `index` between two ends: it undoes each operation in turn."""
     terms, offset = arith.terms_of(index)
-    atom = next(atom for atom in terms if var in atom.variables)
-    coef = terms.pop(atom)
-    least, greatest, _ = extremes(arith.from_terms(terms, offset), box, effort)
-    low, high = _multiples(coef, ends[0] - least, ends[1] - greatest)
-    match atom:
-        case Binary("/", inner, Const(divisor)):
-            return _invert(inner, var, box, (low * divisor, (high + 1) * divisor - 1), effort)
-    return low, high
+    atom, *others = [atom for atom in terms if var in atom.variables]
+    coef, factors = terms.pop(atom), arith.operands("*", atom)
+    inner = next(factor for factor in factors if var in factor.variables)
+    factors.remove(inner)
+    if others or any(var in x.variables or not x.variables.isdisjoint(box) for x in factors):
+        raise Diagnostic(_NO_INVERSE, at)
+    least, greatest, _ = symbolic_extremes(arith.from_terms(terms, offset), box, effort, at)
+    # The ends of the rest are swapped, since the index must stay inside for all its values.
+    low, high = _multiples(coef, intervals.binary("-", ends, (greatest, least)), factors)
+    if not isinstance(inner, Binary):
+        return low, high
+    first, stop = arith.mul(low, inner.right), arith.mul(arith.add(high, 1), inner.right)
+    ends = arith.plain(first), arith.plain(arith.sub(stop, 1))
+    return _invert(inner.left, var, box, ends, effort, at)
+
+
+def common_range(allowed: Sequence[Interval]) -> tuple[Index, Index]:
+    """The start and the stop of the values from 0 up that lie in all these intervals."""
+    lows, highs = zip(*allowed, strict=True)
+    if all(type(end) is int for end in lows + highs):
+        return max(0, *lows), min(highs) + 1
+    # Of `(N + a) / d` for several a, the least is enough. More would double at each strided layer.
+    offsets: dict[tuple[Expr, int], int] = {}
+    for high in highs:
+        stop, divisor = arith.add(high, 1), 1
+        match stop:
+            case Binary("/", x, Const(d)):
+                stop, divisor = x, d
+            case Affine((Binary("/", x, Const(d)),), (1,), whole):
+                stop, divisor = arith.add(x, whole * d), d
+        terms, offset = arith.terms_of(stop)
+        key = arith.from_terms(terms), divisor
+        offsets[key] = min(offset, offsets.get(key, offset))
+    stops = [arith.div(arith.add(x, offset), d) for (x, d), offset in offsets.items()]
+    return arith.maximum(0, *lows), arith.minimum(*stops)
