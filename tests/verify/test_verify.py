@@ -85,7 +85,10 @@ def test_a_condition_is_part_of_the_domain():
 def test_assumptions_are_used():
     root = blur(nest(PRODUCER), loop(i, N // 4 * 4, leaf(CONSUMER, i)))
     assert refusal(root) == ("coverage", None, "with N=1, Y[0] is never written.")
-    assert verify(replace(root, assumptions=(arith.compare("==", N % 4, arith.ZERO),))) is None
+    inputs = [X, buffer("Z", arith.sub(0, arith.mod(N, 4)))]  # no extent is negative
+    assert verify(tree((PRODUCER, CONSUMER), *root.body, inputs=inputs)) is None
+    made_up = replace(root, assumptions=(arith.compare("==", arith.mod(N, 4), arith.ZERO),))
+    assert "assumptions are not the program's" in verify(made_up).reason
     assert verify(root, {N: 8}) is None
 
 

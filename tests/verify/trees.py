@@ -10,7 +10,8 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Var, as_index
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Leaf, Loop, Storage, Tree
+from tcsched.expr.tree import Leaf, Loop, Storage
+from tcsched.loopnest.construct import unscheduled
 from tests.ir import handle_of, lifted, plain
 
 
@@ -54,11 +55,8 @@ def nest(stage):
 def tree(stages, *body, inputs=(), outputs=None, storages=()):
     """The last stage's target is the output. With no body, each stage gets a nest of its own."""
     outputs = tuple(outputs or [stages[-1].target])
-    sizes = Program(tuple(inputs), outputs, tuple(stages)).sizes
-    assumptions = tuple(map(arith.nonnegative, sizes))
-    order = tuple(stage.name for stage in stages)
-    body = body or tuple(map(nest, stages))
-    return Tree(tuple(inputs), outputs, sizes, assumptions, order, body, tuple(storages))
+    start = unscheduled(Program(tuple(inputs), outputs, tuple(stages)))
+    return replace(start, body=body or tuple(map(nest, stages)), storages=tuple(storages))
 
 
 def edit(root, name, change):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 
+from tcsched.expr.derivation import Stages
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.expr.nodes import Buffer, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, TENSOR_KINDS
 from tcsched.expr.summary import summary, writing
@@ -34,6 +35,22 @@ def stages_by_name(items: Items) -> Mapping[str, Stage]:
     for item in items:
         found |= summary(item).stages
     return found
+
+
+@memo
+def variants_of(tree: Tree) -> Stages:
+    """The distinct stages of the leaves, under their names in program order."""
+    found: dict[str, tuple[Stage, ...]] = dict.fromkeys(tree.order, ())
+    for item in tree.body:
+        for stage in _variants_in(item):
+            if stage not in (known := found.get(stage.name, ())):
+                found[stage.name] = (*known, stage)
+    return {name: variants for name, variants in found.items() if variants}
+
+
+@memo
+def _variants_in(item: Item) -> list[Stage]:
+    return [*dict.fromkeys(leaf.stage for _, leaf in leaves([item]))]
 
 
 def buffers_of(tree: Tree) -> dict[str, Buffer]:

@@ -7,9 +7,11 @@ is a `Storage` that only lowering applies.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import field
 from functools import lru_cache
 from typing import NamedTuple
 
+from tcsched.expr.derivation import Derivation
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
 from tcsched.expr.stage import Stage, owner_name
 from tcsched.expr.traverse import loads, substitute
@@ -20,7 +22,7 @@ class Leaf(Node):
     """Runs one point of `stage`, if all of `guard` holds. `point` gives each axis its value.
 
     The guard implies the stage's ranges and condition. Leaves whose stages share a name run one
-    statement between them; their values may differ only in reading a tensor or a copy of it.
+    statement between them; they are its variants, which differ in how they write one value.
     """
 
     stage: Stage
@@ -126,6 +128,7 @@ class Tree(Node):
     """A scheduled program. It means what its stages mean when run whole, one by one, in `order`.
 
     A temporary without a window has storage for its whole shape, for the whole call.
+    `derivation` has the program, and the witnesses of the steps that rewrote its stages.
     `assumptions` are conditions on `sizes` that every call meets.
     `streamed` names the tensors whose last statement writes past the caches.
     `widened` names the statements whose long float sums use doubles, each with how many terms one
@@ -133,6 +136,7 @@ class Tree(Node):
     `stand_ins` pairs each temporary in which a result is computed with that result.
     """
 
+    derivation: Derivation = field(compare=False)
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     sizes: tuple[Var, ...]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tcsched.expr import arith
-from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.derivation import Derivation, specification
 from tcsched.expr.stage import Axis, Program, Role, Stage
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
@@ -16,9 +15,17 @@ from tcsched.support.memo import count_program
 
 def unscheduled(program: Program) -> Tree:
     count_program()
-    assumptions = _assumptions(program)
-    facts = Facts(assumptions)
-    stages = [_simplified(stage, facts) for stage in program.stages]
+    sizes, assumptions, stages = specification(program)
+    order = tuple(stage.name for stage in stages)
+    signature = program.inputs, program.outputs, sizes, assumptions
+    tree = Tree(Derivation(program), *signature, order, loop_nests(stages))
+    stores = (stage for stage in stages if stage.role in (Role.CHECK, Role.ADD))
+    stand_ins = {read.buffer.name: x.parent for x in stores for read in loads(x.value)}
+    return replace(tree, stand_ins=tuple(stand_ins.items()))
+
+
+def loop_nests(stages: Sequence[Stage]) -> tuple[Item, ...]:
+    """A reduction shares the loops over its elements with its starting value, if it can."""
     body: list[Item] = []
     for before, stage in zip([None, *stages], stages, strict=False):
         point = tuple(arith.add(axis.var, axis.start) for axis in stage.axes)
@@ -30,11 +37,7 @@ def unscheduled(program: Program) -> Tree:
             body[-1:] = _nest(stage.axes[:rank], inner)
         else:
             body += _nest(stage.axes, (leaf,))
-    order = tuple(stage.name for stage in stages)
-    tree = Tree(program.inputs, program.outputs, program.sizes, assumptions, order, tuple(body))
-    stores = (stage for stage in stages if stage.role in (Role.CHECK, Role.ADD))
-    stand_ins = {read.buffer.name: x.parent for x in stores for read in loads(x.value)}
-    return replace(tree, stand_ins=tuple(stand_ins.items()))
+    return tuple(body)
 
 
 def _nest(axes: Iterable[Axis], body: tuple[Item, ...]) -> tuple[Item, ...]:
@@ -51,19 +54,3 @@ def _starts(first: Stage, stage: Stage) -> bool:
         and stage.indices == tuple(axis.var for axis in left)
         and [(a.start, a.stop) for a in left] == [(a.start, a.stop) for a in first.axes]
     )
-
-
-def _simplified(stage: Stage, facts: Facts) -> Stage:
-    for axis in stage.axes:
-        facts = facts.within(axis.var, axis.start, axis.stop)
-    indices = tuple(map(facts.simplify, stage.indices))
-    return replace(stage, indices=indices, value=facts.simplify(stage.value))
-
-
-def _assumptions(program: Program) -> tuple[Expr, ...]:
-    counts: list[Expr | Var] = [*program.sizes]
-    counts += [extent for buffer in program.inputs for extent in buffer.shape]
-    for stage in program.stages:
-        counts += [*stage.target.shape, *(axis.extent for axis in stage.axes)]
-    conditions = dict.fromkeys(map(arith.nonnegative, counts))
-    return tuple(condition for condition in conditions if condition != arith.TRUE)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tcsched.errors import suggestion
 from tcsched.expr import arith
+from tcsched.expr.derivation import Derivation, Rewrite, Witness
 from tcsched.expr.lookup import (
     LeafTest,
     buffers_of,
@@ -16,6 +17,7 @@ from tcsched.expr.lookup import (
     loop_names,
     stages_by_name,
     stages_of,
+    variants_of,
 )
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, owner_name, short_name, statement_name, statement_on
@@ -142,6 +144,13 @@ def new_statement(tree: Tree, stage: Stage) -> Stage:
     tensor, taken = public_name(tree, stage.target.name), _statement_names(tree)
     name = next(x for number in count(2) if (x := statement_name(tensor, number)) not in taken)
     return statement_on(tensor, replace(stage, name=name))
+
+
+def witnessed(before: Tree, after: Tree, witness: Witness) -> Tree:
+    """`after`, with the record by which the verifier compares its stages with those `before`."""
+    program, rewrites = before.derivation
+    rewrite = Rewrite(witness, variants_of(before), variants_of(after))
+    return replace(after, derivation=Derivation(program, (*rewrites, rewrite)))
 
 
 def insert_stages(tree: Tree, after: str, *names: str) -> Tree:

@@ -11,7 +11,8 @@ from tcsched.expr.tree import Loop, Path, Tree, loops
 from tcsched.loopnest.gpu.form import check_gpu_form
 from tcsched.loopnest.refusal import Refusal, by_halves
 from tcsched.loopnest.size import check_size
-from tcsched.verify.verifier import Violation, verify
+from tcsched.verify.verifier import verify
+from tcsched.verify.violation import Violation
 
 
 class Disproved(Refusal):

@@ -92,4 +92,7 @@ def positional(step: Step) -> Step:
 def perform(tree: Tree, step: Step) -> Outcome:
     """Takes one step, and does not prove it."""
     bound = _arguments(step)
-    return Outcome(tree, PRIMITIVES[step.name].rewrite(tree, *bound.args, **bound.kwargs))
+    after = PRIMITIVES[step.name].rewrite(tree, *bound.args, **bound.kwargs)
+    if after.derivation.program is not tree.derivation.program:
+        raise Refusal("it would replace the program that the loops are proved against.")
+    return Outcome(tree, after)

@@ -22,9 +22,8 @@ from tcsched.verify.domains import (
     elements,
     points_of,
 )
-from tcsched.verify.violation import Example, Violation, value_of
+from tcsched.verify.violation import Example, Violation, Violations, value_of
 
-Violations = Iterator[Violation]
 CONCURRENT = ("parallel", "vector", *GPU_AXES)
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
 from tcsched.bounds.accesses import stage_reads
 from tcsched.expr.arith import unchecked
-from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Var, memo
+from tcsched.expr.lookup import variants_of
+from tcsched.expr.nodes import Binary, Const, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Item, Loop, Storage, Tree
-from tcsched.verify.violation import Violation
+from tcsched.verify.violation import Violation, Violations
 
 
 def _fault(
@@ -29,16 +30,15 @@ def _unbound(exprs: Iterable[Expr], bound: frozenset[Var]) -> str | None:
     return None
 
 
-def malformed(tree: Tree) -> Iterator[Violation]:
+def malformed(tree: Tree) -> Violations:
     """Each broken rule. A check assumes that those before it passed, so take only the first."""
     sizes = frozenset(tree.sizes)
-    stages: dict[str, Stage] = {}
-    variants: dict[Stage, None] = {}
+    stages = variants_of(tree)
     storages: list[Storage] = []
 
     def visit(
         items: Iterable[Item], own: tuple[Storage, ...], loop: str | None, bound: frozenset[Var]
-    ) -> Iterator[Violation]:
+    ) -> Violations:
         for count, storage in enumerate(own):
             storages.append(storage)
             name = storage.buffer.name
@@ -62,8 +62,6 @@ def malformed(tree: Tree) -> Iterator[Violation]:
                 yield from visit(item.body, item.storages, item.name, bound | {item.var})
                 continue
             name = item.stage.name
-            variants[item.stage] = None
-            stages.setdefault(name, item.stage)
             if len(item.point) != len(item.stage.axes):
                 yield _fault(f"{name} needs one value for each of its axes", loop, name)
             if var := _unbound(item.point + item.guard, bound):
@@ -79,22 +77,26 @@ def malformed(tree: Tree) -> Iterator[Violation]:
         yield _fault(f"{name} is missing from the order of the stages", stage=name)
     if len(tree.order) != len(stages):
         yield _fault("a stage is listed twice in the order of the stages")
-    first: dict[Buffer, Stage] = {stages[name].target: stages[name] for name in tree.order[::-1]}
+    first = {stage.target: stage for stage, *_ in reversed([*stages.values()])}
     inputs = set(tree.inputs)
-    for stage in variants:
-        name, target = stage.name, stage.target.name
-        if _definition(stage) != _definition(stages[name]):
-            yield _fault(f"two different statements are named {name}", stage=name)
-        if reason := _stage_fault(stage, sizes):
-            yield _fault(reason, stage=name, tensor=target)
-        if stage.target in inputs:
-            yield _fault(f"{name} writes the input {target}", stage=name, tensor=target)
+    for name, variants in stages.items():
+        yield from malformed_stage(variants, sizes)
+        if (target := variants[0].target) in inputs:
+            yield _fault(f"{name} writes the input {target.name}", stage=name, tensor=target.name)
     for buffer in dict.fromkeys(storage.buffer for storage in storages):
         start = first.get(buffer)
         continues = start is not None and (start.reducer or buffer in stage_reads(start))
         if buffer in inputs or (continues and buffer in tree.outputs):
             reason = f"{buffer.name} starts from the caller's values, which local storage lacks"
             yield _fault(reason, tensor=buffer.name)
+
+
+def malformed_stage(variants: Sequence[Stage], sizes: frozenset[Var]) -> Violations:
+    for stage in variants:
+        if definition(stage) != definition(variants[0]):
+            yield _fault(f"two different statements are named {stage.name}", stage=stage.name)
+        if reason := _stage_fault(stage, sizes):
+            yield _fault(reason, stage=stage.name, tensor=stage.target.name)
 
 
 def _fits(storage: Storage) -> bool:
@@ -114,7 +116,8 @@ def _is_nested(layout: Iterable[tuple[int, int]], dim: int) -> bool:
     return steps[-1:] == [1] and all(a % b == 0 for a, b in pairwise(steps))
 
 
-def _definition(stage: Stage) -> tuple[object, ...]:
+def definition(stage: Stage) -> tuple[object, ...]:
+    """What the variants of a stage share: all but the value."""
     return stage.target, stage.axes, stage.indices, stage.reducer, stage.condition
 
 
@@ -163,7 +166,7 @@ def _nonlinear_in(item: Item) -> dict[Binary, None]:
 
 
 @memo
-def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
+def nonlinear_in_loops(tree: Tree) -> tuple[Var, ...]:
     """A few sizes whose values make the extents, points, guards, storage and ranges affine."""
     if not (sizes := frozenset(tree.sizes)):
         return ()

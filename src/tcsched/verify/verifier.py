@@ -1,23 +1,34 @@
-"""The one proof that a tree means what its stages mean when run whole, one by one, in order."""
+"""The one proof that a tree computes its program.
+
+It has two halves. `rewrites` proves that the tree's stages compute what the program's do, and
+`rules` that the loops compute what those stages do when each runs whole, in order.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
 
 from tcsched.bounds.effort import TooHard, check_effort
 from tcsched.bounds.linear import SIZE, Form, NotAffine, named, row
 from tcsched.bounds.system import smallest
 from tcsched.expr import arith
-from tcsched.expr.nodes import Var
+from tcsched.expr.derivation import Rewrite, Stages, specification
+from tcsched.expr.lookup import variants_of
+from tcsched.expr.nodes import Var, memo
+from tcsched.expr.stage import Program
 from tcsched.expr.traverse import specialize
 from tcsched.expr.tree import Tree
+from tcsched.verify.domains import CACHED
 from tcsched.verify.queries import facts_of
+from tcsched.verify.rewrites import RewriteProof, changes, term_tree, wrong_rewrite
 from tcsched.verify.rules import LoopProof
-from tcsched.verify.structure import malformed, nonlinear_sizes
-from tcsched.verify.violation import Violation
+from tcsched.verify.structure import malformed, nonlinear_in_loops
+from tcsched.verify.violation import Violation, Violations
 
-__all__ = ["Violation", "nonlinear_sizes", "verify"]
+Sizes = tuple[tuple[Var, int], ...] | None
 
 # Small sizes give the clearest examples; the larger ones are past the usual split factors.
 _SAMPLES = (2, 37)
@@ -30,25 +41,72 @@ def verify(tree: Tree, sizes: Mapping[Var, int] | None = None) -> Violation | No
     only a few values of `nonlinear_sizes(tree)` are tried, and the proof is not complete until
     it is repeated with their real values.
     """
-    if (fault := next(malformed(tree), None)) is not None:
-        return fault
-    nonlinear = nonlinear_sizes(tree)
-    if sizes is not None and (missing := [var.name for var in nonlinear if var not in sizes]):
-        reason = f"the loops are not affine until {', '.join(missing)} is known."
-        return Violation("unsupported", None, None, None, reason)
+    known = None if sizes is None else tuple(sizes.items())
     try:
-        check_effort()
-        for case in _samples(tree, nonlinear) if sizes is None else [sizes]:
-            fixed = {var: case[var] for var in tree.sizes if var in case}
-            known = replace(specialize(tree, fixed), sizes=tree.sizes) if fixed else tree
-            if (fault := next(LoopProof(known, fixed).violations(), None)) is not None:
-                return fault
+        return next(chain(_loop_violations(tree, known), _stage_violations(tree, known)), None)
     except NotAffine as error:
         reason = f"'{error.args[0]}' is not affine in the loops, so nothing can be proved about it."
         return Violation("unsupported", None, None, None, reason)
     except TooHard:
         return Violation("effort", None, None, None, "the proof takes too long.")
+
+
+@memo
+def nonlinear_sizes(tree: Tree) -> tuple[Var, ...]:
+    """The sizes whose values the proof needs, since it is not affine in them."""
+    program, rewrites = tree.derivation
+    parts = [term_tree(program, rewrite) for rewrite in rewrites] if tree.sizes else []
+    needed = {var for part in (tree, *parts) if part for var in nonlinear_in_loops(part)}
+    return tuple(var for var in tree.sizes if var in needed)
+
+
+def _loop_violations(tree: Tree, sizes: Sizes) -> Violations:
+    yield from malformed(tree)
+    nonlinear, given = nonlinear_in_loops(tree), dict(sizes or ())
+    if sizes is not None and (missing := [var.name for var in nonlinear if var not in given]):
+        reason = f"the loops are not affine until {', '.join(missing)} is known."
+        yield Violation("unsupported", None, None, None, reason)
+    check_effort()
+    for case in _samples(tree, nonlinear) if sizes is None else [given]:
+        fixed = {var: case[var] for var in tree.sizes if var in case}
+        known = replace(specialize(tree, fixed), sizes=tree.sizes) if fixed else tree
+        yield from LoopProof(known, fixed).violations()
+
+
+def _stage_violations(tree: Tree, sizes: Sizes) -> Violations:
+    program, rewrites = tree.derivation
+    wanted = (program.inputs, program.outputs, *specification(program)[:2])
+    if (tree.inputs, tree.outputs, tree.sizes, tree.assumptions) != wanted:
+        yield wrong_rewrite("the inputs, outputs, sizes or assumptions are not the program's")
+    previous = None
+    for rewrite in rewrites:
+        if fault := _rewrite_violation(program, previous, rewrite, sizes):
+            yield fault
+        previous = rewrite
+    yield from changes(program, _stages_after(program, previous), variants_of(tree))
+
+
+@lru_cache(maxsize=CACHED)
+def _rewrite_violation(
+    program: Program, previous: Rewrite | None, rewrite: Rewrite, sizes: Sizes
+) -> Violation | None:
+    """Each later step inherits a rewrite, and so pays only for this look-up."""
+    earlier = changes(program, _stages_after(program, previous), rewrite.before)
+    if fault := next(chain(earlier, RewriteProof(program, rewrite).violations()), None):
+        return fault
+    if (terms := term_tree(program, rewrite)) and (
+        fault := next(_loop_violations(terms, sizes), None)
+    ):
+        reason = f"the parts of {terms.order[0]} would not take each of its terms exactly once"
+        return wrong_rewrite(reason, fault.example or fault.reason)
     return None
+
+
+def _stages_after(program: Program, rewrite: Rewrite | None) -> Stages:
+    if rewrite:
+        return rewrite.after
+    pairs = zip(specification(program).stages, program.stages, strict=True)
+    return {simplified.name: (simplified, written) for simplified, written in pairs}
 
 
 def _samples(tree: Tree, nonlinear: tuple[Var, ...]) -> Iterator[Mapping[Var, int]]:

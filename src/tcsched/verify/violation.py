@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcsched.bounds.linear import SIZE, Defined, Form, Model, Row, Scope, named
@@ -13,7 +13,7 @@ from tcsched.expr.stage import short_name
 
 @dataclass(frozen=True, slots=True)
 class Violation:
-    """Why a tree may not mean what its stages mean. `kind` is one of:
+    """Why a tree may not compute its program. `kind` is one of:
 
     structure    the tree breaks a rule of its own form
     unsupported  an extent, point, guard or storage is not affine
@@ -25,10 +25,11 @@ class Violation:
     race         iterations of a parallel loop conflict
     vector       lanes of a vector loop conflict
     ring         a sliding window overwrites an element that is still in use
+    rewrite      the stages do not compute what the program's do
     effort       the proof was given up
 
     `reason` and `example` are sentences that start in lower case and end with a full stop. The
-    kinds structure, unsupported and effort have an empty `example`.
+    `example` may be empty.
     """
 
     kind: str
@@ -37,6 +38,9 @@ class Violation:
     tensor: str | None
     reason: str
     example: str = ""
+
+
+Violations = Iterator[Violation]
 
 
 def listing(pairs: Iterable[tuple[str, int]]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
+from tcsched.expr.derivation import LocalOf
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.summary import reading, running, writing
@@ -109,4 +110,5 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     changed = replace(tree, body=body)
     for scope in homes_of(tree, loop, {stage.name for stage in stages}):
         changed = edit.update_scope(changed, scope, place)
-    return edit.insert_stages(changed, stages[-1].name, out.name)
+    changed = edit.insert_stages(changed, stages[-1].name, out.name)
+    return edit.witnessed(tree, changed, LocalOf(local, buffer))

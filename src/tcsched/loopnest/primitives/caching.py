@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
+from tcsched.expr.derivation import CopyOf
 from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage, short_name
 from tcsched.expr.summary import reading
@@ -118,8 +119,9 @@ def cache_read(
         at = next(n for n, item in enumerate(body) if sites_in((item,), cache))
         return (*body[:at], *nest, *body[at:]), [storage]
 
-    tree = edit.update_scope(tree, loop, place)
-    return replace(tree, order=(*tree.order[:first], copy.name, *tree.order[first:]))
+    order = (*tree.order[:first], copy.name, *tree.order[first:])
+    cached = replace(edit.update_scope(tree, loop, place), order=order)
+    return edit.witnessed(tree, cached, CopyOf(cache))
 
 
 def _statements_of(tree: Tree, consumer: str, source: Buffer, single: bool) -> set[str]:
@@ -198,7 +200,7 @@ def _copy_nest(copy: Stage, storage: Storage, guard: list[Expr]) -> Items:
         levels = [other for d, other in layout if d == dim]
         suffix = "" if len(levels) == 1 else "_inner" if step == 1 else "_outer"
         names.append(edit.unused(copy.axes[dim].var.name + suffix, names))
-        offsets[dim] += Var(names[-1]) * step
+        offsets[dim] = arith.combination([(offsets[dim], 1), (Var(names[-1]), step)])
     point = tuple(map(arith.add, storage.origin, offsets))
     for offset, count, index, axis in zip(offsets, storage.extent, point, copy.axes, strict=True):
         guard = [*guard, arith.less(offset, count), *region.inside(index, axis.start, axis.extent)]

@@ -10,6 +10,7 @@ from itertools import product
 
 from tcsched.bounds.accesses import ALWAYS, guarded_loads
 from tcsched.expr import arith, lookup
+from tcsched.expr.derivation import InlinedFrom
 from tcsched.expr.nodes import Checked, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.summary import reading, writing
@@ -24,7 +25,7 @@ MAX_TERMS = 32  # of a reduction that is written out
 
 def compute_inline(tree: Tree, producer: str) -> Tree:
     """Replaces each read of `producer` with its formula, so that it is never stored."""
-    stage, last = _formula(tree, producer)
+    stage, stages = _formula(tree, producer)
     program = lookup.stages_of(tree)
     sources = {load.buffer for load in loads(stage.value)}
 
@@ -39,10 +40,10 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             return None
         if not lookup.reads(leaf, stage.target):
             return leaf
-        if tree.order.index(old.name) < tree.order.index(last):
+        if tree.order.index(old.name) < tree.order.index(stages[-1].name):
             raise Refusal(f"{old.name!r} reads {producer!r} before its last statement.")
         new = _shared(rewrite(old, expanded))
-        # Stages are what the verifier trusts, so their meaning is guarded here.
+        # The verifier checks this too, but the schedulers must hear of it at this step.
         between = program[tree.order.index(stage.name) : tree.order.index(old.name)]
         changed = [s.target for s in between if s.target in sources]
         own = {load.indices for load in loads(new) if load.buffer == new.target}
@@ -63,7 +64,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
 
     nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, inlined))
-    return edit.with_body(tree, body)
+    return edit.witnessed(tree, edit.with_body(tree, body), InlinedFrom(tuple(stages)))
 
 
 def _placed(producer: str) -> Way:
@@ -76,8 +77,8 @@ def _shared(stage: Stage) -> Stage:
     return rewrite(stage, lambda item: known.setdefault(item, item))
 
 
-def _formula(tree: Tree, producer: str) -> tuple[Stage, str]:
-    """A temporary as one stage that means the same wherever it is read, and its last statement."""
+def _formula(tree: Tree, producer: str) -> tuple[Stage, list[Stage]]:
+    """A temporary as one stage that means the same wherever it is read, and its own stages."""
     buffer, stages = edit.find_producer(tree, producer)
     if buffer in tree.outputs:
         raise Refusal(
@@ -99,7 +100,7 @@ def _formula(tree: Tree, producer: str) -> tuple[Stage, str]:
                     f"{producer!r} reads {source.name!r}, which exists only inside {home[0]!r}.",
                     f"leave out the step that put {source.name!r} there.",
                 )
-    return formula, stages[-1].name
+    return formula, stages
 
 
 def formula_of(stages: Sequence[Stage]) -> Stage:
@@ -122,7 +123,7 @@ def formula_of(stages: Sequence[Stage]) -> Stage:
 def _after(before: Stage, stage: Stage) -> Expr:
     """The value of an element of `before` once `stage` has run too."""
     name = stage.target.name
-    spans = [[axis.start + n for n in range(_length(axis))] for axis in stage.reduction_axes]
+    spans = [[arith.add(x.start, n) for n in range(_length(x))] for x in stage.reduction_axes]
     if math.prod(map(len, spans)) > MAX_TERMS:
         raise Refusal(
             f"{name!r} is a reduction that may have more than {MAX_TERMS} terms, not one formula.",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
+from tcsched.expr.derivation import PartsOf
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, as_init, loop_var, short_name
 from tcsched.expr.summary import holding, running
@@ -136,8 +137,11 @@ class Walk:
         loops = tuple((loop.var, loop.extent) for loop in path if loop.var in used)
         return Walk(loops, point, frozenset(guard))
 
-    def stage(self, old: Stage, named: Stage) -> Stage:
-        """`old` with this walk's loops as its reduction axes, and the name and role of `named`."""
+    def stage(self, old: Stage, named: Stage) -> tuple[Stage, tuple[Expr, ...]]:
+        """`old` with this walk's loops as its reduction axes, and the name and role of `named`.
+
+        Also gives the point of `old` in terms of those axes.
+        """
         spatial = spatial_axes(old)
         labels: list[str] = []
         for var in (*(axis.var for axis in spatial), *(var for var, _ in self.loops)):
@@ -154,12 +158,13 @@ class Walk:
         axes += [Axis(v, arith.ZERO, n) for v, (_, n) in zip(right, self.loops, strict=True)]
         value, kept = substitute(old.value, values), tuple(dict.fromkeys(condition))
         made = replace(old, axes=tuple(axes), indices=tuple(left), value=value, condition=kept)
-        return replace(made, name=named.name, role=named.role, parent=named.parent)
+        point = tuple(values[axis.var] for axis in old.axes)
+        return replace(made, name=named.name, role=named.role, parent=named.parent), point
 
 
 def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suffix: str) -> Tree:
     """Makes the `kept` reduction loops dimensions of a partial result that lives at loop `at`."""
-    names: dict[Walk, Stage] = {}
+    before, names = tree, dict[Walk, Stage]()
     nests = running(tree.body, stage.name)
     for path, leaf in leaves(nests):
         if leaf.stage.name != stage.name or (walk := Walk.of(path, leaf)) in names:
@@ -180,7 +185,7 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
             return leaf
         walk = Walk.of(path, leaf)
         point = (*leaf.write.indices, *dict(walk.loops))
-        return Leaf(walk.stage(leaf.stage, names[walk]), point, leaf.guard)
+        return Leaf(walk.stage(leaf.stage, names[walk])[0], point, leaf.guard)
 
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, over_loops))
     tree = replace(tree, body=body)
@@ -188,7 +193,8 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
         paths = [path for path, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         if any(depth_of(path, at or kept[0]) for path in paths):
             tree = _make_partial(tree, name, kept, at, suffix)
-    return tree
+    points = tuple((named.name, walk.stage(stage, named)[1]) for walk, named in names.items())
+    return edit.witnessed(before, tree, PartsOf(stage.name, points))
 
 
 def _make_partial(

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
+from tcsched.expr.derivation import LocalOf
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.stage import Role, Stage, statement_on
 from tcsched.expr.summary import writing
@@ -81,7 +82,7 @@ def compute_at(tree: Tree, producer: str, loop: LoopName, *, keep: bool = False)
     if stays:
         for old, new in names.items():
             moved = edit.insert_stages(moved, old, new.name)
-        return moved
+        return edit.witnessed(tree, moved, LocalOf(local, buffer))
 
     def current(path: Path, leaf: Leaf) -> Leaf | None:
         outside = all(outer.name != loop for outer in path)
@@ -220,9 +221,10 @@ def _needed_iterations(
             return None
         low, high = ends
         start = arith.ceil_div(arith.sub(origin, high), step)
-        count = arith.div(arith.sub(origin + extent - 1, low), step) - start + 1
+        last = arith.div(arith.sub(arith.add(origin, extent, -1), low), step)
+        count = arith.add(arith.sub(last, start), 1)
         if not count.variables <= set(tree.sizes):
-            count = arith.div(extent - 1 + high - low, step) + 1
+            count = arith.add(arith.div(arith.add(extent, -1, arith.sub(high, low)), step), 1)
         spans.add((start, count))
     if len(spans) != 1:
         return None

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcsched.expr import arith
+from tcsched.expr.derivation import PartsOf, simplified
+from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stage import Axis, Program, Role, Stage, initializer, short_name, stage_name
+from tcsched.expr.stage import Axis, Role, Stage, initializer, short_name, stage_name
 from tcsched.expr.summary import running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
 from tcsched.expr.types import DType
 from tcsched.loopnest import edit
-from tcsched.loopnest.construct import unscheduled
+from tcsched.loopnest.construct import loop_nests
 from tcsched.loopnest.primitives.arguments import wider
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.size import check_local
@@ -33,7 +35,7 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
             ways=[[{"dtype": None}]],
         )
     name = edit.new_tensor_name(tree, stage.target.name, "partial")
-    start, fold = _partial(name, wider(stage.target, dtype), path, leaf, kept)
+    start, fold, point = _partial(name, wider(stage.target, dtype), path, leaf, kept)
     check_local(name, fold.target.shape)
 
     over = [Axis(loop.var, arith.ZERO, loop.extent) for loop in path if loop.name in kept]
@@ -49,16 +51,18 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
     value = arith.cast(stage.target.dtype, part)
     total = replace(stage, axes=(*elements, *over), indices=indices, value=value, condition=())
 
+    fold = simplified(fold, Facts(tree.assumptions))
     made = (start, fold, *(first.stage for _, first in starts), total)
-    body = unscheduled(Program(tree.inputs, tree.outputs, made)).body
+    body = loop_nests(made)
     at = tree.order.index(made[2].name)
     widened = ((fold.name if name == stage.name else name, n) for name, n in tree.widened)
-    return replace(
+    separated = replace(
         tree,
         widened=tuple(widened),
         body=edit.map_nests(tree.body, nests, lambda nest: body if nest[0] is nests[-1] else ()),
         order=(*tree.order[:at], start.name, fold.name, *tree.order[at:]),
     )
+    return edit.witnessed(tree, separated, PartsOf(stage.name, ((fold.name, point),)))
 
 
 def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
@@ -85,8 +89,8 @@ def _check_unscheduled(stage: Stage, nests: list[Item]) -> None:
 
 def _partial(
     name: str, dtype: DType, path: Path, leaf: Leaf, kept: tuple[str, ...]
-) -> tuple[Stage, Stage]:
-    """The starting value of the partial results, and their fold, whose axes are the old loops."""
+) -> tuple[Stage, Stage, tuple[Expr, ...]]:
+    """The partial results' starting value, their fold over the old loops, and its old point."""
     old, axes, values = leaf.stage, dict[Var, Axis](), dict[Var, Expr]()
     spans = {} if old.is_scatter else {x.var: x for x in old.axes if x.var in old.indices}
     for loop in path:
@@ -98,6 +102,7 @@ def _partial(
     def moved(expr: Expr) -> Expr:
         return substitute(expr, values)
 
+    leaf = Leaf(old, tuple(map(moved, leaf.point)), tuple(map(moved, leaf.guard)))
     parts = [axis for var, axis in axes.items() if var.name in kept]
     left = [*parts, *(axes[var] for var in old.indices if isinstance(var, Var) and var in spans)]
     target = Buffer(name, dtype, [*(axis.stop for axis in parts), *old.target.shape])
@@ -105,12 +110,12 @@ def _partial(
         name,
         target,
         (*left, *(axis for axis in axes.values() if axis not in left)),
-        (*(axis.var for axis in parts), *map(moved, leaf.write.indices)),
-        arith.cast(dtype, moved(leaf.bind(old.value))),
+        (*(axis.var for axis in parts), *leaf.write.indices),
+        arith.cast(dtype, leaf.bind(old.value)),
         old.reducer,
-        tuple(map(moved, leaf.guard)),
+        leaf.guard,
     )
     start = initializer(fold)
     if not fold.is_scatter:  # it may not cover the target
         start = replace(start, axes=tuple(left), indices=fold.indices)
-    return start, fold
+    return start, fold, leaf.point

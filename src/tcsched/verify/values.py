@@ -1,0 +1,197 @@
+"""Proves two formulas equal, by case analysis on their conditions.
+
+    i >= 1 ? X(i - 1) + 1 : 0    equals    i < 1 ? 0 : (i >= 0 ? X(i - 1) : 7) + 1
+
+It uses no law of arithmetic but those of indices and exact casts, so floats agree to the bit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tcsched.bounds.accesses import Cases
+from tcsched.bounds.effort import check_effort
+from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
+from tcsched.bounds.system import System
+from tcsched.expr import arith
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Binary, Cast, Const, Expr, Node, Select, Unary
+from tcsched.expr.speculation import hoped_for
+from tcsched.expr.stage import Stage
+from tcsched.expr.traverse import N, rewrite
+from tcsched.expr.types import BOOL, INDEX, DType
+from tcsched.verify.domains import domain_of
+from tcsched.verify.queries import facts_of
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`, and both are floats or neither is."""
+    if wide.is_float or narrow.is_float:
+        return wide is narrow or (wide.kind == narrow.kind and wide.bits > narrow.bits)
+    return all(map(wide.holds, narrow.limits))
+
+
+def without_exact_casts(root: N) -> N:
+    """`float(double(x))` becomes x for a float x. Casts move into the arms of a `?:` to meet."""
+
+    def rule(item: Node) -> Node:
+        match item:
+            case Cast(dtype, Select(test, then, otherwise)):
+                return Select(test, cast(dtype, then), cast(dtype, otherwise))
+            case Cast(dtype, Cast(middle, value)) if holds_exactly(middle, value.dtype):
+                return arith.cast(dtype, value)
+        return item
+
+    def cast(dtype: DType, value: Expr) -> Expr:
+        result = rule(arith.cast(dtype, value))
+        assert isinstance(result, Expr)
+        return result
+
+    return rewrite(root, rule)
+
+
+def any_case(cases: Cases) -> Expr:
+    return arith.any_of(map(arith.all_of, cases))
+
+
+def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> Expr:
+    """The condition that each index lies from its start up to its stop."""
+    return arith.all_of(
+        test
+        for index, (start, stop) in zip(indices, spans, strict=True)
+        for test in (arith.at_least(index, start), arith.less(index, stop))
+    )
+
+
+class PathCondition(NamedTuple):
+    """What is known at a point of a stage, in one branch of the case analysis.
+
+    `facts` answers quickly, and `system` exactly. `opaque` has the outcomes of the tests that
+    are not affine, such as those on data.
+    """
+
+    scope: Scope
+    facts: Facts
+    system: System
+    opaque: tuple[tuple[Expr, bool], ...] = ()
+
+    @staticmethod
+    def of(stage: Stage, assumptions: tuple[Expr, ...]) -> PathCondition:
+        scope, spans = domain_of(stage).scope, [(axis.start, axis.stop) for axis in stage.axes]
+        tests = [between(scope, spans), *stage.condition]
+        system = facts_of(assumptions).given(all_hold(tests, scope, loose=True))
+        return PathCondition(scope, Facts([*assumptions, *tests]), system)
+
+    def implies(self, premise: Expr, conclusion: Expr) -> bool:
+        claim = Binary("||", arith.unary("!", premise), conclusion)
+        return all(truth for truth, _ in self._outcomes(claim))
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        if a != b:
+            for x, outer in self._arms(a):
+                for y, inner in outer._arms(b):
+                    if not (x == y or inner._congruent(x, y) or inner._same_scalar(x, y)):
+                        return False
+        return True
+
+    def equal_terms(self, old: Expr, new: Expr, reducer: str | None) -> bool:
+        """Like `equal`, but a reduction's term may leave its condition to an absorbing operand.
+
+        For `c ? X * W : 0` it may be `(c ? X : 0) * W`, if it is `old` wherever that is NaN.
+        A zero that is added may then change its sign.
+        """
+        if self.equal(old, new):
+            return True
+        plain = hoped_for(new)
+        if new.dtype.is_float and (plain is new or not self.equal(old, _careful(new))):
+            return False
+        for value, case in self._arms(old):
+            absorbs = isinstance(value, Const) and (
+                math.isinf(value.value) or (value.value == 0 and reducer == "+")
+            )
+            if not (absorbs and case._absorbed(plain, value)) and not case.equal(value, plain):
+                return False
+        return True
+
+    def _absorbed(self, term: Expr, fill: Expr) -> bool:
+        """Whether `term` is NaN or `fill`, which is a zero of either sign or an infinity."""
+        is_zero = float(fill) == 0
+        commutative, other = "*/" if is_zero else "+-"
+        for value, case in self._arms(term):
+            operands: tuple[Expr, ...] = ()
+            match value:
+                case Const(number) if number == float(fill):
+                    continue
+                case Binary(op, left, right) if op in (commutative, other):
+                    operands = (left, right) if op == commutative else (left,)
+                case Unary("-" | "abs", inner) if is_zero:
+                    operands = (inner,)
+            if not any(case._absorbed(operand, fill) for operand in operands):
+                return False
+        return True
+
+    def _congruent(self, a: Expr, b: Expr) -> bool:
+        """Whether they are one operation on equal operands."""
+        if type(a) is not type(b) or _label(a) != _label(b) or a.dtype is INDEX:
+            return False
+        for x, y in zip(a.children(), b.children(), strict=True):
+            if isinstance(x, Expr) and isinstance(y, Expr) and not self.equal(x, y):
+                return False
+        return True
+
+    def _same_scalar(self, a: Expr, b: Expr) -> bool:
+        """For indices and conditions, which the solver can compare whatever their form."""
+        if a.dtype is b.dtype is INDEX:
+            simple = self.facts.simplify
+            return self.implies(arith.TRUE, arith.compare("==", simple(a), simple(b)))
+        return a.dtype is b.dtype is BOOL and self.implies(a, b) and self.implies(b, a)
+
+    def _arms(self, expr: Expr) -> Iterator[tuple[Expr, PathCondition]]:
+        """The values that an outermost `?:` can choose."""
+        if not isinstance(expr, Select):
+            yield expr, self
+            return
+        for truth, case in self._outcomes(expr.condition):
+            yield from case._arms(expr.then if truth else expr.otherwise)
+
+    def _outcomes(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
+        """The values that a test can have, each with what is known then."""
+        check_effort()
+        match test:
+            case Unary("!", inner):
+                yield from ((not truth, case) for truth, case in self._outcomes(inner))
+            case Binary("&&" | "||" as op, left, right):
+                for truth, case in self._outcomes(left):
+                    yield from case._outcomes(right) if truth == (op == "&&") else [(truth, case)]
+            case _ if isinstance(known := self.facts.simplify(test), Const):
+                yield bool(known.value), self
+            case _:
+                for truth in (True, False):
+                    if possible := self._given(test, truth):
+                        yield truth, possible
+
+    def _given(self, test: Expr, truth: bool) -> PathCondition | None:
+        """None if the test cannot have that value."""
+        facts = self.facts.assume(test if truth else arith.unary("!", test))
+        with suppress(NotAffine):
+            system = self.system.given(formula_of(test, self.scope, truth))
+            return self._replace(facts=facts, system=system) if system.possible else None
+        affine = self._replace(opaque=())  # or comparing two tests could ask this again
+        for other, outcome in self.opaque:
+            if outcome != truth and (other == test or affine._congruent(other, test)):
+                return None
+        return self._replace(facts=facts, opaque=(*self.opaque, (test, truth)))
+
+
+def _careful(guarded: Expr) -> Expr:
+    assert isinstance(guarded, Select)
+    return guarded.otherwise
+
+
+def _label(expr: Expr) -> object:
+    """All of a node but its operands."""
+    fields = (field for field in expr.fields() if not isinstance(field, Expr | tuple))
+    return (*fields, len(expr.children())) if expr.children() else expr
