@@ -21,7 +21,7 @@ from benchmarks import special_values
 from tcsched.codegen.llvm.ir import I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.hardware.cpu import Processor
-from tests.fuzz.functions import ARITY
+from tests.builtin_truths import TRUTHS
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -38,7 +38,7 @@ def write_loop(name, type, target, last=None):
     """`void run(ptr a, ptr b, ..., ptr out, i64 steps)`; `last` fixes the last argument."""
     declarations = {}
     writer = Writer(declarations)
-    pointers = [Value(writer, PTR, f"%p{k}") for k in range(ARITY[name] + (last is None))]
+    pointers = [Value(writer, PTR, f"%p{k}") for k in range(TRUTHS[name].arity + (last is None))]
     stride = max(type.lanes, 1)
     with writer.loop(writer.const(0, I64), Value(writer, I64, "%steps")) as step:
         *sources, out = [
@@ -91,101 +91,13 @@ def compiled(name, dtype, lanes=8, target=HOST, last=None):
     return run
 
 
-def _erfcinv(c):
-    if c > 1:
-        return -_erfcinv(2 - c)
-    if c > 0.001:
-        return mp.erfinv(1 - c)
-    return mp.findroot(lambda x: mp.log(mp.erfc(x) / c), mp.sqrt(-mp.log(c)))
-
-
-def _erfcx(x):
-    if x < -1e6:
-        return mp.inf
-    if x > 1e6:
-        return (1 - 1 / (2 * x * x) + 3 / (4 * x**4)) / (x * mp.sqrt(mp.pi))
-    return mp.exp(x * x) * mp.erfc(x)
-
-
-def _next_after(a, b, dtype):
-    return mp.mpf(float(np.nextafter(dtype(a), dtype(b))))
-
-
-def _fma(a, b, c):
-    return mp.fadd(mp.fmul(a, b, exact=True), c, exact=True)
-
-
-def _norm(*args):
-    return mp.norm(args)
-
-
-def _fmod(a, b):
-    return mp.sign(a) * mp.fmod(abs(a), abs(b))
-
-
-def _remainder(a, b):
-    with mp.workprec(2300):
-        return a - b * mp.nint(a / b)
-
-
-# Where mpmath has no function of the same name and meaning.
-TRUTH = {
-    "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
-    "copysign": lambda a, b: abs(a) * mp.sign(b),
-    "cyl_bessel_i0": lambda x: mp.besseli(0, x),
-    "cyl_bessel_i1": lambda x: mp.besseli(1, x),
-    "erfcinv": _erfcinv,
-    "erfcx": _erfcx,
-    "exp10": lambda x: 10**x,
-    "exp2": lambda x: 2**x,
-    "fdim": lambda a, b: max(a - b, 0),
-    "fdivide": mp.fdiv,
-    "fma": _fma,
-    "fmax": max,
-    "fmin": min,
-    "fmod": _fmod,
-    "lgamma": lambda x: mp.loggamma(x).real,
-    "log2": lambda x: mp.log(x, 2),
-    "logb": lambda x: mp.frexp(x)[1] - 1,
-    "normcdf": mp.ncdf,
-    "normcdfinv": lambda p: -mp.sqrt(2) * _erfcinv(2 * p),
-    "pow": mp.power,
-    "rcbrt": lambda x: mp.sign(x) / mp.cbrt(abs(x)),
-    "remainder": _remainder,
-    "round": lambda x: mp.sign(x) * mp.floor(mp.fadd(abs(x), 0.5, exact=True)),
-    "rsqrt": lambda x: 1 / mp.sqrt(x),
-    "tgamma": mp.gamma,
-    "trunc": lambda x: mp.sign(x) * mp.floor(abs(x)),
-    "y0": lambda x: mp.bessely(0, x),
-    "y1": lambda x: mp.bessely(1, x),
-    **dict.fromkeys(("norm3d", "norm4d"), _norm),
-    **dict.fromkeys(("rhypot", "rnorm3d", "rnorm4d"), lambda *args: 1 / _norm(*args)),
-}
-
-
-_SATURATING = ("erf", "erfc", "normcdf", "tanh")
-
-
 def domain(name, dtype):
     """The open interval to sample: where the function is real, to a little past its overflow."""
     info = np.finfo(dtype)
     most, reach = float(info.max), 1.2 * math.log(info.max)
-    intervals = {
-        "acos asin atanh erfinv": (-1, 1),
-        "acosh": (1, most),
-        "cosh cyl_bessel_i0 cyl_bessel_i1 exp expm1 sinh": (-reach, reach),
-        "erfc normcdf": (-math.sqrt(2 * reach), math.sqrt(2 * reach)),
-        "erfcinv": (0, 2),
-        "erfcx": (-math.sqrt(reach), most),
-        "exp10": (-reach / math.log(10), reach / math.log(10)),
-        "exp2": (-reach / math.log(2), reach / math.log(2)),
-        "lgamma log log10 log2 rsqrt sqrt y0 y1": (0, most),
-        "log1p": (-1, most),
-        "normcdfinv": (0, 1),
-        "pow": (0, most),
-        "tgamma": (-reach / 4, reach / 4),
-    }
-    return next((ends for names, ends in intervals.items() if name in names.split()), (-most, most))
+    truth = TRUTHS[name]
+    low, high = truth.span(reach) if truth.span else truth.domain
+    return max(low, -most), min(high, most)
 
 
 def sample(name, dtype, count, seed=0):
@@ -206,7 +118,7 @@ def sample(name, dtype, count, seed=0):
         ]
         return np.concatenate(parts).astype(dtype)
 
-    args = [draw() for _ in range(ARITY[name])]
+    args = [draw() for _ in range(TRUTHS[name].arity)]
     if name == "pow":  # exponents that spread the results over the whole range
         with np.errstate(all="ignore"):
             args[1] = (rng.uniform(-1.2, 1.2, 5 * part) * info.maxexp / np.log2(args[0])).astype(
@@ -217,7 +129,10 @@ def sample(name, dtype, count, seed=0):
 
 
 def exact_values(name, dtype, args):
-    function = TRUTH.get(name) or getattr(mp, name, lambda a, b: _next_after(a, b, dtype))
+    def next_after(a, b):
+        return float(np.nextafter(dtype(a), dtype(b)))
+
+    function = next_after if name == "nextafter" else TRUTHS[name].exact
     with mp.workprec(120):
         return [
             mp.mpf(function(*[mp.mpf(float(x)) for x in point]))
@@ -259,12 +174,10 @@ def _special_result(name, point):
             return float(result)
         top, bottom = np.longdouble(result).as_integer_ratio()
         return mp.fdiv(top, bottom, prec=120)
-    if name in _SATURATING:  # where mpmath would give up
-        point = np.clip(point, -1e4, 1e4)
     (result,) = exact_values(name, None, np.array(point)[:, None])
     if result:
         return result
-    return math.copysign(0, point[0]) if name in special_values.ODD else 0.0
+    return math.copysign(0, point[0]) if TRUTHS[name].keeps_sign else 0.0
 
 
 def special_errors(name, values, exact):
@@ -316,7 +229,7 @@ def main():
         "--sweep", type=int, metavar="STEP", help="try every STEP-th float; 1 is slow"
     )
     options = parser.parse_args()
-    if unknown := set(options.names) - set(ARITY):
+    if unknown := set(options.names) - set(TRUTHS):
         parser.error(f"not a builtin: {', '.join(sorted(unknown))}")
     target = SSE2 if options.no_fma else HOST
     if options.sweep:
@@ -324,7 +237,7 @@ def main():
             print(f"{name}: {swept_error(name, options.sweep, target):.2f} ulp", flush=True)
         return
     print("| builtin | float | double | special float | special double |\n| --- |" + " ---: |" * 4)
-    for name in options.names or sorted(ARITY):
+    for name in options.names or sorted(TRUTHS):
         errors = [sampled_error(name, dtype, options.samples, target) for dtype in SCALARS]
         errors += [special_error(name, dtype, target) for dtype in SCALARS]
         print(f"| `{name}` | " + " | ".join(f"{x:.1f}" for x in errors) + " |", flush=True)

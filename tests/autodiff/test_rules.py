@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 from tests.autodiff.support import check_text, gradients
-from tests.fuzz.functions import ARITY
+from tests.builtin_truths import ARITY, TRUTHS
 
 INF, NAN = np.inf, np.nan
 
@@ -17,7 +17,8 @@ def pointwise(formula, count):
 
 @pytest.mark.parametrize("name", sorted(ARITY))
 def test_each_builtin_to_second_order(name):
-    inputs = np.random.default_rng(1).uniform(0.1, 0.9, (ARITY[name], 5)) + (name == "acosh")
+    inputs = np.random.default_rng(1).uniform(0.1, 0.9, (ARITY[name], 5))
+    inputs += max(TRUTHS[name].domain[0], 0)
     formula = f"{name}({', '.join('abcd'[: ARITY[name]])})"
     check_text(pointwise(formula, ARITY[name]), *inputs)
 

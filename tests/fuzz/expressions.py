@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tests.builtin_truths import TRUTHS
 from tests.fuzz import dtypes, functions, values, widths
 from tests.fuzz.dtypes import FLOATS, INTEGERS, NUMPY, Refused, Type, Unclear
 from tests.fuzz.tree import (
@@ -94,7 +95,7 @@ class Scope:
         if op == "?:":
             dtype = dtypes.common(types[1:])
             return Type(dtype, all(in_float[1:]) if dtype in FLOATS else is_free)
-        if op in functions.ARITY:
+        if op in TRUTHS:
             is_double = any(x.dtype == "double" for x in types)
             return Type("double" if is_double else self.real, all(in_float))
         if op in (*ARITHMETIC, "neg"):

@@ -1,7 +1,7 @@
 """Names the parts of the language that a case uses, so that a run can show what it covered."""
 
+from tests.builtin_truths import ARITY
 from tests.fuzz.dtypes import NUMPY
-from tests.fuzz.functions import ARITY
 from tests.fuzz.tree import Apply, Read, reads_a_tensor, walk
 
 

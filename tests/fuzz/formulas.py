@@ -1,8 +1,8 @@
 """Random right sides."""
 
+from tests.builtin_truths import ARITY
 from tests.fuzz.draft import TYPES
 from tests.fuzz.dtypes import FLOATS, INTEGERS
-from tests.fuzz.functions import ARITY
 from tests.fuzz.tree import COMPARISONS, Number, apply, literal
 
 INTEGER_LITERALS = [0, 1, 1, 2, 2, 3, 4, 7, 8, 10, -1, -2, -3, 255, 256, 2**31 - 1, 2**31, 2**40]

@@ -5,7 +5,7 @@ import json
 import re
 
 from tcsched.expr.types import ELEMENT_TYPES
-from tests.fuzz.functions import ARITY
+from tests.builtin_truths import ARITY
 
 INTEGERS = [0, 1, 2, 3, 4, 5, 7, 8, 16, 33, -1, -2, 255, 1000, 65536, 10**6]
 INTEGERS += [2**n + step for n in (31, 32, 56, 63, 64) for step in (-1, 0)] + [-(2**63), 10**300]

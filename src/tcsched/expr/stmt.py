@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node, structure
 from tcsched.expr.printer import SUM, Printer, shortened
+from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.traverse import walk
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -15,7 +16,6 @@ THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 GPU_AXES = BLOCK_AXES + THREAD_AXES
 TENSOR_KINDS = ("dot", "matrix")  # the sum that one GPU instruction takes
 LOOP_KINDS = ("serial", "unrolled", "vector", "parallel", *GPU_AXES, *TENSOR_KINDS)
-REDUCERS = ("+", "*", "min", "max")
 
 
 class Stmt(Node):
@@ -87,7 +87,7 @@ class Store(Stmt):
     def lines(self, out: Printer, indent: str) -> Iterator[str]:
         target, value = out.element(self.buffer.name, self.indices), out.text(self.value)
         indent += "stream " * self.streamed
-        if self.reducer in ("min", "max"):
+        if self.reducer in IDEMPOTENT:
             yield f"{indent}{target} = {self.reducer}({target}, {value});"
         else:
             yield f"{indent}{target} {self.reducer or ''}= {value};"

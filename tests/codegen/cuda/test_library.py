@@ -15,8 +15,8 @@ from tcsched.codegen.cuda.values import TYPES
 from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
+from tests.builtin_truths import ARITY
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
-from tests.fuzz.functions import ARITY
 from tests.helpers import numbers
 from tests.runtime.cuda.launching import kernel, launch
 

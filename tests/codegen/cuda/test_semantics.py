@@ -9,11 +9,9 @@ from numpy.testing import assert_array_equal
 import tcsched as tc
 from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.types import as_dtype
+from tests.builtin_truths import ARITY, TRUTHS
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
-from tests.fuzz.functions import ARITY
 
-EXACT = "ceil copysign fabs fdim fdivide floor fma fmax fmin fmod logb nextafter remainder round"
-EXACT += " sqrt trunc"
 OSCILLATING = ("j0", "j1", "y0", "y1")
 OPEN_SIGN = ("fmax", "fmin", "erfcinv", "normcdfinv", "j1", "cospi")  # of a zero result
 
@@ -60,7 +58,7 @@ def test_builtins(gpu_target, dtype, count):
     for name, values in zip(names, found, strict=True):
         function, x = reference.builtin(name, as_dtype(dtype)), arguments[0]
         # SciPy's error grows with the argument; near their zeros only an absolute error is small.
-        ulps = 0 if name in EXACT.split() else 16 if dtype == "float32" else 1000
+        ulps = 0 if TRUTHS[name].ulps < 1 else 16 if dtype == "float32" else 1000
         slack = 32 * info.eps if name in (*OSCILLATING, "lgamma") else info.tiny * (ulps > 0)
         if name in OSCILLATING:  # the absolute error that CUDA documents from 8 on
             slack = np.where(abs(x) < 8, slack, max(slack, 5e-12))

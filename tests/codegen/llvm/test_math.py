@@ -24,7 +24,7 @@ from tcsched.codegen.llvm.ir import Type
 from tcsched.codegen.reference import semantics as reference
 from tcsched.expr.types import as_dtype
 from tcsched.hardware.cpu import Processor
-from tests.fuzz.functions import ARITY
+from tests.builtin_truths import ARITY, TRUTHS
 
 X86 = "x86_64-unknown-linux-gnu"
 AVX2 = Processor(X86, "haswell", "+avx,+avx2,+fma")
@@ -32,18 +32,10 @@ AVX512 = Processor(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f")
 ARM = Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
 RUNNABLE = [HOST, SSE2] if HOST.is_x86 else [HOST]
 
-EXACT = "ceil copysign fabs floor fmax fmin fmod logb nextafter remainder round trunc"
-ROUNDED_ONCE = "fdim fdivide fma sqrt"
-LOOSER = "cyl_bessel_i0 cyl_bessel_i1 erfc erfcx lgamma normcdf tgamma"
 OSCILLATING = ("j0", "j1", "y0", "y1")  # C libraries bound only their absolute error
 
 every_builtin = pytest.mark.parametrize("name", sorted(ARITY))
 both_widths = pytest.mark.parametrize("dtype", SCALARS)
-
-
-def bound(name):
-    limits = {EXACT: 0, ROUNDED_ONCE: 0.5, LOOSER: 8}
-    return next((ulps for names, ulps in limits.items() if name in names.split()), 4)
 
 
 def evaluated(name, dtype, args):
@@ -81,7 +73,7 @@ def test_error_against_mpmath(name, dtype):
         errors = ulp_errors(values, exact)
         if name in OSCILLATING:
             errors *= np.minimum(abs(values), 1)
-        assert errors.max() <= bound(name), [arg[errors.argmax()] for arg in args]
+        assert errors.max() <= TRUTHS[name].ulps, [arg[errors.argmax()] for arg in args]
 
 
 @both_widths
@@ -90,11 +82,13 @@ def test_special_values(name, dtype):
     args, exact = special_cases(name, dtype)
     for target, lanes in zip(RUNNABLE * 2, (4, 3, 0), strict=False):
         errors = special_errors(name, compiled(name, dtype, lanes, target)(*args), exact)
-        assert errors.max() <= bound(name), [arg[errors.argmax()] for arg in args]
+        assert errors.max() <= TRUTHS[name].ulps, [arg[errors.argmax()] for arg in args]
     # SciPy's functions lose some digits far out in a tail.
     errors = special_errors(name, evaluated(name, dtype, args), exact)
     loose = dtype is np.float64 and name in ("erfcx", "normcdf")
-    assert errors.max() <= (1000 if loose else bound(name)), [arg[errors.argmax()] for arg in args]
+    assert errors.max() <= (1000 if loose else TRUTHS[name].ulps), [
+        arg[errors.argmax()] for arg in args
+    ]
 
 
 IN_C = [name for name in sorted(ARITY) if hasattr(ctypes.CDLL(None), name)]

@@ -12,7 +12,7 @@ from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr import nodes, stage, stmt
 from tcsched.expr.types import as_dtype
 from tcsched.loopnest.nest import LoopNest
-from tests.fuzz.functions import ARITY
+from tests.builtin_truths import ARITY
 from tests.ir import arith, lifted
 
 Binary, Call, Cast, Checked = map(lifted, (nodes.Binary, nodes.Call, nodes.Cast, nodes.Checked))

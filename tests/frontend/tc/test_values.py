@@ -3,8 +3,8 @@ import pytest
 from scipy.special import logsumexp
 
 from tcsched.expr.types import INDEX
+from tests.builtin_truths import ARITY
 from tests.frontend.tc.support import assert_same, program, run
-from tests.fuzz.functions import ARITY
 
 NAN, INF = np.nan, np.inf
 RNG = np.random.default_rng(0)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tcsched.errors import SourceError
 from tcsched.expr import arith
 from tcsched.expr.limits import MAX_AXES
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, node
+from tcsched.expr.reducers import ARITHMETIC, Reducer
 from tcsched.expr.stage import Axis, Stage, conversion
 from tcsched.expr.traverse import excess, loads
 from tcsched.expr.types import BOOL, FLOAT32, arithmetic_type, as_dtype
@@ -18,16 +19,6 @@ from tcsched.frontend import typecheck
 from tcsched.frontend.builder.buffers import ArrayHandle, extents_of, is_integer_parameter
 from tcsched.frontend.builder.expressions import IN_BODY, ExprHandle, expression, stored
 from tcsched.frontend.typecheck import Quotient
-
-
-@dataclass(frozen=True)
-class Reducer:
-    """How `Reduce` combines values: `Sum`, `Product`, `Max` or `Min`."""
-
-    op: str
-
-
-Sum, Product, Max, Min = Reducer("+"), Reducer("*"), Reducer("max"), Reducer("min")
 
 
 class TensorHandle(ArrayHandle):
@@ -139,7 +130,7 @@ def _define(
     if problem := excess(value):
         raise SourceError(f"the body of {name!r} {problem}")
     dtype = value.dtype
-    if reducer in ("+", "*") and (declared is None or dtype is BOOL):
+    if reducer in ARITHMETIC and (declared is None or dtype is BOOL):
         dtype = arithmetic_type(dtype)
     indices = tuple(axis.var for axis in axes[: len(kept)])
     stage = Stage(name, Buffer(name, dtype, kept), axes, indices, arith.cast(dtype, value), reducer)

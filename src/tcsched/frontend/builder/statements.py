@@ -8,7 +8,8 @@ from typing import Any, overload
 from tcsched.errors import SourceError
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.printer import highlighted
-from tcsched.expr.stmt import LOOP_KINDS, REDUCERS, Block, For, Stmt, Store
+from tcsched.expr.reducers import REDUCERS
+from tcsched.expr.stmt import LOOP_KINDS, Block, For, Stmt, Store
 from tcsched.frontend.builder.buffers import ArrayHandle, BufferHandle
 from tcsched.frontend.builder.expressions import (
     ExprHandle,

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcsched.errors import suggestion
+from tcsched.expr.reducers import ARITHMETIC, POSITIONS, REDUCERS
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INT64, DType, arithmetic_type, promote
 from tcsched.frontend import typecheck
 from tcsched.frontend.tc import limits, quotients, syntax, terms
@@ -168,7 +169,7 @@ class _Checker:
     def _note_quotient(self, statement: Statement) -> None:
         """A tensor that holds an integer quotient and no data counts as that quotient."""
         right, held = statement.right, self.scope.held
-        if right.type.quotient is None or _stores_position(statement):
+        if right.type.quotient is None or statement.operator in POSITIONS:
             return
         if all(term.value in held for term in right.walk() if term.op == "read"):
             held[statement.target] = right.type.quotient
@@ -189,11 +190,7 @@ def _read_only(name: Name) -> str:
 
 
 def _stores_literal(statement: Statement) -> bool:
-    return statement.right.op == "literal" and statement.operator in ("=", "+", "*", "min", "max")
-
-
-def _stores_position(statement: Statement) -> bool:
-    return statement.operator in ("argmin", "argmax")
+    return statement.right.op == "literal" and statement.operator in ("=", *REDUCERS)
 
 
 def _real_type(tree: syntax.Def) -> DType:
@@ -211,20 +208,17 @@ def _is_weak(dtype: DType, statement: Statement) -> bool:
 def _natural_type(statement: Statement, real: DType) -> DType:
     """The type that the statement gives a target that has none."""
     dtype = statement.right.dtype
-    match statement.operator:
-        case "argmin" | "argmax":
-            return INT64
-        case "logsumexp":
-            return dtype if dtype.is_float else real
-        case "+" | "*":
-            return arithmetic_type(dtype)
-    return dtype
+    if statement.operator in POSITIONS:
+        return INT64
+    if statement.operator == "logsumexp":
+        return dtype if dtype.is_float else real
+    return arithmetic_type(dtype) if statement.operator in ARITHMETIC else dtype
 
 
 def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
     right, dtype = statement.right, _natural_type(statement, real)
     number = right.value if _stores_literal(statement) else None
-    if statement.operator in ("+", "*"):
+    if statement.operator in ARITHMETIC:
         # A narrow sum wraps, so it takes a cast; a wide one holds whatever its addends promote to.
         if target.dtype is BOOL:
             number = None
@@ -232,6 +226,6 @@ def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
             dtype = right.dtype
     stored = ValueType(dtype, weak=_is_weak(dtype, statement), number=number)
     terms.located(statement.at, typecheck.require_storable, stored, target.name, target.dtype)
-    becomes = INT64 if _stores_position(statement) else target.dtype
+    becomes = INT64 if statement.operator in POSITIONS else target.dtype
     if division := typecheck.hidden_division(right.type, becomes):
         raise quotients.refusal(division)
