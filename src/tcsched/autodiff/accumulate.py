@@ -14,14 +14,13 @@ from tcsched.autodiff import gather
 from tcsched.autodiff.chain import balanced, unguarded
 from tcsched.autodiff.contributions import (
     Contribution,
-    facts_within,
     reach,
     reads_in_bounds,
-    within,
 )
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
+from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Const, Expr, Load, Var
 from tcsched.expr.speculation import has_rare_arm, hoped_for, unless_nan
 from tcsched.expr.stage import Axis, short_name
@@ -99,7 +98,7 @@ def _reduce(
     for term in (piece for whole_term in terms for piece in whole_term.unfolded()):
         solution = gather.solve(term, element)
         if solution is not None and not solution.free:
-            pointwise.append(solution.value(facts_within(element)))
+            pointwise.append(solution.value(Facts().over(element)))
             continue
         if compact and (solution is None or solution.is_strided):
             spread = _compacted(target, term, writer)
@@ -107,7 +106,7 @@ def _reduce(
                 pointwise += _reduce(target, element, [spread], writer, compact=False)
                 continue
         axes = [*gather.reached(term, element), *(solution.free if solution else ())]
-        facts = facts_within(axes)
+        facts = Facts().over(axes)
         if solution is None or None in solution.conditions(facts):
             _scatter(target, term, writer)
             continue
@@ -122,7 +121,7 @@ def _scatter(target: Buffer, term: Contribution, writer: ProgramWriter) -> None:
     indices, sizes = [], []
     guard = term.facts.simplify(term.guard)
     for index, extent in zip(term.indices, target.shape, strict=True):
-        valid = not loads(index) and term.facts.proves(arith.all_of(within(index, 0, extent)))
+        valid = not loads(index) and term.facts.proves(arith.all_of(arith.within(index, 0, extent)))
         if guard != TRUE and not valid:
             sizes.append(extent)
             index = arith.checked(arith.select(guard, index, arith.ZERO), extent, target.name)
@@ -168,7 +167,7 @@ def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Con
         place = arith.combination([(start, -1), *[(atom, coef) for coef, atom, _ in coarse]])
         places.append((Axis(axis.var, arith.ZERO, length), place))
         spread.append(arith.add(arith.mul(arith.add(axis.var, start), step), fixed))
-        inside += within(index, 0, axis.stop)
+        inside += arith.within(index, 0, axis.stop)
     if not inside:
         return None
     axes, indices = zip(*phases, *places, strict=True)
@@ -180,8 +179,8 @@ def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Con
     inner = replace(term, indices=indices, guard=relaxed if safe else term.guard)
     element = _element(dense, [replace(term, indices=point(axes), extents=_extents(axes))])
     _add(dense, element, _reduce(dense, element, [inner], writer, compact=False), writer)
-    bounds = [b for i, n in zip(spread, target.shape, strict=True) for b in within(i, 0, n)]
-    guard = facts_within(axes).simplify(arith.all_of(bounds))
+    bounds = [b for i, n in zip(spread, target.shape, strict=True) for b in arith.within(i, 0, n)]
+    guard = Facts().over(axes).simplify(arith.all_of(bounds))
     return Contribution(_extents(axes), tuple(spread), Load(dense, point(axes)), guard, dense)
 
 

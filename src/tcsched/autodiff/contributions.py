@@ -45,7 +45,7 @@ class Contribution:
 
     @cached_property
     def facts(self) -> Facts:
-        return facts_within(self.axes)
+        return Facts().over(self.axes)
 
     def with_values(self, values: Mapping[Var, Expr], extents: Mapping[Var, Expr]) -> Contribution:
         facts = replace(self, extents=extents).facts
@@ -115,14 +115,6 @@ def _is_quasi_linear(atom: Expr) -> bool:
         case Binary("/" | "%", left, Const()):
             return all(map(_is_quasi_linear, arith.terms_of(left)[0]))
     return isinstance(atom, Var)
-
-
-def facts_within(axes: Iterable[Axis]) -> Facts:
-    return Facts([bound for axis in axes for bound in within(axis.var, axis.start, axis.stop)])
-
-
-def within(index: Expr, start: arith.Index, stop: arith.Index) -> tuple[Expr, Expr]:
-    return arith.at_least(index, start), arith.less(index, stop)
 
 
 def reach(moves: Iterable[tuple[int, Expr]]) -> tuple[Expr, Expr]:

@@ -14,10 +14,8 @@ from dataclasses import dataclass, field
 from tcsched.autodiff.chain import operands_read, unguarded
 from tcsched.autodiff.contributions import (
     Contribution,
-    facts_within,
     reach,
     reads_in_bounds,
-    within,
 )
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.autodiff.zeros import unless_zero
@@ -47,7 +45,7 @@ class Solution:
         """What makes each solved axis lie in its range, unless the facts prove it."""
         found: dict[Var | None, Expr] = {None: arith.all_of(self.equations)}
         for var, value in self.values.items():
-            found[var] = arith.all_of(within(value, 0, self.term.extents[var]))
+            found[var] = arith.all_of(arith.within(value, 0, self.term.extents[var]))
         simplified = {var: facts.simplify(condition) for var, condition in found.items()}
         return {var: condition for var, condition in simplified.items() if condition != TRUE}
 
@@ -125,7 +123,7 @@ def with_padded_seed(
 ) -> Expr | None:
     """The solution's value with no test of ranges, because it reads a copy of the seed that has
     zeros all round. None if the rest of the value cannot be evaluated on that border."""
-    term, facts = solution.term, facts_within(axes)
+    term, facts = solution.term, Facts().over(axes)
     unproved = solution.conditions(facts)
     seeds = [load for load in loads(term.value) if load.buffer == term.seed]
     if not unproved or len(seeds) != 1 or not is_total(term.value):
@@ -159,10 +157,10 @@ def with_padded_seed(
     own = whole(padded, labels_of(seed.indices))
     source, inside = list(point(own)), list[Expr]()
     for dim, (var, start, offset) in borders.items():
-        inside += within(arith.add(own[dim].var, start), 0, term.extents[var])
+        inside += arith.within(arith.add(own[dim].var, start), 0, term.extents[var])
         source[dim] = arith.add(own[dim].var, start, offset)
     value = unguarded(Load(seed.buffer, tuple(source)), arith.all_of(inside))
-    writer.write(padded, own, point(own), facts_within(own).simplify(value))
+    writer.write(padded, own, point(own), Facts().over(own).simplify(value))
     value = reading(padded)
     if any(x.buffer != padded for x in operands_read(value)):  # which may be infinite or NaN
         value = unless_zero(value, Load(padded, tuple(indices)))

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tcsched.autodiff.chain import Guarded, balanced
-from tcsched.autodiff.contributions import within
 from tcsched.autodiff.versions import Version
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
@@ -102,7 +101,7 @@ def _linear_seeds(version: Version, gradient: Buffer) -> list[Guarded]:
             spans = {axis.var: axis for axis in later.axes}
             box = [spans[var] for index in later.indices for var in index.variables]
             pairs = zip(stage.indices, box, strict=True)
-            inside = arith.all_of(b for i, a in pairs for b in within(i, a.start, a.stop))
+            inside = arith.all_of(b for i, a in pairs for b in arith.within(i, a.start, a.stop))
             kept.append(arith.unary("!", inside))
         seeds.append((Load(gradient, stage.indices), balanced("&&", kept) if kept else TRUE))
     return seeds

@@ -143,18 +143,12 @@ def sub(a: Index, b: Index) -> Expr:
     return combination([(a, 1), (b, -1)])
 
 
-def _factors(atom: Expr) -> list[Expr]:
-    if isinstance(atom, Binary) and atom.op == "*":
-        return _factors(atom.left) + _factors(atom.right)
-    return [atom]
-
-
 def mul(a: Index, b: Index) -> Expr:
     (left, left_offset), (right, right_offset) = terms_of(a), terms_of(b)
     parts: list[tuple[Index, int]] = [(a, right_offset), (b, left_offset)]
     for x, x_coef in left.items():
         for y, y_coef in right.items():
-            factors = sorted(_factors(x) + _factors(y), key=_rank)
+            factors = sorted(operands("*", x) + operands("*", y), key=_rank)
             parts.append((reduce(lambda p, q: Binary("*", p, q), factors), x_coef * y_coef))
     return combination(parts, -left_offset * right_offset)
 
@@ -168,7 +162,10 @@ def terms_in_product(indices: Iterable[Index]) -> int:
 
 
 def as_factors(shape: Sequence[Index]) -> Sequence[Index]:
-    """A shape to multiply. Many sums, such as `N - 1`, go inside a `max` and so stay factors."""
+    """A shape whose product has few terms.
+
+    A product of many sums such as `N - 1` would be multiplied out. `max(N - 1, 0)` is not.
+    """
     if terms_in_product(shape) <= MAX_TERMS:
         return shape
     return [maximum(x, 0) if isinstance(x, Affine) else x for x in shape]
@@ -231,7 +228,7 @@ def operands(op: str, expr: Expr) -> list[Expr]:
 
 
 def _joined(join: Callable[[Expr, Expr], Expr], items: list[Expr]) -> Expr:
-    """The items joined in their order. A long row is halved, since passes recurse on its depth."""
+    """The items joined in order. Many form a balanced tree, since passes recurse on the depth."""
     if len(items) <= 16:
         return reduce(join, items)
     half = len(items) // 2
@@ -312,6 +309,12 @@ def less(a: Index, b: Index) -> Expr:
 
 def at_least(a: Index, b: Index) -> Expr:
     return nonnegative(sub(a, b))
+
+
+@lru_cache(maxsize=4096)
+def within(index: Expr, start: Index, stop: Index) -> tuple[Expr, Expr]:
+    """The two conditions of `start <= index < stop`."""
+    return at_least(index, start), less(index, stop)
 
 
 def slack(condition: Expr) -> Expr | None:

@@ -1,13 +1,16 @@
-"""What is known about indices at one place in a program, and the simplifications that follow.
+"""The simplifier: what is known about indices at one place in a program, and what follows.
 
-The reasoning is sound and fast but not complete. Exact answers come from `bounds`.
+    with 0 <= i < N and 0 <= j < 4:    (4 * i + j) / 4  becomes  i
+                                       min(i + 1, N)    becomes  i + 1
+
+A sum is bounded by interval arithmetic, after a few steps of Fourier-Motzkin elimination with the
+known inequalities. That is sound and fast but not complete. Exact answers come from `bounds`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import count, product
 from typing import Any
 
@@ -28,27 +31,23 @@ from tcsched.expr.nodes import (
     Var,
     memo,
 )
+from tcsched.expr.stage import Axis
 from tcsched.expr.traverse import N, map_children
 from tcsched.expr.types import INDEX
 
 # An int, or an infinity.
 Bound = Any
-_CHAIN = 3  # relations combined in one argument
-# Past these it reasons less, and stays sound.
-_MAX_TRIES = 500  # for one bound
-_MAX_CONSEQUENCES = 600  # of one condition with minima and maxima in it
-_MAX_RIVALS = 32  # operands of a minimum or a maximum that are compared in pairs
+# Limits on the work. Past them it proves less, and stays sound.
+_MAX_STEPS = 3  # inequalities combined in the proof of one bound
+_MAX_TRIES = 500  # combinations tried for one bound
+_MAX_CONSEQUENCES = 600  # learnt from one condition with minima and maxima in it
+_MAX_OPERANDS = 32  # of a minimum or a maximum, to be compared in pairs
 _MAX_TERMS = 16  # of a product whose factors become sums; LLVM takes minutes over hundreds
-_MAX_RELATIONS = 48  # past which the condition of a `?:`, `&&` or `||` adds no more
+_MAX_RELATIONS = 48  # past which the condition of a `?:`, `&&` or `||` is not assumed
 
 
 def _floor_div(bound: Bound, divisor: int) -> Bound:
     return bound // divisor if isinstance(bound, int) else bound
-
-
-@lru_cache(maxsize=4096)
-def _between(var: Var, start: Index, stop: Index) -> tuple[Expr, Expr]:
-    return arith.at_least(var, start), arith.less(var, stop)
 
 
 @memo
@@ -74,9 +73,10 @@ class Facts:
     )
 
     def __init__(self, conditions: Iterable[Expr] = ()) -> None:
-        self._ranges: dict[Expr, Interval] = {}
+        self._ranges: dict[Expr, Interval] = {}  # of atoms, as conditions state them
         self._relations: list[tuple[Terms, int]] = []  # each sum is >= 0
         self._truths: set[Expr] = set()
+        # The rest are caches, which `assume` does not pass on.
         self._atoms: dict[Expr, Interval] = {}
         self._simplified: dict[Expr, Expr] = {}
         self._bounds: dict[tuple[Index, int], Bound] = {}
@@ -93,9 +93,17 @@ class Facts:
         return more
 
     def within(self, var: Var, start: Index, stop: Index) -> Facts:
-        return self.assume(*_between(var, start, stop))
+        return self.assume(*arith.within(var, start, stop))
 
-    def _learn(self, condition: Expr, tally: Iterator[int]) -> None:
+    def over(self, axes: Iterable[Axis]) -> Facts:
+        """What holds at each point of these axes."""
+        return self.assume(*[c for x in axes for c in arith.within(x.var, x.start, x.stop)])
+
+    def _learn(self, condition: Expr, learnt: Iterator[int]) -> None:
+        """Files `x >= 0` as a range if x has one atom, and otherwise as a relation.
+
+        `min(a, b) >= c` is filed as `a >= c` and `b >= c`.
+        """
         for part in arith.operands("&&", condition):
             if part in self._truths:
                 continue
@@ -106,9 +114,9 @@ class Facts:
             for atom, coef in terms.items():
                 if isinstance(atom, Binary) and atom.op == ("min" if coef > 0 else "max"):
                     rest = arith.from_terms(terms | {atom: 0}, offset)
-                    for side in (atom.left, atom.right) if next(tally) < _MAX_CONSEQUENCES else ():
+                    for side in (atom.left, atom.right) if next(learnt) < _MAX_CONSEQUENCES else ():
                         follows = arith.nonnegative(arith.add(rest, arith.mul(side, coef)))
-                        self._learn(follows, tally)
+                        self._learn(follows, learnt)
                     break
             else:
                 if len(terms) > 1:
@@ -136,22 +144,23 @@ class Facts:
         if not terms:
             return sign * offset
         terms = terms if sign > 0 else {atom: -coef for atom, coef in terms.items()}
-        return self._lower(terms, sign * offset, _CHAIN, count())
+        return self._lower(terms, sign * offset, _MAX_STEPS, count())
 
-    def _lower(self, terms: Terms, offset: int, chain: int, tries: Iterator[int]) -> Bound:
+    def _lower(self, terms: Terms, offset: int, steps: int, tries: Iterator[int]) -> Bound:
+        """The best bound from the atoms' ranges, the cases of a min or max, or one relation."""
         best = offset
         for atom, coef in terms.items():
             if coef:
                 best += coef * self._range(atom)[coef < 0]
-        if next(tries) > _MAX_TRIES or chain == 0:
+        if next(tries) > _MAX_TRIES or steps == 0:
             return best
-        if best == -math.inf and self._is_hopeless(terms):
+        if best == -math.inf and self._stays_unbounded(terms):
             return best
         for atom, coef in terms.items():
             if coef and len(terms) > 1 and type(atom) is Binary and atom.op in ("min", "max"):
                 rest = arith.from_terms(terms | {atom: 0}, offset)
                 cases = [arith.add(rest, arith.mul(side, coef)) for side in (atom.left, atom.right)]
-                sides = [self._lower(*arith.terms_of(case), chain - 1, tries) for case in cases]
+                sides = [self._lower(*arith.terms_of(case), steps - 1, tries) for case in cases]
                 best = max(best, min(sides) if (atom.op == "min") == (coef > 0) else max(sides))
                 break
         for known, known_offset in self._relations:
@@ -166,12 +175,12 @@ class Facts:
                 for atom, coef in known.items():
                     left[atom] = left.get(atom, 0) - coef * weight
                 left_offset = offset * scale - known_offset * weight
-                rest_bound = self._lower(left, left_offset, chain - 1, tries)
+                rest_bound = self._lower(left, left_offset, steps - 1, tries)
                 best = max(best, -_floor_div(-rest_bound, scale))
         return best
 
-    def _is_hopeless(self, terms: Terms) -> bool:
-        """Whether a term has no lower bound, and no step of `_lower` could cancel it."""
+    def _stays_unbounded(self, terms: Terms) -> bool:
+        """Whether a term has no lower bound and nothing can cancel it, so a search is in vain."""
         if self._cancellable is None:
             known = [pair for relation, _ in self._relations for pair in relation.items()]
             signed = {(atom, coef < 0) for atom, coef in known}
@@ -189,13 +198,14 @@ class Facts:
         if type(atom) is Var:
             return self._ranges.get(atom, UNBOUNDED)
         if atom not in self._atoms:
-            self._atoms[atom] = told = self._ranges.get(atom, UNBOUNDED)  # ends a circular argument
+            # Stored first, since a relation may lead from the operands back to the atom.
+            self._atoms[atom] = told = self._ranges.get(atom, UNBOUNDED)
             least, greatest = self._derived_range(atom)
             self._atoms[atom] = max(least, told[0]), min(greatest, told[1])
         return self._atoms[atom]
 
     def _span(self, index: Expr) -> Interval:
-        """Not remembered, as it may rest on a range that is still being derived."""
+        """`lower` and `upper` without their cache, as an atom's range may not be final yet."""
         return self._bound(index, 1), -self._bound(index, -1)
 
     def _derived_range(self, atom: Expr) -> Interval:
@@ -291,6 +301,7 @@ class Facts:
         return expr
 
     def _given(self, condition: Expr) -> Facts:
+        """The facts in a branch that runs only if `condition` holds."""
         useful = [part for part in self.conjuncts(condition) if arith.slack(part) is not None]
         useful = useful[: max(_MAX_RELATIONS - len(self._relations), 0)]
         return self.assume(*useful) if useful else self
@@ -310,7 +321,8 @@ class Facts:
         return [condition]
 
     def _extreme(self, op: str, items: list[Expr]) -> Expr:
-        for item in list(items) if len(items) <= _MAX_RIVALS else ():
+        """A minimum or a maximum, without the operands that another one always beats."""
+        for item in list(items) if len(items) <= _MAX_OPERANDS else ():
             gaps = (arith.sub(item, other) for other in items if other is not item)
             if any(self.lower(gap) >= 0 if op == "min" else self.upper(gap) <= 0 for gap in gaps):
                 items.remove(item)

@@ -25,10 +25,7 @@ Box = Mapping[Var, Interval]
 Test = Callable[[Expr], bool]
 
 UNBOUNDED: Interval = (-math.inf, math.inf)
-
-
-def _never(_: Expr) -> bool:
-    return False
+_NUMBERS = frozenset([int, float])
 
 
 # The rules.
@@ -57,16 +54,16 @@ def unary(op: str, a: Interval) -> Interval:
     return binary("max", binary("max", a, negated), (0, 0))
 
 
-def binary(op: str, a: Interval, b: Interval, is_nonnegative: Test = _never) -> Interval:
+def binary(op: str, a: Interval, b: Interval, is_nonnegative: Test | None = None) -> Interval:
     """`+ - * / % min max`, with the meaning of `arith`. `is_nonnegative` judges a formula."""
     if op in ("min", "max"):
         return _pick(op, a[0], b[0]), _pick(op, a[1], b[1])
     if op in ("+", "-"):
         return weighted_sum([(a, 1), (b, 1 if op == "+" else -1)])
-    if not any(isinstance(end, Expr) for end in (*a, *b)):
+    if _NUMBERS.issuperset(map(type, a + b)):
         return _of_numbers(op, a, b)
     for moving, (fixed, same) in ((a, b), (b, a)) if op == "*" else ((a, b),):
-        if fixed is same and (is_nonnegative(fixed) if isinstance(fixed, Expr) else fixed >= 0):
+        if fixed is same and is_nonnegative and is_nonnegative(arith.add(fixed)):
             if op == "%":
                 return 0, arith.maximum(arith.sub(fixed, 1), 0)
             scale = arith.mul if op == "*" else arith.div
@@ -115,7 +112,7 @@ def _add(total: End, end: End, weight: int) -> End:
 
 
 def _pick(op: str, x: End, y: End) -> End:
-    if not isinstance(x, Expr) and not isinstance(y, Expr):
+    if type(x) in _NUMBERS and type(y) in _NUMBERS:
         return min(x, y) if op == "min" else max(x, y)
     for infinity, other in (x, y), (y, x):
         if is_infinite(infinity):
@@ -126,20 +123,22 @@ def _pick(op: str, x: End, y: End) -> End:
 def _quotient(x: End, y: End) -> End:
     if not x or not y:
         return 0
-    if is_infinite(x):
+    if type(x) is float:
         return x if y > 0 else -x
-    return -((x < 0) != (y < 0)) if is_infinite(y) else x // y
+    return -((x < 0) != (y < 0)) if type(y) is float else x // y
 
 
 # Whole expressions.
 
 
-def of_operation(index: Expr, of: Callable[[Expr], Interval], sign: Test = _never) -> Interval:
+def of_operation(
+    index: Expr, of: Callable[[Expr], Interval], is_nonnegative: Test | None = None
+) -> Interval:
     """Applies the rule for the root of `index`. `of` gives the interval of an operand."""
     if type(index) is Affine:
         return weighted_sum(zip(map(of, index.atoms), index.coefs), index.offset)  # noqa: B905
     if type(index) is Binary:
-        return binary(index.op, of(index.left), of(index.right), sign)
+        return binary(index.op, of(index.left), of(index.right), is_nonnegative)
     if type(index) is Select:
         return hull(of(index.then), of(index.otherwise))
     return UNBOUNDED
@@ -190,7 +189,7 @@ def _truths(condition: Expr, of: Callable[[Expr], Interval]) -> set[bool]:
 
 
 def enclose_symbolic(
-    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test = _never
+    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test | None = None
 ) -> Interval:
     """Formulas that bound `index` over a box, or infinities where there are none.
 

@@ -142,5 +142,4 @@ def program_of(given: Sequence[TensorHandle] | TensorHandle) -> Program:
         seen.add(named.name)
     program = Program(tuple(inputs), tuple(output.node for output in outputs), tuple(stages))
     program, limits = widened(program, MAX_ELEMENTS, lambda name: "give it dtype='int64'")
-    program = replace(program, stages=tuple([_checked(stage) for stage in program.stages]))
-    return replace(program, guard=limits or None)
+    return replace(program, stages=tuple(map(_checked, program.stages)), guard=limits or None)

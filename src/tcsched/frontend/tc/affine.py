@@ -162,8 +162,8 @@ def extremes(
             return Extremes(*wide, True)
     (uses, steps), choices = _uses(index), {}
     atoms, offset = arith.terms_of(index)
-    tangled = {var for atom in atoms if not is_affine(atom) for var in atom.variables}
-    for var in (var for var, count in uses.items() if count > 1 or var in tangled):
+    nonaffine = {var for atom in atoms if not is_affine(atom) for var in atom.variables}
+    for var in (var for var, count in uses.items() if count > 1 or var in nonaffine):
         low, high = box[var]
         span = min((_period(index, var) or (high - low + 1,))[0], high - low + 1)
         choices[var] = range(low, low + span), range(max(high + 1 - span, low + span), high + 1)
@@ -183,7 +183,7 @@ def extremes(
         ]
         effort.found[key] = min(low for low, _ in found), max(high for _, high in found)
     least, greatest = effort.found[key]
-    return Extremes(least + offset, greatest + offset, not tangled)
+    return Extremes(least + offset, greatest + offset, not nonaffine)
 
 
 def formula(index: Expr, at: int) -> Expr:

@@ -41,11 +41,11 @@ class Subscript:
     dim: int
     term: Term
     written: bool
-    guarded: bool
+    guarded: bool  # whether a condition on one of its indices decides if it is evaluated
     # The conditions on sizes under which it is evaluated, each with the value that it must have.
     premises: tuple[tuple[Term, bool], ...]
     # The indices that are reached through anything but +, -, and * or / by a size expression.
-    tangled: frozenset[str]
+    nonaffine: frozenset[str]
     # Those size expressions, as (indices scaled, "*" or "/", the expression).
     scales: tuple[tuple[frozenset[str], str, Term], ...]
 

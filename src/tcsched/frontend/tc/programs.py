@@ -20,10 +20,10 @@ from tcsched.expr.types import INT32
 from tcsched.frontend.tc import limits
 from tcsched.frontend.tc.affine import Effort
 from tcsched.frontend.tc.check import check
+from tcsched.frontend.tc.gaps import GapChecker, check_all_sizes
 from tcsched.frontend.tc.model import Body, Statement, Tensor
 from tcsched.frontend.tc.parser import parse_text
 from tcsched.frontend.tc.ranges import Inferred, Ranges, check_literal_sizes, infer
-from tcsched.frontend.tc.skipped import Skipped, check_all_sizes
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.stages import StageWriter
 from tcsched.frontend.tc.syntax import Name
@@ -102,7 +102,7 @@ class Template:
             return program
         guard = self._guard(tuple(map(tuple, shapes)), program.fixed)
         facts = Facts(map(arith.nonnegative, [*sizes.symbols, *sizes.extents.values()]))
-        stages = tuple([_simplified(stage, facts) for stage in program.stages])
+        stages = tuple([_simplified(stage, facts.over(stage.axes)) for stage in program.stages])
         return replace(program, stages=stages, guard=guard)
 
     def generalize(
@@ -284,18 +284,16 @@ def _bind(body: Body, shapes: Sequence[Sequence[Index]], values: Mapping[str, in
 
 def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Inferred]]:
     """Each statement with its ranges. Dynamic sizes are checked when they have values."""
-    skipped = Skipped(body, sizes)
+    gaps = GapChecker(body, sizes)
     for statement in body.statements:
         found = infer(statement, body.tensors[statement.target], sizes)
         if not sizes.symbols:
-            skipped.check(statement, found.ranges)
+            gaps.check(statement, found.ranges)
         yield statement, found
 
 
 def _simplified(stage: Stage, facts: Facts) -> Stage:
     """Drops the checks of subscripts that are in bounds at all sizes."""
-    for axis in stage.axes:
-        facts = facts.within(axis.var, axis.start, axis.stop)
     indices = tuple(map(facts.simplify, stage.indices))
     return replace(stage, indices=indices, value=facts.simplify(stage.value))
 

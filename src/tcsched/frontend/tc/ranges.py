@@ -199,7 +199,7 @@ class _RangeSolver:
                     self._require(scale, ">", 0)
                 elif not isinstance(scale, Const) or not subscripts.is_scale(op, scale.value):
                     return False
-        return subscript.tangled.isdisjoint(names)
+        return subscript.nonaffine.isdisjoint(names)
 
     # The target's shape.
 

@@ -1,4 +1,9 @@
-"""A statement with its ranges, to stages."""
+"""Writes a statement with its ranges as stages. Compound reductions are expanded here.
+
+Y(i) argmax=! X(i,k)    becomes    Y_max(i) max=! X(i,k)
+                                   Y_index(i) min=! X(i,k) == Y_max(i) ? k : the greatest int64
+                                   Y(i) = Y_index(i)
+"""
 
 from __future__ import annotations
 
@@ -53,7 +58,8 @@ class StageWriter:
             return
         kept = dict(list(ranges.items())[: len(statement.left)])
         if any(start == stop for start, stop in list(ranges.values())[len(kept) :]):
-            # Nothing is folded in, so the left side was never checked, and all is reset anyway.
+            # A reduction over nothing resets the whole target. Its left ranges were not
+            # checked against the shape, so they cannot be used.
             shape = [arith.constant(size) or size for size in target.shape]
             kept = {name: (0, size) for name, size in zip(kept, shape, strict=True)}
             ranges = ranges | kept

@@ -166,6 +166,6 @@ def _check_new_shape(
 ) -> None:
     for dim, term in enumerate(statement.left):
         if declared[dim] is None and (
-            term.reads or subscripts.describe(statement.target, dim, term).tangled
+            term.reads or subscripts.describe(statement.target, dim, term).nonaffine
         ):
             raise Diagnostic(subscripts.cannot_size(statement.target, dims, dim), term.at)

@@ -20,7 +20,8 @@ def describe(
     guards: frozenset[str] = frozenset(),
     premises: Premises = (),
 ) -> Subscript:
-    tangled: frozenset[str] = frozenset()
+    """`guards` are the indices in the conditions of the `?:`, `&&` and `||` around it."""
+    nonaffine: frozenset[str] = frozenset()
     scales = []
     stack = [term]
     while stack:
@@ -36,9 +37,9 @@ def describe(
                 scales.append((scaled.indices, part.op, scale))
                 stack.append(scaled)
                 continue
-        tangled |= part.indices
+        nonaffine |= part.indices
     guarded = not guards.isdisjoint(term.indices)
-    return Subscript(tensor, dim, term, written, guarded, premises, tangled, tuple(scales))
+    return Subscript(tensor, dim, term, written, guarded, premises, nonaffine, tuple(scales))
 
 
 def is_scale(op: str, value: int) -> bool:
@@ -77,7 +78,7 @@ def usable(
     """The unguarded subscripts that are affine in their one unresolved index, with that index."""
     for subscript in subscripts:
         unresolved = subscript.term.indices.difference(resolved)
-        if len(unresolved) == 1 and not subscript.guarded and not unresolved & subscript.tangled:
+        if len(unresolved) == 1 and not subscript.guarded and not unresolved & subscript.nonaffine:
             yield next(iter(unresolved)), subscript
 
 

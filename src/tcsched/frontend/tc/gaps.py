@@ -1,7 +1,14 @@
-"""Refuses a stencil that would take for data the elements that range inference skipped."""
+"""Refuses a stencil that reads the gap that range inference left in an earlier result.
+
+    T(i) = X(i - 1) + X(i + 1)      # i starts at 1, so T(0) is only filled with 0
+    Y(i) = T(i - 1) + T(i + 1)      # refused, since Y(1) would take T(0) for data
+
+A plain subscript may read a gap, and so may an index with a `where` range.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -22,14 +29,14 @@ Span = tuple[arith.Index, arith.Index]  # a start and a stop
 
 
 class _Gaps(NamedTuple):
-    """What inference left a statement in some dimensions, and the boxes written since."""
+    """The inferred ranges that cover only part of a dimension, and the boxes written since."""
 
     computed: dict[int, Span]
     written: list[list[Span]]
 
 
-class _Hit(NamedTuple):
-    """`condition` says where the read meets a gap. A range for each of `indices` settles it."""
+class _GapRead(NamedTuple):
+    """A read that is in a gap where `condition` holds. `indices` are those that need a `where`."""
 
     read: Term
     dim: int
@@ -37,7 +44,7 @@ class _Hit(NamedTuple):
     condition: Expr
 
 
-class Skipped:
+class GapChecker:
     """Follows the statements of a def. With symbolic sizes it refuses only what all sizes would."""
 
     def __init__(self, body: Body, sizes: Sizes) -> None:
@@ -53,6 +60,7 @@ class Skipped:
         self._note(statement, ranges)
 
     def _note(self, statement: Statement, ranges: Ranges) -> None:
+        """Records the gaps that a statement leaves in its target, or fills."""
         name = statement.target
         if not (statement.first or statement.reset):
             if name in self._gaps:
@@ -87,7 +95,7 @@ class Skipped:
                 least, greatest = intervals.enclose(self._builder.value(term, INDEX), box)
                 yield least, greatest + 1
 
-    def _hits(self, statement: Statement) -> Iterator[_Hit]:
+    def _hits(self, statement: Statement) -> Iterator[_GapRead]:
         stack: list[tuple[Term, Expr]]
         stack = [(root, arith.TRUE) for root in (statement.right, *statement.left)]
         while stack:
@@ -113,7 +121,7 @@ class Skipped:
         test = self._builder.value(condition, BOOL)
         return test if truth else arith.unary("!", test)
 
-    def _hits_of(self, read: Term, reached: Expr, statement: Statement) -> Iterator[_Hit]:
+    def _hits_of(self, read: Term, reached: Expr, statement: Statement) -> Iterator[_GapRead]:
         gaps = self._gaps[read.value]
         at = {d: self._builder.value(x, INDEX) for d, x in enumerate(read.args) if not x.reads}
         unwritten = [
@@ -121,10 +129,10 @@ class Skipped:
             for box in gaps.written
         ]
         for dim, span in gaps.computed.items():
-            if dim in at and (indices := _unsettled(read.args[dim], statement)):
+            if dim in at and (indices := _without_where(read.args[dim], statement)):
                 inside = _inside(at[dim], (0, self._sizes.extent(read.value, dim)))
                 meets = [reached, inside, _outside(at[dim], span), *unwritten]
-                yield _Hit(read, dim, indices, arith.all_of(meets))
+                yield _GapRead(read, dim, indices, arith.all_of(meets))
 
     def _is_possible(self, condition: Expr, ranges: Ranges) -> bool | None:
         inside = [_inside(self._builder.var(name), span) for name, span in ranges.items()]
@@ -133,6 +141,7 @@ class Skipped:
         return conditions.can_hold([*sizes, *inside, condition], indices)
 
     def _is_certain(self, condition: Expr, ranges: Ranges) -> bool:
+        """Whether some point meets it. With symbolic sizes the first point must, at all sizes."""
         if not self._sizes.symbols:
             return self._is_possible(condition, ranges) is True
         first = {self._builder.var(name): arith.add(start) for name, (start, _) in ranges.items()}
@@ -141,8 +150,8 @@ class Skipped:
             self._is_possible(condition, ranges)
         )
 
-    def _trimmed(self, name: str, hits: Sequence[_Hit], ranges: Ranges) -> Span:
-        """The range of an index, less as little at one end as spares the gaps."""
+    def _trimmed(self, name: str, hits: Sequence[_GapRead], ranges: Ranges) -> Span:
+        """The range of an index, cut at one end by the least amount that avoids the gaps."""
         start, stop = ranges[name]
         meets = arith.any_of(hit.condition for hit in hits if hit.indices[0] == name)
 
@@ -153,17 +162,14 @@ class Skipped:
             def is_enough(count: int) -> bool:
                 return not self._is_possible(meets, ranges | {name: cut(count, at_end)})
 
-            low, high = -1, 1
+            high = 1  # doubling first keeps the questions few, since most cuts are short
             while high < MAX_DYNAMIC and not is_enough(high):
-                low, high = high, 2 * high
-            while high - low > 1 and high < MAX_DYNAMIC:
-                middle = (low + high) // 2
-                low, high = (low, middle) if is_enough(middle) else (middle, high)
-            return high
+                high *= 2
+            return high if high > MAX_DYNAMIC else bisect_left(range(high), True, key=is_enough)
 
         return cut(*min((least_cut(at_end), at_end) for at_end in (False, True)))
 
-    def _refusal(self, shown: _Hit, hits: Sequence[_Hit], ranges: Ranges) -> Diagnostic:
+    def _refusal(self, shown: _GapRead, hits: Sequence[_GapRead], ranges: Ranges) -> Diagnostic:
         hits = [hit for hit in hits if self._is_possible(hit.condition, ranges)]
         names = dict.fromkeys(name for hit in hits for name in hit.indices)
         without = ", ".join(
@@ -191,31 +197,34 @@ def check_all_sizes(body: Body) -> None:
                 var = sizes.values[size.text] = Var(size.text)
                 sizes.symbols[var] = 0, MAX_DYNAMIC
         sizes.set_shape(tensor.name, [sizes.of(size) for size in tensor.declared if size])
-    skipped = Skipped(body, sizes)
+    gaps = GapChecker(body, sizes)
     with suppress(UnknownSizeError):
         for statement in body.statements:
             try:
                 ranges, _ = infer(statement, body.tensors[statement.target], sizes, defer=True)
             except Diagnostic:
                 return  # no formula, so each call is checked on its own
-            skipped.check(statement, ranges)
+            gaps.check(statement, ranges)
 
 
 def _may_be_refused(body: Body) -> bool:
-    """Whether a subscript that subtracts goes into a tensor that is later read with a shift."""
-    late: set[str] = set()
+    """A quick test that spares most defs the solver: is a gap possible, and read with a shift?
+
+    Only a subscript that subtracts can make a range start above 0.
+    """
+    gapped: set[str] = set()
     for statement in body.statements:
         reads = [x for x in statement.subscripts if not x.written]
-        if any(x.tensor in late and _unsettled(x.term, statement) for x in reads):
+        if any(x.tensor in gapped and _without_where(x.term, statement) for x in reads):
             return True
-        for subscript in (x for x in reads if not x.guarded and not x.tangled):
+        for subscript in (x for x in reads if not x.guarded and not x.nonaffine):
             if any(x.op in ("-", "neg") or (x.number or 0) < 0 for x in subscript.term.walk()):
-                late.add(statement.target)
+                gapped.add(statement.target)
     return False
 
 
-def _unsettled(subscript: Term, statement: Statement) -> list[str]:
-    """The indices of a shifted subscript that lack a `where`. Those of the left side decide."""
+def _without_where(subscript: Term, statement: Statement) -> list[str]:
+    """The indices of a shifted subscript that lack a `where`: those on the left, if it has any."""
     if subscript.op == "index":
         return []
     left = subscript.indices & {name for term in statement.left for name in term.indices}
@@ -226,7 +235,7 @@ def _unsettled(subscript: Term, statement: Statement) -> list[str]:
 
 
 def _inside(index: Expr, span: Span) -> Expr:
-    return arith.all_of([arith.at_least(index, span[0]), arith.less(index, span[1])])
+    return arith.all_of(arith.within(index, *span))
 
 
 def _outside(index: Expr, span: Span) -> Expr:
