@@ -77,9 +77,13 @@ class ScheduleBuilder:
     """Takes steps without proving each; the finished tree is proved once."""
 
     def __init__(self, tree: Tree, hardware: Machine | Gpu, decisions: Decisions) -> None:
-        self.tree, self.hardware, self.decisions = tree, hardware, decisions
+        self._start, self.hardware, self.decisions = tree, hardware, decisions
         self._typical = arith.add(_typical_size(tree))
         self.history: list[tuple[Step, Tree]] = []
+
+    @property
+    def tree(self) -> Tree:
+        return self.history[-1][1] if self.history else self._start
 
     @property
     def machine(self) -> Machine:
@@ -94,16 +98,24 @@ class ScheduleBuilder:
     def do(self, primitive: str, *args: Any, **options: Any) -> Outcome:
         step = Step(primitive, args, tuple(options.items()))
         outcome = perform(self.tree, step)
-        self.tree = outcome.tree
-        self.history.append((step, self.tree))
+        self.history.append((step, outcome.tree))
         return outcome
+
+    def rewind(self, count: int) -> None:
+        """Takes back all steps but the first `count`."""
+        del self.history[count:]
+
+    def cache_read(self, buffer: Buffer, *loop: str | None, **options: Any) -> str:
+        """Gives the name of the statement that makes the copy."""
+        (copy,) = self.do("cache_read", buffer.name, *loop, **options).statements
+        return copy
 
     def split(self, loop: str, factor: int) -> tuple[str, str]:
         outer, inner = self.do("split", loop, min(factor, MAX_FACTOR)).loops
         return outer, inner
 
     def fuse(self, *loops: str) -> str:
-        return self.do("fuse", *loops).loops[0]
+        return self.do("fuse", *loops).loops[0] if len(loops) > 1 else loops[0]
 
     def fuse_into(self, stage: str, loop: str) -> None:
         """Moves a consumer into a loop of its producer, if it is not there already."""
@@ -121,6 +133,9 @@ class ScheduleBuilder:
 
     def place(self, stage: str) -> tuple[Path, Leaf]:
         return next(leaves_where(self.tree.body, lambda items: running(items, stage)))
+
+    def extent(self, stage: str, loop: str) -> Expr:
+        return next(around.extent for around in self.place(stage)[0] if around.name == loop)
 
     def estimate(self, size: Expr) -> int:
         known = substitute(size, dict.fromkeys(size.variables, self._typical))

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TypeVar
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Var
+from tcsched.expr.intervals import Interval, hull, weighted_sum
+from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.stage import Stage
 
 _MAX_MEMBERS = 16
@@ -63,32 +65,30 @@ def greedy_groups(
 def tile_footprint(
     builder: ScheduleBuilder, group: Group, root_dim: int, buffer: Buffer, users: Sequence[Stage]
 ) -> TileFootprint | None:
-    shapes, lows, highs = set(), [], []
+    """What a tile of the root needs of `buffer`, if its reads all move alike."""
+    shapes, reached = set(), []
     for user in users:
         known = group.footprints[user.target][root_dim]
         var = user.indices[known.dim]
-        spans = {axis.var: axis for axis in user.axes}
+        # The part of the user that the root's first element needs, with all of its terms.
+        box: dict[Expr, Interval] = {
+            axis.var: (builder.estimate(axis.start), builder.estimate(axis.stop) - 1)
+            for axis in user.axes
+            if axis.var not in user.indices
+        }
+        box[var] = 0, known.halo + known.scale - 1
         for load in (x for x in reads_of(user) if x.buffer == buffer):
             dims = [dim for dim, index in enumerate(load.indices) if var in index.variables]
             if len(dims) != 1:
                 return None
-            terms, low = arith.terms_of(arith.unchecked(load.indices[dims[0]]))
-            step, high = terms.pop(var, 0), low
-            for atom, coef in terms.items():
-                if not isinstance(atom, Var) or atom not in spans or atom in user.indices:
-                    return None
-                first, stop = map(builder.estimate, (spans[atom].start, spans[atom].stop))
-                ends = sorted((coef * first, coef * (stop - 1)))
-                low, high = low + ends[0], high + ends[1]
-            if step <= 0:
+            terms, offset = arith.terms_of(arith.unchecked(load.indices[dims[0]]))
+            if terms.get(var, 0) <= 0 or not terms.keys() <= box.keys():
                 return None
-            shapes.add((dims[0], step * known.scale))
-            lows.append(low)
-            highs.append(high + step * (known.halo + known.scale - 1))
+            shapes.add((dims[0], terms[var] * known.scale))
+            reached.append(weighted_sum([(box[x], weight) for x, weight in terms.items()], offset))
     if len(shapes) != 1:
         return None
-    ((dim, scale),) = shapes
-    halo = max(max(highs) - min(lows) + 1 - scale, 0)
-    return (
-        TileFootprint(dim, scale, halo) if 8 * halo <= builder.estimate(buffer.shape[dim]) else None
-    )
+    ((dim, scale),), (low, high) = shapes, reduce(hull, reached)
+    halo = max(high - low + 1 - scale, 0)
+    is_thin = 8 * halo <= builder.estimate(buffer.shape[dim])
+    return TileFootprint(dim, scale, halo) if is_thin else None

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu.cost import FORK_CYCLES
-from tcsched.autoschedule.summation import is_unbounded, short_chains
+from tcsched.autoschedule.summation import add_levels, block_loops, is_unbounded
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.lookup import facts_at
-from tcsched.expr.nodes import Load
+from tcsched.expr.nodes import Load, Var
+from tcsched.expr.stage import short_name
 from tcsched.expr.tree import Loop, Path
 from tcsched.lower.flatten import offset
 from tcsched.lower.storage import localized
@@ -21,8 +22,9 @@ def _own_loops(builder: ScheduleBuilder, stage: str) -> list[Loop]:
     return [loop for loop in builder.place(stage)[0] if loop.owner == stage]
 
 
-def _stem(loop: str) -> str:
-    return loop.rpartition(".")[2].rstrip("_")
+def _label(loop: str) -> str:
+    """A loop that a step copies keeps its label, but for underscores that make its name unique."""
+    return short_name(Var(loop)).rstrip("_")
 
 
 def _strides(builder: ScheduleBuilder, path: Path, access: Load) -> dict[str, int | None]:
@@ -46,8 +48,8 @@ def finish_tile(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> No
     """
     path, leaf = builder.place(stage)
     strides = _strides(builder, path, leaf.write)
-    copied = set(map(_stem, tile))
-    loops = [loop for loop in _own_loops(builder, stage) if _stem(loop.name) in copied]
+    copied = set(map(_label, tile))
+    loops = [loop for loop in _own_loops(builder, stage) if _label(loop.name) in copied]
     if not loops:
         return
     along = [x for x in loops if strides[x.name] == 1 and x.extent != arith.ONE]
@@ -63,7 +65,7 @@ def finish_tile(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> No
     builder.do("vectorize", vector.name)
 
 
-def level_total(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
+def block_total(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> None:
     """Gives levels to the statement that adds up the parts of a sum, if there may be many."""
     leaf = builder.place(stage)[1]
     loops = _own_loops(builder, stage)
@@ -71,14 +73,13 @@ def level_total(builder: ScheduleBuilder, stage: str, tile: Sequence[str]) -> No
     if is_unbounded(builder, stage, parts):
         builder.do("widen", stage)
         return
-    terms, sums = short_chains(builder, stage, parts)
+    terms, sums = block_loops(builder, stage, parts)
     if sums:
-        copied = set(map(_stem, tile))
+        copied = set(map(_label, tile))
         others = [loop.name for loop in loops if loop.name not in parts]
-        inside = [name for name in others if _stem(name) in copied]
+        inside = [name for name in others if _label(name) in copied]
         builder.reorder(stage, [*(name for name in others if name not in inside), *terms, *inside])
-    for loop in sums:
-        builder.do("cache_write", builder.place(stage)[1].stage.target.name, loop)
+    add_levels(builder, stage, sums)
 
 
 def finish_pack(builder: ScheduleBuilder, stage: str, *, threads: bool, group: int) -> None:

@@ -9,7 +9,6 @@ from tcsched.expr import arith
 from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.hardware.cpu import PAGE
-from tcsched.loopnest.edit import new_tensor_name
 
 _UPDATES = 8  # of each element of a copy, on average, for the copy to be worth its filling
 _TASK = 16 * FORK_CYCLES  # points
@@ -36,10 +35,8 @@ def share_scatters(builder: ScheduleBuilder) -> set[str]:
                 builder.decisions.pick(f"{stage.name}.copies", (1, 2 * count), count), extent
             )
         if count > 1:
-            shared.add(new_tensor_name(builder.tree, stage.target.name, "partial"))
-            builder.do(
-                "rfactor", builder.split(longest.name, ceil_div(extent, count))[0], separate=True
-            )
+            copies = builder.split(longest.name, ceil_div(extent, count))[0]
+            shared.update(builder.do("rfactor", copies, separate=True).statements)
     return shared
 
 

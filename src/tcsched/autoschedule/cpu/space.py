@@ -25,7 +25,6 @@ from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.summary import writing
 from tcsched.expr.tree import leaves
 from tcsched.hardware.cpu import PAGE
-from tcsched.loopnest.edit import new_statement
 from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.likely import step_of
 from tcsched.lower.prefetch import is_gather
@@ -35,7 +34,6 @@ _INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake
 
 def schedule_program(builder: ScheduleBuilder, *, fuse: bool = True) -> None:
     """Consumers are scheduled before their producers, whose regions then follow from them."""
-    start = builder.tree
     inline(builder)
     shared = share_scatters(builder)
     for group, members in groups(builder, fuse=fuse):
@@ -68,7 +66,7 @@ def schedule_program(builder: ScheduleBuilder, *, fuse: bool = True) -> None:
             prefetch_tiles(builder, root.stage.name, enclosure.around[-1], traffic)
         else:
             prefetch_operands(builder, root.stage.name, traffic)
-    limit_unrolling(builder, start)
+    limit_unrolling(builder)
 
 
 def _schedule(builder: ScheduleBuilder, phase: Phase, enclosure: Enclosure) -> None:
@@ -134,9 +132,7 @@ def _staged(builder: ScheduleBuilder, phase: Phase, loop: str) -> list[Phase]:
     target = phase.stages[-1].target.name
     for epilogue in phase.epilogues:
         builder.fuse_into(epilogue.name, loop)
-    copy = new_statement(builder.tree, phase.stages[-1]).name
-    builder.do("cache_write", target, loop)
-    streaming.copy_out(builder, copy)
+    streaming.copy_out(builder, builder.do("cache_write", target, loop).statements[-1])
     return [Phase(builder.place(stage.name)[1].stage) for stage in phase.stages]
 
 

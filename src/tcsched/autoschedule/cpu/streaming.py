@@ -77,7 +77,7 @@ def copy_out(builder: ScheduleBuilder, stage: str) -> None:
         run.insert(0, loop.name)
         length *= builder.estimate(loop.extent)
     if run:
-        builder.do("vectorize", builder.fuse(*run) if len(run) > 1 else run[0])
+        builder.do("vectorize", builder.fuse(*run))
 
 
 def stream(builder: ScheduleBuilder, target: Buffer) -> None:

@@ -12,13 +12,12 @@ from tcsched.autoschedule.cpu import copies
 from tcsched.autoschedule.cpu.cost import TilingModel
 from tcsched.autoschedule.cpu.prefetching import prefetch
 from tcsched.autoschedule.cpu.register_tile import Tiling
-from tcsched.autoschedule.summation import MAX_CHAIN, is_unbounded, last_added, short_chains
-from tcsched.expr.lookup import stages_of
-from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.autoschedule.summation import MAX_CHAIN, add_levels, block_loops, is_unbounded
+from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Leaf
-from tcsched.loopnest.primitives.caching import cache_name
+from tcsched.loopnest.edit import Outcome
 
 _UNROLLED_WORK = 160  # vector instructions in the innermost loop
 _SHORT = 9  # iterations of a reduction loop that is unrolled whole
@@ -81,7 +80,7 @@ class TiledNest:
         sums: list[str] = []
         is_wide = summary.needs_blocking and is_unbounded(builder, self.stage.name, passes)
         if summary.needs_blocking and not is_wide:
-            passes, sums = short_chains(builder, self.stage.name, passes)
+            passes, sums = block_loops(builder, self.stage.name, passes)
         tiles = [self.middle[n] for n in tiling.order if n in self.middle]
         terms = [self.middle[n] for n in summary.reducing if n in self.middle]
         tile = [self.inner[n] for n in (*tiling.unrolled, tiling.vector) if n in self.inner]
@@ -101,21 +100,17 @@ class TiledNest:
         fused = [epilogue.name for epilogue in epilogues if finishing]
         for name in fused:
             builder.fuse_into(name, finishing[-1])
-        before = set(builder.tree.order)
+        before = builder.tree
         if parts:
-            builder.do("rfactor", parts[0])
+            total = builder.do("rfactor", parts[0]).statements[-1]
             if summary.needs_blocking:
-                copies.level_total(builder, last_added(builder, before), tile)
+                copies.block_total(builder, total, tile)
         if is_wide and not parts and self._transposes_to_store():
             sums += blocks[-1:]  # so that the passes add along their vectors
         if self._needs_accumulator(passes):
             sums += [*shared, *passes, *tiles][-1:]
-        for loop in sums:
-            earlier = set(builder.tree.order)
-            builder.do("cache_write", self._leaf.stage.target.name, loop)
-        if is_wide:
-            builder.do("widen", last_added(builder, earlier))
-        added = [x.name for x in stages_of(builder.tree) if x.name not in before and not x.is_init]
+        add_levels(builder, self.stage.name, sums, widen=is_wide)
+        added = Outcome(before, builder.tree).statements
 
         steps = self._short_terms(terms)
         if terms and tile and not steps and (factor := self._pick("unroll", (1, 2, 4), 1)) > 1:
@@ -141,13 +136,10 @@ class TiledNest:
     def _leaf(self) -> Leaf:
         return self.builder.place(self.stage.name)[1]
 
-    def _extent(self, name: str) -> Expr:
-        return next(x.extent for x in self.builder.place(self.stage.name)[0] if x.name == name)
-
     def _split(self, number: int) -> None:
         builder, summary, tiling = self.builder, self.summary, self.tiling
         axis, tile, block = summary.axes[number], tiling.tile[number], tiling.block[number]
-        name = builder.fuse(*axis.loops) if len(axis.loops) > 1 else axis.loops[0]
+        name = builder.fuse(*axis.loops)
         # A symbolic extent may be far past its estimate, and then it needs its blocks after all.
         bounded = (
             summary.needs_blocking
@@ -179,7 +171,10 @@ class TiledNest:
         """Shares the reduction's outermost loop among threads. Gives that loop, and the passes."""
         if self.tiling.parts == 1 or not passes or not self.parallel:
             return [], passes
-        share = ceil_div(self.builder.estimate(self._extent(passes[0])), self.tiling.parts)
+        share = ceil_div(
+            self.builder.estimate(self.builder.extent(self.stage.name, passes[0])),
+            self.tiling.parts,
+        )
         if not self.exact:
             share = max(share, 16)  # the parts are stored, and their count grows with the size
         if share <= 1:
@@ -235,8 +230,7 @@ class TiledNest:
         if operand.read is not None:
             reads = [read for read in loads(self._leaf.stage) if read.buffer == buffer]
             options["read"] = reads.index(operand.read)
-        name = cache_name(self.builder.tree, buffer.name)
-        self.builder.do("cache_read", buffer.name, *loops[-1:], **options)
+        name = self.builder.cache_read(buffer, *loops[-1:], **options)
         copies.finish_pack(self.builder, name, threads=not loops, group=group)
 
     def _short_terms(self, terms: list[str]) -> list[str]:

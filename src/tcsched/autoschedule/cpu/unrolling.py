@@ -11,13 +11,12 @@ from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.size import check_size_on_cpu
 
 
-def limit_unrolling(builder: ScheduleBuilder, start: Tree) -> None:
-    """`start` is the tree before the builder's first step."""
+def limit_unrolling(builder: ScheduleBuilder) -> None:
     while _is_too_large(builder.tree, builder.tree.body):
         steps = [step for step, _ in builder.history]
         if (outermost := _step_to_drop(builder.tree, steps)) is None:
             return
-        builder.tree, builder.history = start, []
+        builder.rewind(0)
         for step in steps:
             if step != outermost:
                 builder.do(step.name, *step.args, **dict(step.options))

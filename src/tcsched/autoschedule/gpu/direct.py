@@ -12,13 +12,12 @@ from tcsched.autoschedule.gpu import steps
 from tcsched.autoschedule.gpu.direct_cost import HELD, ThreadLayout
 from tcsched.autoschedule.gpu.parts import KernelStage, KernelStages
 from tcsched.autoschedule.gpu.steps import THREAD_X, THREAD_Y
+from tcsched.autoschedule.summation import add_levels, block_fused
 from tcsched.bounds import region
 from tcsched.expr import arith
-from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.stage import Stage
 from tcsched.loopnest.edit import find_loop
-from tcsched.loopnest.primitives.caching import cache_name
 
 _MAX_VECTOR = 16
 
@@ -56,7 +55,7 @@ class DirectKernel:
         outer: list[str] = []
         tile: list[str] = []
         for axis, size in zip(self.parts.rows, self.layout.tile, strict=True):
-            name = steps.joined(builder, axis.loops)
+            name = builder.fuse(*axis.loops)
             if size == 1:
                 outer.append(name)
             elif size == axis.extent and axis.exact and outer:
@@ -68,7 +67,7 @@ class DirectKernel:
         if outer:
             others = [loop.name for loop in builder.place(root)[0] if loop.name not in outer]
             builder.reorder(root, [*outer, *others])
-            self.home = steps.joined(builder, outer)
+            self.home = builder.fuse(*outer)
         return tile
 
     def _member(self, buffer: Buffer) -> None:
@@ -97,7 +96,7 @@ class DirectKernel:
         held, columns = (columns, []) if layout.writes_out(part) else ([], columns)
         builder.reorder(stage.name, [*lane, *columns, *private, *held, *tile])
         terms = [*columns, *private] if part.combines else private
-        terms, sums = steps.short_chains(builder, stage, terms, self._size(stage, vector))
+        terms, sums = block_fused(builder, stage, terms, self._size(stage, vector))
         serial = terms if part.combines else [*columns, *terms]
         room = layout.room(part, self._size(stage, [*held, *tile]))
         serial, unrolled = self._unrolled(stage.name, serial, room, sums)
@@ -112,7 +111,7 @@ class DirectKernel:
         if lane and part.combines:
             self._combine(lane[0])
         self.lanes += lane
-        steps.accumulate(builder, stage.name, sums)
+        add_levels(builder, stage.name, sums)
 
     def _size(self, stage: Stage, loops: Sequence[str]) -> int:
         return math.prod(steps.extent_of(self.builder, stage.name, name) or 1 for name in loops)
@@ -133,7 +132,7 @@ class DirectKernel:
         names = [loop.name for loop in builder.place(stage)[0]]
         between = names[names.index(columns[0]) : names.index(columns[-1]) + 1]
         builder.reorder(stage, [*(x for x in between if x not in columns), *columns])
-        turn, lane = builder.split(steps.joined(builder, columns), lanes)
+        turn, lane = builder.split(builder.fuse(*columns), lanes)
         return [lane], [turn], vector
 
     def _unrolled(
@@ -156,11 +155,8 @@ class DirectKernel:
 
     def _combine(self, lane: str) -> None:
         """Has each lane fold its own terms. Side by side, they then combine them together."""
-        builder, before = self.builder, set(self.builder.tree.order)
-        builder.do("rfactor", lane)
-        (total,) = (
-            x.name for x in stages_of(builder.tree) if x.name not in before and not x.is_init
-        )
+        builder = self.builder
+        (total,) = builder.do("rfactor", lane).statements
         path, leaf = builder.place(total)
         (loop,) = (x for x in path if leaf.contends(x.var))
         if self.layout.across:
@@ -204,15 +200,13 @@ class DirectKernel:
         return found
 
     def _hold_tile(self, buffer: Buffer) -> None:
-        name = cache_name(self.builder.tree, buffer.name)
-        self.builder.do("cache_read", buffer.name, self.home)
+        name = self.builder.cache_read(buffer, self.home)
         self._write_out(name, [x.name for x in steps.loops_of(self.builder, name, self.home)], True)
 
     def _hold_row(self, buffer: Buffer, reader: KernelStage) -> None:
         """Reads a row once, into the registers of the threads that use it."""
         builder = self.builder
-        name = cache_name(builder.tree, buffer.name)
-        builder.do("cache_read", buffer.name, self.home)
+        name = builder.cache_read(buffer, self.home)
         loops = [loop.name for loop in steps.loops_of(builder, name, self.home)]
         read = next(x for x in reads_of(reader.stage) if x.buffer == buffer)
         dim = read.indices.index(Var(*self._loops(reader, reader.columns)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.gpu import steps
+from tcsched.autoschedule.summation import add_levels, block_fused
 from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
@@ -30,11 +31,11 @@ def schedule_statement(
     if stage.is_scatter:  # every term is an atomic update, so it may as well have a thread
         elements, terms = _in_reading_order(builder, stage), []
     builder.reorder(stage.name, [*elements, *terms])
-    home = steps.joined(builder, elements) if elements else None
-    _, sums = steps.short_chains(builder, stage, terms)
+    home = builder.fuse(*elements) if elements else None
+    _, sums = block_fused(builder, stage, terms)
     if home and terms:
         steps.hold(builder, stage.target.name, home)
-    steps.accumulate(builder, stage.name, sums)
+    add_levels(builder, stage.name, sums)
     if home:
         steps.launch(builder, home, threads)
 

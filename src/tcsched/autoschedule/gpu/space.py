@@ -52,7 +52,7 @@ def schedule_program(builder: ScheduleBuilder, *, fuse: bool = True) -> None:
         space.build(kernel)
     # Two statements can spell one symbolic extent differently, and then share no small buffer.
     if steps.unsized(builder.tree) - steps.unsized(start):
-        builder.tree, builder.history[count:] = start, []
+        builder.rewind(count)
         plain.schedule_plainly(builder)
 
 

@@ -101,6 +101,4 @@ def spread_scatter(builder: ScheduleBuilder, stage: Stage) -> str | None:
 
 
 def _separate(builder: ScheduleBuilder, kept: Sequence[str], **options: str) -> str:
-    before = set(builder.tree.order)
-    builder.do("rfactor", *kept, separate=True, **options)
-    return min(set(builder.tree.order) - before)
+    return builder.do("rfactor", *kept, separate=True, **options).statements[0]

@@ -12,10 +12,9 @@ from tcsched.autoschedule.gpu import steps
 from tcsched.autoschedule.gpu.knobs import Point
 from tcsched.autoschedule.gpu.staged_model import StagedModel
 from tcsched.autoschedule.gpu.steps import THREAD_X, THREAD_Y, VECTOR_BYTES
-from tcsched.autoschedule.summation import is_unbounded, last_added
+from tcsched.autoschedule.summation import add_levels, block_fused, is_unbounded
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.hardware.gpu import WARP
-from tcsched.loopnest.primitives.caching import cache_name
 from tcsched.lower.flatten import strides_of
 
 _UNROLLED = (256, 512, 1024, 2048)  # instructions in the body of the innermost loop
@@ -70,29 +69,25 @@ class StagedKernel:
         units = [loops.units[n] for n in model.units]
         inner = [*threads, *loops.terms, *loops.tile, *units]
         builder.reorder(self.name, [*loops.blocks, *loops.chunks, *inner])
-        home = steps.joined(builder, loops.blocks)
+        home = builder.fuse(*loops.blocks)
         steps.launch(builder, home, 1)
-        chunks = [steps.joined(builder, loops.chunks)] if loops.chunks else []
+        chunks = [builder.fuse(*loops.chunks)] if loops.chunks else []
         terms = math.prod(self.block[n] for n in model.summary.reducing)
-        chunks, sums = steps.short_chains(builder, stage, chunks, terms, levels=1)
+        chunks, sums = block_fused(builder, stage, chunks, terms, levels=1)
         count = math.prod(self.point[model.threads(n)] for n in model.axes)
         shape = (WARP, count) if model.lanes > 1 else (count, 1)
         for operand in model.operands:
             copy = self._stage(operand, [home, *chunks][-1], shape)
             if chunks and self.point["double_buffer"]:
                 builder.do("double_buffer", copy)
-        builder.do(
-            "bind", steps.joined(builder, threads), THREAD_Y if model.lanes > 1 else THREAD_X
-        )
+        builder.do("bind", builder.fuse(*threads), THREAD_Y if model.lanes > 1 else THREAD_X)
         if units:
             builder.do("tensorize", *units)
         self._unroll(bool(units))
         if sums:
             steps.fuse_epilogues(builder, self.phase.epilogues, home)
-            before, is_open = set(builder.tree.order), is_unbounded(builder, self.name, sums)
-            steps.accumulate(builder, self.name, sums)
-            if is_open:  # another level would take a second tile of registers
-                builder.do("widen", last_added(builder, before))
+            # Another level would take a second tile of registers.
+            add_levels(builder, self.name, sums, widen=is_unbounded(builder, self.name, sums))
         else:
             steps.finish(builder, stage, self.phase.epilogues, home)
 
@@ -182,8 +177,7 @@ class StagedKernel:
             options["padded"] = True
         if model.stored_size(operand) > operand.buffer.dtype.size:
             options["dtype"] = "float32" if operand.buffer.dtype.is_float else "int32"
-        copy = cache_name(builder.tree, buffer.name)
-        builder.do("cache_read", buffer.name, loop, **options)
+        copy = builder.cache_read(buffer, loop, **options)
         names = dict(
             zip(layout, (x.name for x in steps.loops_of(builder, copy, loop)), strict=True)
         )

@@ -17,8 +17,9 @@ from tcsched.autoschedule.footprint import footprint
 from tcsched.autoschedule.gpu import splitting, timing
 from tcsched.autoschedule.gpu.knobs import Knobs, Point
 from tcsched.autoschedule.gpu.parts import is_coarse
-from tcsched.autoschedule.gpu.steps import MAX_CHAIN, VECTOR_BYTES, thread_box
+from tcsched.autoschedule.gpu.steps import VECTOR_BYTES, thread_box
 from tcsched.autoschedule.gpu.timing import LATENCY, LINE, SECTOR, BlockUsage
+from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.hardware.gpu import MAX_THREADS, REGISTER_FILE, WARP, Gpu
 
 _REUSE = 4  # points for each element that a statement touches, below which staging cannot pay
@@ -98,12 +99,12 @@ class StagedModel:
         *outer, chunked = self.summary.reducing
         whole: list[int] = []
         while (
-            outer and self.summary.axes[chunked].exact and self._size([*whole, chunked]) <= _SHORT
+            outer and self.summary.axes[chunked].exact and self.points([*whole, chunked]) <= _SHORT
         ):
             whole, chunked = [chunked, *whole], outer.pop()
         return whole, chunked
 
-    def _size(self, axes: Sequence[int]) -> int:
+    def points(self, axes: Sequence[int]) -> int:
         return math.prod(self.summary.axes[n].extent for n in axes)
 
     def is_stencil(self, axis: int) -> bool:
@@ -125,7 +126,7 @@ class StagedModel:
         return sorted(set(counts))
 
     def _chunks(self, axis: LoopAxis) -> list[int]:
-        inner = self._size(self.whole)
+        inner = self.points(self.whole)
         sizes = {1 << n for n in range(8) if 1 << n < axis.extent}
         sizes |= {n for n in range(1, 129) if axis.extent % n == 0 and (n % 4 == 0 or n < 8)}
         fitting = [n for n in sorted({*sizes, axis.extent}) if n * inner <= _MAX_CHUNK]
@@ -142,7 +143,7 @@ class StagedModel:
         for tile, threads, chunk in self._shapes():
             # A side with several axes can have its tile along one of them, or along two.
             for second in (1, 4) if max(map(len, sides)) > 1 else (1,):
-                point = {"double_buffer": 1, "chunk": max(chunk // self._size(self.whole), 1)}
+                point = {"double_buffer": 1, "chunk": max(chunk // self.points(self.whole), 1)}
                 blocks = self._seed(
                     point, sides, [max(2 * tile // (second + 1), 2), second], threads
                 )
@@ -152,7 +153,7 @@ class StagedModel:
 
     def _seed(self, point: Point, sides: list[list[int]], tiles: list[int], threads: int) -> int:
         """Gives each side `tiles` and about so many threads. Returns the number of blocks."""
-        blocks, room = self._size(self.summary.spatial), threads**2
+        blocks, room = self.points(self.summary.spatial), threads**2
         for side in sides:
             left = room if side is sides[-1] else threads
             order = sorted(side, key=lambda n: (n not in self.units, -side.index(n)))
@@ -296,7 +297,7 @@ class StagedModel:
         if terms[summary.reducing.index(self.chunked)] % point["chunk"]:
             instructions *= 1 + 1 / chunks  # the last chunk has masks
         instructions += copy.instructions
-        is_long = math.prod(terms) > MAX_CHAIN or not all(
+        is_long = math.prod(terms) > MAX_ROW or not all(
             summary.axes[n].exact for n in summary.reducing
         )
         sums = 2 if summary.needs_blocking and is_long else 1

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import lru_cache
 
 from tcsched.autoschedule.builder import ScheduleBuilder
-from tcsched.autoschedule.summation import MAX_ROW, needs_blocking
 from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, stages_of
 from tcsched.expr.stage import Role, Stage
@@ -19,9 +18,6 @@ from tcsched.loopnest.refusal import Refusal
 THREADS, VECTOR_BYTES = 256, 16
 BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
 
-# A longer float32 sum is cut into runs, and those are summed in groups.
-MAX_CHAIN, RUN, GROUP = MAX_ROW, 2048, 512
-
 
 def loops_of(builder: ScheduleBuilder, stage: str, inside: str | None = None) -> list[Loop]:
     """The loops around a stage, or those of them within the loop `inside`."""
@@ -31,11 +27,7 @@ def loops_of(builder: ScheduleBuilder, stage: str, inside: str | None = None) ->
 
 
 def extent_of(builder: ScheduleBuilder, stage: str, loop: str) -> int | None:
-    return arith.constant(next(x.extent for x in builder.place(stage)[0] if x.name == loop))
-
-
-def joined(builder: ScheduleBuilder, loops: Sequence[str]) -> str:
-    return builder.fuse(*loops) if len(loops) > 1 else loops[0]
+    return arith.constant(builder.extent(stage, loop))
 
 
 def launch(builder: ScheduleBuilder, loop: str, threads: int, axis: str = THREAD_X) -> None:
@@ -100,7 +92,7 @@ def share(
             turns.append(turn)
             threads.append(thread)
     builder.reorder(stage, [*threads, *turns, *lanes])
-    thread = joined(builder, threads)
+    thread = builder.fuse(*threads)
     if block[1] > 1:
         row, thread = builder.split(thread, block[0])
         builder.do("bind", row, THREAD_Y)
@@ -119,44 +111,9 @@ def unrolled_depth(extents: Sequence[int | None], room: float) -> tuple[int, int
     return len(extents), 1
 
 
-def short_chains(
-    builder: ScheduleBuilder, stage: Stage, loops: Sequence[str], terms: int = 1, *, levels: int = 2
-) -> tuple[list[str], list[str]]:
-    """Splits the nested serial `loops` of a sum, whose every iteration adds `terms`.
-
-    Gives the loops as they then are, and those whose iterations each need a sum of their own,
-    outermost first. A symbolic extent gets `levels` of those.
-    """
-    extents = [extent_of(builder, stage.name, name) for name in loops]
-    known = [MAX_CHAIN + 1 if extent is None else extent for extent in extents]
-    if not needs_blocking(stage) or terms * int(arith.product(known)) <= MAX_CHAIN:
-        return list(loops), []
-    count = len(loops)
-    while terms * known[count - 1] <= RUN:
-        count -= 1
-        terms *= known[count]
-    name, inner = joined(builder, loops[:count]), list(loops[count:])
-    sums: list[str] = []
-    room = max(RUN // terms, 1)
-    while True:
-        name, piece = builder.split(name, room)
-        inner.insert(0, piece)
-        sums = [name, *(piece if n == 0 else old for n, old in enumerate(sums))]
-        extent, room = extent_of(builder, stage.name, name), GROUP
-        if len(sums) >= levels if extent is None else extent <= GROUP:
-            return [name, *inner], sums
-
-
-def accumulate(builder: ScheduleBuilder, stage: str, loops: Iterable[str]) -> None:
-    """Gives a stage a local result at each of `loops`, outermost first."""
-    for name in loops:
-        builder.do("cache_write", builder.place(stage)[1].stage.target.name, name)
-
-
 def fuse_epilogues(builder: ScheduleBuilder, epilogues: Iterable[Stage], loop: str) -> None:
     for epilogue in epilogues:
-        if all(outer.name != loop for outer in builder.place(epilogue.name)[0]):
-            builder.do("fuse_consumer", epilogue.name, loop)
+        builder.fuse_into(epilogue.name, loop)
 
 
 def finish(builder: ScheduleBuilder, stage: Stage, epilogues: Sequence[Stage], loop: str) -> None:
@@ -179,7 +136,7 @@ def hold(builder: ScheduleBuilder, tensor: str, loop: str) -> None:
     before, count = builder.tree, len(builder.history)
     builder.do("cache_write", tensor, loop)
     if unsized(builder.tree) - unsized(before):
-        builder.tree, builder.history[count:] = before, []
+        builder.rewind(count)
 
 
 def needs_terms(builder: ScheduleBuilder, stage: Stage) -> bool:

@@ -10,7 +10,6 @@ from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.autoschedule.gpu import steps, timing
 from tcsched.autoschedule.gpu.staged import memory_order, which_read
-from tcsched.loopnest.primitives.caching import cache_name
 
 _MAX_OPERANDS = 3
 _MAX_BYTES = 40 << 10  # of the copies
@@ -82,7 +81,7 @@ def schedule_transpose(builder: ScheduleBuilder, phase: Phase, summary: AccessSu
             blocks.append(outer)
         (inner if box[n] > 1 else blocks).append(loop)
     builder.reorder(name, [*blocks, *inner])
-    home = steps.joined(builder, blocks)
+    home = builder.fuse(*blocks)
     steps.launch(builder, home, 1)
     wide = builder.decisions.pick(f"{name}.wide", (False, True), True)
     vector = timing.vector_width(summary.operands[0], box) if wide else 1
@@ -95,9 +94,8 @@ def schedule_transpose(builder: ScheduleBuilder, phase: Phase, summary: AccessSu
             # Lanes read rows a vector apart. Groups of that many can be padded into other banks.
             is_grouped = vector > 1 and axes[-1] in dict(along.steps)
             layout = [*[(dim, vector)] * is_grouped, dim, *layout]
-        copy = cache_name(builder.tree, operand.buffer.name)
         options = which_read(uncopied, operand, phase)
-        builder.do("cache_read", operand.buffer.name, home, layout=tuple(layout), **options)
+        copy = builder.cache_read(operand.buffer, home, layout=tuple(layout), **options)
         loops = [loop.name for loop in steps.loops_of(builder, copy, home)]
         width = timing.vector_width(operand, box) if wide else 1
         steps.share(builder, copy, loops, (threads, 1), width)
