@@ -109,21 +109,20 @@ class PathCondition(NamedTuple):
         if new.dtype.is_float and (plain is new or not self.equal(old, _careful(new))):
             return False
         for value, case in self._arms(old):
-            absorbs = isinstance(value, Const) and (
-                math.isinf(value.value) or (value.value == 0 and reducer == "+")
-            )
-            if not (absorbs and case._absorbed(plain, value)) and not case.equal(value, plain):
+            fill = value.value if isinstance(value, Const) else math.nan
+            absorbs = math.isinf(fill) or (fill == 0 and reducer == "+")
+            if not (absorbs and case._absorbed(plain, fill)) and not case.equal(value, plain):
                 return False
         return True
 
-    def _absorbed(self, term: Expr, fill: Expr) -> bool:
+    def _absorbed(self, term: Expr, fill: float) -> bool:
         """Whether `term` is NaN or `fill`, which is a zero of either sign or an infinity."""
-        is_zero = float(fill) == 0
+        is_zero = fill == 0
         commutative, other = "*/" if is_zero else "+-"
         for value, case in self._arms(term):
             operands: tuple[Expr, ...] = ()
             match value:
-                case Const(number) if number == float(fill):
+                case Const(number) if number == fill:
                     continue
                 case Binary(op, left, right) if op in (commutative, other):
                     operands = (left, right) if op == commutative else (left,)
