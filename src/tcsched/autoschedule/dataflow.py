@@ -63,7 +63,10 @@ def phases_of(stages: Sequence[Stage], needed: Collection[Buffer]) -> list[Phase
 
 
 def _parted(phase: Phase, stages: Sequence[Stage]) -> list[Phase]:
-    """Fusing a tensor's first statement fuses its others too, so they must be in the phase."""
+    """Cuts a phase before a tensor's first statement, unless the phase has all of the others.
+
+    `fuse_consumer` takes a tensor's name to mean all of its statements.
+    """
     for n, stage in enumerate(phase.epilogues):
         others = (other for other in stages if other.target == stage.target)
         if stage.name == stage.target.name and any(x not in phase.stages for x in others):
@@ -72,6 +75,7 @@ def _parted(phase: Phase, stages: Sequence[Stage]) -> list[Phase]:
 
 
 def _follows(phase: Phase, stage: Stage) -> bool:
+    """Whether a stage only updates or rounds each element that the phase has just made."""
     last = phase.stages[-1].target
     reads = stage.reducer is not None or any(x.buffer == last for x in loads(stage.value))
     rounds = stage.target.dtype.is_short_float and stage.value == Cast(

@@ -63,7 +63,7 @@ def _is_cheap(builder: ScheduleBuilder, stage: Stage, readers: list[tuple[Stage,
 def _feeds_a_sum(
     builder: ScheduleBuilder, own: list[Stage], formula: Stage, readers: list[Stage]
 ) -> bool:
-    """Whether few terms make a tensor far larger than their sources, only for it to be reduced."""
+    """Whether a short sum makes a tensor far larger than its inputs, which is then only reduced."""
     terms = max(points(builder, stage) for stage in own) / max(points(builder, formula), 1)
     sources = sum(builder.bytes_of(buffer) for buffer in {x.buffer for x in reads_of(formula)})
     expands = builder.bytes_of(formula.target) >= _EXPANSION * sources

@@ -19,9 +19,9 @@ from tcsched.loopnest.padding import find_padding
 from tcsched.lower.flatten import strides_of
 from tcsched.lower.likely import select_conditions
 
-# Reads of each element that pay for copying it, and that do so though the guards cost little.
+# A copy pays if each element is read this often: with costly guards, and with cheap ones.
 _REUSE, _HEAVY_REUSE = 2, 32
-_THIN = 1.01  # a copy that is at most this much larger has so little border that it needs 4x that
+_THIN = 1.01  # a copy that adds no more border than this needs four times the heavy reuse
 
 
 def padded_summary(

@@ -14,8 +14,8 @@ from tcsched.expr.nodes import Var
 from tcsched.hardware.cpu import PAGE
 
 _SHORT = 8  # an axis along which an operand is read again stays whole up to this extent
-_MINOR = 16  # times smaller than the largest
-_WRITTEN = 4  # times as long as a run that is read, since the ends of a streamed run are slow
+_MINOR = 16  # an operand this many times smaller than the largest does not shape the block
+_WRITTEN = 4  # written runs are this many times longer than read ones, since their ends are slow
 
 
 def block_tiles(
@@ -27,7 +27,7 @@ def block_tiles(
     if len({operand.buffer for operand in large}) < len(large):
         return None  # a tensor that is read in two ways forms no box to prefetch
     run = builder.decisions.pick(f"{stage}.block_run", (PAGE // 4, PAGE // 2, 4 * PAGE), PAGE)
-    # A read under a quotient follows the target, and a minor operand's runs matter little.
+    # A read with a divided subscript has no stride to follow, and a small operand matters little.
     major = [
         operand
         for operand in large

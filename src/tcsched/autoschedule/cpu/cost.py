@@ -15,24 +15,27 @@ from tcsched.autoschedule.cpu.register_tile import TRANSPOSED, TileCosts, Tiling
 from tcsched.autoschedule.footprint import Footprint, footprint
 from tcsched.hardware.host import Machine
 
-FORK_CYCLES = 5000
-_L3_BYTES, MEMORY_BYTES = 12.0, 5.0  # a cycle, for one core
-_STREAMS = 10  # that the hardware prefetches well at once
-_TASK_CYCLES = 60
-_L1_SHARE, _L2_SHARE = 0.85, 0.7  # of a cache, that data can count on
-_EXPOSED = 0.12  # the share of the lesser of arithmetic and traffic that the greater does not hide
-_PASS = 4.0  # a tile's start and end when there are several passes, against when there is one
-_REORDERED = 1.03  # the target's own order has merits that footprints do not show
-_NEAR_START, _FAR_START = 20.0, 192.0  # bytes that could have moved while a run gets going
-_MOST_STALLED = 1.5  # against the time of moving the data
-_TASK_START, _MOST_RESTARTS = 512.0, 0.15  # the same for each task's streams
-_ONE_STREAM, _CROWDED = 0.4, 0.4  # extra time for too few streams, and for too many
-PAGES, _UNMAPPED = 1024, 1.0  # the same for a tile that walks more pages than the TLB holds
-_COLUMN_START = 160  # rows that could have moved while a column gets going
+FORK_CYCLES = 5000  # to start a parallel loop and wait for its end
+_TASK_CYCLES = 60  # to start one block
+_STRAGGLER = 0.1  # cores differ in speed, so the others wait this share of a task for the last
+
+_L3_BYTES, MEMORY_BYTES = 12.0, 5.0  # that one core gets in a cycle
+_L1_SHARE, _L2_SHARE = 0.85, 0.7  # the share of a cache that data can count on
+_EXPOSED = 0.12  # arithmetic and traffic overlap, but for this share of the shorter one
+_REORDERED = 1.03  # a penalty for tiles that are not in the order of the target's memory
+
+# A run of memory starts slowly. These are the bytes that could have moved in that time.
+_NEAR_START, _FAR_START, _TASK_START = 20.0, 192.0, 512.0  # from L2, from beyond, in a new task
+_MOST_STALLED, _MOST_RESTARTS = 1.5, 0.15  # caps on the last two, as shares of the time to move
+_COLUMN_START = 160  # the same delay for a column, in rows
+_COLUMN_STEPS, _FAR_ROWS = 48, 512  # a column this long, of rows so many bytes apart, is prefetched
+
+_STREAMS, PAGES = 10, 1024  # that the hardware prefetches well at once, and that the TLB holds
+_ONE_STREAM, _CROWDED, _UNMAPPED = 0.4, 0.4, 1.0  # extra time for few streams, many, and TLB misses
+
+_PASS = 4.0  # how much more a tile's start and end cost if the reduction takes several passes
 _COPY = 1.5  # cycles to pack a vector
 _PART_TRIPS = 3.0  # each part of a sum is set, updated and read
-_STRAGGLER = 0.1  # tasks that the threads wait for the last; cores are never quite equally fast
-_COLUMN_STEPS, _FAR_ROWS = 48, 512  # a column this long, of rows so many bytes apart, is prefetched
 _SCRATCH_BYTES = 24 << 20  # of packed copies and partial results, past which a tiling is charged
 
 Spans = tuple[int, ...]
@@ -49,6 +52,7 @@ class _Nest(NamedTuple):
 
 
 def _starts(piece: Footprint) -> float:
+    """The time that starting each run takes, as a share of the time to move it."""
     return min(_FAR_START / piece.run, _MOST_STALLED)
 
 
@@ -108,7 +112,7 @@ class TilingModel:
         return _Nest([axis for axis, _ in loops], spans, runs, shared, outer)
 
     def _pack_depth(self, number: int, nest: _Nest) -> int:
-        """How many loops surround an operand's packing. Parallel loops cannot be parted."""
+        """How many loops surround an operand's packing, which cannot go between parallel ones."""
         strides = self.summary.operands[number].strides
         depth = max(
             (d for d, a in enumerate(nest.axes[: nest.outer], 1) if a in strides), default=0
@@ -185,9 +189,10 @@ class TilingModel:
         totals = [sum([piece.bytes for piece in row]) for row in prints]
 
         def reloaded(capacity: float) -> Iterator[tuple[int, int, Footprint]]:
-            """Each operand at the loop whose iterations each fit, and so share what they reuse.
+            """For each operand, the depth at which it is loaded again, and its footprint there.
 
-            One whose rows crowd a few sets of the cache evicts itself, and little else.
+            That is the outermost loop whose iterations each fit the cache. An operand whose rows
+            share a few cache sets evicts itself sooner, and does not disturb the others.
             """
             fit = next((d for d, total in enumerate(totals) if total <= capacity), len(totals))
             for n in numbers:

@@ -18,11 +18,11 @@ from tcsched.lower.prefetch import can_prefetch, fresh_box, is_gather, runs_of, 
 
 _IN_FLIGHT = 4096  # bytes that are asked for before the first of them is needed
 _BURST = 256  # bytes that are asked for at once
-_INTENSITY = 4.0  # past which the wait for memory matters little
+_INTENSITY = 4.0  # with more arithmetic than this for its traffic, a statement gains nothing
 
 
 def prefetch(builder: ScheduleBuilder, stage: str, tiling: Tiling, loops: Sequence[str]) -> None:
-    """`loops` are those over the terms of a reduction, then those over tiles, innermost first."""
+    """Prefetches the rows of a gather or a scatter, at the first of `loops` that picks a row."""
     path, leaf = builder.place(stage)
     lanes = {loop.name for loop in path if loop.kind == "vector"}
     accesses = [*leaf.reads, leaf.write]
@@ -65,7 +65,7 @@ def prefetch_tiles(builder: ScheduleBuilder, stage: str, name: str, traffic: Tra
 
 
 def prefetch_operands(builder: ScheduleBuilder, stage: str, traffic: Traffic) -> None:
-    """The same for a statement in loops of its own: each operand at the loop that suits it."""
+    """Prefetches for a statement outside any group: each operand at the loop that suits it."""
     path, leaf = builder.place(stage)
     taken = {hint.tensor for loop in path for hint in loop.prefetches}
     if not leaf.stage.reduction_axes or traffic.intensity > 2 * _INTENSITY:

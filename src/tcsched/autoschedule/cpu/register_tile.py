@@ -17,8 +17,9 @@ from tcsched.hardware.cpu import PAGE, Processor
 from tcsched.hardware.host import Machine
 
 TRANSPOSED = 2.0  # cycles for each vector that is transposed in registers
-_LATENCY, _ISSUE, _LOOP = 4.5, 4.5, 12.0
-_LOAD, _BROADCAST = 0.14, 0.05  # cycles that even a hidden load of a vector, or of one, costs
+_LATENCY, _LOOP = 4.5, 12.0  # cycles of a multiply-add, and of entering and leaving a loop
+_ISSUE = 4.5  # instructions that start in a cycle
+_LOAD, _BROADCAST = 0.14, 0.05  # cycles that each costs even when arithmetic overlaps it
 _LANE_SUM = 5.0  # cycles to add up a vector's lanes
 _EVICTED = 2.0  # a factor for a tile whose own rows crowd one set of L1
 _OVERLAPPED = 32  # steps within which a core starts on the next tile before this one has ended

@@ -1,4 +1,8 @@
-"""Gives a scatter copies of its target, some for each thread."""
+"""Privatization: gives a scatter copies of its target, so that threads can share its terms.
+
+for i: H[X[i]] += 1        parallel for t: for i in share t: H_partial[t, X[i]] += 1
+                           for b, t: H[b] += H_partial[t, b]
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,12 @@ from tcsched.expr.lookup import stages_of
 from tcsched.expr.stage import Stage
 from tcsched.hardware.cpu import PAGE
 
-_UPDATES = 8  # of each element of a copy, on average, for the copy to be worth its filling
-_TASK = 16 * FORK_CYCLES  # points
+_UPDATES = 8  # a copy is worth filling if each element gets this many updates, on average
+_TASK = 16 * FORK_CYCLES  # the fewest points that are worth a thread
 
 
 def share_scatters(builder: ScheduleBuilder) -> set[str]:
-    """Gives the new statements whose threads each take copies: their target's first dimension."""
+    """Gives the new statements. The first dimension of a scatter's new target counts its copies."""
     shared = set()
     for stage in stages_of(builder.tree):
         if not (stage.is_scatter and stage.reducer):

@@ -29,7 +29,7 @@ from tcsched.loopnest.refusal import Refusal
 from tcsched.lower.likely import step_of
 from tcsched.lower.prefetch import is_gather
 
-_INTENSITY = 1.0  # up to which a statement is cut into blocks for memory's sake
+_INTENSITY = 1.0  # a statement with less arithmetic than this for its traffic is cut into blocks
 
 
 def schedule_program(builder: ScheduleBuilder, *, fuse: bool = True) -> None:
@@ -107,7 +107,7 @@ def _summary(builder: ScheduleBuilder, phase: Phase, around: Sequence[str] = ())
 def _blocks(
     builder: ScheduleBuilder, phase: Phase, traffic: Traffic, *, streamed: bool
 ) -> GroupTiles | None:
-    """Blocks for a statement that writes much, and not in one plain stream."""
+    """Blocks for a statement that writes much memory, unless it writes it in order anyway."""
     stage = phase.stage
     gathers = any(map(is_gather, reads_of(stage)))
     if stage.is_scatter or gathers or traffic.written < 1 / 16 or traffic.intensity > 4:
@@ -118,7 +118,7 @@ def _blocks(
     if traffic.intensity > _INTENSITY / 2 and reused_axes(summary, traffic):
         return None  # it needs the cost model's blocks more
     wanted = streamed or (traffic.past_l3 and traffic.intensity < _INTENSITY)
-    # A bare sum of long rows is several plain streams already.
+    # A plain sum of long rows already reads memory in order.
     row = summary.axes[summary.spatial[-1]].extent * traffic.target.dtype.size
     if summary.reducing and row >= PAGE and traffic.intensity < _INTENSITY / 5:
         wanted = False

@@ -16,7 +16,7 @@ from tcsched.hardware.cpu import LINE
 from tcsched.lower.flatten import offset
 
 _LONG = 1024  # bytes of a run in which the partial lines at its ends matter little
-_INTENSITY = 2.0
+_INTENSITY = 2.0  # with more arithmetic than this for its traffic, streaming gains nothing
 
 
 def wants_streaming(builder: ScheduleBuilder, phase: Phase, traffic: Traffic) -> bool:
@@ -34,13 +34,13 @@ def wants_streaming(builder: ScheduleBuilder, phase: Phase, traffic: Traffic) ->
     room = 1.5 if traffic.written > 2 / 3 else 0 if target in builder.tree.outputs else 0.5
     evicted = traffic.large[target] > room * machine.l3
     pays = traffic.past_l3 and traffic.written >= 1 / 8 and traffic.intensity < _INTENSITY
-    # Arm cores notice a run of whole lines by themselves.
+    # Arm cores switch to streaming by themselves when they see whole lines written.
     preferred = pays and evicted and machine.target.is_x86
     return builder.decisions.pick(f"{target.name}.stream", (False, True), preferred)
 
 
 def is_transposed(summary: AccessSummary) -> bool:
-    """Whether a read of every point runs across the target's rows."""
+    """Whether a full-size operand is read with a long stride along the target's rows."""
     whole = [op for op in summary.operands[1:] if op.strides.keys() >= set(summary.spatial)]
     return any(abs(op.strides[n] or 0) > 4 for op in whole for n in summary.spatial[-1:])
 

@@ -25,7 +25,7 @@ _ROWS_AHEAD = 16
 
 
 def _pack_depth(leaf: Leaf, operand: Operand, loops: Sequence[str], parallel: int) -> int:
-    """How many of `loops` a packed copy must be inside. The `parallel` first cannot be parted."""
+    """How many of `loops` a packed copy must be inside. It cannot go between parallel ones."""
     used = {var.name for read in operand.reads_in(leaf) for var in read.variables}
     depth = max((n for n, name in enumerate(loops, 1) if name in used), default=0)
     return depth and max(depth, parallel)

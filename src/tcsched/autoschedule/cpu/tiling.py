@@ -15,8 +15,8 @@ from tcsched.autoschedule.descent import coordinate_descent
 from tcsched.autoschedule.summation import MAX_CHAIN
 
 _SEEDS = 3  # register tiles, for each vector axis, whose blocks are worked out
-_OFFERED = 24  # and those that a search is offered
-_SHARED_WORK = 7  # instructions, as in one division
+_OFFERED = 24  # register tiles, for each vector axis, that a search may try
+_SHARED_WORK = 7  # a pointwise tile pays if its rows share this many instructions, or one division
 _MAX_CODE = 2000  # instructions in a tile, which then compiles in about a second
 _SHORT_PASS = 256
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 4096)
@@ -45,7 +45,7 @@ def candidates(model: TilingModel) -> list[tuple[float, Tiling]]:
 
 
 def _restarts(model: TilingModel, tiling: Tiling) -> Iterator[tuple[float, Tiling]]:
-    """Descents from changes that pay only once the blocks have followed them."""
+    """More descents, from changes that pay only together with other block sizes."""
     longest = _longest_passes(model, tiling)
     if longest != tiling:
         for packed in (tiling.packed, *(tiling.packed ^ {n} for n in _packable(model))):

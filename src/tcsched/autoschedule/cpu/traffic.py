@@ -12,7 +12,8 @@ from tcsched.autoschedule.fusion import Group
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer
 
-# A chip may have an L3 for each group of threads, and reports the size of one.
+# A chip may have an L3 for each group of threads, and reports the size of only one. So each
+# thread is taken to have a sixteenth of that, or 2 MiB if that is less.
 _SHARERS, _L3_SHARE = 16, 2 << 20
 
 

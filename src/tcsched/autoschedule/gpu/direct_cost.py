@@ -17,7 +17,8 @@ from tcsched.expr.nodes import Buffer
 from tcsched.hardware.gpu import REGISTER_FILE, WARP, Gpu
 
 HELD = 64  # elements of one tensor that a thread may keep in registers
-_BASE_REGISTERS, _IN_FLIGHT = 20, 24  # the second for the loads that a thread has under way
+_BASE_REGISTERS = 20
+_IN_FLIGHT = 24  # registers for the loads that a thread has under way
 _LIGHT = 40  # instructions for a point, past which unrolling gains nothing
 _L1_SHARE = 32 << 10  # bytes that a block can count on finding again
 
@@ -74,7 +75,7 @@ class DirectEstimate:
         in_warp = min(layout.rows, WARP) if layout.across else max(WARP // layout.lanes, 1)
         self.warp, self.block = _deal(in_warp, self.counts), _deal(layout.rows, self.counts)
         self.warp_lanes = min(WARP // in_warp, layout.lanes)
-        # Of one thread, but for the block's traffic.
+        # These count for one thread, except `traffic`, which counts for the block.
         self.instructions = 12 + 6 * len(layout.tile) + parts.finish * math.prod(layout.tile)
         self.wavefronts = self.waiting = self.held = self.busiest = self.shared = 0.0
         self.trips = 1

@@ -1,6 +1,6 @@
 """Decides which statements share a kernel.
 
-A kernel's threads are dealt *rows*: values of some dimensions of its root statement. Each row
+A kernel's threads share out *rows*: values of some dimensions of its root statement. Each row
 computes what it needs of the members, so no block ever waits for another.
 """
 
@@ -30,8 +30,8 @@ from tcsched.expr.stage import Stage
 
 _LANES = 128  # of a multiprocessor
 _ACCESS = 12  # instructions that take as long as moving an element to or from L2
-_LARGE_PRODUCT = 2e6  # points, past which a product wants tiles of its own
-_REUSE = 8  # and points for each element of its largest operand
+# A product needs tiles of its own past so many points, in all and for each element of an operand.
+_LARGE_PRODUCT, _REUSE = 2e6, 8
 _SHORT = 32  # terms of a reduction that one thread adds for each point of its reader
 _REPEATED_WORK = 64  # instructions that are cheaper to repeat than to store and load
 _REPEATS = 4  # times that any member may be computed
@@ -223,7 +223,7 @@ def _fits(builder: ScheduleBuilder, kernel: KernelGroup) -> bool:
     total = 0
     for buffer in kernel.members:
         if buffer in kernel.kept:
-            if not _is_dealt_out(builder, kernel, buffer):
+            if not _is_partitioned(builder, kernel, buffer):
                 return False
         elif host_of(builder, kernel, buffer) is None:
             if (storage := _stored_elements(kernel, buffer)) is None:
@@ -235,7 +235,7 @@ def _fits(builder: ScheduleBuilder, kernel: KernelGroup) -> bool:
     # What is repeated must not grow with a symbolic size.
     fixed = all(arith.constant(a.extent) for s in kernel.own[buffer] for a in s.reduction_axes)
     small = small and fixed
-    slow = _crowding(builder, kernel) > 30 * LAUNCH
+    slow = _idle_cycles(builder, kernel) > 30 * LAUNCH
     return (
         total <= min(_ROW_BYTES, builder.gpu.shared_per_block / 3)
         and (small or repeated <= _REPEATS or not once)
@@ -243,7 +243,7 @@ def _fits(builder: ScheduleBuilder, kernel: KernelGroup) -> bool:
     )
 
 
-def _is_dealt_out(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> bool:
+def _is_partitioned(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> bool:
     """Whether each element of a tensor belongs to exactly one row."""
     if any(kernel.footprints[buffer].get(d, TileFootprint(0, 0)).scale != 1 for d in kernel.rows):
         return False
@@ -257,7 +257,7 @@ def _is_dealt_out(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer)
         return not is_hosted and ranges == [(arith.ZERO, extent) for extent in buffer.shape]
 
     return all(
-        is_whole(user, read) and _is_dealt_out(builder, kernel, user.target)
+        is_whole(user, read) and _is_partitioned(builder, kernel, user.target)
         for user in kernel.users[buffer]
         for read in reads_of(user)
         if read.buffer == buffer
@@ -282,12 +282,12 @@ def _repeated(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> 
 
 
 def _repeated_work(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> float:
-    """For each element of the root."""
+    """The instructions that recomputing a member adds, for each element of the root."""
     extra = _work(builder, kernel.own[buffer]) * (_repeated(builder, kernel, buffer) - 1)
     return extra / _elements(builder, kernel)
 
 
-def _crowding(builder: ScheduleBuilder, kernel: KernelGroup) -> float:
+def _idle_cycles(builder: ScheduleBuilder, kernel: KernelGroup) -> float:
     """The cycles that are lost because there are too few rows to go round."""
     rows: float = _count(builder, kernel, kernel.rows)
     total = 0.0
@@ -316,5 +316,5 @@ def _pays(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> bool
     rows = _count(builder, kernel, kernel.footprints[buffer])
     light = hosted or _work(builder, own) <= _REPEATED_WORK * rows
     if not (whole and light):
-        lost += _crowding(builder, kernel) / 2
+        lost += _idle_cycles(builder, kernel) / 2
     return lost <= saved and (hosted or repeated <= 2 * _REPEATED_WORK)

@@ -50,7 +50,7 @@ class Knobs:
             self.best = self._descend(self.best | {knob: value}, list(self.options), self._coupled)
 
     def choose(self, decisions: Decisions, stage: str) -> Point:
-        """Asks about the knobs in turn. After a surprise, the later ones get new preferences."""
+        """Asks about the knobs in turn. If an answer is not the pick, the rest are picked again."""
         point, free = self.best, list(self.options)
         while free:
             knob = free.pop(0)

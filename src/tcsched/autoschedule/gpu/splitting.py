@@ -21,7 +21,7 @@ _FEWEST_TERMS = 16
 _MAX_BYTES = 64 << 20  # of the partial results
 _COPIES = (4, 16, 64, 256)  # of a scatter's target
 _UNCONTENDED = 1 << 16  # elements, over which atomic updates seldom meet
-_MANY_TERMS = 50_000  # whose waiting costs more than another kernel
+_MANY_TERMS = 50_000  # past this, waiting for atomic updates costs more than another kernel
 
 
 def options(summary: AccessSummary) -> list[int]:
@@ -78,8 +78,10 @@ def split(builder: ScheduleBuilder, summary: AccessSummary, parts: int) -> str:
 
 
 def spread_scatter(builder: ScheduleBuilder, stage: Stage) -> str | None:
-    """Atomic updates of one element wait for each other, so a small target gets several copies,
-    which runs of terms take in turn. Gives their tensor's name."""
+    """Gives a small target several copies, and returns the name of their tensor.
+
+    Atomic updates of one element wait for each other, so runs of terms take the copies in turn.
+    """
     elements = arith.constant(arith.product(stage.target.shape))
     axes = [axis for axis in stage.axes if axis.var not in stage.indices]
     if not elements or not axes or not any(map(loads, stage.indices)):

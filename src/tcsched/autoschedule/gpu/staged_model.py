@@ -49,7 +49,7 @@ def _reach(dim: Dimension, block: Sequence[int]) -> int:
 
 
 class _Copy(NamedTuple):
-    """What staging a chunk takes of a thread, and from `shared` on, in bytes, of a block."""
+    """The cost of staging a chunk: four counts for a thread, then three of bytes for a block."""
 
     turns: float
     instructions: float

@@ -31,7 +31,7 @@ def extent_of(builder: ScheduleBuilder, stage: str, loop: str) -> int | None:
 
 
 def launch(builder: ScheduleBuilder, loop: str, threads: int, axis: str = THREAD_X) -> None:
-    """Deals the iterations of a loop to blocks, and `threads` of them to each."""
+    """Splits a loop into blocks of `threads` threads, and binds both parts."""
     block, thread = loop, None
     if threads > 1:
         block, thread = builder.split(block, threads)

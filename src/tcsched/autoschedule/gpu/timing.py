@@ -29,7 +29,7 @@ _L2_ALONE, _L2_SHARE = 48, 22  # bytes a cycle for one multiprocessor, and for e
 
 
 class BlockUsage(NamedTuple):
-    """Of one block. `instructions` and `wavefronts` (cycles of L1) are for each of its warps."""
+    """What one block uses. `instructions` and `wavefronts` (cycles of L1) are for each warp."""
 
     threads: int
     registers: float
@@ -145,7 +145,7 @@ def vector_width(operand: Operand, spans: Sequence[int]) -> int:
 
 
 def load_width(operand: Operand, spans: Sequence[int], extents: Sequence[int]) -> float:
-    """The same for loads, which can also fetch a stencil's or a strided window's rows in pieces."""
+    """The mean width of a load. Unlike a store, it can fetch a stencil's row in several pieces."""
     if not operand.dimensions or not all(dim.linear for dim in operand.dimensions):
         return 1
     row, *others = operand.dimensions

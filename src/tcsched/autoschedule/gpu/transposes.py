@@ -1,4 +1,4 @@
-"""A statement that reads across the rows that it writes turns its tiles in shared memory."""
+"""Schedules a statement that transposes an operand, by way of tiles in shared memory."""
 
 from __future__ import annotations
 
