@@ -1,5 +1,7 @@
 import pytest
 
+from tcsched.support.fingerprint import AT_IMPORT
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
@@ -14,6 +16,8 @@ def own_stored_kernels(request):
     """A test may patch the compiler, so no other test may recall what it compiled."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tcsched.driver.cache._code", lambda: request.node.nodeid)
+        # Entries are written even if someone edits the package meanwhile.
+        patch.setattr("tcsched.driver.cache.fingerprint", lambda: AT_IMPORT)
         yield
 
 

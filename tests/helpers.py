@@ -7,6 +7,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.default import apply_decisions, apply_default
+from tcsched.driver.kernel import compilation_of
 from tcsched.loopnest.nest import nest_of, state_of
 
 TARGETS = ["reference", "cpu"]
@@ -56,3 +57,8 @@ def refusal(nest, step):
         replay(nest, f"nest.{step}")
     assert (str(nest), nest.schedule) == before
     return str(caught.value)
+
+
+def is_stored(kernel):
+    """Whether it came from the kernel cache."""
+    return compilation_of(kernel).was_stored

@@ -26,7 +26,7 @@ def test_a_call_loads_only_what_it_uses():
         "torch",
         "sqlite3",
         "tcsched.codegen.reference.evaluator",
-        "tcsched.driver.cuda_kernel",
+        "tcsched.runtime.cuda.executable",
     }
     assert "llvmlite" in loaded and not loaded & unused
 

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from benchmarks.endurance import kinds_of_call, repeat, small_objects
+from tcsched.op import operator_of
 from tcsched.runtime.cpu import entry
 from tcsched.support import table
 from tcsched.support.lock import COMPILING
@@ -87,7 +88,7 @@ def test_a_kernel_that_is_evicted_as_it_starts_stays_mapped(monkeypatch):
 
     monkeypatch.setattr(entry, "_builtin", lambda: evicting)
     assert_array_equal(op(x), x.sum(1))
-    assert len(op._dispatcher._kernels) == 1
+    assert len(operator_of(op).kernels) == 1
 
 
 def test_a_call_while_another_thread_is_importing_pytorch(monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tcsched as tc
-from tcsched.driver import targets as backends
+from tcsched.runtime.cpu.variants import NativeVariants
 from tests.helpers import numbers
 from tests.loopnest.programs import GATHER, MATMUL, ROWS, TWICE
 
@@ -18,14 +18,14 @@ def define(text):
 @pytest.fixture
 def after_the_kernel(monkeypatch):
     """Plants a function of (inputs, outputs) that runs after each piece of machine code."""
-    bind = backends.Cpu.bind
+    bind = NativeVariants._bound
 
     def plant(action):
         def planted(*args):
             run = bind(*args)
             return lambda inputs, outputs, *_: (run(inputs, outputs), action(inputs, outputs))
 
-        monkeypatch.setattr(backends.Cpu, "bind", planted)
+        monkeypatch.setattr(NativeVariants, "_bound", planted)
 
     return plant
 
@@ -54,7 +54,7 @@ def test_wrong_machine_code_is_caught(after_the_kernel, fault, message):
 
 
 def test_an_element_that_is_left_unwritten_is_caught(monkeypatch):
-    monkeypatch.setattr(backends.Cpu, "bind", lambda *_: lambda inputs, outputs: None)
+    monkeypatch.setattr(NativeVariants, "_bound", lambda *_: lambda inputs, outputs: None)
     with pytest.raises(AssertionError, match=r"Y\[0\] is \d+ but should be 0"):
         check(define("(int32(N) X) -> Y { Y(i) = 0 * X(i) }"), (4,), schedule=tc.Schedule())
 

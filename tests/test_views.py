@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.op import operator_of
 from tests.helpers import numbers
 from tests.runtime.cpu.modules import run_script
 
@@ -171,7 +172,7 @@ def test_the_default_schedule_follows_the_outputs():
 
     assert (vector_loops(out), vector_loops(out.T)) == ({"Y.j"}, {"Y.i"})
     assert_array_equal(op(a, b, outputs=out.T), np.outer(a, b))
-    assert len(op._dispatcher._kernels) == 2
+    assert len(operator_of(op).kernels) == 2
 
 
 class Exporter:

@@ -8,9 +8,9 @@ from tcsched.compat import GlobalDebugInit as GlobalDebugInit
 from tcsched.compat import Options as Options
 from tcsched.compat import autotuner_default_options as autotuner_default_options
 from tcsched.compat import small_size_autotuner_options as small_size_autotuner_options
-from tcsched.driver.compile import build as build
 from tcsched.driver.evaluator import SimpleIREvaluator as SimpleIREvaluator
 from tcsched.driver.kernel import Kernel as Kernel
+from tcsched.driver.kernel import build as build
 from tcsched.driver.tuning import autotune as autotune
 from tcsched.errors import ArgumentError as ArgumentError
 from tcsched.errors import BackendError as BackendError

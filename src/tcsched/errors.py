@@ -6,12 +6,13 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 # The files that are not the user's. Our context managers are entered through contextlib.
 _OURS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 _LONGEST_COMPARED = 60  # characters; the time to compare two names grows as their product
-_warnings = 0
+_collected: ContextVar[list[tuple[str, type[Warning]]]] = ContextVar("collected warnings")
 
 
 class Error(Exception):
@@ -60,14 +61,20 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the first line on the stack that is the user's."""
-    global _warnings
-    _warnings += 1
+    if (collected := _collected.get(None)) is not None:
+        collected.append((message, category))
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
 
-def warnings_given() -> int:
-    """How often `warn_user` has run. Work that warns is not cached, so that it warns again."""
-    return _warnings
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """Puts this thread's calls of `warn_user` in a list, for the caller to store and to give."""
+    token = _collected.set([])
+    try:
+        yield _collected.get()
+    finally:
+        _collected.reset(token)

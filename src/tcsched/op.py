@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tcsched.compat.backward import hand_written
-from tcsched.driver.cache import definitions_of
-from tcsched.driver.dispatch import CallOptions, Dispatcher
+from tcsched.driver.dispatch import CallOptions
 from tcsched.driver.kernel import Kernel
+from tcsched.driver.operator import Operator, definitions_of
 from tcsched.errors import ArgumentError, SourceError, counted, suggestion
 from tcsched.frontend.tc import Definition, choose
 from tcsched.frontend.tc.source import prepare
@@ -45,25 +45,18 @@ def define(
     sizes named in `dynamic`. With `training`, the def named `backward` gives the gradients in place
     of derived ones. `inject_kernel` names a kernel in `cuda_code` to launch in place of the def.
     """
-    with COMPILING:
-        definitions = definitions_of(prepare(source, constants))
+    definitions = definitions_of(prepare(source, constants))
     definition = choose(definitions, name)
-    backward_def = hand_written(definitions, definition, training, backward, reorder_function)
-    if (inject_kernel, cuda_code) != (None, None) and not (
-        isinstance(inject_kernel, str) and isinstance(cuda_code, str)
-    ):
+    backward_def, order = hand_written(
+        definitions, definition, training, backward, reorder_function
+    )
+    injected = None
+    if isinstance(inject_kernel, str) and isinstance(cuda_code, str):
+        injected = inject_kernel, cuda_code
+    elif (inject_kernel, cuda_code) != (None, None):
         raise SourceError("inject_kernel= and cuda_code= go together: a kernel's name and its text")
-    recipe = {
-        "source": definition.text,
-        "name": definition.name,
-        "dynamic": _dynamic_sizes(definition, dynamic),
-        "training": bool(training),
-        "backward": backward,
-        "reorder_function": backward_def and backward_def.order,
-        "inject_kernel": inject_kernel,
-        "cuda_code": cuda_code,
-    }
-    return Op(definition, backward_def, recipe)
+    sizes = _dynamic_sizes(definition, dynamic)
+    return Op(Operator(definition, sizes, bool(training), backward_def, order, injected))
 
 
 def _dynamic_sizes(definition: Definition, names: Any) -> tuple[str, ...]:
@@ -94,19 +87,12 @@ class Op:
     `define` makes one. Inputs go by position or by name.
     """
 
-    def __init__(self, definition: Definition, backward: Any, recipe: Mapping[str, Any]) -> None:
-        self._definition, self._backward, self._key = definition, backward, json.dumps(recipe)
-        self._training, self._dynamic = recipe["training"], recipe["dynamic"]
-        self._names = [parameter.name for parameter in definition.parameters]
-        injected = recipe["inject_kernel"], recipe["cuda_code"]
-        self._dispatcher = Dispatcher(
-            definition, self._dynamic, None if injected[0] is None else injected
-        )
-        self._runners, self._on_gpu = self._dispatcher.runners, self._dispatcher.gpu_calls
-        self._sizes = self._dispatcher.sizes
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._names, self._sizes = operator, operator.names, operator.size_positions
+        self._runners, self._on_gpu = operator.runners, operator.gpu_runners
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_key, (self._key,)
+        return _from_key, (self._operator.key,)
 
     def __repr__(self) -> str:
         return f"<Op {self.name}({', '.join(self._names)})>"
@@ -114,7 +100,7 @@ class Op:
     @property
     def name(self) -> str:
         """The name of the def."""
-        return self._definition.name
+        return self._operator.definition.name
 
     def __call__(
         self,
@@ -151,7 +137,7 @@ class Op:
         if self._sizes:
             inputs = self._in_order(inputs, {})
             choice = choice, *[inputs[i] if type(inputs[i]) is int else None for i in self._sizes]
-        if self._on_gpu and (found := self._dispatcher.gpu_call(inputs, outputs, choice)):
+        if self._on_gpu and (found := self._operator.known_on_gpu(inputs, outputs, choice)):
             return found[0](inputs, found[1], outputs)
         into = None if outputs is None else layouts(outputs := as_tuple(outputs))
         try:
@@ -160,12 +146,16 @@ class Op:
             known = None
         if known is None:
             how = CallOptions(schedule, target, options, cache, grid, block)
-            return self._dispatcher.first_call(self._in_order(inputs, {}), outputs, how, choice)
+            return self._operator.first_call(self._in_order(inputs, {}), {}, outputs, how, choice)
         return known[0].fresh(inputs) if into is None else known[0].into(inputs, outputs, into)
 
     def loop_nest(self, /, *inputs: Any, outputs: Any = None, **named: Any) -> LoopNest:
         """The unscheduled loops for these inputs. A tuple stands for an array of that shape."""
-        return self._dispatcher.loop_nest(self._in_order(inputs, named), outputs)
+        with COMPILING:
+            from tcsched.loopnest.nest import LoopNest
+
+            inputs = self._in_order(inputs, named)
+            return LoopNest(self._operator.program_for(inputs, outputs, None).program)
 
     def backward_nest(
         self, /, *inputs: Any, reorder_function: Any = None, **named: Any
@@ -175,9 +165,11 @@ class Op:
         Derived loops give the gradients of the inputs that require one or, if none does, of all
         the float inputs.
         """
-        from tcsched.driver.gradients import backward_nest
+        with COMPILING:
+            from tcsched.loopnest.nest import LoopNest
 
-        return backward_nest(self, self._in_order(inputs, named), reorder_function)
+            inputs = self._in_order(inputs, named)
+            return LoopNest(self._operator.backward_program(inputs, reorder_function))
 
     def compile(
         self,
@@ -194,7 +186,8 @@ class Op:
     ) -> Kernel:
         """The kernel for this call. A tuple stands for a row-major array of that shape."""
         how = CallOptions(schedule, target, options, cache, grid, block)
-        return self._dispatcher.kernel(self._in_order(inputs, named), outputs, how)
+        operator, inputs = self._operator, self._in_order(inputs, named)
+        return operator.kernel(inputs, outputs, how, operator.target_for(inputs, outputs, how))
 
     def autotune(
         self,
@@ -217,12 +210,12 @@ class Op:
 
         left = self._names[len(inputs) :]
         inputs = self._in_order(inputs, {x: settings.pop(x) for x in left if x in settings})
-        how = CallOptions(schedule, target, options, cache, None, None)
-        nests = [self._dispatcher.loop_nest(inputs, outputs)]
-        if self._training:
+        how = CallOptions(schedule, target, options, cache)
+        nests = [self.loop_nest(*inputs, outputs=outputs)]
+        if self._operator.training:
             nests.append(self.backward_nest(*inputs, reorder_function=reorder_function))
-        best = tune_passes(self._dispatcher, nests, inputs, outputs, how, settings)
-        return best if self._training else best[0]
+        best = tune_passes(self._operator, nests, inputs, outputs, how, settings)
+        return best if self._operator.training else best[0]
 
     def _in_order(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
         names = self._names
@@ -240,6 +233,10 @@ class Op:
                 f"got {len(inputs) + len(named)}; it is {self.name}({', '.join(names)})"
             )
         return (*inputs, *[named[name] for name in names[len(inputs) :]])
+
+
+def operator_of(op: Op) -> Operator:
+    return op._operator
 
 
 def _token(value: Any) -> Any:

@@ -12,7 +12,9 @@ import numpy as np
 
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.codegen.reference.evaluator import evaluate
-from tcsched.driver.compile import build, chosen, scheduled
+from tcsched.compat.options import chosen
+from tcsched.driver.compile import scheduled
+from tcsched.driver.kernel import kernel_for
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.lookup import bound_loops
 from tcsched.expr.nodes import Buffer, Expr, Var
@@ -21,9 +23,12 @@ from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, FLOAT16, FLOAT32
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.state import ScheduledProgram
+from tcsched.lower.passes import lower
 from tcsched.op import Op
 from tcsched.runtime.arrays.layout import addressable, stand_in
 from tcsched.runtime.arrays.signature import Array, Signature, shape_of
+from tcsched.targets import target_named
 from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
 
 __all__ = ["check"]
@@ -72,14 +77,14 @@ def check(
         nest = nest_or_op
     else:
         raise ArgumentError(f"check takes a LoopNest or an Op, not {type(nest_or_op).__name__}")
-    choice = chosen(schedule, None)
+    state, choice = state_of(nest), chosen(schedule, None)
     if target is None:
-        given = scheduled(nest, choice, "reference")
-        target = "cuda-sim" if bound_loops(state_of(given).tree) else "cpu"
-    tried = scheduled(nest, choice, target)
+        given = scheduled(state, target_named("reference"), choice)
+        target = "cuda-sim" if bound_loops(given.tree) else "cpu"
+    tried = scheduled(state, target_named(target), choice)
     if rtol is None:
         single = any(
-            isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(state_of(nest).program)
+            isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(state.program)
         )
         rtol = 1e-4 if single else 1e-10
     case = _Case(tried, inputs, named, np.random.default_rng(seed), rtol, atol)
@@ -94,18 +99,18 @@ class _Case:
 
     def __init__(
         self,
-        nest: LoopNest,
+        state: ScheduledProgram,
         given: Sequence[Any],
         named: Mapping[str, Any],
         rng: np.random.Generator,
         rtol: float,
         atol: float,
     ) -> None:
-        self.nest, self.program = nest, state_of(nest).program
+        self.state, self.program = state, state.program
         self.rng, self.rtol, self.atol = rng, rtol, atol
         known, self.sizes = _bind(self.program, given, named)
-        state_of(nest).check_sizes(self.sizes)
-        self._unscheduled = LoopNest(self.program).prepare_for_codegen()
+        state.check_sizes(self.sizes)
+        self._unscheduled = lower(ScheduledProgram.of(self.program).tree)
         self._starts = [self._draw(buffer, None) for buffer in self.program.outputs]
         limits = {
             buffer: limit
@@ -172,7 +177,7 @@ class _Case:
             _Guarded(start, keep=buffer in program.accumulated)
             for buffer, start in zip(program.outputs, self._starts, strict=True)
         ]
-        kernel = build(self.nest, target, Schedule())
+        kernel = kernel_for(self.state, target_named(target))
         sizes = {var.name: value for var, value in self.sizes.items()}
         try:
             kernel(*[x.array for x in inputs], outputs=[x.array for x in outputs], **sizes)

@@ -69,7 +69,7 @@ def test_steps_by_hand_are_taken_as_they_are_and_have_no_params(command):
         text = nest.schedule.to_json()
         assert command.output(f"{DUMP} --kernel", text).strip() == str(nest).strip()
         source = command.output(f"{DUMP} --format llvm --kernel", text)
-        assert source.strip() == tc.Kernel(nest).source.strip()
+        assert source.strip() == tc.build(nest, schedule=tc.Schedule()).source.strip()
     assert "has no params" in command.error(f"{DUMP} --format params --kernel", text)
 
 

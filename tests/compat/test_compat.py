@@ -7,9 +7,11 @@ from numpy.testing import assert_allclose
 import tcsched as tc
 from benchmarks.operators import OPERATORS
 from tcsched.compat.options import ANSWERS
-from tcsched.driver import compile as building
+from tcsched.driver.compile import scheduled
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.nest import state_of
 from tcsched.mapping_options import Options
+from tcsched.targets import target_named
 from tests.autoschedule.machines import AVX2
 from tests.helpers import numbers
 
@@ -37,13 +39,11 @@ def test_every_preset_gives_the_right_result(preset, name):
     ],
 )
 def test_a_preset_changes_the_schedule(preset, name, shapes, primitive, monkeypatch):
-    monkeypatch.setattr(
-        building, "machine_for", lambda _: Machine(AVX2, 4, 32 << 10, 512 << 10, 16 << 20, 64)
-    )
+    target = target_named("cpu").on(Machine(AVX2, 4, 32 << 10, 512 << 10, 16 << 20, 64))
     nest = tc.define(BY_NAME[name].source).loop_nest(*shapes)
 
     def steps(options):
-        return [step.name for step in building.scheduled(nest, options, "cpu", False).schedule]
+        return [step.name for step in scheduled(state_of(nest), target, options, False).schedule]
 
     assert steps(Options("naive")) == steps(None)
     assert (primitive in steps(Options(preset))) == (preset == "mlp") != (primitive in steps(None))
@@ -82,8 +82,12 @@ def test_an_unknown_preset():
 
 
 def test_dumping_cuda(capsys, monkeypatch):
-    monkeypatch.setattr("tcsched.runtime.cuda.debug.dump_source", False)
-    for flag, is_on in ("--dump_cuda=true", True), ("--dump_cuda=false", False):
+    monkeypatch.setattr("tcsched.compat.debug.dump_cuda", False)
+    for flag, is_on in (
+        ("--dump_cuda=true", True),
+        ("--dump_cuda=false", False),
+        ("-dump_cuda", True),
+    ):
         tc.GlobalDebugInit(["tc", flag])
         source = tc.define(DOUBLE).compile((64,), target="cuda:sm_90").source
         assert (source in capsys.readouterr().out) == is_on

@@ -15,31 +15,27 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule import default
-from tcsched.driver import cache as recall
-from tcsched.driver.stored import StoredKernel
+from tcsched.driver import cache as entries
+from tcsched.driver.kernel import executable_of
 from tcsched.errors import ScheduleError
 from tcsched.frontend.tc import programs
 from tcsched.hardware.host import host
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime import cache
 from tcsched.runtime.cpu import jit
-from tests.helpers import numbers
+from tcsched.targets import cpu
+from tests.helpers import is_stored, numbers
 from tests.tune.tuning import MATMUL, product, store
 
 ADD = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(i,j) + 1 }"
 BLUR = "def f(float(M,N) X) -> (Y) { Y(i,j) = X(2 * i, j) + X(2 * i + 1, j) }"
 X = numbers(6, 8)
-CODE = recall._code.__wrapped__  # a fixture replaces it
+CODE = entries._code.__wrapped__  # a fixture replaces it
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(recall, "fingerprint", lambda: recall.AT_IMPORT)  # one may edit meanwhile
-
-
-def is_stored(kernel):
-    return isinstance(kernel, StoredKernel)
 
 
 def without_parser(monkeypatch):
@@ -51,13 +47,13 @@ def test_a_new_process_loads_no_compiler_until_the_package_is_edited(tmp_path):
     shutil.copytree(Path(tc.__file__).parent, package)
     script = f"""import sys, tcsched as tc
 y = tc.define({ADD!r})([[1, 2]])
-print(y, *sorted({{"lark", "tcsched.loopnest.nest"}} & {{*sys.modules}}))"""
+print(y, *sorted({{"lark", "tcsched.loopnest.state"}} & {{*sys.modules}}))"""
 
     def run():
         environment = os.environ | {"PYTHONPATH": str(package.parent)}
         return subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
 
-    compiled = "[[2. 3.]] lark tcsched.loopnest.nest\n"
+    compiled = "[[2. 3.]] lark tcsched.loopnest.state\n"
     assert [run(), run()] == [compiled, "[[2. 3.]]\n"]
     with open(package / "codegen" / "llvm" / "emit.py", "a") as file:
         file.write("\n")
@@ -81,9 +77,9 @@ def test_a_dropped_kernel_is_freed_at_once():
     op = tc.define(ADD)
     gc.disable()
     try:
-        backend = weakref.ref(op.compile(X)._backend)
+        executable = weakref.ref(executable_of(op.compile(X)))
         del op
-        assert backend() is None
+        assert executable() is None
     finally:
         gc.enable()
 
@@ -125,8 +121,8 @@ def test_hazard_19_whatever_shapes_the_code_is_in_the_key(monkeypatch):
     assert not any(is_stored(call()) for call in calls)
     assert all(is_stored(call()) for call in calls)
     others = [
-        (recall, "host", lambda: replace(host(), threads=host().threads + 1)),
-        (recall, "host", lambda: replace(host(), target=replace(host().target, cpu="other"))),
+        (cpu, "host", lambda: replace(host(), threads=host().threads + 1)),
+        (cpu, "host", lambda: replace(host(), target=replace(host().target, cpu="other"))),
         (jit, "version", lambda: "99"),
     ]
     for other in others:
@@ -209,5 +205,5 @@ def test_a_compilation_that_warned_warns_again(monkeypatch):
 
 
 def test_a_process_that_outlives_an_edit_stores_nothing(monkeypatch):
-    monkeypatch.setattr(recall, "fingerprint", lambda: "edited")
+    monkeypatch.setattr(entries, "fingerprint", lambda: "edited")
     assert not any(is_stored(tc.define(ADD).compile(X)) for _ in range(2))

@@ -6,27 +6,27 @@ from tests.runtime.cpu.modules import run_script
 
 START = """
         import errno, pwd, random, resource, shutil, numpy as np, tcsched as tc
-        from tcsched.driver import cache as recall
+        from tcsched.driver import cache as entries
         from tcsched.runtime import cache
         from tcsched.runtime.cpu import jit
-        from tcsched.driver.stored import StoredKernel
+        from tcsched.driver.kernel import compilation_of
         from tests.runtime.cpu.modules import *
 
-        recall.fingerprint = lambda: recall.AT_IMPORT  # one may edit meanwhile
+        entries.fingerprint = lambda: entries.AT_IMPORT  # one may edit meanwhile
         root = Path(os.environ["TCSCHED_CACHE_DIR"])
 
-        def is_recalled(c):
+        def is_stored(c):
             op = tc.define(f"def f(float(N) X) -> (Y) {{ Y(i) = X(i) + {c} }}")
             assert op([0, 1]).tolist() == [c, c + 1]
-            return isinstance(op.compile((2,)), StoredKernel)
+            return compilation_of(op.compile((2,))).was_stored
 
         def after(fault):
             def job():
                 fault()
-                print(is_recalled(1), is_recalled(1), end=" ")
+                print(is_stored(1), is_stored(1), end=" ")
             print(in_child(job))
 
-        is_recalled(0)
+        is_stored(0)
         shutil.rmtree(root)
 """
 
@@ -48,7 +48,7 @@ def test_writes_that_are_cut_short(lines):
                 write(name, content)
             cache.write = dying
         for number in range(3):
-            assert in_child(lambda: (killed_at(number), is_recalled(1))) == -signal.SIGXFSZ
+            assert in_child(lambda: (killed_at(number), is_stored(1))) == -signal.SIGXFSZ
             assert [path.suffix for path in cache.files()].count(".part") == 1
             after(lambda: None)
             shutil.rmtree(root)
@@ -75,13 +75,13 @@ def test_homes_that_cannot_be_used(lines):
 
         def read_only():  # modes would not stop root
             home(root)
-            is_recalled(1)
+            is_stored(1)
             def refuse(event, arguments):
                 writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
                 if writes or event in ("os.mkdir", "os.utime", "os.rename", "os.remove"):
                     raise OSError(errno.EROFS, "read-only")
             sys.addaudithook(refuse)
-            assert not is_recalled(2) and not is_recalled(2)
+            assert not is_stored(2) and not is_stored(2)
 
         root.mkdir()
         (root / "file").touch()
@@ -97,7 +97,7 @@ def test_homes_that_cannot_be_used(lines):
 def test_damaged_swapped_and_foreign_entries(lines):
     script = """
         def damaged(change):
-            is_recalled(1), is_recalled(2)
+            is_stored(1), is_stored(2)
             paths = sorted(cache.files())
             entries = [path.read_bytes() for path in paths]
             for path, entry, other in zip(paths, entries, entries[1:] + entries[:1]):
@@ -111,16 +111,17 @@ def test_damaged_swapped_and_foreign_entries(lines):
         def written_with(module, name, value):  # there, "Y = X + 1" gives other code
             from tcsched.runtime.cpu import entry
             shutil.rmtree(root)
-            for user in (recall, entry) if name == "host" else [module]:
+            for user in (cpu, entry) if name == "host" else [module]:
                 setattr(user, name, value)
             trap = "define i32 @kernel(ptr %a) { call void @llvm.trap() ret i32 0 }"
             compile = jit._compiled
             jit._compiled = lambda text, target, form: compile(trap, target, form)
             for _ in range(2):
                 kernel = tc.define("def f(float(N) X) -> (Y) { Y(i) = X(i) + 1 }").compile((2,))
-            assert isinstance(kernel, StoredKernel)
+            assert compilation_of(kernel).was_stored
         from dataclasses import replace
-        here = recall.host()
+        from tcsched.targets import cpu
+        here = cpu.host()
         there = replace(here, target=replace(here.target, cpu="generic"))
         for other in (jit, "version", lambda: "99"), (None, "host", lambda: there):
             assert in_child(lambda: written_with(*other)) == 0
@@ -138,7 +139,7 @@ def test_processes_that_write_and_evict_at_once(lines):
                 assert cache.read(name) in (None, content)
                 cache.write(name, content)
                 if n < 2:
-                    is_recalled(n)
+                    is_stored(n)
         children = []
         for seed in range(4):
             if not (child := os.fork()):

@@ -6,14 +6,18 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.driver import targets as backends
-from tcsched.driver.kernel import Kernel
+from tcsched.expr.nodes import Var
 from tcsched.loopnest.state import ScheduledProgram
+from tcsched.runtime.cpu import variants
 from tcsched.support import table
 
 M, N = tc.Var("M"), tc.Var("N")
 A, B = tc.Buffer("A", "float32", (M, N)), tc.Buffer("B", "float32", (N,))
 TARGETS = ["cpu", "reference"]
+
+
+def as_written(nest, target="cpu"):
+    return tc.build(nest, target, tc.Schedule())
 
 
 def scaling():
@@ -27,19 +31,19 @@ def numbers(*shape):
 @pytest.fixture
 def compiled(monkeypatch):
     """A weak reference to each piece of machine code that is made during the test."""
-    made, original = [], backends.NativeCode
+    made, original = [], variants.NativeCode
 
     def recording(module):
         code = original(module)
         made.append(weakref.ref(code))
         return code
 
-    monkeypatch.setattr(backends, "NativeCode", recording)
+    monkeypatch.setattr(variants, "NativeCode", recording)
     return made
 
 
 def test_one_compilation_serves_every_size(compiled):
-    kernel = Kernel(scaling().split("Y.j", 8).vectorize("Y.j_inner").parallel("Y.i"))
+    kernel = as_written(scaling().split("Y.j", 8).vectorize("Y.j_inner").parallel("Y.i"))
     for m, n in [(3, 4), (0, 5), (5, 0), (1, 1), (17, 33), (3, 4)]:
         a, b = numbers(m, n), numbers(n)
         assert_array_equal(kernel(a, b), a * b, strict=True)
@@ -49,8 +53,11 @@ def test_one_compilation_serves_every_size(compiled):
 def test_sizes_are_checked_once_and_the_memo_is_bounded(monkeypatch):
     seen = []
     monkeypatch.setattr(table, "LIMIT", 3)
-    monkeypatch.setattr(ScheduledProgram, "check_sizes", lambda _, sizes: seen.append(sizes[N]))
-    kernel = Kernel(scaling())
+    monkeypatch.setattr(
+        ScheduledProgram, "check_sizes", lambda _, sizes: seen.append(sizes[Var("N")])
+    )
+    monkeypatch.setattr("tcsched.driver.compile.SIZES_KEPT", 0)
+    kernel = as_written(scaling().fuse("Y.i", "Y.j"))
     for n in [2, 2, 3, 2, 4, 5, 6, 2]:
         kernel(numbers(2, n), numbers(n))
         kernel(numbers(2, n), B=numbers(n))
@@ -58,7 +65,7 @@ def test_sizes_are_checked_once_and_the_memo_is_bounded(monkeypatch):
 
 
 def test_one_variant_serves_each_pattern_of_strides(compiled):
-    kernel, big = Kernel(scaling()), numbers(12, 12)
+    kernel, big = as_written(scaling()), numbers(12, 12)
     odd_but_dense = as_strided(big, (1, 4), (404, 4)), big[:0, ::2], big[:1, :1].T
     patterns = [odd_but_dense, (big[::2], big[::-3, :5]), (big.T, big[:4].T), (big[::2, ::-3],)]
     for count, views in enumerate(patterns, 1):
@@ -70,13 +77,13 @@ def test_one_variant_serves_each_pattern_of_strides(compiled):
 
 def test_declared_strides_do_not_bind_the_caller():
     column_major = tc.Buffer("X", "float32", (M, N), strides=(1, M))
-    kernel = Kernel(tc.LoopNest([tc.Compute("Y", (M, N), lambda i, j: column_major[i, j] + 1)]))
+    kernel = as_written(tc.LoopNest([tc.Compute("Y", (M, N), lambda i, j: column_major[i, j] + 1)]))
     for x in numbers(3, 4), numbers(4, 3).T:
         assert_array_equal(kernel(x), x + 1)
 
 
 def test_dropping_a_kernel_drops_its_code(compiled):
-    kernel, a = Kernel(scaling()), numbers(3, 3)
+    kernel, a = as_written(scaling()), numbers(3, 3)
     kernel(a.T, a[0], outputs=numbers(3, 3))
     assert all(code() for code in compiled)
     del kernel
@@ -85,7 +92,7 @@ def test_dropping_a_kernel_drops_its_code(compiled):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_outputs_of_any_layout_are_written_in_place(target):
-    kernel, a, b = Kernel(scaling(), target), numbers(3, 4), numbers(4)
+    kernel, a, b = as_written(scaling(), target), numbers(3, 4), numbers(4)
     for _ in range(2):
         block, records = np.full((6, 8), -1, np.float32), np.zeros((3, 4), "u1,f4")
         for y in numbers(3, 4), numbers(4, 3).T, block[::-2, ::2], records["f1"]:
@@ -96,7 +103,7 @@ def test_outputs_of_any_layout_are_written_in_place(target):
 
 def test_a_known_layout_of_outputs_is_still_checked():
     pair = [tc.Compute("P", (N,), lambda i: B[N - 1 - i]), tc.Compute("Q", (N,), lambda i: -B[i])]
-    kernel, (b, p, q) = Kernel(tc.LoopNest(pair)), numbers(3, 4)
+    kernel, (b, p, q) = as_written(tc.LoopNest(pair)), numbers(3, 4)
     results = kernel(b, outputs=[p, q])
     assert type(results) is tuple and results[0] is p and results[1] is q
     with pytest.raises(tc.ArgumentError, match="overlap"):
@@ -109,7 +116,7 @@ def test_a_known_layout_of_outputs_is_still_checked():
 
 
 def test_sizes_by_name_and_prepared_outputs():
-    kernel = Kernel(tc.LoopNest([tc.Compute("Y", (M, N), lambda i, j: B[j] + i)]))
+    kernel = as_written(tc.LoopNest([tc.Compute("Y", (M, N), lambda i, j: B[j] + i)]))
     for m in 2, 3:
         assert_array_equal(kernel(numbers(4), M=m), numbers(m, 1) + numbers(4))
     assert kernel.prepare_outputs(numbers(4), M=2).shape == (2, 4)
@@ -125,14 +132,14 @@ def test_sizes_by_name_and_prepared_outputs():
 
 def test_a_kernel_is_a_snapshot():
     nest = scaling().split("Y.j", 4)
-    kernel, before = Kernel(nest), nest.schedule
+    kernel, before = as_written(nest), nest.schedule
     nest.parallel("Y.i")
     assert kernel.schedule == before != nest.schedule
     assert "define" in kernel.source and "call void @tcsched_parallel" not in kernel.source
 
 
 def test_profile_gives_the_median(monkeypatch):
-    kernel, clock = Kernel(scaling()), iter([0, 0, 9, 10, 11, 20, 22, 30])
+    kernel, clock = as_written(scaling()), iter([0, 0, 9, 10, 11, 20, 22, 30])
     with monkeypatch.context() as patch:
         patch.setattr("time.perf_counter", lambda: float(next(clock)))
         assert kernel.profile(numbers(2, 2), numbers(2)) == 2.0
@@ -141,7 +148,7 @@ def test_profile_gives_the_median(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "error", "message"),
     [
-        ("cuda", tc.ArgumentError, "use tc.build"),
+        ("reference:x", tc.ArgumentError, "is not a target"),
         ("cuda:hopper", tc.ArgumentError, "not a GPU architecture"),
         ("gpu", tc.ArgumentError, "'cpu', 'reference', 'cuda'"),
         (["cpu"], tc.ArgumentError, "must be a string"),
@@ -149,7 +156,7 @@ def test_profile_gives_the_median(monkeypatch):
 )
 def test_other_targets_are_refused(target, error, message):
     with pytest.raises(error, match=message):
-        Kernel(scaling(), target)
+        as_written(scaling(), target)
 
 
 @pytest.mark.parametrize("target", TARGETS)

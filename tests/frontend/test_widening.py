@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.driver.kernel import compilation_of
 from tcsched.loopnest.nest import state_of
 from tcsched.tune.db.identity import program_key
 from tests.frontend.tc.support import assert_same, run
@@ -178,7 +179,7 @@ def test_hazard_32_a_product_with_a_dynamic_depth_keeps_its_dot_instructions():
     a, b = np.full((1, most + 1), 255, "u1"), np.full((1, most + 1), -128, "i1")
     kernel = op.compile((1, 8), (1, 8))
     assert kernel(a[:, 1:], b[:, 1:]) == most * 255 * -128
-    assert f"K < {most + 1}" in map(str, kernel._program.guard.conditions)
+    assert f"K < {most + 1}" in map(str, compilation_of(kernel).lazy.program.guard.conditions)
     with pytest.raises(tc.ArgumentError, match="call the Op"):
         kernel(a, b)
     with pytest.raises(OverflowError):

@@ -24,6 +24,7 @@ from tcsched.expr.traverse import walk
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import Origin, origin_of, with_origin
 from tcsched.loopnest.steps import PRIMITIVES
+from tcsched.op import operator_of
 from tests.fuzz import generator, mutations
 from tests.helpers import numbers, replay
 
@@ -149,7 +150,7 @@ def _generated(number):
 
 def _arguments(rng, op):
     """Small arrays that mostly fit the signature."""
-    definition = op._definition
+    definition = operator_of(op).definition
     sizes = {name: rng.choice([0, 1, 2, 2, 3, 3, 3, 4, 5]) for name in definition.size_names}
     arrays = []
     for tensor in definition.template.body.inputs:
@@ -202,7 +203,7 @@ def check_source(seed, seconds=SECONDS):
         if rng.random() < 0.6 or not _is_small(state_of(nest).program):
             return "nest"
         str(nest).encode()
-        expected, names = _results(nest, inputs), op._definition.size_names
+        expected, names = _results(nest, inputs), operator_of(op).definition.size_names
     if names and rng.random() < 0.4:
         with _watched(text, seconds):
             _check_dynamic(op, rng.sample(names, rng.randint(1, len(names))), inputs, expected)
@@ -210,7 +211,7 @@ def check_source(seed, seconds=SECONDS):
 
 
 def _check_dynamic(op, names, inputs, expected):
-    nest = tc.define(op._definition.text, dynamic=names).loop_nest(*inputs)
+    nest = tc.define(operator_of(op).definition.text, dynamic=names).loop_nest(*inputs)
     found = _results(nest, inputs)
     assert (found is None) == (expected is None), f"only one raises, with dynamic={names}"
     for a, b in zip(found or (), expected or (), strict=True):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.driver.compile import scheduled
+from tcsched.loopnest.nest import state_of
+from tcsched.targets import target_named
 from tests.helpers import numbers, on_each_target
 
 HEAD = "def f(float(M,K) X, float(K,3) W) -> (Y)"
@@ -34,9 +35,9 @@ def test_hazard_48_a_def_and_its_gradient_have_the_same_loops_when_empty(body, m
     for nest_of in op.loop_nest, op.backward_nest:
         full, empty = nest_of((200, 96), (96, 3)), nest_of((m, k), (k, 3))
         assert empty.loops == full.loops
-        steps = scheduled(full, None, target, cache=False).schedule.steps
+        steps = target_named(target).autoschedule(state_of(full)).schedule.steps
         assert empty.copy().apply(tc.Schedule(steps)).schedule.steps == steps
-        assert scheduled(empty, None, target, cache=False).schedule  # a refusal would warn
+        assert target_named(target).autoschedule(state_of(empty)).schedule  # a refusal would warn
 
 
 @pytest.mark.parametrize("body", [body for body, truth in BODIES.items() if truth])

@@ -1,16 +1,14 @@
 """What a failed check says, on every target."""
 
-import json
-
 import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.driver.stored import StoredKernel, kernel_data
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Const, Load, Var
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.types import INDEX, INT32, INT64
+from tests.helpers import is_stored
 from tests.targets.export import programs as c
 
 TARGETS = ["reference", "cpu", pytest.param("cuda-sim", marks=c.needs_gcc)]
@@ -52,9 +50,12 @@ def test_an_overflow_has_its_own_error(target):
     assert "too large" not in kernel.source
 
 
-def test_a_stored_kernel_keeps_the_message():
-    data, code = kernel_data(tc.build(narrowing()))
-    assert_tells_them_apart(StoredKernel(json.loads(json.dumps(data)), code, None, None))
+@pytest.mark.parametrize("target", TARGETS[1:])
+def test_a_stored_kernel_keeps_the_message(target):
+    tc.build(narrowing(), target)
+    kernel = tc.build(narrowing(), target)
+    assert is_stored(kernel)
+    assert_tells_them_apart(kernel)
 
 
 @c.needs_gcc

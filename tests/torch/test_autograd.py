@@ -126,7 +126,7 @@ def test_a_dynamic_size_compiles_once(monkeypatch):
     for size in (9, 12, 3):
         x, k = leaves((size,), (3,))
         assert_same_gradients(op(x, k), x.unfold(0, 3, 2) @ k, [x, k])
-        monkeypatch.setattr("tcsched.driver.gradients.build_for", None)
+        monkeypatch.setattr("tcsched.driver.dispatch.Compilation", None)
 
 
 @pytest.mark.parametrize("name", ["half", "bfloat16"])

@@ -15,7 +15,7 @@ import numpy as np
 from tcsched.cli.files import read_text
 from tcsched.cli.problem import Problem, by_name, filled
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.driver.compile import build
+from tcsched.driver.kernel import build
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.builtins import Trait, has_trait
 from tcsched.expr.nodes import Buffer

@@ -16,8 +16,7 @@ from tcsched.cli.devices import Device, device_of
 from tcsched.cli.files import read_bytes
 from tcsched.cli.params import Params
 from tcsched.cli.problems import Problem, load
-from tcsched.driver.compile import build
-from tcsched.driver.kernel import Kernel
+from tcsched.driver.kernel import Kernel, build
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest import schedule as saved
 from tcsched.loopnest.nest import nest_of

@@ -3,23 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.frontend.tc import Definition, choose
-
-
-@dataclass(frozen=True)
-class HandWritten:
-    """A backward def. `order` picks its arguments from the inputs and the results' gradients.
-
-    It is None if the def takes them all, or if each call gives a `reorder_function`.
-    """
-
-    name: str
-    arity: int
-    order: tuple[int, ...] | None
 
 
 def hand_written(
@@ -28,12 +15,15 @@ def hand_written(
     training: Any,
     backward: Any,
     reorder_function: Any,
-) -> HandWritten | None:
-    """Checks `define`'s options for training. None means that gradients are derived."""
+) -> tuple[Definition | None, tuple[int, ...] | None]:
+    """Checks `define`'s options for training, and gives the backward def and its `argument_order`.
+
+    With no def, gradients are derived. With no order, each call may give a `reorder_function`.
+    """
     if backward is None:
         if reorder_function is not None:
             raise SourceError("reorder_function= needs backward=, the def that it feeds")
-        return None
+        return None, None
     if not training:
         raise SourceError("backward= needs training=True")
     definition = choose(definitions, backward, "backward")
@@ -43,11 +33,10 @@ def hand_written(
             f"{definition.name!r} must return a gradient for each input of {forward.name!r} "
             f"({names}), but it returns {', '.join(definition.results)}"
         )
-    name, arity = definition.name, len(definition.parameters)
     if reorder_function is None:
-        return HandWritten(name, arity, None)
+        return definition, None
     try:
-        return HandWritten(name, arity, argument_order(forward, definition, reorder_function))
+        return definition, argument_order(forward, definition, reorder_function)
     except ArgumentError as error:
         raise SourceError(str(error)) from None
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tcsched.codegen.cuda.abi import CudaModule, Launch
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Const
-from tcsched.expr.tree import Tree
+from tcsched.runtime.artifact import AS_DECLARED, Artifact, Variant
 from tcsched.runtime.cuda.driver import Dim3, check_launch
+from tcsched.targets import Target
+from tcsched.targets.cuda import Cuda, SimulatedCuda
+
+if TYPE_CHECKING:
+    from tcsched.loopnest.state import ScheduledProgram
 
 
 @dataclass(frozen=True)
@@ -36,11 +42,48 @@ class Injection:
         object.__setattr__(self, "block", _dim3("block", self.block))
         check_launch(self.name, self.grid, self.block)
 
-    def module(self, tree: Tree) -> CudaModule:
-        x, y, z = map(Const, self.grid)
-        names = tuple([buffer.name for buffer in tree.outputs + tree.inputs])
-        launch = Launch(self.name, (x, y, z), self.block, 0, names, (), False)
-        return CudaModule(self.text, (launch,), (), ())
+
+@dataclass(frozen=True)
+class InjectedCuda(Cuda):
+    """A target whose artifact for any program is one launch of the user's kernel."""
+
+    injection: Injection = field(kw_only=True)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return False
+
+    def compile(self, state: ScheduledProgram, variant: Variant = AS_DECLARED) -> Artifact:
+        own, program = self.injection, state.program
+        names = tuple([buffer.name for buffer in program.outputs + program.inputs])
+        x, y, z = map(Const, own.grid)
+        launch = Launch(own.name, (x, y, z), own.block, 0, names, (), False)
+        artifact = Artifact.of(state, self.hardware, CudaModule(own.text, (launch,), (), ()))
+        # The kernel starts its outputs as it likes, so there is no missing `!` to warn of.
+        signature = replace(artifact.signature, unreset={})
+        return replace(artifact, signature=signature, precheck=None, is_injected=True)
+
+    def cache_key(self) -> tuple[Any, ...]:
+        return *super().cache_key(), self.injection
+
+    def export(self, state: ScheduledProgram, path: Any, name: Any) -> tuple[Path, Path]:
+        raise ArgumentError("an injected kernel is not exported; build its cuda_code= itself")
+
+
+class InjectedSimulation(InjectedCuda, SimulatedCuda):
+    pass
+
+
+def injected(target: Target, name: str, text: str, grid: Any, block: Any) -> Target:
+    """`target`, with the kernel `name` of `text` in place of its compiler."""
+    if not isinstance(target, Cuda):
+        raise ArgumentError(
+            f"the injected kernel {name!r} is CUDA, so it cannot run on {target.name!r}"
+        )
+    if grid is None or block is None:
+        raise ArgumentError(f"the injected kernel {name!r} needs grid= and block=")
+    kind = InjectedSimulation if target.is_simulated else InjectedCuda
+    return kind(target.name, target.device, injection=Injection(name, text, grid, block))
 
 
 def _dim3(name: str, value: Any) -> Dim3:

@@ -1,4 +1,4 @@
-"""`Options`: named starting points in the schedule space."""
+"""`Options`, the named starting points in the schedule space, and what `options=` may be."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcsched.errors import ArgumentError, suggestion, warn_user
+from tcsched.loopnest.schedule import Schedule
 
 # The answer to each kind of decision that a preset takes away from the cost model.
 ANSWERS: dict[str, dict[str, Hashable]] = {
@@ -64,3 +65,29 @@ class Options:
 
     def __repr__(self) -> str:
         return f"Options({self.preset!r})"
+
+
+SINGLE_THREAD = Options("single_thread")
+Choice = Schedule | Options | None
+
+
+def chosen(schedule: Any, options: Any, side: int = 0) -> Choice:
+    """What `schedule=` and `options=` ask for. Of a [forward, backward] pair, `side` picks one."""
+    if schedule is not None and options is not None:
+        raise ArgumentError("give schedule= or options=, not both")
+    given = options if schedule is None else schedule
+    pair = given if isinstance(given, list | tuple) and len(given) == 2 else [given, given]
+    if schedule is None:
+        pair = [Options(item) if isinstance(item, str) else item for item in pair]
+    for item in pair:
+        if not isinstance(item, Choice):
+            takes = "options= takes an Options or" if schedule is None else "schedule= takes"
+            hint = "; pass its .schedule" if hasattr(type(item), "schedule") else ""
+            raise ArgumentError(f"{takes} a Schedule, not {type(item).__name__}{hint}")
+    choice: Choice = pair[side]
+    return choice
+
+
+def is_open(choice: Choice) -> bool:
+    """Whether a tuned schedule comes before what the caller asked for."""
+    return not isinstance(choice, Schedule) and choice != SINGLE_THREAD

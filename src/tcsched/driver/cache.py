@@ -1,52 +1,51 @@
-"""What earlier processes made of a text: its defs, their general shapes and their CPU kernels.
+"""The kernel cache: what earlier processes worked out, from a text's defs to their artifacts.
 
-With these a first call parses, schedules, proves and emits nothing. Each entry is JSON, followed
-by an object file if it is a kernel's.
+An entry's key spells out all that its value depends on, so no entry ever goes stale. With them, a
+first call parses, differentiates, schedules, proves and emits nothing.
 """
 
 from __future__ import annotations
 
-import json
+import hashlib
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tcsched.driver.compile import Choice, build_for
-from tcsched.driver.kernel import Kernel
-from tcsched.driver.specialization import Extents, Specialization
-from tcsched.driver.stored import StoredKernel, kernel_data
-from tcsched.driver.targets import Cpu
-from tcsched.errors import warn_user, warnings_given
-from tcsched.expr.nodes import Const, Var
-from tcsched.expr.sizes import index_data, index_from
-from tcsched.frontend.tc import Definition, read
-from tcsched.hardware.host import host
-from tcsched.loopnest.schedule import Schedule, origin_of
+from tcsched.errors import collected_warnings, warn_user
+from tcsched.expr import nodes
+from tcsched.expr.types import DType
+from tcsched.hardware.cpu import Processor
+from tcsched.hardware.gpu import Gpu
+from tcsched.hardware.host import Machine
 from tcsched.runtime import cache as disk
-from tcsched.runtime.arrays.layout import Shape
-from tcsched.runtime.cpu import jit
-from tcsched.runtime.cpu.entry import Object
+from tcsched.runtime.arrays.signature import Signature
+from tcsched.runtime.artifact import Artifact
+from tcsched.runtime.safeguard import Precheck
+from tcsched.support.codec import decode, encode
 from tcsched.support.fingerprint import AT_IMPORT, file_state, fingerprint
-from tcsched.tune.db.location import database_path
-from tcsched.tune.db.lookup import database_digest
 
-Shapes = Mapping[str, Extents]
+T = TypeVar("T")
 
-# An operator with dynamic sizes may meet thousands of shapes, and only its first get an entry.
-_SHAPES_KEPT = 8
+# A dynamic size may take thousands of values, and only a process's first few get entries.
+SIZES_KEPT = 8
+
+_RECORDS = (
+    *(Artifact, Signature, Precheck, Machine, Processor, Gpu, DType, nodes.Buffer),
+    *(nodes.Const, nodes.Var, nodes.Affine, nodes.Binary, nodes.Compare, nodes.Unary, nodes.Select),
+)
+_WARNINGS = {kind.__name__: kind for kind in (UserWarning, RuntimeWarning)}
 # Known by their files, as it would take too long to import them for their versions.
 _LIBRARIES = ("islpy", "lark", "ml_dtypes")
 
 
 @cache
 def _code() -> str:
-    """Stands for all the code that had a part in an entry, but LLVM."""
+    """Stands for all the code that had a part in an entry, but what a target names itself."""
     states = [AT_IMPORT, sys.version, np.__version__]
     for library in _LIBRARIES:
         with suppress(OSError):
@@ -55,108 +54,40 @@ def _code() -> str:
     return disk.key(*states)
 
 
-def _key(*parts: Any) -> str:
-    return disk.key(_code(), repr(parts))
+def digest(*parts: Any) -> str:
+    """A name for plain data that is the same in every process."""
+    return hashlib.sha256(encode(parts)).hexdigest()
 
 
-def _read(key: str) -> tuple[Any, bytes]:
-    text, _, code = (disk.read(key) or b"null").partition(b"\0")
-    return json.loads(text), code
+class Entry:
+    """The place of one value, which is read at once. With no `key` nothing is read or kept.
 
+    `records` are the types that it may hold, besides those of any artifact.
+    """
 
-def _write(key: str, data: Any, code: bytes = b"") -> None:
-    if fingerprint() == AT_IMPORT:  # or this process may run a mixture of old and new code
-        disk.write(key, json.dumps(data).encode() + b"\0" + code)
-
-
-def _recalled(key: str, make: Callable[[], Object]) -> Object:
-    data, code = _read(key)
-    if data:
-        return Object(code, *data)
-    made = make()
-    _write(key, made[1:], made.code)
-    return made
-
-
-def definitions_of(text: str) -> dict[str, Definition]:
-    """The defs of a text that has been through `prepare`, by name."""
-    key = _key("defs", text)
-    if outlines := _read(key)[0]:
-        return {outline["name"]: Definition(text, outline) for outline in outlines}
-    definitions = read(text)
-    _write(key, [definition.outline for definition in definitions.values()])
-    return definitions
-
-
-class Recall:
-    """The entries of one operator."""
-
-    def __init__(self, definition: Definition, dynamic: Sequence[str]) -> None:
-        self._definition, self._dynamic = definition, tuple(dynamic)
-        self._general: dict[Hashable, Shapes] = {}
-
-    def generalize(self, shapes: tuple[Shape, ...], values: Mapping[str, int]) -> Shapes | None:
-        """`Definition.generalize` for the operator's dynamic sizes."""
-        definition, given = self._definition, (shapes, tuple(values.items()))
-        if given in self._general:
-            return self._general[given]
-        if len(self._general) >= _SHAPES_KEPT:
-            return definition.generalize(shapes, values, self._dynamic, warn_user)
-        key = _key("shapes", definition.text, definition.name, self._dynamic, given)
-        found: Shapes | None
-        if data := _read(key)[0]:
-            found = {name: tuple(map(_extent_from, shape)) for name, shape in data.items()}
-        elif found := definition.generalize(shapes, values, self._dynamic, warn_user):
+    def __init__(self, key: tuple[Any, ...] | None, records: Sequence[type] = ()) -> None:
+        self._name = key and digest(_code(), key)
+        self._content: Any = None
+        if self._name and (data := disk.read(self._name)):
             with suppress(ValueError):
-                _write(key, {name: [*map(index_data, shape)] for name, shape in found.items()})
-        if found:
-            self._general[given] = found
-        return found
+                self._content = decode(data, (*_RECORDS, *records))
 
-    def kernel(self, case: Specialization, choice: Choice, cache: Any) -> Kernel:
-        """The kernel for this computer, from its entry if the database has not changed since."""
-        definition = self._definition
-        path = None if isinstance(choice, Schedule) else database_path(cache)
-        how = (choice.steps, origin_of(choice)) if isinstance(choice, Schedule) else choice
-        key = _key(
-            "kernel", definition.text, definition.name, case, how, path, host(), jit.version()
-        )
-        data, code = _read(key)
-        if data and data["stamp"] == database_digest(path, data["family"]):
-            program = partial(case.program, definition)
-            kernel: Kernel = StoredKernel(data, code, program, partial(self._is_accepted, case))
+    @property
+    def is_stored(self) -> bool:
+        return self._content is not None
+
+    def get(self, make: Callable[[], T], *, keep: bool = True) -> T:
+        """The stored value, or else `make()`. Either way, it gives the warnings of `make`."""
+        value: T
+        if self._content is None:
+            with collected_warnings() as given:
+                value = make()
+            warnings = [(message, category.__name__) for message, category in given]
+            # After an edit of the package, this process may run a mixture of old and new code.
+            if keep and self._name and fingerprint() == AT_IMPORT:
+                disk.write(self._name, encode((value, warnings)))
         else:
-            kernel = self._new_kernel(key, case, choice, cache, path)
-        backend = kernel._backend
-        assert isinstance(backend, Cpu)
-        backend.recall = partial(_recalled, _key("precheck", key, backend.object.uses_pool))
-        return kernel
-
-    def _new_kernel(
-        self, key: str, case: Specialization, choice: Choice, cache: Any, path: Path | None
-    ) -> Kernel:
-        from tcsched.loopnest.nest import LoopNest
-        from tcsched.tune.db.identity import family_key
-
-        nest, warnings = LoopNest(case.program(self._definition)), warnings_given()
-        from tcsched.loopnest.nest import state_of
-
-        family = family_key(state_of(nest).program, host())
-        before = database_digest(
-            path, family
-        )  # first, so that a change from here on makes it stale
-        kernel = build_for(nest, "cpu", choice, cache)
-        if before is not None and warnings == warnings_given():
-            with suppress(ValueError):
-                data, code = kernel_data(kernel)
-                _write(key, data | {"family": family, "stamp": before}, code)
-        return kernel
-
-    def _is_accepted(self, case: Specialization, sizes: Mapping[Var, int]) -> bool:
-        shapes = [[sizes[x] if isinstance(x, Var) else x for x in shape] for shape in case.shapes]
-        return (tuple(map(tuple, shapes)), case.values) in self._general
-
-
-def _extent_from(data: Any) -> Any:
-    index = index_from(data)
-    return index.value if isinstance(index, Const) else index
+            value, warnings = self._content
+        for message, category in warnings:
+            warn_user(message, _WARNINGS[category])
+        return value

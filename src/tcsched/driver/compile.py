@@ -1,145 +1,215 @@
-"""From a loop nest to a kernel: which target, which schedule, and which kind of kernel."""
+"""From a program to its artifact, which comes from the kernel cache or else from the compiler."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tcsched.compat.options import ANSWERS, Options
-from tcsched.driver.kernel import Kernel
-from tcsched.driver.targets import is_cuda
+from tcsched.compat.debug import dump
+from tcsched.compat.options import ANSWERS, SINGLE_THREAD, Choice, is_open
+from tcsched.driver.cache import SIZES_KEPT, Entry, digest
 from tcsched.errors import ArgumentError
+from tcsched.expr.nodes import Var
+from tcsched.expr.sizes import shape_of
 from tcsched.hardware.host import Machine
-from tcsched.hardware.processors import machine_for
-from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.arrays.foreign import device_name, host_view
-from tcsched.support.lock import COMPILING
+from tcsched.loopnest.schedule import Schedule, Step, origin_of
+from tcsched.runtime.artifact import Artifact, Variant
+from tcsched.runtime.executable import Executable
+from tcsched.support.lock import COMPILING, compiled_property
+from tcsched.support.table import remember
+from tcsched.targets import Target
+from tcsched.tune.db.location import database_path
+from tcsched.tune.db.lookup import database_digest, look_up, report_unusable
 
 if TYPE_CHECKING:
-    from tcsched.loopnest.nest import LoopNest
-    from tcsched.tune.db.identity import Hardware
+    from tcsched.autoschedule.nearest import Choices
+    from tcsched.expr.stage import Program
+    from tcsched.loopnest.state import ScheduledProgram
 
-Choice = Schedule | Options | None
+Sizes = Mapping[Var, int]
 
 
-def build(
-    nest: LoopNest,
-    target: str = "cpu",
-    schedule: Schedule | None = None,
-    *,
-    options: Choice = None,
-    cache: Any = True,
-) -> Kernel:
-    """Compiles a nest as it is scheduled, or with `schedule` applied to a copy of it.
+class LazyProgram:
+    """A program that is known by a key, and is built only if the cache lacks an answer about it.
 
-    A nest with no steps gets the schedule that the tuner stored in `cache`, or else the default
-    one, which starts from the preset in `options`.
+    `key` is plain data that determines it. `accepts` says whether some sizes are already known to
+    pass its guard.
     """
-    with COMPILING:
-        from tcsched.loopnest.nest import LoopNest
 
-    if not isinstance(nest, LoopNest):
-        raise ArgumentError(f"build takes a LoopNest, not {type(nest).__name__}")
-    return build_for(nest, target, chosen(schedule, options), cache)
+    def __init__(
+        self,
+        key: tuple[Any, ...],
+        build: Callable[[], Program],
+        accepts: Callable[[Sizes], bool] = lambda sizes: False,
+    ) -> None:
+        self.key, self._build, self.accepts = digest(*key), build, accepts
+        self.steps: tuple[Step, ...] = ()  # those already taken
+
+    @staticmethod
+    def of(state: ScheduledProgram) -> LazyProgram:
+        """A nest's program, with the steps already taken on it."""
+        # A guard has no bearing on the code, and a kernel asks its own.
+        program, unguarded = state.program, replace(state.program, guard=None)
+        start = state.start.order, state.start.assumptions, state.reads_depend_on_sizes
+        lazy = LazyProgram(("nest", unguarded, start, state.steps), lambda: program)
+        lazy.start, lazy.steps = state, state.steps
+        return lazy
+
+    @compiled_property
+    def program(self) -> Program:
+        return self._build()
+
+    @compiled_property
+    def start(self) -> ScheduledProgram:
+        """Where its schedules start."""
+        from tcsched.loopnest.state import ScheduledProgram
+
+        return ScheduledProgram.of(self.program)
 
 
-def build_for(
-    nest: LoopNest, target: str, choice: Choice, cache: Any, device: int | None = None
-) -> Kernel:
-    with COMPILING:
-        nest = scheduled(nest, choice, target, cache, device)
-        if not is_cuda(target):
-            return Kernel(nest, target)
-        from tcsched.driver.cuda_kernel import CudaKernel
+class Compilation:
+    """An artifact, and the way back to its loops for whatever that does not answer."""
 
-        return CudaKernel(nest, target, device=device)
+    def __init__(self, lazy: LazyProgram, target: Target, choice: Choice, cache: Any) -> None:
+        self.lazy, self.target = lazy, target
+        self._checked: dict[Hashable, None] = {}
+        with COMPILING:
+            self.artifact = self._find(choice, cache)
+        dump(target, self.artifact)
 
+    def _find(self, choice: Choice, cache: Any) -> Artifact:
+        lazy, target = self.lazy, self.target
+        is_tunable = target.is_scheduled and is_open(choice) and not lazy.steps
+        path = database_path(cache) if is_tunable else None
+        # The digest is taken before the look-up, so a tuning between the two is not missed later.
+        database: str | None = ""
+        if path and os.path.exists(path):
+            family = Entry(("family", lazy.key, target.is_gpu)).get(self._family)
+            database = database_digest(path, family)
+        how = (choice.steps, origin_of(choice)) if isinstance(choice, Schedule) else choice
+        entry = self._entry(target, None if database is None else ("kernel", how, database))
+        self.was_stored, tuned, keep = entry.is_stored, None, True
+        if path and not entry.is_stored:
+            start = lazy.start  # outside the `try`, as bad shapes are an ArgumentError too
+            try:
+                tuned = _tuned(start, target, path)
+            except ArgumentError as error:
+                report_unusable(error, cache)
+                keep = False  # it may only have been busy
 
-def chosen(schedule: Any, options: Any, side: int = 0) -> Choice:
-    """What `schedule=` and `options=` ask for. Of a [forward, backward] pair, `side` picks one."""
-    if schedule is not None and options is not None:
-        raise ArgumentError("give schedule= or options=, not both")
-    given = options if schedule is None else schedule
-    pair = given if isinstance(given, list | tuple) and len(given) == 2 else [given, given]
-    if schedule is None:
-        pair = [Options(item) if isinstance(item, str) else item for item in pair]
-    for item in pair:
-        if not isinstance(item, Choice):
-            takes = "options= takes an Options or" if schedule is None else "schedule= takes"
-            hint = "; pass its .schedule" if hasattr(type(item), "schedule") else ""
-            raise ArgumentError(f"{takes} a Schedule, not {type(item).__name__}{hint}")
-    choice: Choice = pair[side]
-    return choice
+        def compile() -> Artifact:
+            self.state = _scheduled(lazy.start, target, choice, tuned)
+            return target.compile(self.state)
+
+        return entry.get(compile, keep=keep)
+
+    def _family(self) -> str:
+        from tcsched.tune.db.identity import family_key
+
+        hardware = self.target.hardware
+        assert hardware is not None
+        return family_key(self.lazy.program, hardware)
+
+    def _entry(self, target: Target, key: tuple[Any, ...] | None) -> Entry:
+        own = target.cache_key()
+        return Entry(own and key and (self.lazy.key, own, *key), target.record_types())
+
+    @compiled_property
+    def state(self) -> ScheduledProgram:
+        """The scheduled loops. For an artifact from the cache, its steps are taken again."""
+        return self.lazy.start.apply(self.schedule.steps[len(self.lazy.steps) :])
+
+    @compiled_property
+    def schedule(self) -> Schedule:
+        return (
+            Schedule.from_json(self.artifact.schedule) if self.was_stored else self.state.schedule
+        )
+
+    @compiled_property
+    def source(self) -> str:
+        target = self.target.on(self.artifact.hardware)
+        found = target.source(self.artifact)
+        return str(target.source(target.compile(self.state)) if found is None else found)
+
+    def load(self) -> Executable:
+        """The result refers to this object and not the reverse, so dropping it frees its code."""
+        signature = self.artifact.signature
+        if signature.sizes or not self.artifact.is_proved:
+            signature = replace(signature, guard=self._check_sizes)
+        with COMPILING:
+            return self.target.load(replace(self.artifact, signature=signature), self._variant)
+
+    def _variant(self, variant: Variant) -> Artifact:
+        target = self.target.on(variant.hardware or self.artifact.hardware)
+
+        def compile() -> Artifact:
+            state = self._precheck(target) if variant.is_precheck else self.state
+            return target.compile(state, variant)
+
+        with COMPILING:
+            entry = self._entry(target, ("variant", self.artifact.schedule, variant))
+            artifact = entry.get(compile)
+        dump(target, artifact)
+        return artifact
+
+    def _precheck(self, target: Target) -> ScheduledProgram:
+        from tcsched.loopnest.state import ScheduledProgram
+        from tcsched.runtime.precheck import precheck_of
+
+        program = precheck_of(self.lazy.program)
+        assert program is not None
+        return target.autoschedule(ScheduledProgram.of(program))
+
+    def _check_sizes(self, sizes: Sizes) -> None:
+        """Raises if the program's guard refuses the sizes, or the proof fails at them."""
+        lazy, artifact = self.lazy, self.artifact
+
+        def check() -> None:
+            if not lazy.accepts(sizes) and (guard := lazy.program.guard):
+                guard(sizes)
+            if artifact.is_proved:
+                return
+            for buffer in artifact.signature.outputs:
+                shape_of(buffer, sizes)  # which refuses a negative extent more clearly
+            values = sorted([(var.name, value) for var, value in sizes.items()])
+            entry = self._entry(self.target, ("proof", artifact.schedule, values))
+            entry.get(lambda: self.state.check_sizes(sizes), keep=len(self._checked) < SIZES_KEPT)
+
+        remember(self._checked, frozenset(sizes.items()), check)
 
 
 def scheduled(
-    nest: LoopNest, choice: Choice, target: str, cache: Any = True, device: int | None = None
-) -> LoopNest:
-    """The loops that `build` compiles."""
-    from tcsched.loopnest.nest import nest_of, state_of
-    from tcsched.tune.db.lookup import look_up
+    state: ScheduledProgram, target: Target, choice: Choice, cache: Any = True
+) -> ScheduledProgram:
+    """The loops that a `Compilation` compiles."""
+    tuned = _tuned(state, target, cache) if is_open(choice) else None
+    return _scheduled(state, target, choice, tuned)
+
+
+def _tuned(state: ScheduledProgram, target: Target, cache: Any) -> Schedule | Choices | None:
+    if state.steps or not target.is_scheduled:
+        return None
+    hardware = target.hardware
+    assert hardware is not None
+    return look_up(state.program, hardware, cache, simulated=target.is_simulated)
+
+
+def _scheduled(
+    state: ScheduledProgram, target: Target, choice: Choice, tuned: Schedule | Choices | None
+) -> ScheduledProgram:
     from tcsched.tune.replay import apply_found, apply_given
 
-    state, simulated = state_of(nest), target == "cuda-sim"
-
-    is_cuda(target)
-    if not isinstance(choice, Schedule) and (nest.schedule.steps or target == "reference"):
-        return nest
-    hardware = None if target == "reference" else _hardware(target, device)
+    hardware = target.hardware
     if isinstance(choice, Schedule):
-        return nest_of(apply_given(state, choice, hardware))
+        return apply_given(state, choice, hardware)
+    if state.steps or not target.is_scheduled:
+        return state
     assert hardware is not None
-    if choice == Options("single_thread"):
+    if choice == SINGLE_THREAD:
         if not isinstance(hardware, Machine):
-            return nest  # with no loop bound to a GPU axis, one thread does it all
-        hardware = replace(hardware, threads=1)
-    elif found := apply_found(
-        state, hardware, look_up(state.program, hardware, cache, simulated=simulated)
-    ):
-        return nest_of(found)
-    if choice is not None and ANSWERS[choice.preset]:
-        from tcsched.autoschedule.preset import apply_preset
-
-        return nest_of(apply_preset(state, hardware, ANSWERS[choice.preset]))
-    from tcsched.autoschedule.default import apply_default
-
-    return nest_of(apply_default(state, hardware))
-
-
-def _hardware(target: str, device: int | None) -> Hardware:
-    if not is_cuda(target):
-        return machine_for(target)
-    from tcsched.runtime.cuda.devices import gpu_for
-
-    return gpu_for(target, device)
-
-
-def placed(values: Sequence[Any], subjects: Sequence[str], target: Any) -> tuple[str, int | None]:
-    """The target of a call, and the device that holds its arrays, if any does."""
-    on_gpu = target is not None and is_cuda(target)
-    devices = list(map(device_name, values))
-    away = next((n for n, device in enumerate(devices) if device != "cpu"), None)
-    if away is None:
-        return target or "cpu", None
-    where = f"{subjects[away]} is on {devices[away]}"
-    for value, subject, device in zip(values, subjects, devices, strict=True):
-        # The CUDA array interface does not say which GPU, so `device_of` compares those.
-        is_beside = device == devices[away] or {device[:4], devices[away][:4]} == {"cuda"}
-        if not is_beside and (device != "cpu" or _is_host_array(value, subject)):
-            raise ArgumentError(f"{where} but {subject} is on {device}; move them to one device")
-    if not devices[away].startswith("cuda"):
-        raise ArgumentError(f"{where}, and tcsched runs only on the CPU and on CUDA devices")
-    if target is not None and not on_gpu:
-        raise ArgumentError(f"{where}, but target={target!r} runs on the CPU")
-    from tcsched.runtime.cuda.arrays import device_of
-    from tcsched.runtime.cuda.devices import SIMULATOR
-
-    number = device_of([x for x, device in zip(values, devices, strict=True) if device != "cpu"])
-    return target or ("cuda-sim" if number == SIMULATOR else "cuda"), number
-
-
-def _is_host_array(value: Any, subject: str) -> bool:
-    """A scalar or a shape may go with any device, and what is no array is refused as such later."""
-    view = host_view(value, subject)
-    return isinstance(value, list) if view is None else view.ndim > 0
+            return state  # with no loop bound to a GPU axis, one thread does it all
+        target = target.on(replace(hardware, threads=1))
+    found = apply_found(state, hardware, tuned)
+    return found or target.autoschedule(state, ANSWERS[choice.preset] if choice else None)

@@ -1,215 +1,164 @@
-"""An operator's kernels, and the slow path of a call, which finds or compiles the right one."""
+"""From the arguments of a call to its kernel, for an operator and for a gradient alike."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakSet
 
-from tcsched.compat.options import Options
-from tcsched.driver.cache import Recall
-from tcsched.driver.compile import build_for, chosen, placed
-from tcsched.driver.kernel import Kernel, runner_for
-from tcsched.driver.specialization import Specialization, specialize
-from tcsched.driver.targets import is_cuda
+from tcsched.compat.options import chosen, is_open
+from tcsched.driver.compile import Compilation, LazyProgram
+from tcsched.driver.kernel import Kernel, compilation_of, executable_of
 from tcsched.errors import ArgumentError
-from tcsched.frontend.tc import Definition
+from tcsched.frontend.tc import Parameter
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.arrays.arguments import output_view
-from tcsched.runtime.arrays.foreign import device_name
 from tcsched.runtime.arrays.layout import as_input, layouts
-from tcsched.runtime.call import Call, Runner, as_tuple
+from tcsched.runtime.call import Named, Values, as_tuple
+from tcsched.runtime.executable import runner_for
 from tcsched.support.lock import COMPILING
 from tcsched.support.table import remember
+from tcsched.targets import Target, target_for
 from tcsched.tune.db.location import database_path
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
-    from tcsched.loopnest.nest import LoopNest
+    from tcsched.runtime.cuda.call import GpuRunner
 
-Values = tuple[Any, ...]
-GpuCall = Callable[[Values, Any, Any], Any]
+# What `Op.autotune` found in this process, by program and by the target's name.
+Tuned = dict[tuple["Program", str], Schedule]
 
 
 class CallOptions(NamedTuple):
     """The keywords of a call that choose its kernel, as the caller gave them."""
 
-    schedule: Any
-    target: Any
-    options: Any
-    cache: Any
-    grid: Any
-    block: Any
+    schedule: Any = None
+    target: Any = None
+    options: Any = None
+    cache: Any = True
+    grid: Any = None
+    block: Any = None
 
 
-@cache
-def _inspector() -> Callable[[Values], tuple[Hashable, Any]]:
-    with COMPILING:  # so that fork() waits for the import
-        from tcsched.runtime.cuda.arrays import inspect
+class Dispatcher(ABC):
+    """A table of kernels, with one program for each set of shapes and strides.
 
-    return inspect
+    `runners` and `gpu_runners` serve repeated calls. Their keys are the layouts of the inputs, a
+    `choice` that stands for the call's options and sizes, and the layouts of `outputs=`. Each entry
+    also holds its call's schedules, since `choice` may have their ids.
+    """
 
-
-class Dispatcher:
-    """`runners` and `gpu_calls` serve repeated calls. Each entry keeps its call's schedules."""
-
-    def __init__(
-        self, definition: Definition, dynamic: Sequence[str], injected: tuple[str, str] | None
-    ) -> None:
-        self.definition, self.dynamic, self.injected = definition, dynamic, injected
-        parameters = definition.parameters
-        self._names = [parameter.name for parameter in parameters]
+    def __init__(self, parameters: Sequence[Parameter], tuned: Tuned) -> None:
+        self.names = [parameter.name for parameter in parameters]
+        self.size_positions = [n for n, parameter in enumerate(parameters) if parameter.is_size]
+        self.tuned = tuned
+        self.runners: dict[Hashable, tuple[Any, Any]] = {}
+        self.gpu_runners: dict[Hashable, tuple[GpuRunner, Any]] = {}
+        self.kernels: dict[Hashable, Kernel] = {}
         self._dtypes = [parameter.dtype for parameter in parameters]
-        self.sizes = [i for i, parameter in enumerate(parameters) if parameter.is_size]
-        self.runners: dict[Hashable, tuple[Runner, Any]] = {}
-        self.gpu_calls: dict[Hashable, tuple[GpuCall, Any]] = {}
-        self._calls: dict[Hashable, tuple[Call, Any]] = {}
-        self._kernels: dict[Hashable, Kernel] = {}
-        self._recall = Recall(definition, dynamic)
-        self.tuned: dict[tuple[Program, str], Schedule] = {}
+        self._inspect: Callable[[Values], tuple[Hashable, list[int]]]  # set with `gpu_runners`
         with COMPILING:
             _dispatchers.add(self)
 
-    @property
-    def kernel_count(self) -> int:
-        return len(self._kernels)
+    @abstractmethod
+    def program_for(self, inputs: Values, outputs: Any, target: Target) -> LazyProgram:
+        """The program for arrays of any kind, or shapes. Nothing is copied or converted."""
 
-    def loop_nest(self, inputs: Values, outputs: Any) -> LoopNest:
+    def target_for(self, inputs: Values, outputs: Any, how: CallOptions) -> Target:
+        return target_for(inputs, [*map(repr, self.names)], how.target)
+
+    def kernel(self, inputs: Values, outputs: Any, how: CallOptions, target: Target) -> Kernel:
+        choice, path = chosen(how.schedule, how.options), database_path(how.cache)
         with COMPILING:
-            return self._nest(self._case(inputs, outputs))
+            lazy = self.program_for(inputs, outputs, target)
 
-    def _nest(self, case: Specialization) -> LoopNest:
-        from tcsched.loopnest.nest import LoopNest
+        def make() -> Kernel:
+            wanted = choice
+            if self.tuned and is_open(choice) and how.cache is True:
+                wanted = self.tuned.get((lazy.program, target.name), choice)
+            return Kernel(Compilation(lazy, target, wanted, how.cache))
 
-        return LoopNest(case.program(self.definition))
+        return remember(self.kernels, (lazy.key, choice, target, how.cache is True or path), make)
 
-    def kernel(self, inputs: Values, outputs: Any, how: CallOptions) -> Kernel:
-        return self._kernel(inputs, outputs, how, *self.placed(inputs, outputs, how))
-
-    def gpu_call(
+    def known_on_gpu(
         self, inputs: Values, outputs: Any, choice: Hashable
-    ) -> tuple[GpuCall, Any] | None:
-        """The call for a layout that has run on a GPU before, and the inputs' addresses."""
-        inspect = _inspector()
+    ) -> tuple[GpuRunner, list[int]] | None:
+        """The runner for layouts that have run on a GPU before, and the inputs' addresses."""
+        inspect = self._inspect
         try:
             layout, addresses = inspect(inputs)
             into = None if outputs is None else inspect(as_tuple(outputs))[0]
-            known = self.gpu_calls.get((layout, choice, into))
-        except (TypeError, ArgumentError):  # the slow path says what is wrong, and with what
+            known = self.gpu_runners.get((layout, choice, into))
+        except (TypeError, ArgumentError):  # `first_call` says what is wrong, and with what
             return None
         return known and (known[0], addresses)
 
-    def first_call(self, inputs: Values, outputs: Any, how: CallOptions, choice: Hashable) -> Any:
-        """Runs a call that the tables do not know. `choice` stands for `how` in their keys."""
-        target, device = self.placed(inputs, outputs, how)
+    def first_call(
+        self, inputs: Values, sizes: Named, outputs: Any, how: CallOptions, choice: Hashable
+    ) -> Any:
+        """Runs a call that the tables do not know. `sizes` are those that no shape fixes."""
+        target = self.target_for(inputs, outputs, how)
         chosen(how.schedule, how.options)
         try:
             hash(choice)
         except TypeError:
-            self._kernel(inputs, outputs, how, target, device)  # its checks name the keyword
+            self.kernel(inputs, outputs, how, target)  # its checks name the keyword
             raise ArgumentError("grid= and block= take lists of integers") from None
         # Only sizes that are Python integers are part of `choice`.
-        is_known = all(type(inputs[i]) is int for i in self.sizes)
-        kept = [as_tuple(how.schedule), as_tuple(how.options)]
-        if is_cuda(target):
-            # A tuple is data here, though it would be a shape for `_kernel`.
+        is_keyed = all(type(inputs[n]) is int for n in self.size_positions)
+        held = [as_tuple(how.schedule), as_tuple(how.options)]
+
+        def executable(values: Values) -> Any:
+            return executable_of(self.kernel(values, outputs, how, target))
+
+        if target.is_gpu:
+            # A tuple is data here, though `kernel` would take it for a shape.
             inputs = tuple([list(x) if isinstance(x, tuple) else x for x in inputs])
-            kernel: Any = self._kernel(inputs, outputs, how, target, device)
-            call, (layout, addresses) = kernel._bound_to(inputs), _inspector()(inputs)
-            result = call(inputs, addresses, outputs)
-            if is_known:
-                into = None if outputs is None else _inspector()(as_tuple(outputs))[0]
-                remember(self.gpu_calls, (layout, choice, into), lambda: (call, kept))
+            on_gpu = executable(inputs)
+            inspect = self._inspect = on_gpu.inspect
+            gpu_runner, (layout, addresses) = on_gpu.prepare(inputs, sizes), inspect(inputs)
+            result = gpu_runner(inputs, addresses, outputs)
+            if is_keyed:
+                into = None if outputs is None else inspect(as_tuple(outputs))[0]
+                remember(self.gpu_runners, (layout, choice, into), lambda: (gpu_runner, held))
             return result
-        arrays = tuple(map(as_input, inputs, self._names, self._dtypes))
+
+        arrays = tuple(map(as_input, inputs, self.names, self._dtypes))
         into = None if outputs is None else layouts(as_tuple(outputs))
 
-        def prepare() -> tuple[Call, Any]:
-            return self._kernel(arrays, outputs, how, target, None)._resolve(arrays, {})[1], kept
+        def prepare() -> tuple[Any, Any]:
+            return executable(arrays).prepare(arrays, sizes)[1], held
 
-        if into is None or all(into):
-            values = [arrays[i].tobytes() for i in self.sizes]
-            call, _ = remember(self._calls, (layouts(arrays), choice, into, *values), prepare)
+        if not all(into or ()):
+            given, runner = runner_for(prepare()[0], inputs, arrays)
+        elif is_keyed and all(own := layouts(inputs)):
+            given, runner = runner_for(prepare()[0], inputs, arrays)
+            remember(self.runners, (own, choice, into), lambda: (runner, held))
         else:
-            call, _ = prepare()
-        given, runner = runner_for(call, inputs, arrays)
-        if is_known and all(key := layouts(inputs)) and all(into or ()):
-            remember(self.runners, (key, choice, into), lambda: (runner, kept))
+            # Inputs with no layout, such as lists, find their call by the arrays that they became.
+            values = [arrays[n].tobytes() for n in self.size_positions]
+            call, _ = remember(self.runners, (layouts(arrays), choice, into, *values), prepare)
+            given, runner = runner_for(call, inputs, arrays)
         if outputs is None:
             return runner.fresh(given)
         return runner.into(given, as_tuple(outputs), into)
 
     def forget(self, program: Program) -> None:
         """Drops the kernels of a program, so that the next call looks for its schedule again."""
-        stale = [key for key, kernel in self._kernels.items() if kernel._program == program]
-        for key in stale:
-            del self._kernels[key]
-        for table in (self.runners, self.gpu_calls, self._calls) if stale else ():
-            table.clear()
-
-    def _case(self, inputs: Values, outputs: Any) -> Specialization:
-        given = () if outputs is None else as_tuple(outputs)
-        return specialize(self.definition, self.dynamic, inputs, given, self._recall.generalize)
-
-    def placed(self, inputs: Values, outputs: Any, how: CallOptions) -> tuple[str, int | None]:
-        given = () if outputs is None else as_tuple(outputs)
-        results = {f"output {y!r}": x for y, x in zip(self.definition.results, given, strict=False)}
-        for subject, value in results.items():
-            if len(given) == len(self.definition.results) and device_name(value) == "cpu":
-                output_view(value, subject)
-        subjects = [*map(repr, self._names), *results]
-        target, device = placed((*inputs, *results.values()), subjects, how.target)
-        if self.injected and how.target is None and device is None:
-            target = "cuda"
-        return target, device
-
-    def _kernel(
-        self, inputs: Values, outputs: Any, how: CallOptions, target: str, device: int | None
-    ) -> Kernel:
-        choice, path = chosen(how.schedule, how.options), database_path(how.cache)
-        injection = self._injection(how, target)
-        with COMPILING:
-            case = self._case(inputs, outputs)
-
-        def make() -> Kernel:
-            if injection is not None:
-                from tcsched.driver.cuda_kernel import CudaKernel
-
-                return CudaKernel(self._nest(case), target, injection=injection)
-            wanted = choice
-            is_open = not isinstance(choice, Schedule) and choice != Options("single_thread")
-            if self.tuned and is_open and how.cache is True:
-                wanted = self.tuned.get((case.program(self.definition), target), choice)
-            if target == "cpu":
-                return self._recall.kernel(case, wanted, how.cache)
-            return build_for(self._nest(case), target, wanted, how.cache, device)
-
-        key = case, choice, target, device, how.cache is True or path, injection
-        return remember(self._kernels, key, make)
-
-    def _injection(self, how: CallOptions, target: str) -> Any:
-        if self.injected is None:
-            if how.grid is not None or how.block is not None:
-                raise ArgumentError("grid= and block= are for an operator with inject_kernel=")
-            return None
-        name, text = self.injected
-        if not is_cuda(target):
-            raise ArgumentError(
-                f"the injected kernel {name!r} is CUDA, so it cannot run on {target!r}"
-            )
-        if how.grid is None or how.block is None:
-            raise ArgumentError(f"the injected kernel {name!r} needs grid= and block=")
-        from tcsched.compat.inject import Injection
-
-        return Injection(name, text, how.grid, how.block)
+        for key, kernel in list(self.kernels.items()):
+            found = compilation_of(kernel)
+            # Comparing the inputs first spares building the programs of most other kernels.
+            if found.artifact.signature.inputs == program.inputs and found.lazy.program == program:
+                del self.kernels[key]
+                self.runners.clear()
+                self.gpu_runners.clear()
 
 
 _dispatchers: WeakSet[Dispatcher] = WeakSet()
 
 
 def forget(program: Program) -> None:
-    """Makes every operator look again for the schedule of a program that has been tuned."""
+    """Makes every dispatcher look again for the schedule of a program that has been tuned."""
     with COMPILING:
         for dispatcher in list(_dispatchers):
             dispatcher.forget(program)

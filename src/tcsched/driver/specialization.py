@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tcsched.errors import ArgumentError, warn_user
+from tcsched.errors import ArgumentError
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
 from tcsched.expr.nodes import Expr
@@ -25,7 +24,7 @@ Extents = tuple[Index, ...]
 Generalize = Callable[[tuple[Shape, ...], Mapping[str, int]], Mapping[str, Extents] | None]
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     shape: Shape
     strides: Shape  # in elements
 
@@ -46,15 +45,11 @@ class Specialization(NamedTuple):
 
 
 def specialize(
-    definition: Definition,
-    dynamic: Sequence[str],
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    generalize: Generalize | None = None,
+    definition: Definition, inputs: Sequence[Any], outputs: Sequence[Any], generalize: Generalize
 ) -> Specialization:
-    """The case for arrays of any kind, or shapes. Nothing is copied or converted.
+    """For arrays of any kind, or shapes. Nothing is copied or converted.
 
-    `generalize` stands in for the definition's own.
+    `generalize` gives the shapes of the tensors with variables for the dynamic sizes, or None.
     """
     values, layouts = {}, {}
     for value, parameter in zip(inputs, definition.parameters, strict=True):
@@ -63,10 +58,8 @@ def specialize(
         layouts[parameter.name] = layout = input_layout(value, parameter)
         if parameter.is_size and not layout.shape:  # `instantiate` refuses another rank
             values[parameter.name] = size_value(value, parameter)
-    shapes: Mapping[str, Extents] = {name: layout.shape for name, layout in layouts.items()}
-    if dynamic:
-        generalize = generalize or partial(definition.generalize, names=dynamic, warn=warn_user)
-        shapes = generalize(tuple([x.shape for x in layouts.values()]), values) or shapes
+    exact = {name: layout.shape for name, layout in layouts.items()}
+    shapes: Mapping[str, Extents] = generalize(tuple(exact.values()), values) or exact
     for name, value in zip(definition.results, outputs, strict=False):
         found = _layout(value, f"output {name!r}")
         # The call refuses any other output, and needs no schedule for it.
@@ -85,6 +78,15 @@ def size_value(value: Any, parameter: Parameter) -> int:
     return int(as_input(on_host(value), parameter.name, parameter.dtype))
 
 
+def shape_or_size(value: Any, parameter: Parameter) -> Shape | int:
+    """An argument's shape, or its value if it is a size. A tuple is data here."""
+    if parameter.is_size:
+        return size_value(value, parameter)
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    return input_layout(list(value) if isinstance(value, tuple) else value, parameter).shape
+
+
 def on_host(value: Any) -> Any:
     """The value itself, or a copy in host memory."""
     if device_name(value) == "cpu":
@@ -94,11 +96,11 @@ def on_host(value: Any) -> Any:
     return value.get() if hasattr(value, "get") else np.from_dlpack(value, device="cpu")
 
 
-def input_layout(value: Any, parameter: Parameter) -> Layout:
+def input_layout(value: Any, parameter: Parameter) -> ArrayLayout:
     name, dtype = parameter.name, parameter.dtype
     if isinstance(value, tuple):
         shape = stand_in(value, name, dtype).shape
-        return Layout(shape, row_major(shape))
+        return ArrayLayout(shape, row_major(shape))
     if device_name(value) != "cpu":
         return _device_layout(value)
     view = host_view(value, repr(name))
@@ -109,35 +111,35 @@ def input_layout(value: Any, parameter: Parameter) -> Layout:
     return _host_layout(view)
 
 
-def _layout(value: Any, subject: str) -> Layout | None:
+def _layout(value: Any, subject: str) -> ArrayLayout | None:
     if device_name(value) != "cpu":
         return _device_layout(value)
     view = host_view(value, subject)
     return None if view is None or not view.itemsize else _host_layout(view)
 
 
-def _host_layout(array: Array) -> Layout:
+def _host_layout(array: Array) -> ArrayLayout:
     """A stride that is not whole elements counts as one that leaves gaps."""
     strides = []
     for stride in array.strides:
         whole, rest = divmod(abs(stride), array.itemsize)
         strides.append((whole + 2 if rest else whole) * (-1 if stride < 0 else 1))
-    return Layout(array.shape, tuple(strides))
+    return ArrayLayout(array.shape, tuple(strides))
 
 
-def _device_layout(value: Any) -> Layout:
+def _device_layout(value: Any) -> ArrayLayout:
     from tcsched.runtime.cuda.arrays import describe
 
     array = describe(value)
     assert array is not None
-    return Layout(tuple(array.shape), tuple(array.strides))
+    return ArrayLayout(tuple(array.shape), tuple(array.strides))
 
 
-def _repeats(layout: Layout) -> bool:
+def _repeats(layout: ArrayLayout) -> bool:
     return any(extent > 1 and not stride for extent, stride in zip(*layout, strict=True))
 
 
-def declared_strides(name: str, layout: Layout, extents: Extents) -> Extents:
+def declared_strides(name: str, layout: ArrayLayout, extents: Extents) -> Extents:
     """The strides to compile for. Those that step over a dynamic extent vary with it."""
     shape, actual = layout
     strides: list[Index] = list(row_major(shape))

@@ -7,17 +7,18 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tcsched.autodiff import with_weak_borders
-from tcsched.compat.options import Options
-from tcsched.driver.compile import chosen, scheduled
-from tcsched.driver.dispatch import CallOptions, Dispatcher, Values, forget
+from tcsched.compat.options import Options, chosen
+from tcsched.driver.compile import scheduled
+from tcsched.driver.dispatch import CallOptions, forget
+from tcsched.driver.gradients import adapted
+from tcsched.driver.operator import Operator
 from tcsched.driver.specialization import on_host, size_value
-from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.foreign import device_name
 from tcsched.runtime.arrays.layout import as_input
+from tcsched.runtime.call import Values
 from tcsched.tune import search
 from tcsched.tune.db.location import backward_cache
 
@@ -54,7 +55,7 @@ def autotune(
 
 
 def tune_passes(
-    dispatcher: Dispatcher,
+    operator: Operator,
     nests: Sequence[LoopNest],
     inputs: Values,
     outputs: Any,
@@ -65,21 +66,19 @@ def tune_passes(
     from tcsched.tune.settings import checked
 
     began = time.monotonic()
-    if dispatcher.injected:
+    if operator.injected:
         raise ArgumentError("an injected kernel has no schedule to tune")
     if "arrays" in settings:
         raise ArgumentError("an operator is tuned on its inputs, so it takes no arrays=")
-    target, device = dispatcher.placed(inputs, outputs, how)
-    samples, found = _samples(dispatcher, inputs), []
+    target = operator.placed(inputs, outputs, how.target)
+    samples, found = _samples(operator, inputs), []
     whole = checked(settings)
-    if target == "cuda" and device is not None and not whole.gpus and whole.cluster is None:
-        from tcsched.runtime.cuda.devices import devices_like, gpu_for
-
-        settings = {**settings, "gpus": devices_like(gpu_for(target, device))}
+    if target.device is not None and not whole.gpus and whole.cluster is None:
+        settings = {**settings, "gpus": target.gpus_alike()}
     deadline = began + whole.budget
     for side, nest in enumerate(nests):
-        if side and is_cuda(target):  # as the backward pass is compiled there
-            nest = LoopNest(with_weak_borders(state_of(nest).program))
+        if side:
+            nest = LoopNest(adapted(state_of(nest).program, target))
         own = dict(settings)
         if len(nests) > 1:
             own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)
@@ -87,11 +86,11 @@ def tune_passes(
             own["plot"] = whole.plot.with_stem(f"{whole.plot.stem}_backward")
         start, program = chosen(how.schedule, how.options, side), state_of(nest).program
         if isinstance(start, Options):
-            start = scheduled(nest, start, target, False, device).schedule
+            start = scheduled(state_of(nest), target, start, False).schedule
         names = {buffer.name for buffer in program.inputs} | {var.name for var in program.sizes}
         best, interrupted = search.tune(
             nest,
-            target=target,
+            target=target.name,
             arrays={name: value for name, value in samples.items() if name in names},
             schedule=start,
             cache=backward_cache(how.cache) if side else how.cache,
@@ -100,14 +99,14 @@ def tune_passes(
         if interrupted:
             deadline = -math.inf
         found.append(best)
-        dispatcher.tuned[program, target] = best
+        operator.tuned[program, target.name] = best
         forget(program)
     return tuple(found)
 
 
-def _samples(dispatcher: Dispatcher, inputs: Values) -> dict[str, Any]:
+def _samples(operator: Operator, inputs: Values) -> dict[str, Any]:
     """The inputs and the dynamic sizes by name. Only the shapes of floats leave a GPU."""
-    definition, samples = dispatcher.definition, {}
+    definition, samples = operator.definition, {}
     for value, parameter in zip(inputs, definition.parameters, strict=True):
         if device_name(value) != "cpu" and parameter.dtype.is_float and math.prod(value.shape) > 1:
             value = tuple(value.shape)
@@ -117,4 +116,4 @@ def _samples(dispatcher: Dispatcher, inputs: Values) -> dict[str, Any]:
     shapes = [x if isinstance(x, tuple) else x.shape for x in samples.values()]
     values = {p.name: size_value(samples[p.name], p) for p in definition.parameters if p.is_size}
     sizes = definition.sizes_of(shapes, values)
-    return samples | {name: sizes[name] for name in dispatcher.dynamic}
+    return samples | {name: sizes[name] for name in operator.dynamic}

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tcsched.errors import ArgumentError
-from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
+from tcsched.expr.nodes import Affine, Buffer, Const, Expr, Var
 from tcsched.expr.traverse import substitute
 
 MAX_SIZE = (1 << 63) - 1
@@ -23,30 +22,6 @@ def index_value(index: Expr, sizes: Mapping[Var, int]) -> int:
             terms = zip(atoms, coefs, strict=True)
             return offset + sum(coef * index_value(atom, sizes) for atom, coef in terms)
     return int(substitute(index, {var: Const(sizes[var]) for var in index.variables}))
-
-
-def index_data(index: Expr | int) -> Any:
-    """An extent or a stride as JSON holds it. ValueError if it has no such form."""
-    match index:
-        case int(value) | Const(value) | Var(value):
-            return value
-        case Affine(atoms, coefs, offset):
-            return [[*map(index_data, atoms)], coefs, offset]
-        case Binary(op, left, right):
-            return [op, index_data(left), index_data(right)]
-    raise ValueError(f"{index} is not a plain index")
-
-
-def index_from(data: Any) -> Expr:
-    match data:
-        case int():
-            return Const(data)
-        case str():
-            return Var(data)
-        case [str(op), left, right]:
-            return Binary(op, index_from(left), index_from(right))
-    atoms, coefs, offset = data
-    return Affine(tuple(map(index_from, atoms)), tuple(coefs), offset)
 
 
 def shape_of(buffer: Buffer, sizes: Mapping[Var, int]) -> tuple[int, ...]:

@@ -72,9 +72,11 @@ CPUID_BITS = {
 
 def machine_for(target: str) -> Machine:
     """This computer for "cpu", and a typical one for "cpu:NAME"."""
-    if target == "cpu":
-        return host()
-    name = target.removeprefix("cpu:")
+    return host() if target == "cpu" else named_machine(target.removeprefix("cpu:"))
+
+
+def named_machine(name: str) -> Machine:
+    """A typical computer with the processor of that name."""
     if name not in _PROCESSORS:
         raise ArgumentError(
             f"{name!r} is not a known processor; those are {', '.join(NAMES)}"

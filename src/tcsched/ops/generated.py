@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tcsched.op import Op, define
+from tcsched.op import Op, define, operator_of
 from tcsched.support.lock import COMPILING
 
 MOST_KERNELS = 512
@@ -35,12 +35,12 @@ def memoized(choose: Callable[..., Op]) -> Callable[..., Op]:
 
 def _make_room() -> None:
     """Drops the older half at once, since the memos must then be filled again."""
-    sizes = {text: max(op._dispatcher.kernel_count, 1) for text, op in _kept.items()}
+    sizes = {text: max(len(operator_of(op).kernels), 1) for text, op in _kept.items()}
     if (total := sum(sizes.values())) < MOST_KERNELS:
         return
     for text, size in sizes.items():
         # What it was tuned to may be in no database.
-        if total > MOST_KERNELS // 2 and not _kept[text]._dispatcher.tuned:
+        if total > MOST_KERNELS // 2 and not operator_of(_kept[text]).tuned:
             del _kept[text]
             total -= size
     for memo in _memos:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.types import ELEMENT_TYPES
-from tcsched.op import Op
+from tcsched.op import Op, operator_of
 from tcsched.ops.arguments import types_of
 from tcsched.ops.generated import memoized, operator_for
 from tcsched.runtime.arrays.tracing import is_compiling
@@ -32,7 +32,7 @@ class Binding(NamedTuple):
     @property
     def source(self) -> str:
         """The TC text of the operator."""
-        return self.op._definition.text
+        return operator_of(self.op).definition.text
 
 
 class _ShapeOnly(tuple[int, ...]):

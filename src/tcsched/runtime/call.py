@@ -2,90 +2,72 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from tcsched.driver.targets import Backend, Cpu
-from tcsched.errors import warn_user
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
-from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
-from tcsched.runtime.arrays.layout import Arrays, allocator, as_input, row_major
+from tcsched.runtime.arrays.layout import Arrays, Shape, as_input, row_major, span_of
 from tcsched.runtime.arrays.overlap import addresses_meet, is_mapped_twice, may_overlap
 from tcsched.runtime.arrays.signature import Signature
-from tcsched.runtime.cpu.entry import Run, spans_of
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 
 _SEQUENCES = (list, tuple)
 
+Values = tuple[Any, ...]
+Named = Mapping[str, Any]
+
+
+class Run(Protocol):
+    def __call__(self, inputs: Values, outputs: Values, spans: bytes = b"", /) -> bool:
+        """False if nothing ran, as an address is null or an output meets another of `spans`."""
+
+
+# Gives the `Run` for arguments of some sizes and strides in bytes, inputs first. If its last
+# argument is true, the outputs are the caller's, and a run that raises must leave them unchanged.
+Bind = Callable[[Mapping[Var, int], Sequence[Shape], bool], Run]
+
+
+def spans_of(arrays: Arrays) -> bytes:
+    """The `span_of` each array, as a `Run` takes them."""
+    ends = [end for array in arrays for end in span_of(array.shape, array.strides, array.itemsize)]
+    return struct.pack(f"{len(ends)}q", *ends)
+
 
 class Runner(Protocol):
     """Its methods trust that the inputs have the `layouts` of those that it was made from."""
 
-    def fresh(self, inputs: tuple[Any, ...]) -> Any:
+    def fresh(self, inputs: Values) -> Any:
         """Runs the kernel into new arrays."""
 
-    def into(self, inputs: tuple[Any, ...], outputs: tuple[Any, ...], key: Hashable) -> Any:
+    def into(self, inputs: Values, outputs: Values, key: Hashable) -> Any:
         """Runs the kernel into the caller's `outputs=`, whose `layouts` are `key`."""
 
 
-def as_tuple(outputs: Any) -> tuple[Any, ...]:
+def as_tuple(outputs: Any) -> Values:
     return tuple(outputs) if isinstance(outputs, _SEQUENCES) else (outputs,)
 
 
-@dataclass(frozen=True)
-class Results:
-    """How a kernel's outputs start out.
-
-    `neutral` has the starting value of each output that is accumulated into, by name. `unreset`
-    has the reducer of each tensor, output or not, whose first statement lacks its `!`.
-    """
-
-    signature: Signature
-    neutral: Mapping[str, Any]
-    unreset: Mapping[str, str]
-
-    def allocators(self, sizes: Mapping[Var, int]) -> list[Callable[[], Array]]:
-        makers = []
-        for buffer in self.signature.outputs:
-            make = allocator(buffer.name, shape_of(buffer, sizes), buffer.dtype.numpy)
-            start = self.neutral.get(buffer.name)
-            makers.append(make if start is None else _filling(make, start))
-        return makers
-
-    def warn(self, *, outputs_given: bool) -> None:
-        for name, reducer in self.unreset.items():
-            if not (outputs_given and name in self.neutral):
-                warn_user(
-                    f"{name!r} has no value before its first '{reducer}=', so it starts from the "
-                    f"neutral element; write '{reducer}=!' to say so"
-                )
-
-
-def _filling(make: Callable[[], Array], value: Any) -> Callable[[], Array]:
-    def filled() -> Array:
-        array = make()
-        array.fill(value)
-        return array
-
-    return filled
-
-
-class Call:
+class ArrayCall:
     """The runner for NumPy arrays of the declared types."""
 
     def __init__(
-        self, backend: Backend, results: Results, inputs: Arrays, sizes: Mapping[Var, int]
+        self,
+        signature: Signature,
+        bind: Bind,
+        inputs: Arrays,
+        sizes: Mapping[Var, int],
+        takes_addresses: bool,
     ) -> None:
-        self._backend, self.results, self.sizes = backend, results, sizes
-        self.signature, self.is_native = results.signature, isinstance(backend, Cpu)
-        self._allocators = results.allocators(sizes)
-        self._is_simple = len(self._allocators) == 1 and not results.unreset
+        self.signature, self._bind, self.sizes = signature, bind, sizes
+        self.takes_addresses = takes_addresses
+        self._allocators = signature.allocators(sizes)
+        self._is_simple = len(self._allocators) == 1 and not signature.unreset
         self._strides = [array.strides for array in inputs]
         self._runs_into: dict[Hashable, tuple[Run, bytes]] = {}
         self._bound_into: dict[Hashable, Run] = {}  # by the strides of all arrays
@@ -99,7 +81,7 @@ class Call:
             )
             for buffer in self.signature.outputs
         ]
-        return self._backend.bind(self.sizes, [*self._strides, *dense])
+        return self._bind(self.sizes, [*self._strides, *dense], False)
 
     def allocate(self) -> Arrays:
         return tuple([make() for make in self._allocators])
@@ -109,14 +91,14 @@ class Call:
             output = self._allocators[0]()
             self.run(inputs, (output,))
             return output
-        self.results.warn(outputs_given=False)
+        self.signature.warn_of_unreset(outputs_given=False)
         outputs = self.allocate()
         self.run(inputs, outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def into(self, inputs: Arrays, outputs: tuple[Any, ...], key: Hashable) -> Any:
-        if self.results.unreset:
-            self.results.warn(outputs_given=True)
+    def into(self, inputs: Arrays, outputs: Values, key: Hashable) -> Any:
+        if self.signature.unreset:
+            self.signature.warn_of_unreset(outputs_given=True)
         known = self._runs_into.get(key)
         for output in outputs if known else ():
             flags, owner = output.flags, output.base
@@ -131,14 +113,14 @@ class Call:
                 remember(self._runs_into, key, lambda: new)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def check_and_run(self, inputs: Arrays, outputs: tuple[Any, ...]) -> tuple[Run, bytes] | None:
+    def check_and_run(self, inputs: Arrays, outputs: Values) -> tuple[Run, bytes] | None:
         """Returns the function that ran and the spans, if it serves arrays with these strides."""
         views = tuple(self.signature.check_outputs(outputs, self.sizes))
         refuse_recorded(outputs, [buffer.name for buffer in self.signature.outputs], "output")
         read, written = _separated(inputs, views)
         strides = [array.strides for array in read + written]
         run = remember(
-            self._bound_into, tuple(strides), lambda: self._backend.bind_into(self.sizes, strides)
+            self._bound_into, tuple(strides), lambda: self._bind(self.sizes, strides, True)
         )
         with Writing(outputs):
             try:
@@ -156,19 +138,19 @@ class Call:
 class Converting:
     """The runner for any other inputs. It views or converts them, and gives results their kind."""
 
-    def __init__(self, call: Call, values: Sequence[Any]) -> None:
+    def __init__(self, call: ArrayCall, values: Sequence[Any]) -> None:
         self._call, self._wrap = call, wrapper_for(values)
         self._names = [buffer.name for buffer in call.signature.inputs]
         self._dtypes = [buffer.dtype for buffer in call.signature.inputs]
 
-    def _arrays(self, inputs: tuple[Any, ...]) -> Arrays:
+    def _arrays(self, inputs: Values) -> Arrays:
         return tuple(map(as_input, inputs, self._names, self._dtypes))
 
-    def fresh(self, inputs: tuple[Any, ...]) -> Any:
+    def fresh(self, inputs: Values) -> Any:
         results = self._call.fresh(self._arrays(inputs))
         return tuple(map(self._wrap, results)) if type(results) is tuple else self._wrap(results)
 
-    def into(self, inputs: tuple[Any, ...], outputs: tuple[Any, ...], key: Hashable) -> Any:
+    def into(self, inputs: Values, outputs: Values, key: Hashable) -> Any:
         return self._call.into(self._arrays(inputs), outputs, key)
 
 

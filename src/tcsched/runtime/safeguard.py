@@ -8,8 +8,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +17,10 @@ from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.sizes import index_value, shape_of
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import Shape, span_of
-from tcsched.runtime.cpu.entry import Arguments, Run
+from tcsched.runtime.call import Run, Values
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
-    from tcsched.hardware.gpu import Gpu
-    from tcsched.hardware.host import Machine
-    from tcsched.loopnest.nest import LoopNest
 
 _QUICK_COPY = 64 << 10  # bytes, which take no longer than a second kernel's call
 # With fewer points, a kernel ends before it looks for signals.
@@ -36,14 +32,12 @@ _MEMORY: Any = ctypes.c_char * (1 << 62)
 Extents = Sequence[Sequence[Expr]]  # those of the axes of each stage
 
 
-@dataclass(frozen=True)
-class Precheck:
-    """The `program` that makes a kernel's checks, with the `extents` of each of its stages.
+class Precheck(NamedTuple):
+    """What a call must know of the program that makes a kernel's checks: its stages' `extents`.
 
     It `is_final` unless the kernel's schedule may skip a check, along with an unused temporary.
     """
 
-    program: Callable[[], Program]
     extents: Extents
     is_final: bool
 
@@ -55,17 +49,11 @@ class Precheck:
         if not checking or (found := precheck_of(program)) is None:
             return None
         is_final = all(stage.target in program.outputs for stage in checking)
-        return Precheck(lambda: found, extents_of(found), is_final)
+        return Precheck(extents_of(found), is_final)
 
     def beats_a_copy(self, outputs: Sequence[Buffer], sizes: Mapping[Var, int]) -> bool:
         size = _bytes(outputs, sizes)
         return size > _QUICK_COPY and size >= _points(self.extents, sizes)
-
-    def nest(self, hardware: Machine | Gpu) -> LoopNest:
-        from tcsched.autoschedule.default import apply_default
-        from tcsched.loopnest.nest import LoopNest, nest_of, state_of
-
-        return nest_of(apply_default(state_of(LoopNest(self.program())), hardware))
 
 
 def extents_of(program: Program) -> Extents:
@@ -91,7 +79,7 @@ def _bytes(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
 def prechecked(run: Run, check: Run, otherwise: Run | None) -> Run:
     """`run`, if `check` passes. If it fails, `otherwise` has the last word."""
 
-    def checked_first(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
+    def checked_first(inputs: Values, outputs: Values, spans: bytes = b"") -> bool:
         try:
             may_run = check(inputs, (np.empty((), np.int32),))
         except REFUSALS:
@@ -104,11 +92,14 @@ def prechecked(run: Run, check: Run, otherwise: Run | None) -> Run:
     return checked_first
 
 
-def restoring(run: Run, layouts: Sequence[tuple[Shape, Shape, int]]) -> Run:
-    """`run`, undone if it raises. Each output has a shape, strides and an item size, in bytes."""
-    viewers = [_viewer(*layout) for layout in layouts]
+def restoring(
+    run: Run, outputs: Sequence[Buffer], sizes: Mapping[Var, int], strides: Sequence[Shape]
+) -> Run:
+    """`run`, undone if it raises. `strides` are those of the outputs, in bytes."""
+    pairs = zip(outputs, strides, strict=True)
+    viewers = [_viewer(shape_of(b, sizes), steps, b.dtype.size) for b, steps in pairs]
 
-    def restored(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
+    def restored(inputs: Values, outputs: Values, spans: bytes = b"") -> bool:
         saved = []
         for number, output in enumerate(outputs):
             if type(output) is int and not output:

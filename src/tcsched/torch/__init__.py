@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tcsched.errors import ArgumentError
-from tcsched.op import Op
+from tcsched.op import Op, operator_of
 from tcsched.runtime.arrays.tracing import is_traced
 from tcsched.torch import autograd, library
 
@@ -20,7 +20,7 @@ __all__: list[str] = []
 def call(op: Op, inputs: tuple[Any, ...], outputs: Any, choices: dict[str, Any]) -> Any:
     """`Op.__call__`, recorded. `choices` has its other keywords."""
     if outputs is not None:
-        for name, value in zip(op._names, inputs, strict=True):
+        for name, value in zip(operator_of(op).names, inputs, strict=True):
             needs = isinstance(value, torch.Tensor) and value.requires_grad
             if needs and torch.is_grad_enabled():
                 raise ArgumentError(
@@ -30,7 +30,7 @@ def call(op: Op, inputs: tuple[Any, ...], outputs: Any, choices: dict[str, Any])
     if not is_traced(torch, inputs):
         results = list(autograd.call(op, inputs, choices))
     elif not (torch._C._are_functorch_transforms_active() or library.is_forward_mode()):
-        results = library.call(op, inputs, choices)
+        results = library.call(operator_of(op), inputs, choices)
     elif torch.compiler.is_dynamo_compiling():
         results = list(_outside_the_graph(op, inputs, choices))
     else:
@@ -47,11 +47,12 @@ def _outside_the_graph(op: Op, inputs: tuple[Any, ...], choices: dict[str, Any])
 
 
 def _stored(op: Op, results: list[torch.Tensor], outputs: Any) -> list[torch.Tensor]:
+    definition = operator_of(op).definition
     given = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     if len(given) != len(results):
         raise ArgumentError(f"outputs= needs {len(results)} arrays, got {len(given)}")
-    for name, output, result in zip(op._definition.results, given, results, strict=True):
-        if name in op._definition.unreset:
+    for name, output, result in zip(definition.results, given, results, strict=True):
+        if name in definition.unreset:
             raise ArgumentError(f"a traced call cannot accumulate into output {name!r}")
         if not isinstance(output, torch.Tensor):
             raise ArgumentError(f"in a traced call, output {name!r} must be a tensor")

@@ -5,19 +5,29 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from tcsched.driver.gradients import Pass, Positions, Sizes, floats, passes_of
+from tcsched.driver.compile import LazyProgram
+from tcsched.driver.dispatch import CallOptions
+from tcsched.driver.gradients import Gradient, Positions
+from tcsched.driver.operator import Operator
 from tcsched.errors import ArgumentError
-from tcsched.op import Op
+from tcsched.loopnest.schedule import Schedule
+from tcsched.op import Op, operator_of
 from tcsched.runtime.arrays.foreign import device_name, host_view
 from tcsched.runtime.call import as_tuple
-from tcsched.torch.gradients import Settings, converted, run_derived, run_hand_written, zeros
+from tcsched.torch.gradients import (
+    as_keywords,
+    backward_options,
+    converted,
+    run_hand_written,
+    zeros,
+)
 from tcsched.torch.seeds import pulled_back
 
 NO_FORWARD_MODE = "an Op has no forward-mode derivative; use torch.autograd.grad"
@@ -25,6 +35,8 @@ NO_FORWARD_MODE = "an Op has no forward-mode derivative; use torch.autograd.grad
 Values = Sequence[Any]
 # From the saved inputs and results, by position, and the results' gradients, to the inputs'.
 Formula = Callable[[dict[int, Any], Values], Values]
+# The positions to save among the inputs and results, and the formula that uses them.
+Saving = tuple[Positions, Formula]
 
 
 @dataclass(frozen=True)
@@ -35,21 +47,20 @@ class _Forward:
     def run(self, inputs: Values) -> tuple[Any, ...]:
         return as_tuple(self.op(*inputs, **self.choices))
 
-    def plan(self, inputs: Values, wanted: Positions, ctx: Any) -> tuple[Positions, Formula]:
-        """The positions to save among the inputs and results, and the formula that uses them."""
-        op, passes, settings = self.op, passes_of(self.op), Settings.of(self.choices)
-        if op._backward is None:
-            passes.check_derivable()
-            forward, sizes = passes.forward(passes.described(inputs))
-            return _derive(forward, sizes, settings, wanted, ctx)
-        backward, order = passes.hand_written, passes.order(self.choices["reorder_function"])
+    def plan(self, inputs: Values, wanted: Positions, results: Values, ctx: Any) -> Saving:
+        operator, how = operator_of(self.op), backward_options(self.choices)
+        if operator.backward is None:
+            operator.check_derivable()
+            forward, sizes = operator.forward(operator.described(inputs))
+            return _derive(operator, forward, sizes, how, len(inputs), wanted, results, ctx)
+        backward, order = Op(operator.backward), operator.order(self.choices["reorder_function"])
         count, shapes = len(inputs), {position: inputs[position].shape for position in wanted}
 
         def formula(saved: dict[int, Any], seeds: Values) -> Values:
             arguments = [saved[n] if n < count else seeds[n - count] for n in order]
-            keywords = settings.keywords()
+            keywords = as_keywords(how)
             return run_hand_written(
-                op, backward, arguments, shapes, lambda xs: as_tuple(backward(*xs, **keywords))
+                operator, arguments, shapes, lambda xs: as_tuple(backward(*xs, **keywords))
             )
 
         return tuple({position for position in order if position < count}), formula
@@ -57,47 +68,55 @@ class _Forward:
 
 @dataclass(frozen=True)
 class _Derived:
-    derived: Pass
-    sizes: Sizes
-    settings: Settings
+    operator: Operator
+    gradient: Gradient
+    sizes: Mapping[str, int]
+    how: CallOptions
 
     def run(self, inputs: Values) -> tuple[Any, ...]:
-        return run_derived(self.derived, inputs, self.sizes, self.settings)
+        return self.gradient.call(tuple(inputs), self.sizes, self.how)
 
-    def plan(self, inputs: Values, wanted: Positions, ctx: Any) -> tuple[Positions, Formula]:
-        return _derive(self.derived, self.sizes, self.settings.of_next_order(), wanted, ctx)
+    def plan(self, inputs: Values, wanted: Positions, results: Values, ctx: Any) -> Saving:
+        forward, how = self.gradient.row_major, self.how
+        if isinstance(how.options, Schedule):  # which names the loops of the first order
+            how = how._replace(options=None)
+        return _derive(self.operator, forward, self.sizes, how, len(inputs), wanted, results, ctx)
 
 
 def _derive(
-    forward: Pass, sizes: Sizes, settings: Settings, wanted: Positions, ctx: Any
-) -> tuple[Positions, Formula]:
-    inputs, outputs = forward.program.inputs, forward.program.outputs
-    count = len(inputs) + len(outputs)
+    operator: Operator,
+    forward: LazyProgram,
+    sizes: Mapping[str, int],
+    how: CallOptions,
+    inputs: int,
+    wanted: Positions,
+    results: Values,
+    ctx: Any,
+) -> Saving:
+    count = inputs + len(results)
+    floats = tuple([n for n, result in enumerate(results) if result.is_floating_point()])
+    whole = operator.gradient(forward, wanted)
     # A schedule names the loops of the whole backward pass, so then unused results get zeros.
-    ctx.set_materialize_grads(settings.of_next_order() is not settings)
+    ctx.set_materialize_grads(isinstance(how.options, Schedule))
 
     def formula(saved: dict[int, Any], seeds: Values) -> Values:
-        seeded = tuple([position for position in floats(outputs) if seeds[position] is not None])
+        seeded = tuple([position for position in floats if seeds[position] is not None])
         if not seeded:
-            return [None] * len(inputs)
-        derived, sources = forward.gradient(wanted, seeded)
-        values = [saved[n] if n < count else seeds[n - count] for n in sources]
-        values = converted(values, [buffer.dtype for buffer in derived.program.inputs])
-        if values:
-            results = call_derived(derived, values, sizes, settings)
-        else:
-            results = zeros(derived, sizes, seeds[seeded[0]])
-        by_position = dict(zip(wanted, results, strict=True))
-        return [by_position.get(position) for position in range(len(inputs))]
+            return [None] * inputs
+        gradient = whole if seeded == floats else operator.gradient(forward, wanted, seeded)
+        values = [saved[n] if n < count else seeds[n - count] for n in gradient.sources]
+        found = call_derived(operator, gradient, values, sizes, how, seeds[seeded[0]])
+        by_position = dict(zip(wanted, found, strict=True))
+        return [by_position.get(position) for position in range(inputs)]
 
-    return tuple([n for n in forward.gradient(wanted)[1] if n < count]), formula
+    return tuple([n for n in whole.sources if n < count]), formula
 
 
 def _record(ctx: Any, step: _Forward | _Derived, inputs: Values, results: Values) -> None:
     wanted = tuple([n for n, needs in enumerate(ctx.needs_input_grad[1:]) if needs])
     if not wanted or not any(result.is_floating_point() for result in results):
         return
-    positions, ctx.formula = step.plan(inputs, wanted, ctx)
+    positions, ctx.formula = step.plan(inputs, wanted, results, ctx)
     kept = {position: (*inputs, *results)[position] for position in positions}
     tensors = {n: value for n, value in kept.items() if isinstance(value, torch.Tensor)}
     ctx.save_for_backward(*tensors.values())
@@ -187,5 +206,16 @@ def call(op: Op, inputs: Values, choices: dict[str, Any]) -> tuple[Any, ...]:
     return _apply(_Forward(op, choices), [list(x) if type(x) is tuple else x for x in inputs])
 
 
-def call_derived(derived: Pass, values: Values, sizes: Sizes, settings: Settings) -> Values:
-    return _apply(_Derived(derived, sizes, settings), values)
+def call_derived(
+    operator: Operator,
+    gradient: Gradient,
+    values: Values,
+    sizes: Mapping[str, int],
+    how: CallOptions,
+    beside: torch.Tensor,
+) -> Values:
+    """The gradients from the `values` of its sources. With none, they are put `beside` a tensor."""
+    if not values:
+        return zeros(gradient, sizes, beside)
+    values = converted(values, [buffer.dtype for buffer in gradient.signature.inputs])
+    return _apply(_Derived(operator, gradient, sizes, how), values)

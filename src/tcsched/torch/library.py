@@ -23,35 +23,32 @@ from torch import Tensor
 
 from tcsched.compat.backward import reordered
 from tcsched.compat.options import Options
-from tcsched.driver.gradients import floats, passes_of
+from tcsched.driver.operator import Operator
 from tcsched.errors import ArgumentError
-from tcsched.expr.nodes import Checked, memo
-from tcsched.expr.stage import Program
-from tcsched.expr.traverse import walk
 from tcsched.loopnest.schedule import Origin, Schedule, Step, origin_of, with_origin
-from tcsched.op import Op, define
+from tcsched.op import Op, define, operator_of
 from tcsched.runtime.arrays.tracing import is_traced
 from tcsched.runtime.call import as_tuple
 from tcsched.torch import autograd
-from tcsched.torch.gradients import Settings, converted, run_hand_written, torch_type, zeros
+from tcsched.torch.gradients import as_keywords, backward_options, run_hand_written, torch_type
 from tcsched.torch.seeds import Gradients, dense, pulled_back
-from tcsched.torch.shapes import general_program, result_layouts
+from tcsched.torch.shapes import general_signature, result_layouts
 
 _VERSION = 1  # of the key, which saved graphs hold
 _TENSOR, _NUMBER = "tensor", "number"
 
-Operator = Callable[..., list[Tensor]]
+CustomOp = Callable[..., list[Tensor]]
 
 
-def call(op: Op, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tensor]:
+def call(op: Operator, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tensor]:
     """Dynamo traces this, so it builds its key from plain constants."""
     kinds: list[Any] = []
     tensors = []
     for position, value in enumerate(inputs):
-        if op._definition.parameters[position].is_size:
+        if op.definition.parameters[position].is_size:
             if isinstance(value, Tensor):
                 raise ArgumentError(
-                    f"{op._names[position]!r} shapes the program, so in a traced call it must be "
+                    f"{op.names[position]!r} shapes the program, so in a traced call it must be "
                     "a Python int"
                 )
             kinds.append(operator.index(value))
@@ -61,14 +58,14 @@ def call(op: Op, inputs: Sequence[Any], choices: Mapping[str, Any]) -> list[Tens
             tensors.append(torch.ones((), dtype=dtype, device="cpu") * inputs[position])
         else:
             kinds.append(_TENSOR)
-            tensors.append(_as_tensor(value, op._definition.parameters[position].dtype.label))
+            tensors.append(_as_tensor(value, op.definition.parameters[position].dtype.label))
     reorder = choices["reorder_function"]
-    if callable(reorder) and op._backward is not None:
-        positions = list(range(len(inputs) + len(op._definition.results)))
-        reorder = reordered(reorder, positions, len(inputs), op._backward.arity)
+    if callable(reorder) and op.backward is not None:
+        positions = list(range(len(inputs) + len(op.definition.results)))
+        reorder = reordered(reorder, positions, len(inputs), len(op.backward.names))
     keywords = [(k, _frozen(reorder if k == "reorder_function" else v)) for k, v in choices.items()]
     # A list, since Inductor's cache ignores tags, and may hold untagged code for the tuple.
-    key = repr([_VERSION, op._key, tuple(kinds), tuple(keywords)])
+    key = repr([_VERSION, op.key, tuple(kinds), tuple(keywords)])
     run = torch.ops.tcsched.gpu_forward if all(x.is_cuda for x in tensors) else _forward
     results: list[Tensor] = run(key, tensors)
     return results
@@ -114,11 +111,11 @@ def _thawed(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _op(key: str) -> Op:
-    return define(**json.loads(key))
+def _op(key: str) -> Operator:
+    return operator_of(define(**json.loads(key)))
 
 
-class _Call:
+class _GraphCall:
     """What a key describes. `kinds` has a size's value, or how an input travels as a tensor."""
 
     def __init__(self, key: str) -> None:
@@ -131,7 +128,7 @@ class _Call:
         op, self.kinds, keywords = fields
         self.op = _op(op)
         self.choices = {name: _thawed(value) for name, value in keywords}
-        self.passes, self.settings = passes_of(self.op), Settings.of(self.choices)
+        self.run, self.backward_options = Op(self.op), backward_options(self.choices)
         self.positions = [n for n, kind in enumerate(self.kinds) if type(kind) is str]
 
     def spread(self, items: Sequence[Any]) -> list[Any]:
@@ -145,11 +142,11 @@ class _Call:
 
     def shapes(self, extents: Sequence[Any]) -> list[Any]:
         """Each input's shape or value, from the extents of all the tensors in a row."""
-        rest, parameters = iter(extents), self.op._definition.parameters
+        rest, parameters = iter(extents), self.op.definition.parameters
         return self.spread([tuple(islice(rest, parameters[n].rank)) for n in self.positions])
 
 
-_call = lru_cache(maxsize=1024)(_Call)
+_call = lru_cache(maxsize=1024)(_GraphCall)
 
 
 def _run_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
@@ -158,7 +155,7 @@ def _run_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
     found = _call(key)
     inputs = [found.unwrapped(n, value) for n, value in enumerate(found.spread(tensors))]
     with torch.no_grad():
-        return list(as_tuple(found.op(*inputs, **found.choices)))
+        return list(as_tuple(found.run(*inputs, **found.choices)))
 
 
 def _fake_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
@@ -178,13 +175,11 @@ def _derived(
 ) -> list[Tensor]:
     """`known` has the inputs, the results and their gradients, where they are needed."""
     found = _call(key)
-    forward, sizes = found.passes.forward(tuple(found.shapes(extents)))
-    derived, sources = forward.gradient(tuple(wanted))
-    if not sources:
-        return list(zeros(derived, sizes, _placed(known)))
-    values = [found.unwrapped(position, known[position]) for position in sources]
-    values = converted(values, [buffer.dtype for buffer in derived.program.inputs])
-    return list(autograd.call_derived(derived, values, sizes, found.settings))
+    op, how = found.op, found.backward_options
+    forward, sizes = op.forward(tuple(found.shapes(extents)))
+    gradient = op.gradient(forward, tuple(wanted))
+    values = [found.unwrapped(position, known[position]) for position in gradient.sources]
+    return list(autograd.call_derived(op, gradient, values, sizes, how, _placed(known)))
 
 
 def _run_backward(
@@ -198,7 +193,7 @@ def _fake_backward(
     key: str, wanted: list[int], known: list[Tensor | None], extents: list[int]
 ) -> list[Tensor]:
     found, beside = _call(key), _placed(known)
-    shapes, parameters = found.shapes(extents), found.op._definition.parameters
+    shapes, parameters = found.shapes(extents), found.op.definition.parameters
     return [beside.new_empty(shapes[n], dtype=torch_type(parameters[n].dtype)) for n in wanted]
 
 
@@ -210,28 +205,27 @@ def _setup(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> 
     ctx.extents = [extent for x in tensors for extent in x.shape]
     offered = given | dict(enumerate(output, len(found.kinds)))
     needed: Sequence[int] = list(offered)  # for symbolic shapes, at which the program may vary
-    if found.op._backward is not None:
-        needed = [n for n in found.passes.order(found.choices["reorder_function"]) if n in given]
+    if found.op.backward is not None:
+        needed = [n for n in found.op.order(found.choices["reorder_function"]) if n in given]
     else:
-        found.passes.check_derivable()
+        found.op.check_derivable()
         if all(type(extent) is int for extent in ctx.extents):
-            forward, _ = found.passes.forward(tuple(found.shapes(ctx.extents)))
-            needed = (
-                forward.gradient(tuple(ctx.wanted))[1] if floats(forward.program.outputs) else ()
-            )
+            forward, _ = found.op.forward(tuple(found.shapes(ctx.extents)))
+            has_floats = any(result.is_floating_point() for result in output)
+            needed = found.op.gradient(forward, tuple(ctx.wanted)).sources if has_floats else ()
     ctx.positions = [position for position in offered if position in needed]
     ctx.save_for_backward(*[offered[position] for position in ctx.positions])
 
 
-def _gradients(derived: Operator, ctx: Any, seeds: Gradients) -> tuple[None, list[Tensor | None]]:
+def _gradients(derived: CustomOp, ctx: Any, seeds: Gradients) -> tuple[None, list[Tensor | None]]:
     return None, list(pulled_back(partial(_formula, derived, ctx), seeds))
 
 
-def _formula(run: Operator, ctx: Any, seeds: Gradients) -> Gradients:
+def _formula(run: CustomOp, ctx: Any, seeds: Gradients) -> Gradients:
     found = _call(ctx.key)
     op, count = found.op, len(found.kinds)
     saved = dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
-    if op._backward is None:
+    if op.backward is None:
         known = [*[saved.get(position) for position in range(count + len(seeds))], *seeds]
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in known):
             if is_traced(torch, known):
@@ -239,26 +233,25 @@ def _formula(run: Operator, ctx: Any, seeds: Gradients) -> Gradients:
             run = _derived  # which autograd records, as it does not the custom operator
         results = dict(zip(ctx.wanted, run(ctx.key, ctx.wanted, known, ctx.extents), strict=True))
         return [results.get(position) for position in found.positions]
-    backward, shapes = found.passes.hand_written, found.shapes(ctx.extents)
+    backward, shapes = op.backward, found.shapes(ctx.extents)
     offered = [*[saved.get(position, found.kinds[position]) for position in range(count)], *seeds]
     every = run_hand_written(
         op,
-        backward,
-        [offered[n] for n in found.passes.order(found.choices["reorder_function"])],
+        [offered[n] for n in found.op.order(found.choices["reorder_function"])],
         {position: shapes[position] for position in ctx.wanted},
-        lambda values: call(backward, values, found.settings.keywords()),
+        lambda values: call(backward, values, as_keywords(found.backward_options)),
     )
     return [every[position] for position in found.positions]
 
 
 def _batched(
-    run: Operator, key: str, wanted: list[int], known: Gradients, extents: list[int]
+    run: CustomOp, key: str, wanted: list[int], known: Gradients, extents: list[int]
 ) -> Gradients:
     """A compiled backward graph hands the seeds of `is_grads_batched=True` to the operator."""
     return pulled_back(lambda items: run(key, wanted, items, extents), known)
 
 
-def _register(prefix: str, tags: list[torch.Tag]) -> Operator:
+def _register(prefix: str, tags: list[torch.Tag]) -> CustomOp:
     """Defines a forward operator and its backward one, and returns the first."""
     define = partial(torch.library.custom_op, mutates_args=(), tags=tags)
     forward = define(f"tcsched::{prefix}forward")(_run_forward)
@@ -277,14 +270,9 @@ _queue_forward = _register("queue_", [])
 def _gpu_forward(key: str, tensors: list[Tensor]) -> list[Tensor]:
     """Chooses between the twins. Dynamo could not, since that takes the compiler."""
     found = _call(key)
-    program = general_program(found.op, found.spread([tuple(x.shape) for x in tensors]))
-    only_queues = all(x.is_cuda for x in tensors) and not _has_checks(program)
+    _, has_checks = general_signature(found.op, found.spread([tuple(x.shape) for x in tensors]))
+    only_queues = all(x.is_cuda for x in tensors) and not has_checks
     return (_queue_forward if only_queues else _forward)(key, tensors)
-
-
-@memo
-def _has_checks(program: Program) -> bool:
-    return any(isinstance(item, Checked) for item in walk(program))
 
 
 # PyTorch expands such an operator as it traces, before Inductor looks at tags.

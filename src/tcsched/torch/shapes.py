@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from tcsched.driver.operator import Operator
 from tcsched.expr.nodes import Affine, Binary, Const, Expr, Var
-from tcsched.expr.stage import Program
 from tcsched.expr.types import DType
-from tcsched.op import Op
+from tcsched.runtime.arrays.signature import Signature
 
 _UNKNOWN_EXTENT = 1024  # stands in for one that depends on data, of which PyTorch has no example
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -23,22 +23,21 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def general_program(op: Op, described: Sequence[Any]) -> Program:
-    """The program with a variable for each size that can have one, checked at example sizes.
+def general_signature(op: Operator, described: Sequence[Any]) -> tuple[Signature, bool]:
+    """`Operator.general_signature`, at examples of the extents.
 
     `described` has each input's shape, or a size's value.
     """
-    definition = op._definition
-    pairs = list(zip(definition.parameters, described, strict=True))
+    pairs = list(zip(op.definition.parameters, described, strict=True))
     values = {parameter.name: value for parameter, value in pairs if parameter.is_size}
     examples = [() if p.is_size else tuple(map(_example, shape)) for p, shape in pairs]
-    return definition.instantiate(examples, values=values, dynamic=definition.size_names)
+    return op.general_signature(examples, values)
 
 
-def result_layouts(op: Op, described: Sequence[Any]) -> list[tuple[list[Any], DType]]:
+def result_layouts(op: Operator, described: Sequence[Any]) -> list[tuple[list[Any], DType]]:
     """The shape and type of each result."""
-    general = general_program(op, described)
-    pairs = zip(op._definition.parameters, described, strict=True)
+    general, _ = general_signature(op, described)
+    pairs = zip(op.definition.parameters, described, strict=True)
     shapes = [() if parameter.is_size else shape for parameter, shape in pairs]
     extents: dict[Expr, list[Any]] = {}
     for buffer, shape in zip(general.inputs, shapes, strict=True):

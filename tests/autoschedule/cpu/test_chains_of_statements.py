@@ -5,9 +5,11 @@ import pytest
 
 import tcsched as tc
 from tcsched.autodiff import differentiate
-from tcsched.driver.compile import build_for, scheduled
+from tcsched.driver.compile import scheduled
+from tcsched.driver.kernel import kernel_for
 from tcsched.expr.traverse import walk
 from tcsched.loopnest.nest import state_of
+from tcsched.targets import target_named
 
 TARGETS = ["cpu:skylake", "cuda:sm_90"]
 # `a` is the last link, and `b` the one before it.
@@ -51,9 +53,9 @@ CHAINS |= {"builder": built, "gradient": lambda n: gradient(statements(LINKS["ne
 
 def sizes(nest, target):
     """The objects that each pass visits, and the text that LLVM or NVRTC is given."""
-    nest = scheduled(nest, None, target, cache=False)
-    objects = sum(1 for _ in walk(state_of(nest).tree))
-    return np.array([objects, len(build_for(nest, target, None, False).source)])
+    state = scheduled(state_of(nest), target_named(target), None, cache=False)
+    objects = sum(1 for _ in walk(state.tree))
+    return np.array([objects, len(kernel_for(state, target_named(target)).source)])
 
 
 @pytest.mark.parametrize("target", TARGETS)

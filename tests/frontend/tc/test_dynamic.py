@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tcsched as tc
-from tcsched.driver import targets as backends
+from tcsched.runtime.cpu import variants
 from tests.helpers import numbers
 
 MATMUL = "def f(float(N,K) A, float(K,M) B) -> (C) { C(n,m) +=! A(n,k) * B(k,m) }"
@@ -17,8 +17,8 @@ CONVOLVE = "def f(float(N) X, float(K) W) -> (Y) { Y(i) +=! X(2 * i + k) * W(k) 
 @pytest.fixture
 def compiled(monkeypatch):
     """The kernels that are loaded as machine code."""
-    loaded, real = [], backends.NativeCode
-    monkeypatch.setattr(backends, "NativeCode", lambda code: loaded.append(code) or real(code))
+    loaded, real = [], variants.NativeCode
+    monkeypatch.setattr(variants, "NativeCode", lambda code: loaded.append(code) or real(code))
     return loaded
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm.abi import LlvmModule
-from tcsched.runtime.cpu.entry import NativeCode, spans_of
+from tcsched.runtime.call import spans_of
+from tcsched.runtime.cpu.entry import NativeCode
 
 # Copies its five argument words into the third array, and returns the last one.
 ECHO = """

@@ -10,8 +10,9 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.codegen.cuda.abi import CudaModule, Launch, Repeat
+from tcsched.compat import debug
 from tcsched.expr.nodes import Const, Var
-from tcsched.runtime.cuda import debug, plan
+from tcsched.runtime.cuda import plan
 from tcsched.runtime.cuda.arrays import to_device
 from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.devices import default_device, driver_for
@@ -224,6 +225,6 @@ def test_host_loops_launch_in_order_and_skip_empty_grids(gpu_target, put, listed
 
 
 def test_dump_prints_each_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(debug, "dump_source", True)
+    monkeypatch.setattr(debug, "dump_cuda", True)
     kernel = FLIP.compile((3, 3), 1.0, target="cuda:sm_80")
     assert capsys.readouterr().out == kernel.source + "\n"

@@ -21,15 +21,14 @@ import tcsched as tc
 from tcsched.runtime.cuda import devices
 from tcsched.runtime.cuda.arrays import describe, to_device
 from tcsched.runtime.cuda.device_array import upload
-from tcsched.compat.inject import Injection
-from tcsched.driver.cuda_kernel import CudaKernel
 
 if sys.argv[1] == "pycuda":
     devices.has_bindings = lambda: False
 
-def injected(name="twice", text="def f(float(N) X) -> (Y) { Y(i) = 2 * X(i) }"):
+def injected(name="twice", text="def f(float(N) X) -> (Y) { Y(i) = 2 * X(i) }", target="cuda"):
     code = 'extern "C" __global__ void %s(float* y, float* x) {}' % name
-    return CudaKernel(tc.define(text).loop_nest((24,)), "cuda", Injection(name, code, [2, 3], [4]))
+    op = tc.define(text, inject_kernel=name, cuda_code=code)
+    return op.compile((24,), target=target, grid=[2, 3], block=[4])
 
 x = np.arange(24, dtype=np.float32)
 """
@@ -159,7 +158,7 @@ def test_bindings_follow_the_callers_device_and_streams(run):
     with pytest.raises(tc.ArgumentError, match="memory that no GPU has"):
         kernel(SimpleNamespace(__cuda_array_interface__=x.__array_interface__))
     with pytest.raises(tc.BackendError, match="is for 'cuda:sm_90', but GPU 1 is sm_80"):
-        CudaKernel(kernel._nest, "cuda:sm_90", kernel._injection)(own)
+        injected(target="cuda:sm_90")(own)
     """
     launch = "launch twice 2,3,1 4,1,1 shared=0 stream=1 context=101"
     calls = ["allocate", "record 5", "follow 1", launch, "record 1", "follow 5"]

@@ -17,14 +17,6 @@ from tcsched.runtime.arrays.overlap import addresses_meet, may_overlap
 Array = NDArray[Any]
 
 
-def new_array(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """A row-major array with any contents, for the tensor `name`."""
-    try:
-        return np.empty(shape, dtype)
-    except (ValueError, MemoryError):
-        raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}") from None
-
-
 def output_view(value: Any, subject: str) -> Array:
     array = None if _is_masked(value) else host_view(value, subject, to_write=True)
     if array is None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tcsched.errors import ArgumentError, counted, suggestion
+from tcsched.errors import ArgumentError, counted, suggestion, warn_user
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.sizes import MAX_SIZE, index_value, shape_of, solve
-from tcsched.runtime.arrays.arguments import Array, as_array, checked_output, new_array
+from tcsched.runtime.arrays.arguments import Array, as_array, checked_output
+from tcsched.runtime.arrays.layout import allocator, stand_in
 from tcsched.runtime.arrays.overlap import may_overlap
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ __all__ = ["Array", "Signature", "index_value", "shape_of"]
 class Signature:
     """What a program takes and gives. `fixed` has the inputs whose values are compiled in.
 
+    `neutral` has the starting value of each output that is accumulated into, by name. `unreset`
+    has the reducer of each tensor, output or not, whose first statement lacks its `!`.
     `guard` raises for sizes at which the program must not run.
     """
 
@@ -31,12 +34,20 @@ class Signature:
     outputs: tuple[Buffer, ...]
     sizes: tuple[Var, ...]
     fixed: tuple[tuple[str, int], ...] = ()
-    guard: Callable[[Mapping[Var, int]], None] | None = None
+    neutral: dict[str, Any] = field(default_factory=dict)
+    unreset: dict[str, str] = field(default_factory=dict)
+    guard: Callable[[Mapping[Var, int]], None] | None = field(default=None, compare=False)
 
     @staticmethod
     def of(program: Program) -> Signature:
         return Signature(
-            program.inputs, program.outputs, program.sizes, program.fixed, program.guard
+            program.inputs,
+            program.outputs,
+            program.sizes,
+            program.fixed,
+            program.neutral,
+            dict(program.unreset),
+            program.guard,
         )
 
     def bind(
@@ -106,9 +117,45 @@ class Signature:
                     raise ArgumentError(f"outputs {other.name!r} and {buffer.name!r} overlap")
         return arrays
 
+    def sizes_for_outputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Var, int]:
+        """`bind`, where shapes may stand for inputs, and no input is needed if none has a say."""
+        dtypes = {buffer.name: buffer.dtype for buffer in self.inputs}
+        needed = {var.name for b in self.outputs for extent in b.shape for var in extent.variables}
+        if not args and dtypes.keys().isdisjoint(kwargs) and needed <= kwargs.keys():
+            given = tuple(var for var in self.sizes if var.name in kwargs)
+            return Signature((), self.outputs, given).bind((), kwargs)[1]
+        arrays = [*map(stand_in, args, dtypes, dtypes.values()), *args[len(dtypes) :]]
+        shaped = {key: stand_in(kwargs[key], key, dtypes[key]) for key in kwargs.keys() & dtypes}
+        return self.bind(arrays, {**kwargs, **shaped})[1]
+
+    def allocators(self, sizes: Mapping[Var, int]) -> list[Callable[[], Array]]:
+        """For each output, a function that makes it: row-major, with any starting value."""
+        makers = []
+        for buffer in self.outputs:
+            make = allocator(buffer.name, shape_of(buffer, sizes), buffer.dtype.numpy)
+            start = self.neutral.get(buffer.name)
+            makers.append(make if start is None else _filling(make, start))
+        return makers
+
     def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
-        """New row-major outputs, with any contents."""
-        return [new_array(b.name, shape_of(b, sizes), b.dtype.numpy) for b in self.outputs]
+        return [make() for make in self.allocators(sizes)]
+
+    def warn_of_unreset(self, *, outputs_given: bool) -> None:
+        for name, reducer in self.unreset.items():
+            if not (outputs_given and name in self.neutral):
+                warn_user(
+                    f"{name!r} has no value before its first '{reducer}=', so it starts from the "
+                    f"neutral element; write '{reducer}=!' to say so"
+                )
+
+
+def _filling(make: Callable[[], Array], value: Any) -> Callable[[], Array]:
+    def filled() -> Array:
+        array = make()
+        array.fill(value)
+        return array
+
+    return filled
 
 
 def _size(var: Var, value: Any) -> int:

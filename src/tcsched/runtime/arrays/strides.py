@@ -18,14 +18,14 @@ def restrided(
     strides: Sequence[Shape],
     sizes: Mapping[Var, int],
     in_bytes: Collection[str] = (),
-) -> tuple[dict[Buffer, Buffer], dict[Var, int]]:
+) -> tuple[tuple[Buffer, ...], dict[Var, int]]:
     """A new buffer for each whose strides are not as declared, and the values of all variables.
 
     Strides count elements, but for the buffers named in `in_bytes`, which are always replaced.
     """
     arguments = list(zip(buffers, strides, strict=True))
     sizes = {**_guessed(arguments), **sizes}
-    changed, values = {}, dict(sizes)
+    changed, values = [], dict(sizes)
     for buffer, actual in arguments:
         shape, is_bytes = shape_of(buffer, sizes), buffer.name in in_bytes
         declared = row_major(shape)
@@ -39,8 +39,8 @@ def restrided(
             if is_bytes or (stride != 1 and shape[dim] != 1):
                 steps[dim] = var = stride_variable(buffer.name, dim)
                 values[var] = stride
-        changed[buffer] = Buffer(buffer.name, buffer.dtype, buffer.shape, steps)
-    return changed, values
+        changed.append(Buffer(buffer.name, buffer.dtype, buffer.shape, steps))
+    return tuple(changed), values
 
 
 def _guessed(arguments: Sequence[tuple[Buffer, Shape]]) -> dict[Var, int]:

@@ -7,19 +7,18 @@ import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi
 from tcsched.expr.nodes import Var
-from tcsched.expr.sizes import index_data, index_from
 from tcsched.hardware.host import host
-from tcsched.runtime.arrays.layout import DATA_OFFSET, Arrays, span_of
+from tcsched.runtime.arrays.layout import DATA_OFFSET
+from tcsched.runtime.call import Run, Values
 from tcsched.runtime.cpu import jit, pool
 from tcsched.support.lock import COMPILING
 
-Arguments = tuple[Any, ...]
-_Enter = Callable[[bytes, Arguments, Arguments, bytes], bool | tuple[int, int, int]]
+_Enter = Callable[[bytes, Values, Values, bytes], bool | tuple[int, int, int]]
 
 # Between two looks for signals. Each takes the GIL, which a busy thread gives up only after 5 ms.
 _PATIENCE_NS = 250_000_000
@@ -45,17 +44,6 @@ define internal i1 @is_main_thread() nounwind {
 """
 
 
-class Run(Protocol):
-    def __call__(self, inputs: Arguments, outputs: Arguments, spans: bytes = b"", /) -> bool:
-        """False if nothing ran, as an address is null or an output meets another of `spans`."""
-
-
-def spans_of(arrays: Arrays) -> bytes:
-    """The `span_of` each array, as a `Run` takes them."""
-    ends = [end for array in arrays for end in span_of(array.shape, array.strides, array.itemsize)]
-    return struct.pack(f"{len(ends)}q", *ends)
-
-
 def source() -> str:
     # An object's type is the last word of its header.
     values = {"data_offset": DATA_OFFSET, "type_offset": DATA_OFFSET - 8}
@@ -75,38 +63,33 @@ def _builtin() -> _Enter:
     return builtin
 
 
-class Object(NamedTuple):
+class ObjectFile(NamedTuple):
     """A module compiled for this computer, with what a call needs to know of it."""
 
     code: bytes
     variables: Sequence[str]
-    checked: Sequence[Sequence[str]]  # the fields of each `Fault`
+    checked: Sequence[Fault]
     uses_pool: bool
-    unpolled: Sequence[Any]  # with its formulas as `index_data`
+    unpolled: Sequence[Sequence[abi.Term]]
 
     @staticmethod
-    def of(module: abi.LlvmModule) -> Object:
+    def of(module: abi.LlvmModule) -> ObjectFile:
         code = jit.object_code(module.text, host().target)
         uses_pool = f"@{abi.PARALLEL}" in module.text
-        unpolled = [[([*map(index_data, xs)], n) for xs, n in work] for work in module.unpolled]
-        return Object(code, module.variables, module.checked, uses_pool, unpolled)
+        return ObjectFile(code, module.variables, module.checked, uses_pool, module.unpolled)
 
     def polls_enough(self, values: Mapping[str, int]) -> bool:
         """Whether it can be interrupted in good time, with these values of its variables."""
         sizes = {Var(name): values[name] for name in self.variables}
-        return all(
-            abi.operations([([*map(index_from, xs)], n) for xs, n in work], sizes)
-            <= abi.MAX_UNPOLLED
-            for work in self.unpolled
-        )
+        return all(abi.operations(work, sizes) <= abi.MAX_UNPOLLED for work in self.unpolled)
 
 
 class NativeCode:
     """A loaded kernel. It stays mapped while this object or a result of `bind` is alive."""
 
-    def __init__(self, kernel: abi.LlvmModule | Object) -> None:
+    def __init__(self, kernel: abi.LlvmModule | ObjectFile) -> None:
         with COMPILING:
-            self.object = kernel if isinstance(kernel, Object) else Object.of(kernel)
+            self.object = kernel if isinstance(kernel, ObjectFile) else ObjectFile.of(kernel)
             self._enter = _builtin()
             imports = pool.symbols() if self.object.uses_pool else {}
             self._library = jit.link(self.object.code, [abi.ENTRY], imports)
@@ -121,7 +104,7 @@ class NativeCode:
         words = struct.pack(f"Q{len(variables)}q", self._library[abi.ENTRY], *variables)
         enter = self._enter
 
-        def run(inputs: Arguments, outputs: Arguments, spans: bytes = b"") -> bool:
+        def run(inputs: Values, outputs: Values, spans: bytes = b"") -> bool:
             outcome = enter(words, inputs, outputs, spans)
             if outcome is True or outcome is False:
                 return outcome
@@ -132,4 +115,4 @@ class NativeCode:
     def _failure(self, status: int, value: int, extent: int) -> Exception:
         if status == abi.OUT_OF_MEMORY:
             return MemoryError("there is not enough memory for the kernel's temporaries")
-        return Fault(*self.object.checked[status - abi.FAILED_CHECK]).error(value, extent)
+        return self.object.checked[status - abi.FAILED_CHECK].error(value, extent)

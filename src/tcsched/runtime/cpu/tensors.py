@@ -14,8 +14,7 @@ from tcsched.expr.nodes import Buffer
 from tcsched.expr.sizes import shape_of
 from tcsched.runtime.arrays.layout import LAYOUT_OF, Shape, as_input, row_major
 from tcsched.runtime.arrays.overlap import is_allocated, is_mapped_twice
-from tcsched.runtime.call import Call, Converting
-from tcsched.runtime.cpu.entry import Run
+from tcsched.runtime.call import ArrayCall, Converting, Run
 from tcsched.support.table import remember
 
 _SMALL = 1024  # elements, whose allocation does not fail
@@ -63,25 +62,25 @@ class TensorCall(Converting):
     """Inputs that are tensors of the right types, or Python numbers, need no NumPy views."""
 
     @staticmethod
-    def takes(call: Call, values: Sequence[Any]) -> bool:
-        return call.is_native and all(
+    def takes(call: ArrayCall, values: Sequence[Any]) -> bool:
+        return all(
             type(value) in (int, float) or (_is_plain(value) and value.dtype is _dtype(buffer))
             for value, buffer in zip(values, call.signature.inputs, strict=True)
         )
 
-    def __init__(self, call: Call, values: Sequence[Any]) -> None:
+    def __init__(self, call: ArrayCall, values: Sequence[Any]) -> None:
         super().__init__(call, values)
-        results = call.results
+        signature = call.signature
         self._readers: list[Callable[[Any], Any]] = [
             partial(as_input, name=b.name, dtype=b.dtype) if type(x) in (int, float) else _address
             for x, b in zip(values, call.signature.inputs, strict=True)
         ]
         self._only_tensors = all(reader is _address for reader in self._readers)
         self._allocators = [
-            _allocator(buffer, shape_of(buffer, call.sizes), results.neutral.get(buffer.name))
+            _allocator(buffer, shape_of(buffer, call.sizes), signature.neutral.get(buffer.name))
             for buffer in call.signature.outputs
         ]
-        self._is_simple = len(self._allocators) == 1 and not results.unreset
+        self._is_simple = len(self._allocators) == 1 and not signature.unreset
         self._runs_into: dict[Hashable, tuple[Run, bytes]] = {}
 
     def _addresses(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -102,12 +101,12 @@ class TensorCall(Converting):
         outputs = tuple([make() for make in self._allocators])
         if not self._call.run(self._addresses(inputs), tuple(map(_address, outputs))):
             return super().fresh(inputs)
-        self._call.results.warn(outputs_given=False)
+        self._call.signature.warn_of_unreset(outputs_given=False)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def into(self, inputs: tuple[Any, ...], outputs: tuple[Any, ...], key: Hashable) -> Any:
-        if self._call.results.unreset:
-            self._call.results.warn(outputs_given=True)
+        if self._call.signature.unreset:
+            self._call.signature.warn_of_unreset(outputs_given=True)
         known = self._runs_into.get(key)
         if not (known and self._repeat(known, inputs, outputs)):
             new = self._call.check_and_run(self._arrays(inputs), outputs)

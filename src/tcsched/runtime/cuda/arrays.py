@@ -65,12 +65,17 @@ def device_of(values: Iterable[Any]) -> int | None:
 def to_device(array: Any, target: str = "cuda") -> DeviceArray:
     """A copy of a host array on the current device, or a view of an array that is on one."""
     check_target(target)
+    return on_device(array, default_device(target))
+
+
+def on_device(array: Any, device: int) -> DeviceArray:
+    """A copy of a host array on a device, or a view of an array that is on one."""
     if (described := describe(array)) is not None:
         return described
     view = host_view(array, "the array")
     view = np.asarray(array) if view is None else view
     _element_type(view.dtype)
-    return upload(view, default_device(target))
+    return upload(view, device)
 
 
 @lru_cache(maxsize=256)

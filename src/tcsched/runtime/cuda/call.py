@@ -15,17 +15,17 @@ from tcsched.codegen.cuda.abi import ALIGNMENT, REPORT
 from tcsched.codegen.faults import REFUSALS
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Var
+from tcsched.expr.sizes import shape_of
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded
 from tcsched.runtime.arrays.layout import Shape, as_input, row_major, stand_in
 from tcsched.runtime.arrays.overlap import addresses_meet
-from tcsched.runtime.arrays.signature import shape_of
-from tcsched.runtime.call import Results, as_tuple
+from tcsched.runtime.call import Values, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
 from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.devices import device_name
 from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
-from tcsched.runtime.cuda.plan import Plan, Variants
+from tcsched.runtime.cuda.plan import CudaVariants, Plan
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 
@@ -33,14 +33,12 @@ _PROFILE_SECONDS = 0.015
 _MAX_BYTES = 1 << 62
 _BYTE = np.dtype(np.uint8)
 
-Values = tuple[Any, ...]
-
 
 class Expendable(tuple[Any, ...]):
     """`outputs=` that are dropped if the call fails, and so need no safeguard."""
 
 
-class Bound(Protocol):
+class GpuRunner(Protocol):
     """A call for any inputs that `inspect` gives one key. `addresses` come from there too."""
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any: ...
@@ -49,7 +47,7 @@ class Bound(Protocol):
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _CallLayout:
     """All that follows from the layouts of the inputs and the outputs."""
 
     plan: Plan
@@ -58,7 +56,7 @@ class _Layout:
     spans: list[tuple[int, int]]
     has_guests: bool  # whether any array is another library's, and so may have another stream
     restored: Sequence[int] = ()  # the positions of the outputs that a failure must not change
-    precheck: _Layout | None = None  # whose first scratch is its output
+    precheck: _CallLayout | None = None  # whose first scratch is its output
 
 
 class DeviceCall:
@@ -66,27 +64,25 @@ class DeviceCall:
 
     def __init__(
         self,
-        variants: Variants,
-        results: Results,
+        variants: CudaVariants,
         place: Place,
         arrays: Sequence[DeviceArray | None],
         sizes: Mapping[Var, int],
     ) -> None:
-        self._variants, self._results, self._place, self._sizes = variants, results, place, sizes
-        self._signature = signature = results.signature
+        self._variants, self._place, self._sizes = variants, place, sizes
+        self._signature = signature = variants.artifact.signature
         self._driver, self._stream = place.driver, place.stream_getter()
         self._inputs = [_facts(array, place) for array in arrays]
         self._output_names = [buffer.name for buffer in signature.outputs]
         self._shapes = [shape_of(buffer, sizes) for buffer in signature.outputs]
-        self._warns = bool(results.unreset) and variants.injection is None
         self._word = place.allocator((REPORT.size,), _BYTE)  # or for a scalar
-        self._layouts: dict[Hashable, _Layout] = {}  # by the key of `outputs=`, or None
+        self._layouts: dict[Hashable, _CallLayout] = {}  # by the key of `outputs=`, or None
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any:
         if self._signature.fixed:
             self._check_fixed(inputs)
-        if self._warns:
-            self._results.warn(outputs_given=outputs is not None)
+        if self._signature.unreset:
+            self._signature.warn_of_unreset(outputs_given=outputs is not None)
         stream, words = self._stream(), addresses.copy()
         if outputs is None:
             layout, given = self._layouts.get(None) or self._fresh(), ()
@@ -123,7 +119,7 @@ class DeviceCall:
             return self._driver.time(partial(layout.plan.run, words), stream, _PROFILE_SECONDS)
 
     def _run(
-        self, layout: _Layout, inputs: Values, given: Values, words: list[int], stream: Stream
+        self, layout: _CallLayout, inputs: Values, given: Values, words: list[int], stream: Stream
     ) -> Any:
         """Completes `words` and queues the launches. Returns the memory that they work in.
 
@@ -165,7 +161,9 @@ class DeviceCall:
             raise
         return held
 
-    def _passes(self, precheck: _Layout, inputs: Values, words: list[int], stream: Stream) -> bool:
+    def _passes(
+        self, precheck: _CallLayout, inputs: Values, words: list[int], stream: Stream
+    ) -> bool:
         """Raises if the kernel is sure to fail."""
         assert self._variants.precheck is not None
         try:
@@ -177,7 +175,7 @@ class DeviceCall:
         return True
 
     def _save(
-        self, layout: _Layout, words: list[int], stream: Stream, held: list[Any]
+        self, layout: _CallLayout, words: list[int], stream: Stream, held: list[Any]
     ) -> list[tuple[int, int, int]]:
         """Copies the caller's outputs. Returns the address of each, of its copy, and the size."""
         saved = []
@@ -204,7 +202,7 @@ class DeviceCall:
         """For each output: its allocator, any starting value, and its number of elements."""
         makers = []
         for buffer, shape in zip(self._signature.outputs, self._shapes, strict=True):
-            start, dtype = self._results.neutral.get(buffer.name), buffer.dtype.numpy
+            start, dtype = self._signature.neutral.get(buffer.name), buffer.dtype.numpy
             element = b"" if start is None else np.array(start, dtype).tobytes()
             makers.append((self._allocator(buffer.name, shape, dtype), element, math.prod(shape)))
         return makers
@@ -214,14 +212,14 @@ class DeviceCall:
             raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}")
         return self._place.allocator(shape, dtype)
 
-    def _fresh(self) -> _Layout:
+    def _fresh(self) -> _CallLayout:
         outputs = [_Facts(row_major(shape)) for shape in self._shapes]
         return remember(self._layouts, None, partial(self._layout, self._variants, outputs))
 
-    def _layout_into(self, given: Values, *, restore: bool) -> _Layout:
+    def _layout_into(self, given: Values, *, restore: bool) -> _CallLayout:
         arrays = self._checked_outputs(given)
         for name, array in zip(self._output_names, arrays, strict=True):
-            if self._variants.injection and not array.is_row_major:
+            if self._variants.artifact.is_injected and not array.is_row_major:
                 raise ArgumentError(f"output {name!r} of an injected kernel must be row-major")
         layout = self._layout(self._variants, [_facts(array, self._place) for array in arrays])
         if not (restore and layout.plan.checked):
@@ -234,16 +232,16 @@ class DeviceCall:
         first = self._layout(self._variants.checker(self._driver.gpu), [_Facts(())])
         return replace(layout, precheck=replace(first, scratch=[self._word, *first.scratch]))
 
-    def _layout(self, variants: Variants, outputs: list[_Facts]) -> _Layout:
+    def _layout(self, variants: CudaVariants, outputs: list[_Facts]) -> _CallLayout:
         facts, names = self._inputs + outputs, variants.arguments
-        unaligned = frozenset(n for n, f in zip(names, facts, strict=True) if not f.is_aligned)
+        unaligned = tuple(n for n, f in zip(names, facts, strict=True) if not f.is_aligned)
         strides = [f.strides for f in facts]
         plan = variants.plan(self._driver, self._stream(), self._sizes, strides, unaligned)
         scalars = [i for i, f in enumerate(facts) if f.is_on_host and names[i] in plan.used]
         scratch = [self._allocator(name, (size,), _BYTE) for name, size in plan.temporaries]
         scratch += [self._word] if plan.checked else []
         spans = [f.span for f in facts]
-        return _Layout(plan, scalars, scratch, spans, any(f.is_guest for f in facts))
+        return _CallLayout(plan, scalars, scratch, spans, any(f.is_guest for f in facts))
 
     def _checked_outputs(self, given: Values) -> list[DeviceArray]:
         if len(given) != len(self._output_names):

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tcsched.runtime.arrays.arguments import Array, new_array
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import (
     Shape,
     addressable,
+    allocator,
     element_strides,
     row_major,
     same_addresses,
@@ -60,7 +61,7 @@ class DeviceArray:
     def get(self) -> Array:
         """A copy on the host."""
         start, stop = self.span
-        block = new_array("the copy on the host", (stop - start,), np.dtype(np.uint8))
+        block = allocator("the copy on the host", (stop - start,), np.dtype(np.uint8))()
         if block.size:
             self.driver.download(block.ctypes.data, self.address + start, block.size, self.stream)
         return np.ndarray(self.shape, self.dtype, block, -start, self._byte_strides())

@@ -52,7 +52,11 @@ def devices_like(gpu: Gpu, among: Sequence[int] = ()) -> list[int]:
 
 def default_device(target: str) -> int:
     """Where a call runs if none of its arrays is on a device."""
-    return SIMULATOR if target == "cuda-sim" else int(_library().current_device())
+    return SIMULATOR if target == "cuda-sim" else current_device()
+
+
+def current_device() -> int:
+    return int(_library().current_device())
 
 
 def device_name(device: int | None) -> str:

@@ -1,4 +1,4 @@
-"""From a scheduled nest to the launches of one call."""
+"""From an artifact to the launches of one call."""
 
 from __future__ import annotations
 
@@ -7,18 +7,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from tcsched.codegen.cuda.abi import REPORT, CudaModule, Repeat, Step
-from tcsched.compat.inject import Injection
 from tcsched.expr.nodes import Buffer, Var
-from tcsched.expr.traverse import replace_buffers
-from tcsched.expr.tree import Tree
+from tcsched.expr.sizes import index_value
 from tcsched.hardware.gpu import Gpu
-from tcsched.loopnest.nest import state_of
 from tcsched.runtime.arrays.layout import Shape
-from tcsched.runtime.arrays.signature import index_value
 from tcsched.runtime.arrays.strides import restrided
-from tcsched.runtime.cuda import debug
+from tcsched.runtime.artifact import AS_DECLARED, Artifact, Recompile, Variant
 from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
-from tcsched.runtime.safeguard import Precheck
 from tcsched.support.table import remember
 
 # A call with more launches than this works them out as it goes.
@@ -29,40 +24,31 @@ _MAX_LISTED = 1 << 14
 _Ready = tuple[Launcher, Dim3, Dim3, list[int], list[int], bool]
 
 
-class Variants:
-    """The code of a tree: for the declared layouts, and for each other pattern of them."""
+class CudaVariants:
+    """A kernel's code: for the declared layouts, and for each other pattern of them or other GPU.
+
+    `artifact` is itself the variant `base`.
+    """
 
     def __init__(
-        self, tree: Tree, injection: Injection | None = None, precheck: Precheck | None = None
+        self, artifact: Artifact, recompile: Recompile | None, base: Variant = AS_DECLARED
     ) -> None:
-        self._tree, self.injection, self.precheck = tree, injection, precheck
-        self.arguments = [buffer.name for buffer in tree.inputs + tree.outputs]
-        self._modules: dict[Hashable, CudaModule] = {}
-        self._checkers: dict[Hashable, Variants] = {}
+        self.artifact, self._recompile, self._base = artifact, recompile, base
+        self.precheck = artifact.precheck if recompile else None
+        self._buffers = artifact.signature.inputs + artifact.signature.outputs
+        self.arguments = [buffer.name for buffer in self._buffers]
+        self._others: dict[Hashable, CudaVariants] = {}
 
-    def checker(self, gpu: Gpu) -> Variants:
+    def checker(self, gpu: Gpu) -> CudaVariants:
         """The code of the precheck."""
-        precheck = self.precheck
-        assert precheck is not None
-        return remember(self._checkers, gpu, lambda: Variants(state_of(precheck.nest(gpu)).tree))
+        return self._other(Variant(hardware=gpu, is_precheck=True))
 
-    def module(
-        self, gpu: Gpu, changed: Mapping[Buffer, Buffer], unaligned: frozenset[str]
-    ) -> CudaModule:
-        def make() -> CudaModule:
-            if self.injection is not None:
-                module = self.injection.module(self._tree)
-            else:
-                from tcsched.codegen.cuda.emit import emit
+    def _other(self, variant: Variant) -> CudaVariants:
+        def make() -> CudaVariants:
+            assert self._recompile is not None
+            return CudaVariants(self._recompile(variant), self._recompile, variant)
 
-                tree = replace_buffers(self._tree, changed) if changed else self._tree
-                module = emit(tree, gpu, unaligned)
-            if debug.dump_source:
-                print(module.text, flush=True)
-            return module
-
-        key = None if self.injection else (gpu, *changed.values(), unaligned)
-        return remember(self._modules, key, make)
+        return remember(self._others, variant, make)
 
     def plan(
         self,
@@ -70,13 +56,15 @@ class Variants:
         stream: Stream,
         sizes: Mapping[Var, int],
         strides: Sequence[Shape],
-        unaligned: frozenset[str],
+        unaligned: tuple[str, ...],
     ) -> Plan:
         """The launches for arguments of these sizes and element strides, inputs first."""
-        buffers = self._tree.inputs + self._tree.outputs
-        changed, values = restrided(buffers, strides, sizes)
-        module = self.module(driver.gpu, changed, unaligned)
-        return Plan(module, driver.load(module.text, stream), self.arguments, values)
+        changed, values = restrided(self._buffers, strides, sizes)
+        artifact, gpu = self.artifact, driver.gpu
+        if (changed or unaligned or gpu != artifact.hardware) and not artifact.is_injected:
+            variant = self._base._replace(restrided=changed, unaligned=unaligned, hardware=gpu)
+            artifact = self._other(variant).artifact
+        return Plan(artifact.code, driver.load(artifact.code.text, stream), self.arguments, values)
 
 
 class Plan:

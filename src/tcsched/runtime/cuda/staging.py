@@ -11,30 +11,26 @@ from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.types import is_lossless
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
-from tcsched.runtime.call import Results, as_tuple
+from tcsched.runtime.artifact import Artifact
+from tcsched.runtime.call import Named, Values, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
-from tcsched.runtime.cuda.call import Bound, Expendable, Values
+from tcsched.runtime.cuda.call import Expendable, GpuRunner
 from tcsched.runtime.cuda.device_array import DeviceArray, empty, upload
-from tcsched.runtime.cuda.devices import default_device, driver_for
+from tcsched.runtime.cuda.devices import driver_for
 from tcsched.runtime.cuda.places import Place, place_of
 
 # Finds the call for some inputs that runs at a place.
-Resolve = Callable[[Values, Place], Bound]
+Resolve = Callable[[Values, Place], GpuRunner]
 
 
 class HostCall:
     """Copies the inputs to the current device, and the results back."""
 
     def __init__(
-        self,
-        resolve: Resolve,
-        results: Results,
-        target: str,
-        named: Mapping[str, Any],
-        is_injected: bool,
+        self, resolve: Resolve, artifact: Artifact, current_device: Callable[[], int], named: Named
     ) -> None:
-        self._resolve, self._results, self._target = resolve, results, target
-        self._named, self._is_injected = named, is_injected
+        self._resolve, self._current_device, self._named = resolve, current_device, named
+        self._signature, self._is_injected = artifact.signature, artifact.is_injected
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any:
         given = () if outputs is None else as_tuple(outputs)
@@ -52,22 +48,22 @@ class HostCall:
         call, staged, _, _ = self._stage(inputs)
         return call.profile(staged)
 
-    def _stage(self, inputs: Values) -> tuple[Bound, Values, int, dict[Var, int]]:
-        arrays, sizes = self._results.signature.bind(inputs, self._named)
-        device, dense = default_device(self._target), self._is_injected
+    def _stage(self, inputs: Values) -> tuple[GpuRunner, Values, int, dict[Var, int]]:
+        arrays, sizes = self._signature.bind(inputs, self._named)
+        device, dense = self._current_device(), self._is_injected
         staged = tuple([upload(a, device, dense=dense) if a.ndim else a for a in arrays])
         return self._resolve(staged, Place(driver_for(device), device)), staged, device, sizes
 
     def _run_into(
-        self, call: Bound, staged: Values, device: int, given: Values, sizes: Mapping[Var, int]
+        self, call: GpuRunner, staged: Values, device: int, given: Values, sizes: Mapping[Var, int]
     ) -> None:
-        signature = self._results.signature
+        signature = self._signature
         names = [buffer.name for buffer in signature.outputs]
         refuse_recorded(given, names, "output")
         views = signature.check_outputs(given, sizes)
         copies = [
             upload(view, device, dense=True)
-            if self._is_injected or name in self._results.neutral
+            if self._is_injected or name in signature.neutral
             else empty(view.shape, view.dtype, device)
             for name, view in zip(names, views, strict=True)
         ]

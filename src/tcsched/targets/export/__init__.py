@@ -7,14 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tcsched.autoschedule.default import apply_default
-from tcsched.driver.targets import is_cuda
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
-from tcsched.hardware.processors import machine_for
-from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.support.lock import COMPILING
 from tcsched.support.writing import write_whole
 from tcsched.targets.export.cpu import object_file
@@ -26,36 +22,32 @@ from tcsched.targets.export.names import checked_name
 _SUFFIXES = (".h", ".o", ".cu")
 
 
-def export(nest: LoopNest, target: str, path: Any, name: Any) -> tuple[Path, Path]:
+def export(
+    state: ScheduledProgram, machine: Machine | Gpu, path: Any, name: Any
+) -> tuple[Path, Path]:
     """The paths of the header and of the code."""
-    if target == "reference":
-        raise ArgumentError("a kernel for 'reference' has no code to export; compile for 'cpu'")
-    machine = gpu_for(target) if is_cuda(target) else machine_for(target)
     hardware = machine if isinstance(machine, Gpu) else machine.target
     stem = _stem(path)
     name = checked_name(stem.name if name is None else name)
     with COMPILING:
-        _require_proof(nest, machine)
-        interface = interface_of(nest, name)
+        _require_proof(state, machine)
+        interface = interface_of(state, name)
         if isinstance(hardware, Gpu):
-            suffix, code = ".cu", source_file(interface, state_of(nest).tree, hardware).encode()
+            suffix, code = ".cu", source_file(interface, state.tree, hardware).encode()
         else:
-            suffix, code = ".o", object_file(interface, state_of(nest).lower_for_cpu(), hardware)
+            suffix, code = ".o", object_file(interface, state.lower_for_cpu(), hardware)
         header = header_file(interface, hardware).encode()
     paths = Path(f"{stem}.h"), Path(f"{stem}{suffix}")
     write_whole(dict(zip(paths, (header, code), strict=True)))
     return paths
 
 
-def _require_proof(nest: LoopNest, machine: Machine | Gpu) -> None:
+def _require_proof(state: ScheduledProgram, machine: Machine | Gpu) -> None:
     """Python finishes some proofs at each call's sizes, which C cannot. The default schedule does
     not depend on them: it fuses only loops whose iterations it knows to be independent."""
-    if not (sizes := state_of(nest).unproved_sizes()):
+    if not (sizes := state.unproved_sizes()):
         return
-    if (
-        nest.schedule
-        != apply_default(ScheduledProgram.of(state_of(nest).program), machine).schedule
-    ):
+    if state.schedule != apply_default(ScheduledProgram.of(state.program), machine).schedule:
         raise ScheduleError(
             f"this schedule can be proved only for given values of {', '.join(map(str, sizes))}, "
             "so it cannot be exported; fuse no loop of symbolic extent into an outer one, or "

@@ -15,7 +15,7 @@ from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import substitute, walk
 from tcsched.frontend.tc.limits import ELEMENTS
-from tcsched.loopnest.nest import LoopNest, state_of
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.verify.reads import out_of_bounds
 
 # Where a proof has to wait for the sizes, it is made at these: around and past any tile.
@@ -81,9 +81,9 @@ class Interface:
         return _needed(checks)
 
 
-def interface_of(nest: LoopNest, name: str) -> Interface:
-    program, assumptions = state_of(nest).program, state_of(nest).tree.assumptions
-    if state_of(nest).reads_depend_on_sizes:
+def interface_of(state: ScheduledProgram, name: str) -> Interface:
+    program, assumptions = state.program, state.tree.assumptions
+    if state.reads_depend_on_sizes:
         raise ArgumentError(
             "these loops stay inside their arrays only at some sizes, which exported code cannot "
             f"check: {out_of_bounds(program, assumptions)}; use fewer symbolic sizes"
@@ -108,7 +108,7 @@ def interface_of(nest: LoopNest, name: str) -> Interface:
         tuple([var for var in strides if var not in sizes]),
         greatest,
         tuple(conditions),
-        _prove_at_samples(nest, conditions),
+        _prove_at_samples(state, conditions),
     )
 
 
@@ -139,15 +139,15 @@ def _magnitude(formula: object, greatest: int) -> int:
     return 0
 
 
-def _prove_at_samples(nest: LoopNest, conditions: Sequence[Expr]) -> tuple[Var, ...]:
+def _prove_at_samples(state: ScheduledProgram, conditions: Sequence[Expr]) -> tuple[Var, ...]:
     """Returns the sizes whose values the proof of some step depends on."""
-    if sampled := state_of(nest).unproved_sizes():
+    if sampled := state.unproved_sizes():
         for first, step in product(range(len(SAMPLES)), (0, 1)):  # all equal, and all unlike
             values = islice(cycle(SAMPLES), first, None) if step else repeat(SAMPLES[first])
-            sizes = dict(zip(state_of(nest).program.sizes, values, strict=False))
+            sizes = dict(zip(state.program.sizes, values, strict=False))
             known = {var: Const(value) for var, value in sizes.items()}
             if all(substitute(condition, known) == arith.TRUE for condition in conditions):
-                state_of(nest).check_sizes(sizes)
+                state.check_sizes(sizes)
     return sampled
 
 

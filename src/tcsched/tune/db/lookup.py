@@ -49,10 +49,15 @@ def look_up(
             family, extents = family_key(program, hardware), extents_of(program, {})
             return next(iter(predictions(tables, family, device, extents)), None) or None
     except ArgumentError as error:
-        if cache is not True:
-            raise
-        warn_user(f"{error}. Using the default schedule", RuntimeWarning)
+        report_unusable(error, cache)
         return None
+
+
+def report_unusable(error: ArgumentError, cache: Any) -> None:
+    """A call goes on without the default database, but not without one that it names."""
+    if cache is not True:
+        raise error
+    warn_user(f"{error}. Using the default schedule", RuntimeWarning)
 
 
 def database_digest(path: Path | None, family: str) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +20,7 @@ from tcsched.runtime.arrays.signature import Array
 from tcsched.runtime.cpu import jit
 from tcsched.runtime.cpu.entry import NativeCode
 from tcsched.support.timing import samples
+from tcsched.targets import target_named
 from tcsched.tune.db.identity import Hardware
 
 CORES = "cpu"  # the resource that compiling takes
@@ -142,7 +142,7 @@ class Cuda:
 
     def modules(self, *, to_compile: bool) -> list[str]:
         own = "tcsched.autoschedule.gpu.space" if to_compile else "numpy.random"
-        return ["tcsched.driver.cuda_kernel", "tcsched.codegen.cuda.emit", own]
+        return ["tcsched.runtime.cuda.executable", "tcsched.codegen.cuda.emit", own]
 
     def hardware(self) -> Gpu:
         from tcsched.runtime.cuda.devices import gpu_for
@@ -160,23 +160,13 @@ class Cuda:
         return {f"gpu{name}": {"CUDA_VISIBLE_DEVICES": name} for name in names}
 
     def compile(self, nest: LoopNest, hardware: Hardware, *, strict: bool) -> Any:
-        from tcsched.codegen.cuda.emit import emit
-        from tcsched.driver.cuda_kernel import CudaKernel
-        from tcsched.runtime.cuda.devices import SIMULATOR, driver_for
-        from tcsched.runtime.cuda.nvrtc import compile_cuda
-
-        assert isinstance(hardware, Gpu)
-        if self.target == "cuda":
-            # This process does not start the driver, so it is told of the device.
-            report = compile_cuda(
-                emit(state_of(nest).tree, hardware).text, hardware.architecture
-            ).report
-            spilled = max([usage.spill_stores for usage in report], default=0)
-            if strict and spilled > _SPILL_BYTES:
+        target = target_named(self.target).on(hardware)
+        target.precompile(artifact := target.compile(state_of(nest)))
+        if strict and not target.is_simulated:
+            spilled = max([usage.spill_stores for usage in target.report(artifact)], default=0)
+            if spilled > _SPILL_BYTES:
                 raise ScheduleError(f"it spills {spilled} bytes of registers")
-        else:
-            driver_for(SIMULATOR).load(CudaKernel(nest, self.target).source)
-        return pickle.dumps(nest)  # so that the search's process need not unpack it
+        return artifact
 
     def rig(self, program: Program, inputs: Sequence[Array], sizes: Mapping[Var, int]) -> Rig:
         return CudaRig(self.target, program, inputs, sizes)
@@ -193,16 +183,15 @@ class CudaRig:
         self._sizes = {var.name: sizes[var] for var in program.sizes}
 
     def load(self, code: Any) -> Any:
-        from tcsched.driver.cuda_kernel import CudaKernel
 
-        return CudaKernel(pickle.loads(code), self._target)
+        return target_named(self._target).load(code)
 
     def sample(self, kernel: Any, window: float) -> float:
-        return float(kernel.profile(*self._inputs, **self._sizes))
+        return float(kernel.profile(tuple(self._inputs), self._sizes))
 
     def results(self, kernel: Any, starts: Sequence[Array]) -> list[Array]:
         from tcsched.runtime.cuda.arrays import to_device
 
         outputs = [to_device(start, self._target) for start in starts]
-        kernel(*self._inputs, outputs=outputs, **self._sizes)
+        kernel.call(tuple(self._inputs), self._sizes, outputs)
         return [output.get() for output in outputs]
