@@ -159,7 +159,7 @@ def test_an_inner_loop_hides_a_variable_of_its_name():
 
 
 def test_only_statements_are_taken():
-    with pytest.raises(ArgumentError, match="takes a statement, not ExprHandle"):
+    with pytest.raises(ArgumentError, match="takes a statement, not FormulaHandle"):
         infer_bounds(a[i])
 
 

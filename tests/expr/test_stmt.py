@@ -28,6 +28,17 @@ def test_statements_may_write_and_read_tensors():
     assert str(tc.flatten_indexes(add)).splitlines()[2] == "  total[0] += square[i];"
 
 
+def test_the_parts_of_a_nest_make_new_statements():
+    nest = tc.LoopNest(SQUARE)
+    match nest.root_stmt:
+        case tc.For(var, start, stop, tc.Store(target, (index,), value)):
+            store = tc.Store(target, index, tc.where(var % 2 > 0, -value, 7))
+    odd = tc.For(var, start + 1, stop, store)
+    assert isinstance(var, tc.Var) and isinstance(target, tc.Buffer)
+    assert (odd.name, odd.kind, odd.body.reducer) == ("square.n", "serial", None)
+    assert tc.SimpleIREvaluator(odd)([1, 2, 3, 4]).tolist() == [0, -4, 7, -16]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

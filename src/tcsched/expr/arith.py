@@ -25,11 +25,10 @@ from tcsched.expr.nodes import (
     Select,
     Unary,
     Var,
-    assign,
     structure,
 )
 from tcsched.expr.reducers import REDUCERS
-from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DType, round_short
+from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, round_short
 
 Index = Expr | int
 Terms = dict[Expr, int]
@@ -361,10 +360,7 @@ def cast(dtype: DType, value: Expr) -> Expr:
     if value.dtype is dtype:
         return value
     if isinstance(value, Const) and not (value.dtype.is_float and dtype.is_integer):
-        number = const(value.value, dtype)
-        if value.dtype is INDEX and dtype is INT32 and number.value != value.value:
-            assign(number, _unwrapped=value)  # for an operation that turns out to need 64 bits
-        return number
+        return const(value.value, dtype)
     if value.dtype.is_short_float and dtype is not FLOAT32:
         return cast(dtype, Cast(FLOAT32, value))
     if dtype.is_short_float:

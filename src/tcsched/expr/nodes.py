@@ -107,11 +107,6 @@ def assign(target: Node, **values: Any) -> None:
         _set(target, name, value)
 
 
-def fresh(original: _T) -> _T:
-    """An equal node that remembers nothing of how it was written."""
-    return type(original)(*original.fields())
-
-
 def structure(value: Any) -> str:
     """Every field, written out: a key that orders nodes alike in all processes."""
     if isinstance(value, Node):
@@ -175,7 +170,7 @@ class Operators:
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    __slots__ = ("_bulk", "_unwrapped", "_wraps")
+    __slots__ = ("_bulk",)
     _bulk: Bulk
 
     @property

@@ -20,12 +20,11 @@ from tcsched.expr.nodes import (
     Load,
     Select,
     Unary,
-    assign,
-    fresh,
     memo,
 )
 from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import BOOL, INDEX, INT32, INT64, DType
+from tcsched.frontend.casts import Wrap
 
 
 class Origin(IntEnum):
@@ -65,18 +64,6 @@ def origin_of(dtype: DType) -> Origin:
     return Origin.SMALL if dtype.bits < 32 and not dtype.is_float else Origin.FULL
 
 
-def as_written_cast(result: Expr, operand: DType) -> Expr:
-    """The result of a cast in the user's formula, with a note if that cast is meant to wrap."""
-    dtype = result.dtype
-    only_widens = dtype is INT32 and origin_of(operand) is Origin.SMALL
-    if not dtype.is_integer or dtype.bits == 64 or only_widens:
-        return result
-    result = fresh(result)
-    if not isinstance(result, Const):
-        assign(result, _wraps=True)
-    return result
-
-
 class Formulas:
     """Rewrites the formulas of one stage. `read` gives the value of a tensor's element.
 
@@ -92,10 +79,9 @@ class Formulas:
         if (id(expr), wide) in self._done:
             return self._done[id(expr), wide][1]
         dtype = expr.dtype
-        if hasattr(expr, "_unwrapped"):
-            found = self._index(expr, expr._unwrapped, wide)
-        elif _wraps(expr):
-            inner = self._value(expr, None)
+        if _wraps(expr):
+            plain = arith.cast(dtype, expr.value) if isinstance(expr, Wrap) else expr
+            inner = self._value(plain, None)
             found = Value(
                 arith.cast(dtype, inner.expr), within(inner.span, dtype), origin_of(dtype)
             )
@@ -168,7 +154,7 @@ def _wraps(expr: Expr) -> bool:
         source = expr.value.dtype
         if source.is_float or not fits(limits_of(source), expr.dtype):
             return True
-    return hasattr(expr, "_wraps")
+    return isinstance(expr, Wrap)
 
 
 @memo

@@ -1,4 +1,8 @@
-"""Keeps sums of small integers from wrapping, and gives 64-bit targets 64-bit arithmetic.
+"""Integer widening: sums of small integers do not wrap, and 64-bit targets get 64-bit arithmetic.
+
+    int32 s;                            int64 s_int64;
+    s += int32(X[i])           ->       s_int64 += int64(X[i])
+                                        s = int32(checked(s_int64))
 
 A tensor or an operation gets 64 bits only if the sizes and types leave room for an overflow. A
 result keeps its type: it is computed in a wide temporary, whose stages have the result's names,
@@ -31,6 +35,7 @@ from tcsched.expr.stage import (
 )
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
+from tcsched.frontend import casts
 from tcsched.frontend.magnitudes import (
     Formulas,
     Origin,
@@ -87,11 +92,11 @@ def widened(
     `advice` says how to give a result, by its name, 64 bits.
     """
     if not any(map(_may_change, program.stages)):
-        return program, TermLimits()
+        return casts.resolved(program), TermLimits()
     done = _Pass(program, greatest, advice, frozenset())
     if done.overflowing:  # their earlier stages must store 64 bits too
         done = _Pass(program, greatest, advice, frozenset(done.overflowing))
-    return replace(program, stages=tuple(done.stages)), TermLimits(done.limits)
+    return casts.resolved(replace(program, stages=tuple(done.stages))), TermLimits(done.limits)
 
 
 def with_stand_ins(program: Program, named: Container[str]) -> Program:

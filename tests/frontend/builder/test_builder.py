@@ -2,6 +2,7 @@ import functools
 import math
 import operator
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -110,6 +111,43 @@ def test_equality_elsewhere_compares_structure():
     with pytest.raises(ZeroDivisionError):
         tc.Compute("Y", (2,), lambda i: 1 / 0)
     assert seen == [(N + 1 == 1 + N, N != M)] == [(True, True)]
+
+
+@pytest.mark.parametrize("module", ["__main__", "tcsched.ops.mine"])
+def test_equality_does_not_depend_on_the_module_that_asks(module):
+    def body(text):
+        return eval(f"lambda i, j: {text}", {"__name__": module})
+
+    assert_array_equal(evaluated(tc.Compute("Y", (3, 3), body("(i == j) * 1.0"))), np.eye(3))
+    with pytest.raises(tc.SourceError, match="no truth value"):
+        tc.Compute("Y", (3, 3), body("1.0 if i == j else 0.0"))
+
+
+def test_a_body_compares_whatever_the_api_gives():
+    nest = nest_of((N,), lambda i: X[i])
+    (loop,), store = nest.get_loop_stmts_for("Y"), nest.get_loop_body_for("Y")
+    last = tc.infer_bounds(nest.root_stmt)[0].stop[0]
+    assert (loop.stop, last, store.indices) == (N, N - 1, (loop.var,))
+    for size in (N, X.shape[0], loop.stop, last + 1, store.buffer.shape[0]):
+        marks = tc.Compute("Z", (M,), lambda i, size=size: (size == 3) & (i == size - 1))
+        assert evaluated(marks, M=4, N=3).tolist() == [False, False, True, False]
+
+
+def test_operands_keep_the_order_in_which_they_are_written():
+    """A formula's structure is its key in the tuning database."""
+    assert [str(J[0] < x) for x in (N, X.shape[0] * 0)] == ["J[0] < int32(N)", "J[0] < 0"]
+
+
+def test_handles_pickle_and_key_dicts():
+    loop = tc.For(M, 0, N, tc.Store(X, M, tc.cast("int8", J[M]) + M * 0.1))
+    things = [N, N + 1, X, X[N] * 2, loop, loop.body, tc.Block([loop, loop])]
+    places = {thing: place for place, thing in enumerate(things)}
+    assert [places[x] for x in pickle.loads(pickle.dumps(things))] == [*range(len(things))]
+    assert pickle.loads(pickle.dumps(N)) is N
+    tenth = pickle.loads(pickle.dumps(N * 0.1))
+    assert evaluated(tc.Compute("Y", (), lambda: tenth, dtype="double"), N=3) == 3 * 0.1
+    twice = pickle.loads(pickle.dumps(tc.Compute("T", (N,), lambda i: X[i] * 2)))
+    assert evaluated(tc.Compute("Y", (N,), lambda i: twice[i] + 1), X=[1, 2]).tolist() == [3, 5]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 from tcsched.errors import SourceError
 from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.types import INDEX, DType
-from tcsched.frontend import typecheck
+from tcsched.frontend import casts, typecheck
 from tcsched.frontend.builder.expressions import ExprHandle, Handle, expression, subscript
 
 
@@ -80,4 +80,4 @@ def extents_of(name: str, shape: Any) -> tuple[Expr, ...]:
 def _indices(name: str, what: str, given: Any, each: str) -> tuple[Expr, ...]:
     if not isinstance(given, tuple | list):
         raise SourceError(f"the {what} of {name!r} must be a tuple, not {given}")
-    return tuple(subscript(item, each) for item in given)
+    return tuple(casts.resolved(subscript(item, each)) for item in given)

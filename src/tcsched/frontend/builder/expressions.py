@@ -18,7 +18,7 @@ from tcsched.expr.builtins import BUILTINS
 from tcsched.expr.limits import MAX_DEPTH, MAX_OPERATIONS
 from tcsched.expr.nodes import Call, Const, Expr, Node, Var, as_index
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, as_dtype
-from tcsched.frontend import typecheck
+from tcsched.frontend import casts, typecheck
 from tcsched.frontend.typecheck import ValueType
 
 MAX_PRODUCT = 2000  # terms of a product of indices, which is multiplied out
@@ -77,6 +77,8 @@ class ExprHandle(Handle):
     def converted(self, dtype: DType) -> Expr:
         if dtype is FLOAT64 and self.in_doubles is not None:
             return self.in_doubles
+        if casts.is_narrowing(dtype, self.node):
+            return casts.Narrowing(dtype, self.node)
         return arith.cast(dtype, self.node)
 
     __array_ufunc__ = None  # so that `np.float32(2) * x` comes to `__rmul__`
@@ -128,7 +130,11 @@ class ExprHandle(Handle):
         return float(self.node.value)
 
 
-class _ConstHandle(ExprHandle):
+class FormulaHandle(ExprHandle):
+    """Neither a constant nor a variable. As their base, Python would turn `x < i` into `i > x`."""
+
+
+class ConstHandle(ExprHandle):
     """Only a constant has `__index__`, since NumPy takes whatever has it for an integer."""
 
     node: Const
@@ -172,7 +178,7 @@ def expression(
         type = typecheck.INDEX_TYPE if is_index else ValueType(node.dtype.widened, reads=is_data)
     if isinstance(node, Var) and type == typecheck.INDEX_TYPE:
         return VarHandle(node.name)
-    return (_ConstHandle if isinstance(node, Const) else ExprHandle)(node, type, in_doubles)
+    return (ConstHandle if isinstance(node, Const) else FormulaHandle)(node, type, in_doubles)
 
 
 def operand(value: Any, *, beside_float: bool = False) -> ExprHandle:

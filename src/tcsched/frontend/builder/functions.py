@@ -6,9 +6,8 @@ from typing import Any
 
 from tcsched.expr import arith
 from tcsched.expr.types import FLOAT64, INDEX, as_dtype
-from tcsched.frontend import typecheck
+from tcsched.frontend import casts, typecheck
 from tcsched.frontend.builder.expressions import ExprHandle, expression, operand, operate
-from tcsched.frontend.magnitudes import as_written_cast
 
 
 def where(condition: Any, then: Any, otherwise: Any) -> ExprHandle:
@@ -45,5 +44,5 @@ def cast(dtype: Any, value: Any) -> ExprHandle:
     given = operand(value, beside_float=target.is_float)
     is_double = isinstance(value, float) or target is FLOAT64  # so that it is rounded only once
     source = given.converted(FLOAT64) if is_double else given.node
-    converted = as_written_cast(arith.widen(arith.cast(target, source)), given.dtype)
+    converted = casts.written(arith.widen(arith.cast(target, source)), given.dtype)
     return expression(converted, None if target is INDEX else typecheck.cast(target, given.type))

@@ -10,6 +10,7 @@ from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.printer import highlighted
 from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.stmt import LOOP_KINDS, Block, For, Stmt, Store
+from tcsched.frontend import casts
 from tcsched.frontend.builder.buffers import ArrayHandle, BufferHandle
 from tcsched.frontend.builder.expressions import (
     ExprHandle,
@@ -68,7 +69,7 @@ class StoreHandle(StmtHandle):
         if reducer is not None and reducer not in REDUCERS:
             raise SourceError(f"{reducer!r} is not a reducer; they are {', '.join(REDUCERS)}")
         indices, value = buffer.subscripts(indices), stored(value, buffer.name, buffer.dtype)
-        self.node = Store(buffer.node, indices, value, reducer, streamed)
+        self.node = casts.resolved(Store(buffer.node, indices, value, reducer, streamed))
 
 
 class ForHandle(StmtHandle):
@@ -91,7 +92,7 @@ class ForHandle(StmtHandle):
             raise SourceError(f"{kind!r} is not a kind of loop; they are {', '.join(LOOP_KINDS)}")
         ends = subscript(start, "a loop's start"), subscript(stop, "a loop's stop")
         stmts = _nodes_of([body] if isinstance(body, StmtHandle) else body)
-        self.node = For(var.node, *ends, stmts, kind)
+        self.node = For(var.node, *map(casts.resolved, ends), stmts, kind)
 
     @property
     def name(self) -> str:

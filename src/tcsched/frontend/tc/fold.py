@@ -10,8 +10,8 @@ import numpy as np
 
 from tcsched.expr import arith
 from tcsched.expr.builtins import BUILTINS, Trait
-from tcsched.expr.nodes import Call, Cast, Const, Expr, assign
-from tcsched.expr.types import BOOL, INDEX, INT32, DType
+from tcsched.expr.nodes import Call, Cast, Const, Expr
+from tcsched.expr.types import BOOL, INDEX, DType
 
 _FLOAT_OPERATORS: dict[str, Callable[..., Any]] = {
     "+": np.add,
@@ -51,8 +51,5 @@ def cast(dtype: DType, value: Expr) -> Expr:
     if value.dtype is BOOL and dtype is INDEX:
         return arith.select(value, arith.ONE, arith.ZERO)
     if isinstance(value, Cast) and value.dtype is INDEX and dtype is not INDEX:
-        made = arith.cast(dtype, value.value)  # it was only widened
-        if dtype is INT32 and value.value.dtype.bits == 64:
-            assign(made, _unwrapped=value)  # for an operation that turns out to need 64 bits
-        return made
+        return arith.cast(dtype, value.value)  # it was only widened
     return arith.cast(dtype, value)

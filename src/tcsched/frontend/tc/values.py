@@ -11,7 +11,7 @@ from tcsched.expr.arith import Index
 from tcsched.expr.intervals import Interval, enclose
 from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
-from tcsched.frontend.magnitudes import as_written_cast
+from tcsched.frontend import casts
 from tcsched.frontend.tc import affine, fold
 from tcsched.frontend.tc.affine import Effort
 from tcsched.frontend.tc.syntax import Name, Number
@@ -57,7 +57,10 @@ class Sizes:
 
 
 class Builder:
-    """Builds the expressions of one stage. Reads need the `box` of all its indices."""
+    """Builds the expressions of one stage. Reads need the `box` of all its indices.
+
+    With a box it builds what `widening` will see, and so uses the nodes of `casts`.
+    """
 
     def __init__(self, sizes: Sizes, stage: str, box: dict[Var, Interval] | None = None) -> None:
         self.sizes, self.stage, self.box = sizes, stage, box
@@ -82,7 +85,10 @@ class Builder:
         own = INDEX if term.exact else dtype if term.weak and dtype is FLOAT64 else term.dtype
         if (term, own) not in self._built:
             self._built[term, own] = self._build(term, own)
-        return fold.cast(dtype, self._built[term, own])
+        built = self._built[term, own]
+        if self.box is not None and casts.is_narrowing(dtype, built):
+            return casts.Narrowing(dtype, built)
+        return fold.cast(dtype, built)
 
     def subscript(self, term: Term, tensor: Buffer, dim: int) -> Expr:
         """The subscript, with a check unless it is affine and in bounds all over the box."""
@@ -113,7 +119,8 @@ class Builder:
                 return arith.widen(Load(buffer, tuple(indices)))
             case "cast":
                 converted = self.value(args[0], dtype)
-                return converted if term.value else as_written_cast(converted, args[0].dtype)
+                is_written = self.box is not None and not term.value
+                return casts.written(converted, args[0].dtype) if is_written else converted
             case "call":
                 return fold.call(term.value, [self.value(arg, dtype) for arg in args])
             case "neg" | "abs" | "!":
