@@ -219,12 +219,12 @@ def stored(value: Any, tensor: str, dtype: DType | None) -> Expr:
     """The value as a tensor of this type holds it. With no `dtype`, it keeps its own."""
     given = operand(value, beside_float=dtype is not None and dtype.is_float)
     known, dtype = given.type, dtype or given.type.dtype
-    if division := typecheck.hidden_division(known, dtype):
-        texts = [f"({x})" if " " in str(x) else str(x) for x in division]
-        raise SourceError(f"in {tensor!r}, {typecheck.division_advice(*texts)}")
     if isinstance(given.node, Const) and given.dtype is INDEX:  # such as a constant extent
         known = known._replace(number=given.node.value)
     typecheck.require_storable(known, tensor, dtype)
+    if division := typecheck.hidden_division(known, dtype):
+        texts = [f"({x})" if " " in str(x) else str(x) for x in division]
+        raise SourceError(f"in {tensor!r}, {typecheck.division_advice(*texts)}")
     return given.converted(dtype)
 
 

@@ -90,9 +90,10 @@ class ForHandle(StmtHandle):
             raise SourceError(f"a loop's variable must be a Var, not {type(var).__name__}")
         if kind not in LOOP_KINDS:
             raise SourceError(f"{kind!r} is not a kind of loop; they are {', '.join(LOOP_KINDS)}")
-        ends = subscript(start, "a loop's start"), subscript(stop, "a loop's stop")
+        first = casts.resolved(subscript(start, "a loop's start"))
+        end = casts.resolved(subscript(stop, "a loop's stop"))
         stmts = _nodes_of([body] if isinstance(body, StmtHandle) else body)
-        self.node = For(var.node, *map(casts.resolved, ends), stmts, kind)
+        self.node = For(var.node, first, end, stmts, kind)
 
     @property
     def name(self) -> str:
