@@ -99,3 +99,10 @@ def test_formulas_of_a_monotone_index_are_its_corners():
 def test_a_minimum_is_bounded_by_its_one_bounded_side():
     ends = intervals.enclose_symbolic(arith.minimum(arith.mul(X, X), N), {X: (arith.ZERO, N)})
     assert ends == (-math.inf, N)
+
+
+def test_a_divisor_that_moves_gives_no_formula():
+    """The verifier could not prove a storage that was sized by one."""
+    box = {X: (arith.ZERO, N), Y: (arith.ONE, arith.ONE)}
+    ends = intervals.enclose_symbolic(arith.div(X, Y), box, is_nonnegative=lambda _: True)
+    assert ends == intervals.UNBOUNDED

@@ -54,25 +54,14 @@ def unary(op: str, a: Interval) -> Interval:
     return binary("max", binary("max", a, negated), (0, 0))
 
 
-def binary(op: str, a: Interval, b: Interval, is_nonnegative: Test | None = None) -> Interval:
-    """`+ - * / % min max`, with the meaning of `arith`. `is_nonnegative` judges a formula."""
+def binary(op: str, a: Interval, b: Interval) -> Interval:
+    """`+ - * / % min max`, with the meaning of `arith`."""
     if op in ("min", "max"):
         return _pick(op, a[0], b[0]), _pick(op, a[1], b[1])
     if op in ("+", "-"):
         return weighted_sum([(a, 1), (b, 1 if op == "+" else -1)])
-    if _NUMBERS.issuperset(map(type, a + b)):
-        return _of_numbers(op, a, b)
-    for moving, (fixed, same) in ((a, b), (b, a)) if op == "*" else ((a, b),):
-        if fixed is same and is_nonnegative and is_nonnegative(arith.add(fixed)):
-            if op == "%":
-                return 0, arith.maximum(arith.sub(fixed, 1), 0)
-            scale = arith.mul if op == "*" else arith.div
-            least, greatest = (end if is_infinite(end) else scale(end, fixed) for end in moving)
-            return least, greatest
-    return UNBOUNDED
-
-
-def _of_numbers(op: str, a: Interval, b: Interval) -> Interval:
+    if not _NUMBERS.issuperset(map(type, a + b)):
+        return UNBOUNDED
     low, high = b
     if op == "%":
         if low == high != 0 and _quotient(a[0], low) == _quotient(a[1], low):  # it never wraps
@@ -86,6 +75,15 @@ def _of_numbers(op: str, a: Interval, b: Interval) -> Interval:
         divisors = [low, high, *[y for y in (-1, 0, 1) if low < y < high]]
         corners = [_quotient(x, y) for x in a for y in divisors]
     return min(corners), max(corners)
+
+
+def _by_formula(op: str, a: Interval, operand: Expr) -> Interval:
+    """`*`, `/` or `%` by one value that is not negative, which keeps the order of the ends."""
+    if op == "%":
+        return 0, arith.maximum(arith.sub(operand, 1), 0)
+    scale = arith.mul if op == "*" else arith.div
+    least, greatest = (end if is_infinite(end) else scale(end, operand) for end in a)
+    return least, greatest
 
 
 def of_type(dtype: DType) -> Interval:
@@ -131,14 +129,12 @@ def _quotient(x: End, y: End) -> End:
 # Whole expressions.
 
 
-def of_operation(
-    index: Expr, of: Callable[[Expr], Interval], is_nonnegative: Test | None = None
-) -> Interval:
+def of_operation(index: Expr, of: Callable[[Expr], Interval]) -> Interval:
     """Applies the rule for the root of `index`. `of` gives the interval of an operand."""
     if type(index) is Affine:
         return weighted_sum(zip(map(of, index.atoms), index.coefs), index.offset)  # noqa: B905
     if type(index) is Binary:
-        return binary(index.op, of(index.left), of(index.right), is_nonnegative)
+        return binary(index.op, of(index.left), of(index.right))
     if type(index) is Select:
         return hull(of(index.then), of(index.otherwise))
     return UNBOUNDED
@@ -195,13 +191,20 @@ def enclose_symbolic(
 
     A part that `is_fixed` stands for itself. By default that is one with no variable of the box.
     """
+    fixed = is_fixed or (lambda part: part.variables.isdisjoint(box))
 
     def of(part: Expr) -> Interval:
-        if is_fixed(part) if is_fixed else part.variables.isdisjoint(box):
+        if fixed(part):
             return part, part
-        if type(part) is Var:
-            return box.get(part, UNBOUNDED)
-        return of_operation(part, of, is_nonnegative)
+        match part:
+            case Var():
+                return box.get(part, UNBOUNDED)
+            case Binary("*" | "/" | "%" as op, moving, operand):
+                if op == "*" and fixed(moving):
+                    moving, operand = operand, moving
+                is_usable = fixed(operand) and is_nonnegative and is_nonnegative(operand)
+                return _by_formula(op, of(moving), operand) if is_usable else UNBOUNDED
+        return of_operation(part, of)
 
     least, greatest = (arith.add(end) if type(end) is int else end for end in of(index))
     return least, greatest

@@ -1,5 +1,6 @@
 """The formulas accept the very sizes at which range inference, run again, agrees."""
 
+import pickle
 from itertools import product
 
 import pytest
@@ -9,6 +10,7 @@ from tcsched.expr import arith
 from tcsched.expr.nodes import Const
 from tcsched.expr.traverse import substitute
 from tcsched.loopnest.nest import state_of
+from tests.frontend.tc.support import program
 
 USUAL, EQUAL = [(8,), (3,)], [(6,), (6,)]
 
@@ -35,15 +37,31 @@ USUAL, EQUAL = [(8,), (3,)], [(6,), (6,)]
 def test_conditions_agree_with_the_guard(results, body, shapes):
     op = tc.define(f"def f(float(N) A, float(M) B) -> ({results}) {{ {body} }}", dynamic=["N", "M"])
     nest = op.loop_nest(*shapes)
-    program, conditions = state_of(nest).program, state_of(nest).program.guard.conditions
+    dynamic = state_of(nest).program
     wrong = []
     for values in product(range(9), repeat=2):
-        sizes = dict(zip(program.sizes, values, strict=True))
+        sizes = dict(zip(dynamic.sizes, values, strict=True))
         known = {var: Const(value) for var, value in sizes.items()}
         try:
-            expected = program.guard.holds(sizes)
+            expected = dynamic.guard.holds(sizes)
         except tc.ArgumentError:
             expected = False
-        if all(substitute(x, known) == arith.TRUE for x in conditions) != expected:
+        if all(substitute(x, known) == arith.TRUE for x in dynamic.guard.conditions) != expected:
             wrong.append((sizes, expected))
     assert wrong == []
+
+
+def guard_of(body):
+    source = f"def f(float(N) A, float(M) B) -> (Y) {{ {body} }}"
+    return program(source, (8,), (3,), dynamic=["N", "M"]).guard
+
+
+def test_conditions_that_always_hold_are_folded_away():
+    guard = guard_of("Y(i) +=! A(2 * i + k) * j where k in 0:M, j in 1:3")
+    assert [*map(str, guard.conditions)] == ["M >= 0", "max(M - 1, 0) < N + 2"]
+
+
+def test_guards_are_equal_only_for_one_text():
+    body = "Y(i) = A(i)"
+    assert guard_of(body) == guard_of(body) == pickle.loads(pickle.dumps(guard_of(body)))
+    assert guard_of(body) != guard_of(f"{body} where exists B(i)")
