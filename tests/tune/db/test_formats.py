@@ -62,8 +62,8 @@ def test_each_record_is_found_and_replays(number, database):
     assert best_nest(nest, hardware, database.path).schedule == stored
 
     decisions = dict(origin_of(stored).decisions)  # which take the schedule to other sizes
-    nest_for(nest, hardware, decisions := NearestDecisions(decisions))
-    assert decisions.keys() <= decisions.options.keys()
+    nest_for(nest, hardware, replayed := NearestDecisions(decisions))
+    assert decisions.keys() <= replayed.options.keys()
     if hardware is CPU:
         found = tc.build(nest.apply(stored), schedule=tc.Schedule())(*inputs)
         np.testing.assert_allclose(found, truth(*inputs), rtol=1e-4, atol=1e-6)
