@@ -129,14 +129,16 @@ def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
     return arith.at_least(index, start), arith.less(index, arith.add(start, count))
 
 
-def for_some(condition: Expr, var: Var, extent: Expr, *, every: bool = False) -> Expr | None:
-    """The condition for some (or every) 0 <= var < extent to meet `condition`, if it is linear."""
+def for_some(
+    condition: Expr, var: Var, stop: Expr, *, start: Expr = arith.ZERO, every: bool = False
+) -> Expr | None:
+    """The condition for some (or every) start <= var < stop to meet `condition`, if linear."""
     if var not in condition.variables:
         return condition
     slack = arith.slack(condition)
     if slack is None or (coef := arith.coefficient(slack, var)) is None:
         return None
-    return substitute(condition, {var: arith.sub(extent, 1) if (coef > 0) != every else arith.ZERO})
+    return substitute(condition, {var: arith.sub(stop, 1) if (coef > 0) != every else start})
 
 
 def shared_guard(sites: Sequence[Site]) -> list[Expr]:

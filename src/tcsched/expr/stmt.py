@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node, structure
+from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
 from tcsched.expr.printer import SUM, Printer, shortened
 from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.traverse import walk
@@ -22,13 +22,30 @@ class Stmt(Node):
     __slots__ = ()
 
     def lines(self, out: Printer, indent: str) -> Iterator[str]:
-        yield indent + structure(self)
+        """A target's own statement is its class and its fields, around the statements inside."""
+        bodies = [child for child in self.children() if isinstance(child, Stmt)]
+        yield indent + _spelled(self, out) + (" {" if bodies else ";")
+        for body in bodies:
+            yield from body.lines(out, indent + "  ")
+            yield indent + "}"
 
     def __repr__(self) -> str:
         nodes = list(walk(self))
         bound = {item.var for item in nodes if isinstance(item, For)}
         free = [item.name for item in nodes if isinstance(item, Var) and item not in bound]
         return "\n".join(self.lines(Printer({name: shortened(name) for name in free}), ""))
+
+
+def _spelled(value: object, out: Printer) -> str:
+    if isinstance(value, Expr):
+        return out.text(value)
+    if isinstance(value, tuple):
+        return f"[{', '.join(_spelled(item, out) for item in value)}]"
+    if not isinstance(value, Node):
+        return repr(value)
+    fields = zip(value.__match_args__, value.fields(), strict=True)
+    shown = [(k, x) for k, x in fields if x not in ((), False) and not isinstance(x, Stmt)]
+    return f"{type(value).__name__}({', '.join(f'{k}={_spelled(x, out)}' for k, x in shown)})"
 
 
 @node

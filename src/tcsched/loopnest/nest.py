@@ -35,7 +35,7 @@ from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.schedule import Schedule, Step
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.loopnest.steps import PRIMITIVES
-from tcsched.lower.passes import Lowering, lower
+from tcsched.lower.passes import for_printing, lower
 
 P = ParamSpec("P")
 Named = str | ArrayHandle | StoreHandle
@@ -124,7 +124,7 @@ class LoopNest:
     @property
     def root_stmt(self) -> StmtHandle:
         """The nest as plain statements: what `print` shows."""
-        return handle_of(Lowering(self._state.tree, for_running=False).statement())
+        return handle_of(for_printing(self._state.tree)[0])
 
     def __str__(self) -> str:
         return str(self.root_stmt)
@@ -162,9 +162,7 @@ class LoopNest:
         return [handle_of(loop) for loop in _loops_around(root, store) or []]
 
     def _locate(self, tensor: Named) -> tuple[Stmt, Store]:
-        lowering = Lowering(self._state.tree, for_running=False)
-        root, name = lowering.statement(), _plain(tensor)
-        stores = lowering.stores
+        (root, stores), name = for_printing(self._state.tree), _plain(tensor)
         inits = {stage.name for stage in stages_of(self._state.tree) if stage.is_init}
         folds = [store for stage, store in stores.items() if stage not in inits]
         written = {store.buffer.name: store for store in reversed([*folds, *stores.values()])}

@@ -1,21 +1,23 @@
-"""What the CPU's and the GPU's forms of `widen` share: which elements of a sum may be busy.
+"""What the CPU's and the GPU's forms of `widen` share: finding the hot elements of a sum.
 
-A busy element is one that gets too many terms to add them in a row in float32. Elements are
-counted in buckets of neighbours, so that the counts of a sparse scatter take little memory.
+A hot element gets too many terms to add them one after another in float32. Elements are counted in
+buckets of neighbours, so that the counts of a sparse scatter take little memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.lookup import stages_of
-from tcsched.expr.nodes import Affine, Binary, Expr, Var
+from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Stage
+from tcsched.expr.stmt import Store
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Tree
-from tcsched.expr.types import INT64
+from tcsched.expr.types import FLOAT64, INDEX
+from tcsched.lower.traverse import assigned
 
 FEW = 2048  # terms of one element of a scatter, which may be added in a row
 FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy
@@ -90,11 +92,31 @@ def size(extents: Iterable[Expr]) -> Expr:
     return arith.product(arith.as_factors(list(extents)))
 
 
+class Buckets:
+    """Groups a target's elements by their key: their subscripts in `dims`, as one number."""
+
+    def __init__(self, target: Buffer, dims: Sequence[int], terms: Expr) -> None:
+        self._target, self._dims = target, dims
+        self.keys = size(target.shape[dim] for dim in dims)
+        self.size = bucket_size(self.keys, terms)
+        self.count = arith.add(arith.div(self.keys, self.size), 1)
+
+    def key(self, indices: Sequence[Expr]) -> Expr:
+        return linearized(*([x[dim] for dim in self._dims] for x in (indices, self._target.shape)))
+
+    def element(self, indices: Sequence[Expr], bucket: Expr, place: Expr) -> Load:
+        """The element at a place in a bucket. The other dimensions keep their `indices`."""
+        key = arith.add(arith.mul(arith.cast(INDEX, bucket), self.size), place)
+        parts = delinearized(key, [self._target.shape[dim] for dim in self._dims])
+        own = dict(zip(self._dims, parts, strict=True))
+        return Load(self._target, tuple(own.get(dim, x) for dim, x in enumerate(indices)))
+
+
 def bucket_size(keys: Expr, terms: Expr) -> Expr:
-    """Larger buckets mean fewer counts to clear, and more elements to widen with a busy one.
+    """Larger buckets mean fewer counts to clear, and more elements to widen with a hot one.
 
     The two costs are equal at about the root of the `keys` to choose from over the `terms`. Terms
-    that fall evenly must also leave a bucket far from busy.
+    that fall evenly must also leave a bucket far from hot.
     """
     room, found = arith.div(arith.mul(keys, 4 * HOT), arith.maximum(terms, 1)), arith.add(1)
     for count in _BUCKETS:
@@ -102,33 +124,44 @@ def bucket_size(keys: Expr, terms: Expr) -> Expr:
     return found
 
 
-def key_of(indices: Sequence[Expr], shape: Sequence[Expr], dims: Collection[int]) -> Expr:
-    """The subscripts of some dimensions as one number."""
-    key: Expr = arith.ZERO
-    for dim, extent in zip(dims, arith.as_factors([shape[dim] for dim in dims]), strict=True):
-        key = arith.add(arith.mul(key, extent), indices[dim])
-    return key
+def linearized(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The number of a point in row-major order."""
+    number: Expr = arith.ZERO
+    for index, extent in zip(indices, arith.as_factors(shape), strict=True):
+        number = arith.add(arith.mul(number, extent), index)
+    return number
 
 
-def with_key(
-    indices: Sequence[Expr], shape: Sequence[Expr], dims: Sequence[int], key: Expr
-) -> tuple[Expr, ...]:
-    """The inverse of `key_of`. The other dimensions keep their `indices`."""
-    found = list(indices)
-    for dim in reversed(dims[1:]):
-        found[dim], key = arith.mod(key, shape[dim]), arith.div(key, shape[dim])
-    for dim in dims[:1]:
-        found[dim] = key
-    return tuple(found)
+def delinearized(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    inner: list[Expr] = []
+    for extent in reversed(shape[1:]):
+        inner, number = [arith.mod(number, extent), *inner], arith.div(number, extent)
+    return [number, *inner] if shape else []
+
+
+def set_to(element: Load, value: Expr | int) -> Store:
+    value = arith.add(value) if isinstance(value, int) else value
+    return assigned(element, arith.cast(element.dtype, value))
+
+
+def added(element: Load, value: Expr) -> Store:
+    """Adds in double, so that a float element is rounded only once."""
+    return set_to(element, arith.binary("+", *(arith.cast(FLOAT64, x) for x in (element, value))))
+
+
+def compared(op: str, value: Expr, number: int) -> Expr:
+    return arith.compare(op, value, arith.const(number, value.dtype))
+
+
+def operated(op: str, value: Expr, number: int) -> Expr:
+    return arith.binary(op, value, arith.const(number, value.dtype))
 
 
 def next_state(state: Expr) -> Expr:
     """A step of Knuth's linear congruential generator, whose top bits pick the sample."""
-    product = arith.binary("*", state, arith.const(6364136223846793005, INT64))
-    return arith.binary("+", product, arith.const(1442695040888963407, INT64))
+    return operated("+", operated("*", state, 6364136223846793005), 1442695040888963407)
 
 
 def top_bits(state: Expr, count: int) -> Expr:
     """A number below `count`, which is a power of two."""
-    high = arith.binary("/", state, arith.const(2**64 // SAMPLE, INT64))
-    return arith.binary("%", high, arith.const(count, INT64))
+    return operated("%", operated("/", state, 2**64 // SAMPLE), count)

@@ -1,106 +1,148 @@
-"""Cuts loops where a condition changes, and simplifies each piece with what holds in it."""
+"""Loop partitioning: gives a loop several versions, in each of which some conditions are decided.
+
+A caller says which conditions it wants removed, and how far the code may grow. The form follows
+from how a condition `c` depends on the loop's variable:
+
+    not at all (unswitching)        if (c) { for i: A } else { for i: B }
+    linearly (index set splitting)  for i < m: A;  for i >= m: B
+    a few iterations fail (peeling) B(0);  for 1 <= i < n - 1: A;  B(n - 1)
+    in any other way                for i: if (c) { A } else { B }
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 from tcsched.expr import arith
-from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr, Var
-from tcsched.expr.stmt import (
-    EMPTY,
-    Allocate,
-    Block,
-    For,
-    If,
-    Stmt,
-    allocated,
-    allocations,
-    sequence,
-)
-from tcsched.expr.traverse import map_children, substitute
+from tcsched.expr.stmt import For, If, Stmt, sequence
+from tcsched.lower.likely import step_of
+from tcsched.lower.traverse import when
 
 
-def guarded(stmt: Stmt, guard: Sequence[Expr]) -> Stmt:
-    return If(arith.all_of(guard), stmt) if guard else stmt
+class Growth(NamedTuple):
+    """How far partitioning may enlarge a loop."""
+
+    versions: int  # of its body
+    splits: bool = False  # whether its range may be cut wherever a condition changes
+    peeled: int = 0  # iterations at each end of a constant range, which become unrolled loops
 
 
-def is_linear(condition: Expr, var: Var) -> bool:
-    """Whether `clip` can turn the condition into a bound of the loop over `var`."""
-    slack = arith.slack(condition)
-    return slack is not None and bool(coefficient(slack, var))
+@dataclass(frozen=True)
+class Version:
+    """A copy of the loop. `facts` hold around it, and `decided` holds in its body as well."""
+
+    loop: For
+    facts: Facts
+    decided: tuple[Expr, ...] = ()
+
+    @cached_property
+    def inside(self) -> Facts:
+        inside = self.facts.within(self.loop.var, self.loop.start, self.loop.stop)
+        return inside.assume(*self.decided) if self.decided else inside
+
+    def meets(self, condition: Expr) -> bool:
+        return condition in self.decided or self.inside.proves(condition)
+
+
+def partition(
+    loop: For,
+    facts: Facts,
+    likely: Callable[[Version], Iterable[Expr]],
+    growth: Growth,
+    finish: Callable[[Version], Stmt] = lambda version: version.loop,
+) -> tuple[Stmt, int]:
+    """`loop` in versions, and how many there are.
+
+    `likely` gives the conditions to remove from a version, the most valuable first. The side on
+    which one holds has the first claim on the growth. `finish` makes a version's statement, which
+    must be the same loop with another body if the condition had to be tested inside it.
+    """
+
+    def versions(version: Version, budget: int, *, in_body: bool = False) -> tuple[Stmt, int]:
+        found = _undecided(version, likely(version)) if budget > 1 else None
+        if found is None:
+            return finish(version), 1
+        (condition, test), loop, facts = found, version.loop, version.facts
+        met, unmet = (
+            Version(loop, facts, (*version.decided, side))
+            for side in (condition, arith.unary("!", condition))
+        )
+
+        def both(met: Version, unmet: Version, *, in_body: bool = False) -> tuple[Stmt, Stmt, int]:
+            then, count = versions(met, budget - 1, in_body=in_body)
+            otherwise, more = versions(unmet, budget - count, in_body=in_body)
+            return then, otherwise, count + more
+
+        opposite = arith.unary("!", test)
+        if not in_body and loop.var not in condition.variables:
+            then, otherwise, count = both(
+                replace(met, facts=facts.assume(test)), replace(unmet, facts=facts.assume(opposite))
+            )
+            return If(test, then, otherwise), count
+        if not in_body and growth.splits and (step := step_of(test, loop.var)):
+            then, otherwise, count = both(
+                replace(met, loop=clip(loop, test)), replace(unmet, loop=clip(loop, opposite))
+            )
+            return sequence([then, otherwise] if step < 0 else [otherwise, then]), count
+        if not in_body and (parts := _peeled(met, test, growth.peeled)):
+            sides = zip((unmet, met, unmet), parts, strict=True)
+            return sequence(finish(replace(side, loop=part)) for side, part in sides), len(parts)
+        then, otherwise, count = both(met, unmet, in_body=True)
+        assert isinstance(then, For) and isinstance(otherwise, For)
+        return replace(then, body=If(test, then.body, otherwise.body)), count
+
+    return versions(Version(loop, facts), growth.versions)
+
+
+def _undecided(version: Version, likely: Iterable[Expr]) -> tuple[Expr, Expr] | None:
+    """The first condition that may go either way in a version, and its simplest form there."""
+    for condition in likely:
+        if condition not in version.decided and arith.unary("!", condition) not in version.decided:
+            test = version.inside.simplify(condition)
+            if test not in (arith.TRUE, arith.FALSE):
+                return condition, test
+    return None
+
+
+def _peeled(met: Version, test: Expr, most: int) -> list[For] | None:
+    """The iterations before, among and after those that meet `test`, if the ends are short."""
+    loop = met.loop
+    first, last = arith.constant(loop.start), arith.constant(loop.stop)
+    is_exact = all(step_of(x, loop.var) for x in arith.operands("&&", test))
+    if not most or first is None or last is None or test.variables != {loop.var} or not is_exact:
+        return None
+    low, high = met.inside.lower(loop.var), met.inside.upper(loop.var) + 1
+    low, high = (low, high) if low < high else (min(low, last),) * 2
+    if max(low - first, last - high) > most:
+        return None
+    ranges = (first, low, "unrolled"), (low, high, loop.kind), (high, last, "unrolled")
+    return [For(loop.var, start, stop, loop.body, kind) for start, stop, kind in ranges]
 
 
 def clip(loop: For, condition: Expr) -> For:
     """The iterations of `loop` that meet a condition that is linear in its variable."""
-    slack = arith.slack(condition)
-    assert slack is not None
-    coef = coefficient(slack, loop.var) or 0
-    rest = arith.sub(slack, arith.mul(loop.var, coef))
-    start, stop = loop.start, loop.stop
-    if coef > 0:
-        start = arith.maximum(start, arith.ceil_div(arith.mul(rest, -1), coef))
-    else:
-        stop = arith.minimum(stop, arith.add(arith.div(rest, -coef), 1))
-    return For(loop.var, start, stop, loop.body, loop.kind)
+    slack, step = arith.slack(condition), step_of(condition, loop.var)
+    assert slack is not None and step
+    rest = arith.sub(slack, arith.mul(loop.var, step))
+    if step > 0:
+        return replace(
+            loop, start=arith.maximum(loop.start, arith.ceil_div(arith.mul(rest, -1), step))
+        )
+    return replace(loop, stop=arith.minimum(loop.stop, arith.add(arith.div(rest, -step), 1)))
 
 
-def partition(loop: For, wishes: Sequence[Expr], facts: Facts, budget: int) -> tuple[Stmt, int]:
-    """`loop` with up to `budget` versions of its body, in each of which the wishes are decided."""
-    inside = facts.within(loop.var, loop.start, loop.stop)
-    undecided = [w for w in map(inside.simplify, wishes) if w not in (arith.TRUE, arith.FALSE)]
-    if not undecided or budget < 2:
-        return loop, 1
-    slack = arith.slack(undecided[0])
-    coef = None if slack is None else coefficient(slack, loop.var)
-    if loop.kind != "serial" or not coef:
-        body, versions = _branch(loop.body, undecided, inside, budget)
-        return For(loop.var, loop.start, loop.stop, body, loop.kind), versions
-    met, count = partition(clip(loop, undecided[0]), undecided[1:], facts, budget - 1)
-    failed = clip(loop, arith.unary("!", undecided[0]))
-    unmet, more = partition(failed, undecided[1:], facts, budget - count)
-    return Block([met, unmet] if coef < 0 else [unmet, met]), count + more
+def trimmed(
+    loop: For, guard: Sequence[Expr], lanes: Collection[Var] = ()
+) -> tuple[For, list[Expr]]:
+    """`loop` where `guard` holds, and the conditions that became its bounds.
 
-
-def _branch(body: Stmt, wishes: Sequence[Expr], facts: Facts, budget: int) -> tuple[Stmt, int]:
-    undecided = [w for w in map(facts.simplify, wishes) if w not in (arith.TRUE, arith.FALSE)]
-    if not undecided or budget < 2:
-        return body, 1
-    wish, *rest = undecided
-    met, count = _branch(body, rest, facts.assume(wish), budget - 1)
-    unmet, more = _branch(body, rest, facts.assume(arith.unary("!", wish)), budget - count)
-    return If(wish, met, unmet), count + more
-
-
-def specialized(stmt: Stmt, facts: Facts) -> Stmt:
-    """`stmt` simplified under `facts`, without dead branches or loops of under two iterations."""
-    match stmt:
-        case Block(stmts):
-            return sequence([specialized(item, facts) for item in stmts])
-        case Allocate():
-            buffers, body = allocations(stmt)
-            body = specialized(body, facts)
-            return EMPTY if body == EMPTY else allocated(buffers, body)
-        case If(condition, then, otherwise):
-            condition = facts.simplify(condition)
-            if condition in (arith.TRUE, arith.FALSE):
-                return specialized(then if condition == arith.TRUE else otherwise, facts)
-            then = specialized(then, facts.assume(condition))
-            if otherwise != EMPTY:
-                otherwise = specialized(otherwise, facts.assume(arith.unary("!", condition)))
-            return EMPTY if then == otherwise == EMPTY else If(condition, then, otherwise)
-        case For(var, start, stop, body, kind):
-            start, stop = facts.value(start), facts.value(stop)
-            count = facts.value(arith.sub(stop, start))
-            if facts.upper(count) <= 0:
-                return EMPTY
-            if count == arith.ONE:
-                return specialized(substitute(body, {var: start}), facts)
-            body = specialized(body, facts.within(var, start, stop))
-            if arith.constant(count) is not None:
-                stop = arith.add(start, count)
-            return EMPTY if body == EMPTY else For(var, start, stop, body, kind)
-    return map_children(
-        stmt, lambda x: specialized(x, facts) if isinstance(x, Stmt) else facts.simplify(x)
-    )
+    The others are tested in its body: those that are not linear, or differ between `lanes`.
+    """
+    bounds = [c for c in guard if step_of(c, loop.var) and c.variables.isdisjoint(lanes)]
+    body = when([c for c in guard if c not in bounds], loop.body)
+    return reduce(clip, bounds, replace(loop, body=body)), bounds

@@ -1,25 +1,29 @@
-"""Turns a loop's prefetch requests into statements."""
+"""Software prefetching: turns a loop's requests into `prefetch` statements.
+
+A request either runs some iterations ahead of its access, or is spread over an inner loop, whose
+iterations each ask for their share of the next tile.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tcsched.bounds import region
 from tcsched.bounds.region import Site
 from tcsched.expr import arith
 from tcsched.expr.lookup import buffers_of, facts_at, owner_depth
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stmt import For, If, Prefetch, Stmt
+from tcsched.expr.stmt import For, Prefetch, Stmt
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
 from tcsched.hardware.cpu import LINE, PAGE
 from tcsched.lower.flatten import offset, strides_of
-from tcsched.lower.partition import specialized
+from tcsched.lower.simplify import simplify
+from tcsched.lower.storage import Localize
+from tcsched.lower.traverse import when
 
 _UNROLLED = 8  # iterations of a loop of requests
-_FRACTIONS = 64  # of an element, in which a spread's rate is counted
-
-Localize = Callable[[Expr], Expr]  # gives an access in the storage around the loop
+_FRACTIONS = 64  # of an element, the unit of how much one iteration prefetches
 
 
 def prefetches(tree: Tree, path: Path, loop: Loop, localized: Localize) -> Iterator[Stmt]:
@@ -35,7 +39,7 @@ def prefetches(tree: Tree, path: Path, loop: Loop, localized: Localize) -> Itera
         for hint in outer.prefetches:
             if hint.within == loop.name and not _only_starts(loop):
                 found += _spread(tree, path[:depth], (*path[depth:], loop), hint, localized)
-    yield from dict.fromkeys(specialized(stmt, facts_at(tree, (*path, loop))) for stmt in found)
+    yield from dict.fromkeys(simplify(stmt, facts_at(tree, (*path, loop))) for stmt in found)
 
 
 def touching(tree: Tree, loop: Loop, tensor: str) -> list[Site]:
@@ -64,14 +68,13 @@ def _only_starts(loop: Loop) -> bool:
 
 def _ahead(path: Path, loop: Loop, site: Site, distance: int, localized: Localize) -> Stmt:
     access = localized(rewrite(site.access, arith.unchecked))
-    assert isinstance(access, Load)
-    later: dict[Var, Expr] = {loop.var: loop.var + distance}
+    later: dict[Var, Expr] = {loop.var: arith.add(loop.var, distance)}
     picking = {var for load in loads(access)[1:] for var in load.variables}
     around = [outer for outer in path if outer.extent != arith.ONE]
     if around and {around[-1].var, loop.var} <= picking:
         # Past its end, the loop goes on in the next iteration of the one around it.
         turns, place = (op(later[loop.var], loop.extent) for op in (arith.div, arith.mod))
-        later = {loop.var: place, around[-1].var: around[-1].var + turns}
+        later = {loop.var: place, around[-1].var: arith.add(around[-1].var, turns)}
     return substitute(_hint(access, site.loops), later)
 
 
@@ -89,14 +92,17 @@ def _hint(access: Load, inside: Path) -> Stmt:
         if inner.var not in access.variables:
             continue
         if any(inner.var in condition.variables for condition in guard):
-            stmt, guard = If(arith.all_of(guard), stmt), []
+            stmt, guard = when(guard, stmt), []
         per_line = _iterations_in_a_line(access, inner.var)
         count = arith.ceil_div(inner.extent, per_line)
         stmt = _repeated(
-            inner.var, count, substitute(stmt, {inner.var: inner.var * per_line}), requests
+            inner.var,
+            count,
+            substitute(stmt, {inner.var: arith.mul(inner.var, per_line)}),
+            requests,
         )
         requests *= int(count) if stmt.kind == "unrolled" else 1
-    return If(arith.all_of(guard), stmt) if guard else stmt
+    return when(guard, stmt)
 
 
 def _iterations_in_a_line(access: Load, var: Var) -> int:
@@ -127,7 +133,7 @@ def fresh_box(tree: Tree, path: Path, sites: Sequence[Site]) -> tuple[list[Expr]
         (dim,) = moving
         step, extent = arith.coefficient(origin[dim], path[-1].var), arith.constant(extents[dim])
         if step and extent and 0 < step < extent:
-            origin[dim], extents[dim] = origin[dim] + (extent - step), arith.add(step)
+            origin[dim], extents[dim] = arith.add(origin[dim], extent - step), arith.add(step)
     return origin, extents
 
 
@@ -146,13 +152,15 @@ def runs_of(buffer: Buffer, extents: Sequence[Expr]) -> list[tuple[int, Expr]]:
 
 
 def _spread(tree: Tree, path: Path, hosts: Path, hint: Hint, localized: Localize) -> list[Stmt]:
-    """One iteration's share, of all those of `hosts`, of a later iteration of `path[-1]`."""
+    """Deals what a later iteration of `path[-1]` touches to the iterations of the `hosts` in it."""
     loop = path[-1]
     sites = [site for site in touching(tree, loop, hint.tensor) if not is_gather(site.access)]
     if not sites or not (buffer := sites[0].access.buffer).shape:
         return []
     origin, extents = fresh_box(tree, path, sites)
-    indices = [substitute(start, {loop.var: loop.var + hint.distance}) for start in origin]
+    indices = [
+        substitute(start, {loop.var: arith.add(loop.var, hint.distance)}) for start in origin
+    ]
     runs = runs_of(buffer, extents)
     total = arith.product(count for _, count in runs)
     turn: Expr = arith.ZERO
@@ -169,11 +177,13 @@ def _spread(tree: Tree, path: Path, hosts: Path, hint: Hint, localized: Localize
     streams = 4 if min(pages, arith.constant(lines) or 0) >= 4 else 2 if pages >= 2 else 1
     line, stream = Var(f"{hint.tensor}#line.n"), Var(f"{hint.tensor}#stream.s")
     place = arith.div(arith.mul(turn, arith.maximum(arith.div(rate, streams), 1)), _FRACTIONS)
-    place += line * per_line + stream * arith.div(total, streams)
+    place = arith.add(
+        place, arith.mul(line, per_line), arith.mul(stream, arith.div(total, streams))
+    )
     for dim, count in runs[:-1]:
-        indices[dim], place = indices[dim] + arith.mod(place, count), arith.div(place, count)
-    indices[runs[-1][0]] += place
+        indices[dim] = arith.add(indices[dim], arith.mod(place, count))
+        place = arith.div(place, count)
+    indices[runs[-1][0]] = arith.add(indices[runs[-1][0]], place)
     access = localized(Load(buffer, tuple(indices)))
-    assert isinstance(access, Load)
     request = _repeated(stream, arith.add(streams), Prefetch(access.buffer, access.indices))
     return [_repeated(line, arith.ceil_div(lines, streams), request)]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
-from tcsched.expr.traverse import loads, rewrite
+from tcsched.expr.traverse import N, loads, rewrite
 from tcsched.expr.tree import Storage
 
 Storages = Mapping[Buffer, Storage]
+Localize = Callable[[Load], Load]  # `localized`, with the storage around some loop
 
 
 def _kept_entries(storage: Storage) -> list[tuple[int, int, Expr]]:
@@ -30,7 +31,7 @@ def stored_buffer(storage: Storage) -> Buffer:
     return Buffer(storage.buffer.name, storage.buffer.dtype, shape)
 
 
-def localized(expr: Expr, storages: Storages, facts: Facts) -> Expr:
+def localized(expr: N, storages: Storages, facts: Facts) -> N:
     """`expr` simplified, with each access in the coordinates of its storage."""
 
     def rule(item: Node) -> Node:

@@ -7,26 +7,29 @@ elements are moved into doubles of its own. Either way the doubles are added to 
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from tcsched.bounds import region
 from tcsched.expr import arith, lookup
+from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
 from tcsched.expr.stage import Axis
-from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, Store, allocated
+from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
-from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT64, DType
+from tcsched.expr.types import FLOAT64, INDEX, INT32, INT64, DType
 from tcsched.lower import long_sums
-from tcsched.lower.partition import clip, guarded, is_linear
+from tcsched.lower.long_sums import Buckets, added, compared, operated, set_to, size
+from tcsched.lower.partition import trimmed
+from tcsched.lower.prefetch import is_gather
+from tcsched.lower.statements import StatementBuilder
+from tcsched.lower.storage import Storages, localized
+from tcsched.lower.traverse import when
 
 _STRIP = 1024  # iterations, whose terms are added before any of them is counted
 _DENSE = 256  # terms for each element, from which a whole copy costs next to nothing
-
-Localize = Callable[[Expr], Expr]  # gives an access in the storage around the sum
 
 
 class WideSum:
@@ -45,8 +48,7 @@ class WideSum:
         self.loops = path[self.depth :]
         self.plain = [loop for loop in self.loops if loop.var not in terms]
         self.key_dims = [dim for dim in range(len(self.target.shape)) if dim not in plain]
-        self.keys = long_sums.size(self.target.shape[dim] for dim in self.key_dims)
-        self.terms = long_sums.size(loop.extent for loop in self.loops if loop.var in terms)
+        self.terms = size(loop.extent for loop in self.loops if loop.var in terms)
         inside = [
             condition
             for axis in plain.values()
@@ -72,16 +74,13 @@ class WideSum:
 
     def sweep(self, loops: Sequence[For], body: Stmt, guard: Sequence[Expr] = ()) -> Stmt:
         """`body` in these loops, where `guard` holds. The innermost is a vector loop if it can."""
-        outside = any(loop.kind == "vector" for loop in self.path[: self.depth])
-        guard = list(dict.fromkeys(guard))
+        lanes = [loop.var for loop in self.path[: self.depth] if loop.kind == "vector"]
         for loop in reversed(loops):
             own = [c for c in guard if loop.var in c.variables]
             guard = [c for c in guard if c not in own]
-            bounds = [c for c in own if not outside and is_linear(c, loop.var)]
-            kind = "vector" if loop is loops[-1] and not outside else "serial"
-            body = guarded(body, [c for c in own if c not in bounds])
-            body = reduce(clip, bounds, For(loop.var, loop.start, loop.stop, body, kind))
-        return guarded(body, guard)
+            kind = "vector" if loop is loops[-1] and not lanes else "serial"
+            body, _ = trimmed(replace(loop, body=body, kind=kind), own, lanes)
+        return when(guard, body)
 
     def over_elements(self, loops: Sequence[For], body: Stmt) -> Stmt:
         return self.sweep(loops, body, self._guard)
@@ -113,15 +112,15 @@ class WideSum:
             and all(outer.isdisjoint(rewrite(index, _unread).variables) for index in indices)
             and not lookup.contains(last, lambda leaf: leaf.stage.target in sources)
         )
-        return arith.less(self.terms, arith.mul(self.keys, _DENSE)) if can_count else arith.FALSE
+        dense = arith.mul(size(self.target.shape[dim] for dim in self.key_dims), _DENSE)
+        return arith.less(self.terms, dense) if can_count else arith.FALSE
 
 
 class Copy:
     """The version that adds into a double copy of the target."""
 
-    def __init__(self, wide: WideSum, used: Expr, localize: Localize) -> None:
-        self._wide, self.used, self._localize = wide, used, localize
-        self._is_in_use = wide.leaf.stage.is_scatter  # whose loops come in whole versions
+    def __init__(self, wide: WideSum, used: Expr, storages: Storages) -> None:
+        self._wide, self.used, self._storages = wide, used, storages
         self._loops: list[For] = []
         self._keys = {dim: wide.variable(f"d{dim}") for dim in wide.key_dims}
         for dim, index in enumerate(wide.leaf.write.indices):
@@ -135,17 +134,6 @@ class Copy:
             self._loops.sort(key=lambda loop: order.index(loop.var))
         self._sums = wide.buffer("double", FLOAT64, *(x.stop for x in self._loops), used=used)
 
-    def is_all_of(self, item: Item, path: Path) -> bool:
-        """Whether an item holds just the sum's leaf, and has still to choose between two forms."""
-        if self._is_in_use or self.used == arith.TRUE:
-            return False
-        return [((*path, *x), leaf) for x, leaf in leaves([item])] == [self._wide.place]
-
-    def in_use(self) -> Copy:
-        twin = copy.copy(self)
-        twin._is_in_use = True
-        return twin
-
     def element(self, access: Load) -> Load:
         """What stands in for an element that the leaf writes."""
         keys = {var: access.indices[dim] for dim, var in self._keys.items()}
@@ -154,31 +142,31 @@ class Copy:
     def around(self, body: Stmt) -> Stmt:
         wide, total = self._wide, Load(self._sums, tuple(loop.var for loop in self._loops))
         indices = [self._keys.get(dim, x) for dim, x in enumerate(wide.leaf.write.indices)]
-        target = self._localize(Load(wide.target, tuple(indices)))
-        # An element that got no term may be another thread's, or lie outside a window.
-        add = If(arith.compare("!=", total, arith.const(0, FLOAT64)), _added(target, total))
-        start = wide.sweep(self._loops, _set(total, 0))
+        target = localized(Load(wide.target, tuple(indices)), self._storages, Facts())
+        # An element that got no term may be another thread's, or lie outside the storage.
+        add = If(compared("!=", total, 0), added(target, total))
+        start = wide.sweep(self._loops, set_to(total, 0))
         finish = wide.over_elements(self._loops, add)
         return allocated([self._sums], Block([If(self.used, start), body, If(self.used, finish)]))
 
 
 class Counts:
-    """The version that counts a sample of the terms, and gives doubles to the busy buckets."""
+    """The version that counts a sample of the terms, and gives doubles to the hot buckets."""
 
-    def __init__(self, wide: WideSum, used: Expr, localize: Localize) -> None:
-        self._wide, self._localize = wide, localize
+    def __init__(self, wide: WideSum, used: Expr, storages: Storages) -> None:
+        self._wide, self.used, self._storages = wide, used, storages
         self.loop = wide.loops[-1 - len(wide.rows)]  # whose iterations are counted
         # Each iteration of these has counts of its own.
         self._lines = [loop for loop in wide.plain if loop not in wide.rows]
         lines, row = ([loop.extent for loop in x] for x in (self._lines, wide.rows))
-        self._size = long_sums.bucket_size(wide.keys, long_sums.size([wide.terms, *row]))
-        table = [arith.div(wide.keys, self._size) + 1, *lines]
-        most = arith.div(long_sums.size([wide.terms, *lines]), long_sums.HOT) + 1
-        slots = arith.minimum(most, long_sums.size(table))
+        self._buckets = Buckets(wide.target, wide.key_dims, size([wide.terms, *row]))
+        table = [self._buckets.count, *lines]
+        most = arith.add(arith.div(size([wide.terms, *lines]), long_sums.HOT), 1)
+        slots = arith.minimum(most, size(table))
         self._counts = wide.buffer("counts", DType.INT16, *table, used=used)
         self._slots = wide.buffer("slots", INT64, *table, used=used)
         self._owners = wide.buffer("owners", INT64, slots, arith.add(1 + len(lines)), used=used)
-        self._sums = wide.buffer("busy", FLOAT64, slots, self._size, *row, used=used)
+        self._sums = wide.buffer("doubles", FLOAT64, slots, self._buckets.size, *row, used=used)
         # `ahead` says how far the next term to count is from the start of the strip.
         roles = ("ahead", "state", "bucket", "used")
         self._cells = [Load(wide.buffer(role, INT64), ()) for role in roles]
@@ -187,109 +175,170 @@ class Counts:
         """Counts those of the sample that lie among these iterations."""
         (ahead, state, _, _), sample = self._cells, self._wide.sample
         length = arith.maximum(arith.sub(stop, start), 0)
-        is_due = arith.compare("<", ahead, arith.cast(INT64, length))
-        term = substitute(self._counted(), {self.loop.var: start + _index(ahead)})
+        passed = arith.cast(INT64, length)
+        is_due = arith.compare("<", ahead, passed)
+        term = substitute(self._counted(), {self.loop.var: arith.add(start, _index(ahead))})
+        pick = long_sums.top_bits(state, sample)  # the counted term's place in its run
         advance = [
-            _set(ahead, ahead + sample - long_sums.top_bits(state, sample)),
-            _set(state, long_sums.next_state(state)),
-            _set(ahead, ahead + long_sums.top_bits(state, sample)),
+            set_to(ahead, arith.binary("-", operated("+", ahead, sample), pick)),
+            set_to(state, long_sums.next_state(state)),
+            set_to(ahead, arith.binary("+", ahead, pick)),
         ]
-        turns = arith.div(length + 2 * sample - 2, sample)
+        turns = arith.div(arith.add(length, 2 * sample - 2), sample)
         due = For(self._wide.variable("turn"), 0, turns, If(is_due, Block([term, *advance])))
-        return Block([If(is_due, due), _set(ahead, ahead - arith.cast(INT64, length))])
+        return Block([If(is_due, due), set_to(ahead, arith.binary("-", ahead, passed))])
 
     def _counted(self) -> Stmt:
         """A count from HOT up says that the bucket has its doubles."""
         wide, (_, _, bucket, used) = self._wide, self._cells
-        key = long_sums.key_of(wide.leaf.write.indices, wide.target.shape, wide.key_dims)
+        key = localized(self._buckets.key(wide.leaf.write.indices), self._storages, Facts())
         place = (_index(bucket), *(loop.var for loop in self._lines))
         count, slot = Load(self._counts, place), Load(self._slots, place)
         claim = [
-            _set(slot, used),
-            *(_set(self._owner(_index(used), n), x) for n, x in enumerate(place)),
-            self._each(used, bucket, lambda _, total: _set(total, 0)),
-            _set(used, used + 1),
+            set_to(slot, used),
+            *(set_to(self._owner(_index(used), n), x) for n, x in enumerate(place)),
+            self._each(used, bucket, lambda _, total: set_to(total, 0)),
+            set_to(used, operated("+", used, 1)),
         ]
         full = [
-            If(_equals(count, long_sums.HOT), Block(claim)),
-            _set(count, long_sums.HOT),
-            self._each(slot, bucket, lambda x, total: Block([_added(total, x), _set(x, 0)])),
+            If(compared("==", count, long_sums.HOT), Block(claim)),
+            set_to(count, long_sums.HOT),
+            self._each(slot, bucket, lambda x, total: Block([added(total, x), set_to(x, 0)])),
         ]
         body = [
-            _set(bucket, arith.div(self._localize(key), self._size)),
-            _set(count, count + wide.sample),
-            If(_equals(count % long_sums.HOT, 0), Block(full)),
+            set_to(bucket, arith.div(key, self._buckets.size)),
+            set_to(count, operated("+", arith.cast(INT32, count), wide.sample)),
+            If(
+                compared("==", operated("%", arith.cast(INT32, count), long_sums.HOT), 0),
+                Block(full),
+            ),
         ]
         row = {loop.var for loop in wide.rows}
         guard = [c for c in wide.leaf.guard if c.variables.isdisjoint(row)]
-        return guarded(Block(body), [*guard, *(arith.less(0, loop.extent) for loop in wide.rows)])
+        return when([*guard, *(arith.less(0, loop.extent) for loop in wide.rows)], Block(body))
 
     def _owner(self, slot: Expr, number: int) -> Load:
         return Load(self._owners, (slot, arith.add(number)))
 
     def _each(self, slot: Expr, bucket: Expr, action: Callable[[Load, Load], Stmt]) -> Stmt:
         """Acts on each element of a bucket, and its double."""
-        wide, within = self._wide, self._wide.variable("key")
-        first = arith.mul(_index(bucket), self._size)
-        loops = [For(within, 0, arith.minimum(self._size, wide.keys - first), EMPTY)]
-        loops += _ranges(wide.rows)
-        at = long_sums.with_key(
-            wide.leaf.write.indices, wide.target.shape, wide.key_dims, first + within
-        )
+        wide, buckets, within = self._wide, self._buckets, self._wide.variable("key")
+        left = arith.sub(buckets.keys, arith.mul(_index(bucket), buckets.size))
+        loops = [For(within, 0, arith.minimum(buckets.size, left), EMPTY), *_ranges(wide.rows)]
+        element = buckets.element(wide.leaf.write.indices, bucket, within)
         total = Load(self._sums, (_index(slot), *(loop.var for loop in loops)))
-        return wide.over_elements(loops, action(Load(wide.target, at), total))
+        return wide.over_elements(loops, action(element, total))
 
     def around(self, body: Stmt) -> Stmt:
         wide, (ahead, state, _, used) = self._wide, self._cells
         entry, slot = wide.variable("entry"), wide.variable("slot")
         table = [For(entry, 0, self._counts.shape[0], EMPTY), *_ranges(self._lines)]
-        clear = wide.sweep(table, _set(Load(self._counts, tuple(x.var for x in table)), 0))
-        start = [_set(state, 0), _set(ahead, 0), _set(used, 0), clear]
+        clear = wide.sweep(table, set_to(Load(self._counts, tuple(x.var for x in table)), 0))
+        start = [set_to(state, 0), set_to(ahead, 0), set_to(used, 0), clear]
         lines = {x.var: _index(self._owner(slot, n)) for n, x in enumerate(self._lines, 1)}
-        finish = substitute(self._each(slot, self._owner(slot, 0), _added), lines)
+        finish = substitute(self._each(slot, self._owner(slot, 0), added), lines)
         buffers = [self._counts, self._slots, self._owners, self._sums]
         buffers += [cell.buffer for cell in self._cells]
         return allocated(buffers, Block([*start, body, For(slot, 0, _index(used), finish)]))
 
 
-def wide_sums(tree: Tree) -> list[WideSum]:
-    found: list[WideSum] = []
-    for path, leaf in leaves(tree.body) if tree.widened else ():
-        if long_sums.sample_of(tree, leaf.stage):
-            # No name of the user's has a `#`.
-            found.append(WideSum(tree, path, leaf, f"{leaf.stage.target.name}#{len(found) or ''}"))
-    return [wide for wide in found if wide.loops]
+@dataclass
+class WideSumBuilder(StatementBuilder):
+    """Builds statements in which each widened sum has the versions that the sizes may call for."""
+
+    waiting: Sequence[WideSum] = ()  # the sums that no loop around has started
+    started: Mapping[WideSum, Copy | Counts] = field(default_factory=dict)
+    # The started sums whose statement has yet to choose between the double copy and the target.
+    optional: tuple[WideSum, ...] = ()
+
+    @staticmethod
+    def of(tree: Tree) -> WideSumBuilder:
+        found: list[WideSum] = []
+        for path, leaf in leaves(tree.body) if tree.widened else ():
+            if long_sums.sample_of(tree, leaf.stage):
+                # No name of the user's has a `#`.
+                name = f"{leaf.stage.target.name}#{len(found) or ''}"
+                found.append(WideSum(tree, path, leaf, name))
+        return WideSumBuilder(tree, waiting=[wide for wide in found if wide.loops])
+
+    def item(self, item: Item, path: Path, storages: Storages) -> Stmt:
+        for wide in self.optional:
+            if [((*path, *x), leaf) for x, leaf in leaves([item])] == [wide.place]:
+                long = replace(self, optional=tuple(x for x in self.optional if x is not wide))
+                short = replace(
+                    long, started={k: v for k, v in self.started.items() if k is not wide}
+                )
+                arms = (builder.item(item, path, storages) for builder in (long, short))
+                return If(self.started[wide].used, *arms)
+        return super().item(item, path, storages)
+
+    def loop(self, loop: Loop, path: Path, storages: Storages) -> Stmt:
+        here = (*path, loop)
+        if sums := [wide for wide in self.waiting if wide.path[: wide.depth + 1] == here]:
+            return sequence(self._versions(sums, loop, path, storages))
+        stmt = super().loop(loop, path, storages)
+        counts = [
+            version
+            for wide, version in self.started.items()
+            if isinstance(version, Counts)
+            and (version.loop, wide.path[: len(here)]) == (loop, here)
+        ]
+        return _in_strips(stmt, counts) if counts else stmt
+
+    def _versions(
+        self, sums: list[WideSum], loop: Loop, path: Path, storages: Storages
+    ) -> Iterator[Stmt]:
+        """The loop at which `sums` start, once for each way to run them."""
+        inner = {**storages, **{w.buffer: w for s in sums for x in s.loops for w in x.storages}}
+        later = replace(self, waiting=[wide for wide in self.waiting if wide not in sums])
+        long = arith.any_of(dict.fromkeys(long_sums.is_long(wide.leaf.stage) for wide in sums))
+
+        def version(
+            kind: type[Copy | Counts], used: Expr, optional: Sequence[WideSum] = ()
+        ) -> Stmt:
+            chosen = {wide: kind(wide, used, inner) for wide in sums}
+            builder = replace(
+                later, started={**self.started, **chosen}, optional=(*self.optional, *optional)
+            )
+            return reduce(
+                lambda x, y: y.around(x), chosen.values(), builder.loop(loop, path, storages)
+            )
+
+        if not any(wide.leaf.stage.is_scatter for wide in sums):
+            # These loops may hold much else, so only the statement itself gets two versions.
+            yield version(Copy, long, sums if long != arith.TRUE else ())
+            return
+        sparse = arith.all_of(wide.is_sparse() for wide in sums)
+        if long != arith.TRUE:
+            yield If(arith.unary("!", long), later.loop(loop, path, storages))
+        for kind, condition in ((Counts, sparse), (Copy, arith.unary("!", sparse))):
+            if (used := arith.all_of([condition, long])) != arith.FALSE:
+                yield If(used, version(kind, used))
+
+    def update(self, leaf: Leaf, path: Path) -> tuple[Load, Expr]:
+        write, value = super().update(leaf, path)
+        for wide, version in self.started.items():
+            if isinstance(version, Copy) and wide.place == (path, leaf):
+                return version.element(write), arith.cast(FLOAT64, value)
+        return write, value
+
+    def prefetched(self, access: Load) -> Load:
+        for wide, version in self.started.items() if is_gather(access) else ():
+            if isinstance(version, Copy) and access == rewrite(wide.leaf.write, arith.unchecked):
+                return version.element(access)
+        return access
 
 
-def versions(
-    sums: Sequence[WideSum], localize: Localize
-) -> Iterator[tuple[Expr, dict[WideSum, Copy | Counts]]]:
-    """The ways to run the sums that start at one loop, each with the sizes for which it is."""
-    long = arith.any_of(dict.fromkeys(long_sums.is_long(wide.leaf.stage) for wide in sums))
-    if not any(wide.leaf.stage.is_scatter for wide in sums):
-        # These loops may hold much else, so only the statement itself gets two versions.
-        yield arith.TRUE, {wide: Copy(wide, long, localize) for wide in sums}
-        return
-    sparse = arith.all_of(wide.is_sparse() for wide in sums)
-    if long != arith.TRUE:
-        yield arith.unary("!", long), {}
-    for kind, condition in ((Counts, sparse), (Copy, arith.unary("!", sparse))):
-        if (used := arith.all_of([condition, long])) != arith.FALSE:
-            yield used, {wide: kind(wide, used, localize) for wide in sums}
-
-
-def in_strips(stmt: Stmt, sums: Sequence[Counts]) -> Stmt:
-    """Cuts the pieces of a counted loop into strips, and counts after each."""
-    if isinstance(stmt, Block):
-        return Block(in_strips(piece, sums) for piece in stmt.stmts)
-    assert isinstance(stmt, For)
-    start, stop, strip = stmt.start, stmt.stop, Var(f"{stmt.name}#strip")
-    if (arith.constant(sums[0].loop.extent) or _STRIP + 1) <= _STRIP:
-        return Block([stmt, *(counts.count(start, stop) for counts in sums)])
-    first = arith.add(start, strip * _STRIP)
-    last = arith.minimum(first + _STRIP, stop)
-    body = [replace(stmt, start=first, stop=last), *(x.count(first, last) for x in sums)]
-    return For(strip, 0, arith.ceil_div(stop - start, _STRIP), body)
+def _in_strips(loop: Stmt, sums: Sequence[Counts]) -> Stmt:
+    """Strip-mines a counted loop, and counts after each strip."""
+    assert isinstance(loop, For)
+    if (arith.constant(loop.stop) or _STRIP + 1) <= _STRIP:
+        return Block([loop, *(counts.count(loop.start, loop.stop) for counts in sums)])
+    strip = Var(f"{loop.name}#strip")
+    first = arith.mul(strip, _STRIP)
+    last = arith.minimum(arith.add(first, _STRIP), loop.stop)
+    body = [replace(loop, start=first, stop=last), *(x.count(first, last) for x in sums)]
+    return For(strip, 0, arith.ceil_div(loop.stop, _STRIP), body)
 
 
 def _plain_axes(leaf: Leaf, loops: set[Var]) -> tuple[dict[int, Axis], set[Var]]:
@@ -314,18 +363,3 @@ def _ranges(loops: Sequence[Loop]) -> list[For]:
 
 def _index(value: Expr) -> Expr:
     return arith.cast(INDEX, value)
-
-
-def _equals(value: Expr, number: int) -> Expr:
-    return arith.compare("==", value, arith.const(number, value.dtype))
-
-
-def _set(element: Load, value: Expr | int) -> Store:
-    value = arith.add(value) if isinstance(value, int) else value
-    return Store(element.buffer, element.indices, arith.cast(element.dtype, value))
-
-
-def _added(element: Expr, value: Expr) -> Store:
-    """Adds in double, so that a float element is rounded only once."""
-    assert isinstance(element, Load) and FLOAT32 in (element.dtype, value.dtype)
-    return _set(element, arith.cast(FLOAT64, element) + arith.cast(FLOAT64, value))

@@ -117,5 +117,5 @@ def test_moved_tiles_that_do_not_fit_a_gpu_give_way_to_the_default(monkeypatch):
     best = tuned(product(512, 512, 512), {"C.kind": "direct"}, hardware=gpu)[1].schedule
     default = default_nest(nest, gpu).schedule
     assert apply_given(state_of(nest), best, gpu).schedule != default
-    monkeypatch.setattr("tcsched.codegen.cuda.plan.MAX_THREAD_BYTES", -1)
+    monkeypatch.setattr("tcsched.codegen.cuda.passes.MAX_THREAD_BYTES", -1)
     assert apply_given(state_of(nest), best, gpu).schedule == default

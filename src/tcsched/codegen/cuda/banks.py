@@ -16,6 +16,7 @@ from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stmt import For, Stmt, Store
 from tcsched.expr.traverse import loads, walk
 from tcsched.hardware.gpu import WARP
+from tcsched.lower.traverse import element_of
 
 _BANKS, _WORD = 32, 4
 _PADDED_DIMENSIONS = 3
@@ -46,7 +47,7 @@ def runs(stmt: Stmt) -> dict[str, int]:
         if isinstance(item, Intrinsic):
             spans = [(element, item.span) for element in item.read]
         elif isinstance(item, For) and (extent := tile_extent(item)):
-            stores = [Load(x.buffer, x.indices) for x in walk(item) if isinstance(x, Store)]
+            stores = [element_of(x) for x in walk(item) if isinstance(x, Store)]
             for element in (x for x in (*loads(item), *stores) if x.indices):
                 terms, _ = arith.terms_of(element.indices[-1])
                 if terms.pop(item.var, 0) == 1:

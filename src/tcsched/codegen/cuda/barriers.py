@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tcsched.codegen.cuda.nodes import BARRIER, Piece, accesses, items_of
+from tcsched.codegen.cuda.nodes import BARRIER, Piece, accesses
 from tcsched.expr.facts import Facts
 from tcsched.expr.stmt import Allocate, For, If, Stmt, sequence
 from tcsched.expr.traverse import walk
+from tcsched.lower.traverse import items_of
 
 # The buffers touched since the last barrier, each with a verb of `Access`.
 Pending = frozenset[tuple[str, str]]
@@ -58,15 +59,12 @@ class Barriers:
                     pending = frozenset()
                 item, after = self._loop(item, pending if waits else frozenset())
                 pending |= after
-            elif isinstance(item, If | Allocate):
-                inner = item.then if isinstance(item, If) else item.body
-                body, after = self._place(inner, pending)
-                pending = after | pending if isinstance(item, If) else after
-                item = (
-                    If(item.condition, body)
-                    if isinstance(item, If)
-                    else Allocate(item.buffer, body)
-                )
+            elif isinstance(item, If):
+                body, after = self._place(item.then, pending)
+                item, pending = If(item.condition, body), after | pending
+            elif isinstance(item, Allocate):
+                body, pending = self._place(item.body, pending)
+                item = Allocate(item.buffer, body)
             made.append(item)
         return sequence(made), pending
 

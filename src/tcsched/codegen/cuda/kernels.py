@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import groupby
 
-from tcsched.codegen.cuda.nodes import Names, holds, items_of, map_statements, when
+from tcsched.codegen.cuda.nodes import Names, holds
 from tcsched.expr.nodes import Buffer, Expr, Node
-from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, For, If, Stmt, sequence
+from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, For, If, Stmt, allocations, sequence
 from tcsched.expr.traverse import replace_buffers
+from tcsched.lower.traverse import items_of, map_statements, when
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,8 @@ class HostLoop:
 def _distinct_storage(stmt: Stmt, names: Names) -> Stmt:
     """Gives each allocation a buffer of its own, since copies of a loop allocate equal ones."""
     stmt = map_statements(stmt, lambda inner: _distinct_storage(inner, names))
-    if not isinstance(stmt, Allocate):
-        return stmt
-    return replace_buffers(stmt, {stmt.buffer: _renamed(stmt.buffer, names)})
-
-
-def _renamed(buffer: Buffer, names: Names) -> Buffer:
-    return Buffer(names(buffer.name), buffer.dtype, buffer.shape)
+    own = {old: Buffer(names(old.name), old.dtype, old.shape) for old in allocations(stmt)[0]}
+    return replace_buffers(stmt, own) if own else stmt
 
 
 def _has_blocks(stmt: Stmt) -> bool:
@@ -46,25 +42,24 @@ def _has_blocks(stmt: Stmt) -> bool:
 
 def cut(program: Stmt, names: Names) -> tuple[list[Grid | HostLoop], list[Buffer]]:
     """The kernels in order, and the temporaries in global memory."""
-    # There is a level for each temporary, too many to recurse through.
-    stmt, outermost, guard = program, [], []
+    stmt, temporaries, guard = _distinct_storage(program, names), [], []
     while isinstance(stmt, Allocate | If):
         if isinstance(stmt, Allocate):
-            outermost.append(stmt.buffer)
+            temporaries.append(stmt.buffer)
             stmt = stmt.body
         else:
             guard.append(stmt.condition)
             stmt = stmt.then
-    own = {old: _renamed(old, names) for old in outermost}
-    stmt, temporaries = replace_buffers(_distinct_storage(stmt, names), own), list(own.values())
     return _cut(stmt, temporaries, (), tuple(guard)), temporaries
 
 
 def _cut(
     stmt: Stmt, temporaries: list[Buffer], blocks: tuple[For, ...], guard: tuple[Expr, ...]
 ) -> list[Grid | HostLoop]:
-    """A block loop's iterations are independent, so it can be distributed over the kernels inside
-    it, and moved inside a serial loop."""
+    """Distributes block loops over the kernels inside them, and sinks them into serial loops.
+
+    Both are legal because a block loop's iterations are independent.
+    """
     steps: list[Grid | HostLoop] = []
     for has_blocks, run in groupby(items_of(stmt), _has_blocks):
         if not has_blocks:

@@ -9,16 +9,17 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names, allocating, map_statements, when
-from tcsched.codegen.cuda.tiles import for_every
+from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Var, node
-from tcsched.expr.stmt import For, If, Stmt, Store, sequence
+from tcsched.expr.stmt import EMPTY, For, If, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.warp_tile import GROUP, PAIR, WarpTile
 from tcsched.hardware.gpu import MMA_TERM_BYTES, WARP
+from tcsched.lower.likely import throughout
+from tcsched.lower.traverse import assigned, element_of, map_statements, when
 
 _ROW_BYTES = MMA_TERM_BYTES // 2  # of one of ldmatrix's rows, and of half of an operand's terms
 
@@ -52,7 +53,7 @@ def expand_products(stmt: Stmt, on_chip: Collection[str], names: Names) -> Stmt:
 
 def _inside(loops: Sequence[For], body: Stmt) -> Stmt:
     for loop in reversed(loops):
-        body = For(loop.var, loop.start, loop.stop, body, loop.kind)
+        body = replace(loop, body=body)
     return body
 
 
@@ -71,7 +72,7 @@ class _Warp:
         fold, tile = product.fold, product.tile
         assert isinstance(fold, Store | Fold)
         self.fold = fold
-        self.target = fold.target if isinstance(fold, Fold) else Load(fold.buffer, fold.indices)
+        self.target = fold.target if isinstance(fold, Fold) else element_of(fold)
         a, b = product.operands
         if not (tile.by_rows(a) and tile.by_columns(b)):
             a, b = b, a
@@ -89,8 +90,8 @@ class _Warp:
     def statement(self, around: list[For]) -> Stmt:
         tile, guard = self.tile, self.product.guard
         ranges = [(tile.lane, WARP), (tile.half, 2), (tile.column, 2), (tile.term, self.terms)]
-        ranges += [(loop.var, int(loop.stop)) for loop in around]
-        whole = [for_every(condition, ranges) for condition in guard]
+        loops = [*around, *(For(var, 0, extent, EMPTY) for var, extent in ranges)]
+        whole = [throughout(condition, loops) for condition in guard]
         known = [condition for condition in whole if condition is not None]
         if not guard:
             return self._unmasked(around)
@@ -109,19 +110,20 @@ class _Warp:
             results = [self._at(self.target, number) for number in range(4)]
             multiply: Stmt = _mma(results, a, b)
         else:
-            multiply = self._through_zeros(a, b, ())
-        return allocating([a.buffer, b.buffer], first, second, _inside(around, multiply))
+            multiply = self._via_temporary(a, b, ())
+        return allocated([a.buffer, b.buffer], sequence([first, second, _inside(around, multiply)]))
 
     def _masked(self) -> Stmt:
         (a, first), (b, second) = (self._fragment(side, []) for side in self.sides)
         guard = tuple(c for c in self.product.guard if self.tile.term not in c.variables)
-        return allocating([a.buffer, b.buffer], first, second, self._through_zeros(a, b, guard))
+        multiply = self._via_temporary(a, b, guard)
+        return allocated([a.buffer, b.buffer], sequence([first, second, multiply]))
 
     def _at(self, element: Load, number: int) -> Load:
         place = {self.tile.half: arith.add(number // 2), self.tile.column: arith.add(number % 2)}
         return substitute(element, place)
 
-    def _through_zeros(self, a: Load, b: Load, guard: tuple[Expr, ...]) -> Stmt:
+    def _via_temporary(self, a: Load, b: Load, guard: tuple[Expr, ...]) -> Stmt:
         """Sums the tile apart from its target, and then folds in the elements that exist."""
         tile = self.tile
         sums = Buffer(self.names("sums"), self.target.dtype, (2, 2))
@@ -130,12 +132,10 @@ class _Warp:
         def each(body: Stmt) -> Stmt:
             return For(tile.half, 0, 2, For(tile.column, 0, 2, body, "unrolled"), "unrolled")
 
-        return allocating(
-            [sums],
-            each(Store(sums, own.indices, arith.const(0, sums.dtype))),
-            _mma([self._at(own, number) for number in range(4)], a, b),
-            each(when(guard, replace(self.fold, value=own))),
-        )
+        clear = each(assigned(own, arith.const(0, sums.dtype)))
+        multiply = _mma([self._at(own, number) for number in range(4)], a, b)
+        finish = each(when(guard, replace(self.fold, value=own)))
+        return allocated([sums], sequence([clear, multiply, finish]))
 
     def _fragment(self, side: _Side, loops: list[For]) -> tuple[Load, Stmt]:
         """The first element of an operand's fragment, and what loads it for each of `loops`."""
@@ -151,11 +151,11 @@ class _Warp:
         value = arith.select(side.mask, side.value, arith.const(0, dtype))
         stores = []
         for register in range(2 * side.halves):
-            first = register // side.halves * half_terms + tile.lane % 4 * per_register
+            first = arith.mul(arith.mod(tile.lane, 4), per_register)
             place = {
                 GROUP: arith.div(tile.lane, 4),
                 tile.half: arith.add(register % side.halves),
-                tile.term: arith.add(first, element),
+                tile.term: arith.add(register // side.halves * half_terms, first, element),
             }
             index = arith.add(register * per_register, element)
             store = Store(fragment, (*outer, index), substitute(value, place))
@@ -171,11 +171,11 @@ class _Warp:
             return None
         span, lane = _ROW_BYTES // source.dtype.size, tile.lane
         matrix = arith.mod(arith.div(lane, 8), 2 * side.halves)
-        upper, row = arith.div(matrix, side.halves) * span, arith.mod(lane, 8)
+        upper, row = arith.mul(arith.div(matrix, side.halves), span), arith.mod(lane, 8)
         half = {tile.half: arith.mod(matrix, side.halves)}
         ways = [(tile.term, {GROUP: row, tile.term: upper}, "false")]
         if span == 8:  # only 16-bit elements can be transposed on the way
-            ways.append((GROUP, {GROUP: arith.ZERO, tile.term: upper + row}, "true"))
+            ways.append((GROUP, {GROUP: arith.ZERO, tile.term: arith.add(upper, row)}, "true"))
         for along, place, transposed in ways:
             *others, last = source.indices or (arith.ZERO,)
             if coefficient(last, along) != 1 or any(along in x.variables for x in others):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
-from tcsched.expr.stmt import EMPTY, THREAD_AXES, Allocate, Block, For, If, Stmt, Store, sequence
-from tcsched.expr.traverse import loads, map_children, walk
+from tcsched.expr.nodes import Expr, Load, Node, Var, node
+from tcsched.expr.stmt import THREAD_AXES, Allocate, Block, For, If, Stmt, Store
+from tcsched.expr.traverse import loads, walk
 
 # The NUL keeps these apart from the loop `x` of a tensor that is named threadIdx.
 THREAD_OF = {axis: Var(f"{axis}\0") for axis in THREAD_AXES}
@@ -108,29 +108,6 @@ def thread_facts(facts: Facts, block: Shape) -> Facts:
     for var, extent in zip(THREADS, block, strict=True):
         facts = facts.within(var, 0, extent)
     return facts
-
-
-def map_statements(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
-    """`stmt` with `function` applied to the statements directly inside it."""
-    return map_children(stmt, lambda child: function(child) if isinstance(child, Stmt) else child)
-
-
-def items_of(stmt: Stmt) -> tuple[Stmt, ...]:
-    return Block([stmt]).stmts
-
-
-def when(conditions: list[Expr] | tuple[Expr, ...], stmt: Stmt) -> Stmt:
-    condition = arith.all_of(dict.fromkeys(conditions))
-    if condition == arith.FALSE or stmt == EMPTY:
-        return EMPTY
-    return stmt if condition == arith.TRUE else If(condition, stmt)
-
-
-def allocating(buffers: list[Buffer], *stmts: Stmt) -> Stmt:
-    body = sequence(stmts)
-    for buffer in reversed(buffers):
-        body = Allocate(buffer, body)
-    return body
 
 
 def holds(root: Node, wanted: Callable[[Node], bool]) -> bool:

@@ -6,16 +6,18 @@ are the same digits of the subscripts in every access, and that nothing else car
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tcsched.codegen.cuda.nodes import THREADS, Access, Shape
+from tcsched.codegen.cuda.nodes import THREADS, Access, Fold, Shape
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Load, Var
+from tcsched.expr.stmt import Stmt
+from tcsched.lower.traverse import assigned, map_accesses, map_statements
 
 Table = NDArray[np.int64]
 _OPERATORS: dict[str, Any] = {
@@ -62,7 +64,7 @@ class Digit:
     def split(self, index: Expr) -> tuple[Expr, Expr]:
         """What is above this digit, in units of its whole span, and what is below."""
         span = self.weight * self.count
-        terms, offset = arith.terms_of(arith.sub(index, self.atom * self.weight))
+        terms, offset = arith.terms_of(arith.sub(index, arith.mul(self.atom, self.weight)))
         high = {atom: coef // span for atom, coef in terms.items() if coef % span == 0}
         low = {atom: coef for atom, coef in terms.items() if coef % span}
         return arith.from_terms(high, offset // span), arith.from_terms(low, offset % span)
@@ -108,7 +110,7 @@ def digits_of(uses: Sequence[Access], block: Shape) -> list[Digit] | None:
             fits = use.facts.lower(low) >= 0 and use.facts.upper(low) < digit.weight
             if not fits or not high.variables.isdisjoint(THREADS):
                 return None
-            indices[digit.dim] = arith.add(high * digit.weight, low)
+            indices[digit.dim] = arith.add(arith.mul(high, digit.weight), low)
     return digits
 
 
@@ -117,18 +119,31 @@ def _last(use: Access, thread: Var) -> int:
     return max(int(use.facts.upper(thread)), 0)
 
 
-def private(buffer: Buffer, digits: Sequence[Digit]) -> Buffer:
+def _share(buffer: Buffer, digits: Sequence[Digit]) -> Buffer:
     """One thread's share of a buffer."""
     shape = list(buffer.shape)
     for digit in digits:
         above = arith.ceil_div(shape[digit.dim], digit.weight * digit.count)
-        shape[digit.dim] = arith.minimum(above * digit.weight, shape[digit.dim])
+        shape[digit.dim] = arith.minimum(arith.mul(above, digit.weight), shape[digit.dim])
     return Buffer(buffer.name, buffer.dtype, shape)
 
 
-def private_indices(indices: Sequence[Expr], digits: Sequence[Digit]) -> tuple[Expr, ...]:
-    result = list(indices)
-    for digit in digits:
-        high, low = digit.split(result[digit.dim])
-        result[digit.dim] = arith.add(high * digit.weight, low)
-    return tuple(result)
+def privatized(stmt: Stmt, digits: Mapping[Buffer, list[Digit]]) -> tuple[Stmt, list[Buffer]]:
+    """`stmt` with a thread's own share in place of each of these buffers, and the shares."""
+    shares = {buffer: _share(buffer, own) for buffer, own in digits.items()}
+
+    def in_share(element: Load) -> Load | None:
+        if element.buffer not in shares:
+            return None
+        indices = list(element.indices)
+        for digit in digits[element.buffer]:
+            high, low = digit.split(indices[digit.dim])
+            indices[digit.dim] = arith.add(arith.mul(high, digit.weight), low)
+        return Load(shares[element.buffer], tuple(indices))
+
+    def without_atomics(item: Stmt) -> Stmt:
+        if isinstance(item, Fold) and item.target.buffer in shares.values():
+            return assigned(item.target, item.value, item.reducer)
+        return map_statements(item, without_atomics)
+
+    return without_atomics(map_accesses(stmt, in_share)) if shares else stmt, [*shares.values()]

@@ -13,16 +13,17 @@ from itertools import product
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.checks import needs_care
-from tcsched.codegen.cuda.nodes import Intrinsic, Piece, allocating, items_of, map_statements
+from tcsched.codegen.cuda.nodes import Intrinsic, Piece
 from tcsched.codegen.cuda.tiles import tile_extent
 from tcsched.codegen.cuda.vectors import Vectors, move
 from tcsched.expr import arith
 from tcsched.expr.builtins import operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var
-from tcsched.expr.stmt import For, Stmt, Store
+from tcsched.expr.stmt import For, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.lower.flatten import offset
+from tcsched.lower.traverse import items_of, map_statements
 
 _MAX_ELEMENTS, _MAX_BOX, _MAX_POINTS = 64, 256, 4096
 
@@ -30,8 +31,8 @@ Point = tuple[int, ...]
 _Site = tuple[Load, tuple[For, ...]]  # a read, and the tile's loops around it
 
 
-def load_patches(stmt: Stmt, vectors: Vectors, constant: Collection[str]) -> Stmt:
-    """`constant` names the aligned buffers in global memory that the kernel does not write."""
+def load_patches(stmt: Stmt, vectors: Vectors, written: Collection[str]) -> Stmt:
+    """`written` names the buffers that the kernel writes."""
     if isinstance(stmt, Piece) and stmt.ahead:
         return stmt
     if isinstance(stmt, For) and _is_tile(stmt):
@@ -39,13 +40,15 @@ def load_patches(stmt: Stmt, vectors: Vectors, constant: Collection[str]) -> Stm
         stored = {item.buffer for item in walk(stmt) if isinstance(item, Store)}
         for read, loops in _sites(stmt, ()):
             is_ready = all(part.buffer not in stored for part in loads(read))
-            if read.buffer.name in constant and is_ready and not needs_care(read, vectors.facts):
+            name = read.buffer.name
+            is_constant = name in vectors.memory and name in vectors.remote and name not in written
+            if is_constant and is_ready and not needs_care(read, vectors.facts):
                 groups.setdefault(_base(read, loops), []).append((read, loops))
         for base, sites in groups.items():
             if (patched := _patched(stmt, base, sites, vectors)) is not None:
                 arrays, moves, tile = patched
-                return allocating(arrays, *moves, load_patches(tile, vectors, constant))
-    return map_statements(stmt, lambda item: load_patches(item, vectors, constant))
+                return allocated(arrays, sequence([*moves, load_patches(tile, vectors, written)]))
+    return map_statements(stmt, lambda item: load_patches(item, vectors, written))
 
 
 def _is_tile(stmt: Stmt) -> bool:
@@ -147,7 +150,9 @@ def _patched(
         if not isinstance(item, Load) or item not in reads:
             return item
         spans = zip(item.indices, base.indices, low, strict=True)
-        return Load(patch, tuple(arith.sub(index, first) - x for index, first, x in spans))
+        return Load(
+            patch, tuple(arith.sub(index, arith.add(first, x)) for index, first, x in spans)
+        )
 
     # An equal read under a condition may lie in other loops, and outside the patch.
     return ([patch], moves, rewrite(tile, rule)) if _only_at(tile, reads, len(sites)) else None

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.banks import elements
-from tcsched.codegen.cuda.nodes import (
-    BARRIER,
-    Intrinsic,
-    Piece,
-    allocating,
-    items_of,
-    label_of,
-    map_statements,
-    stored_labels,
-    when,
-)
+from tcsched.codegen.cuda.nodes import BARRIER, Intrinsic, Piece, label_of, stored_labels
 from tcsched.codegen.cuda.vectors import Vectors
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
-from tcsched.expr.nodes import Buffer, Expr, Load, Node
-from tcsched.expr.stmt import EMPTY, For, If, Stmt, Store, sequence
-from tcsched.expr.traverse import rewrite, substitute, walk
+from tcsched.expr.nodes import Buffer, Load
+from tcsched.expr.stmt import EMPTY, For, If, Stmt, Store, allocated, sequence
+from tcsched.expr.traverse import substitute, walk
+from tcsched.lower.traverse import (
+    assigned,
+    element_of,
+    inner_statements,
+    items_of,
+    map_accesses,
+    map_statements,
+    when,
+)
 
 _MAX_IN_FLIGHT = 256  # elements that a thread holds in registers on their way
 
@@ -49,32 +49,32 @@ class Pipeline:
         stores = (item.buffer for item in walk(loop.body) if isinstance(item, Store))
         pairs = {b: _doubled(b) for b in stores if label_of(b.name) in labels}
         self.doubled |= pairs
-        body = _in_turn(loop.body, pairs, arith.mod(arith.sub(loop.var, loop.start), 2))
+        turn, following = arith.mod(arith.sub(loop.var, loop.start), 2), arith.add(loop.var, 1)
+        body = map_accesses(
+            loop.body,
+            lambda x: Load(pairs[x.buffer], (turn, *x.indices)) if x.buffer in pairs else None,
+        )
         items = list(_unwrapped(body))
         copies = [item for item in items if stored_labels(item) & labels]
         work = [item for item in items if not stored_labels(item) & labels]
         registers: list[Buffer] = []
         direct, fetches, puts = [], [], []
-        for copy in copies:
-            following = substitute(copy, {loop.var: loop.var + 1})
-            if self._is_async(following, None):
-                direct.append(_ahead(following))
+        for copy in (substitute(copy, {loop.var: following}) for copy in copies):
+            if self._is_async(copy, None):
+                direct.append(_ahead(copy))
             else:
-                fetch, put = self._staged(following, (), registers)
+                fetch, put = self._staged(copy, (), registers)
                 fetches.append(fetch)
                 puts.append(_ahead(put))
         self.in_flight += registers
-        more = [arith.less(loop.var + 1, loop.stop)]
+        more = [arith.less(following, loop.stop)]
         commit = [Intrinsic("tc::commit_copies()")] if direct else []
         wait = [Intrinsic("tc::wait_copies<0>()")] if direct else []
         early, late = when(more, sequence(fetches + direct + commit)), when(more, sequence(puts))
         first = substitute(sequence(copies), {loop.var: loop.start})
-        body = sequence([*wait, BARRIER, allocating(registers, early, *work, late)])
+        body = sequence([*wait, BARRIER, allocated(registers, sequence([early, *work, late]))])
         return sequence(
-            [
-                when([arith.less(loop.start, loop.stop)], first),
-                For(loop.var, loop.start, loop.stop, body, loop.kind),
-            ]
+            [when([arith.less(loop.start, loop.stop)], first), replace(loop, body=body)]
         )
 
     def _is_async(self, stmt: Stmt, vector: For | None) -> bool:
@@ -82,8 +82,7 @@ class Pipeline:
             return self._vectors.copies_async(stmt, vector)
         if isinstance(stmt, For):
             vector = stmt if stmt.kind == "vector" else None
-        inner = (child for child in stmt.children() if isinstance(child, Stmt))
-        return all(self._is_async(child, vector) for child in inner)
+        return all(self._is_async(child, vector) for child in inner_statements(stmt))
 
     def _staged(
         self, stmt: Stmt, loops: tuple[For, ...], registers: list[Buffer]
@@ -100,38 +99,19 @@ class Pipeline:
             held = Buffer(self._vectors.names("next"), stmt.buffer.dtype, shape)
             registers.append(held)
             place = tuple(loop.var for loop in loops)
-            return Store(held, place, stmt.value), Store(
-                stmt.buffer, stmt.indices, Load(held, place)
-            )
+            return Store(held, place, stmt.value), assigned(element_of(stmt), Load(held, place))
         if isinstance(stmt, For):
-            kind = "vector" if stmt.kind == "vector" else "unrolled"
-            stmt = For(stmt.var, stmt.start, stmt.stop, stmt.body, kind)
+            stmt = replace(stmt, kind="vector" if stmt.kind == "vector" else "unrolled")
             loops = (*loops, stmt)
-        inner = (child for child in stmt.children() if isinstance(child, Stmt))
-        halves = {child: self._staged(child, loops, registers) for child in inner}
-
-        def half(number: int) -> Callable[[Stmt], Stmt]:
-            return lambda child: halves[child][number]
-
-        return map_statements(stmt, half(0)), map_statements(stmt, half(1))
+        parts = {child: self._staged(child, loops, registers) for child in inner_statements(stmt)}
+        fetch = map_statements(stmt, lambda child: parts[child][0])
+        return fetch, map_statements(stmt, lambda child: parts[child][1])
 
 
 def _doubled(buffer: Buffer) -> Buffer:
     assert buffer.strides is not None
     size = elements(buffer) + -elements(buffer) % (ALIGNMENT // buffer.dtype.size)
     return Buffer(buffer.name, buffer.dtype, (2, *buffer.shape), (size, *buffer.strides))
-
-
-def _in_turn(stmt: Stmt, pairs: Mapping[Buffer, Buffer], turn: Expr) -> Stmt:
-    def rule(item: Node) -> Node:
-        match item:
-            case Load(buffer, indices) if buffer in pairs:
-                return Load(pairs[buffer], (turn, *indices))
-            case Store(buffer, indices, value, reducer) if buffer in pairs:
-                return Store(pairs[buffer], (turn, *indices), value, reducer)
-        return item
-
-    return rewrite(stmt, rule)
 
 
 def _unwrapped(stmt: Stmt) -> Iterator[Stmt]:

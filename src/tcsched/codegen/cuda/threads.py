@@ -20,17 +20,17 @@ from tcsched.codegen.cuda.nodes import (
     Setting,
     Shape,
     holds,
-    items_of,
     label_of,
+    needs_whole_warps,
     stored_labels,
-    when,
 )
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
-from tcsched.expr.nodes import Binary, Buffer, Checked, Const, Expr, Load, Node, Var
+from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node, Var
 from tcsched.expr.stmt import EMPTY, THREAD_AXES, Allocate, Block, For, If, Stmt, Store, sequence
-from tcsched.expr.traverse import loads, rewrite, substitute, walk
-from tcsched.hardware.gpu import MAX_THREADS
+from tcsched.expr.traverse import rewrite, substitute, walk
+from tcsched.hardware.gpu import MAX_THREADS, WARP
+from tcsched.lower.traverse import assigned, depends_on_data, items_of, map_accesses, when
 
 _X = THREAD_AXES[0]
 
@@ -47,6 +47,11 @@ def block_shape(body: Stmt) -> Shape:
         raise ScheduleError(
             f"the thread loops {', '.join(names)} share a block of {x} x {y} x {z} = {x * y * z} "
             f"threads, and the limit is {MAX_THREADS}; give loops on one axis similar extents"
+        )
+    if x % WARP and needs_whole_warps(body):
+        raise ScheduleError(
+            f"a tensorized loop needs whole warps, but its block has {x} threads on "
+            f"threadIdx.x; make that a multiple of {WARP}"
         )
     return x, y, z
 
@@ -66,7 +71,7 @@ class Spread:
     def __init__(self, body: Stmt, block: Shape, setting: Setting) -> None:
         self.block, self.names, self._setting = block, setting.names, setting
         self.storage: list[Buffer] = []
-        self._widths: dict[Fold, tuple[int, bool]] = {}
+        self._widths: dict[Node, tuple[int, bool]] = {}
         body = self._on_threads(body)
         self._plan_folds(body)
         self.body = self._spread(body, _Place())
@@ -109,7 +114,7 @@ class Spread:
 
     def _run_width(self, target: Load) -> int:
         """How many consecutive threads are sure to name one element."""
-        if len(loads(target)) > 1 or holds(target, lambda item: isinstance(item, Checked)):
+        if any(map(depends_on_data, target.indices)):
             return 1
         width = self.block[0]
 
@@ -190,19 +195,12 @@ class Spread:
         owner = [THREAD_OF[axis] for axis, _ in place.live]
         self.storage.append(whole)
 
-        def rule(item: Node) -> Node:
-            match item:
-                case Load(source, indices) if source == buffer:
-                    return Load(whole, (*owner, *indices))
-                case Store(target, indices, value, reducer) if target == buffer:
-                    return Store(whole, (*owner, *indices), value, reducer)
-            return item
+        def own_part(element: Load) -> Load | None:
+            return Load(whole, (*owner, *element.indices)) if element.buffer == buffer else None
 
-        for fold in [
-            item for item in walk(body) if isinstance(item, Fold) and item in self._widths
-        ]:
-            self._widths[rewrite(fold, rule)] = self._widths[fold]
-        return rewrite(body, rule)
+        for fold in [item for item in walk(body) if item in self._widths]:
+            self._widths[map_accesses(fold, own_part)] = self._widths[fold]
+        return map_accesses(body, own_part)
 
     def _combined(self, fold: Fold, place: _Place) -> Stmt:
         width, alone = self._widths[fold]
@@ -210,7 +208,7 @@ class Spread:
         total, neutral = Load(cell, ()), arith.neutral(fold.reducer, cell.dtype)
         finish: Stmt = replace(fold, value=total)
         if alone:
-            finish = Store(fold.target.buffer, fold.target.indices, total, fold.reducer)
+            finish = assigned(fold.target, total, fold.reducer)
         # A run in which no thread has a term may name an element that does not exist.
         leads = [
             arith.less(THREADS[0] if width == self.block[0] else arith.mod(THREADS[0], width), 1),

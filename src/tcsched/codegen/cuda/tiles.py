@@ -1,110 +1,89 @@
-"""Takes the guards out of a thread's loops, wherever they can be decided further out."""
+"""Loop partitioning for a GPU: takes the guards out of a thread's loops."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.codegen.cuda.nodes import map_statements, needs_whole_warps, when
+from tcsched.codegen.cuda.nodes import Piece, needs_whole_warps
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import EMPTY, For, If, Stmt
-from tcsched.lower.partition import clip
+from tcsched.lower.likely import throughout
+from tcsched.lower.partition import Growth, Version, partition, trimmed
+from tcsched.lower.traverse import map_statements, when
 
 _TILE_KINDS = ("unrolled", "vector", "dot")
-Ranges = Sequence[tuple[Var, int]]
 
 
-def for_every(condition: Expr, ranges: Ranges) -> Expr | None:
-    """The condition for every point of `ranges` to meet `condition`, if it is linear."""
-    found: Expr | None = condition
-    for var, extent in ranges:
-        if found is not None:
-            found = region.for_some(found, var, arith.add(extent), every=True)
-    return found
+def tile_extent(loop: For) -> int | None:
+    is_tile = loop.kind in _TILE_KINDS and loop.start == arith.ZERO
+    return arith.constant(loop.stop) if is_tile else None
 
 
-def tile_extent(stmt: Stmt) -> int | None:
-    is_tile = isinstance(stmt, For) and stmt.kind in _TILE_KINDS and stmt.start == arith.ZERO
-    return arith.constant(stmt.stop) if isinstance(stmt, For) and is_tile else None
+def partition_tiles(stmt: Stmt, facts: Facts) -> Stmt:
+    """Loop trimming and versioning, between barriers only: all threads must reach those.
 
+    A serial loop gets shorter. A register tile keeps its extents, and gets a second version with
+    no guards, for when it is full.
 
-def unguarded(stmt: Stmt, facts: Facts, *, in_tile: bool = False) -> Stmt:
-    """A serial loop gets shorter. A register tile keeps its extents, and gets a second version,
-    with no guards, for when it is whole. A warp's instruction is never in two versions, since
-    its lanes could choose differently."""
-    if not isinstance(stmt, For):
-        known = facts.assume(stmt.condition) if _is_guard(stmt) and isinstance(stmt, If) else facts
-        return map_statements(stmt, lambda item: unguarded(item, known, in_tile=in_tile))
-    extent = tile_extent(stmt)
-    if extent is None:
-        stmt = _shortened(stmt)
-    elif (hoisted := _hoisted(stmt, extent, facts)) is not stmt:
-        return unguarded(hoisted, facts, in_tile=in_tile)
-    inside = facts.within(stmt.var, stmt.start, stmt.stop)
-    is_tile = extent is not None and not needs_whole_warps(stmt)
-
-    def rest(loop: Stmt) -> Stmt:
-        return map_statements(loop, lambda body: unguarded(body, inside, in_tile=is_tile))
-
-    if not is_tile or (in_tile and stmt.kind == "unrolled"):
-        return rest(stmt)
-    wishes: list[Expr] = []
-    whole = _stripped(stmt, (), wishes)
-    condition = facts.simplify(arith.all_of(dict.fromkeys(wishes)))
-    if condition in (arith.TRUE, arith.FALSE):
-        return rest(whole if condition == arith.TRUE else stmt)
-    return If(condition, rest(whole), rest(stmt))
-
-
-def _is_guard(stmt: Stmt) -> bool:
-    return isinstance(stmt, If) and stmt.otherwise == EMPTY
-
-
-def _guard_of(loop: For) -> tuple[list[Expr], Stmt]:
-    body = loop.body
-    if isinstance(body, If) and _is_guard(body):
-        return arith.operands("&&", body.condition), body.then
-    return [], body
-
-
-def _shortened(loop: For) -> For:
-    guard, body = _guard_of(loop)
-    slacks = {condition: arith.slack(condition) for condition in guard}
-    linear = [c for c, x in slacks.items() if x is not None and arith.coefficient(x, loop.var)]
-    body = when([condition for condition in guard if condition not in linear], body)
-    loop = For(loop.var, loop.start, loop.stop, body, loop.kind)
-    for condition in linear:
-        loop = clip(loop, condition)
-    return loop
-
-
-def _hoisted(loop: For, extent: int, facts: Facts) -> Stmt:
-    """Moves out the guards that hold in all iterations or none, as at an edge of whole vectors."""
-    guard, body = _guard_of(loop)
-    outer, inner = [], []
-    for condition in guard:
-        every = for_every(condition, [(loop.var, extent)])
-        if every is not None and every == region.for_some(condition, loop.var, loop.stop):
-            outer.append(facts.simplify(every))
-        else:
-            inner.append(condition)
-    return when(outer, For(loop.var, 0, extent, when(inner, body), loop.kind)) if outer else loop
-
-
-def _stripped(stmt: Stmt, ranges: Ranges, wishes: list[Expr]) -> Stmt:
-    """A tile without the guards that `wishes`, which it adds to, imply."""
+    """
+    if isinstance(stmt, Piece):
+        return replace(stmt, body=_partitioned(stmt.body, facts))
     if isinstance(stmt, For):
-        if (extent := tile_extent(stmt)) is None:
+        facts = facts.within(stmt.var, stmt.start, stmt.stop)
+    return map_statements(stmt, lambda item: partition_tiles(item, facts))
+
+
+def _partitioned(loop: Stmt, facts: Facts, *, in_tile: bool = False) -> Stmt:
+    if not isinstance(loop, For):
+        known = facts.assume(*guard) if (guard := _guard_of(loop)[0]) else facts
+        return map_statements(loop, lambda item: _partitioned(item, known, in_tile=in_tile))
+    guard, body = _guard_of(loop.body)
+    if tile_extent(loop) is None:
+        loop, _ = trimmed(replace(loop, body=body), guard)
+    elif outer := {c: x for c in guard if (x := _uniform(c, loop)) is not None}:
+        loop = replace(loop, body=when([c for c in guard if c not in outer], body))
+        return _partitioned(when(map(facts.simplify, outer.values()), loop), facts, in_tile=in_tile)
+    # A warp's instruction is never in two versions, since its lanes could choose differently.
+    is_tile = tile_extent(loop) is not None and not needs_whole_warps(loop)
+    inside = facts.within(loop.var, loop.start, loop.stop)
+    likely: list[Expr] = []
+    is_versioned = is_tile and not (in_tile and loop.kind == "unrolled")
+    full = _unguarded(loop, (), likely) if is_versioned else loop
+    is_full = facts.simplify(arith.all_of(dict.fromkeys(likely)))
+
+    def finish(version: Version) -> Stmt:
+        chosen = full if version.meets(is_full) else version.loop
+        return map_statements(chosen, lambda body: _partitioned(body, inside, in_tile=is_tile))
+
+    return partition(loop, facts, lambda _: [is_full], Growth(2), finish)[0]
+
+
+def _guard_of(stmt: Stmt) -> tuple[list[Expr], Stmt]:
+    """The conditions of an `if` with no `else`, and what they guard."""
+    if isinstance(stmt, If) and stmt.otherwise == EMPTY:
+        return arith.operands("&&", stmt.condition), stmt.then
+    return [], stmt
+
+
+def _uniform(condition: Expr, loop: For) -> Expr | None:
+    """A condition without the loop's variable, if it holds in all iterations or in none."""
+    every = throughout(condition, [loop])
+    return every if every == region.for_some(condition, loop.var, loop.stop) else None
+
+
+def _unguarded(stmt: Stmt, loops: Sequence[For], likely: list[Expr]) -> Stmt:
+    """A tile without its linear guards. `likely` gets the conditions that imply them."""
+    guard, body = _guard_of(stmt)
+    if guard:
+        lifted = {c: throughout(c, loops) for c in guard if arith.slack(c) is not None}
+        likely += [x for x in lifted.values() if x is not None]
+        return when([c for c in guard if lifted.get(c) is None], _unguarded(body, loops, likely))
+    if isinstance(stmt, For):
+        if tile_extent(stmt) is None:
             return stmt
-        ranges = (*ranges, (stmt.var, extent))
-    elif isinstance(stmt, If) and _is_guard(stmt):
-        kept = []
-        for condition in arith.operands("&&", stmt.condition):
-            if arith.slack(condition) is None or (every := for_every(condition, ranges)) is None:
-                kept.append(condition)
-            else:
-                wishes.append(every)
-        return when(kept, _stripped(stmt.then, ranges, wishes))
-    return map_statements(stmt, lambda item: _stripped(item, ranges, wishes))
+        loops = (*loops, stmt)
+    return map_statements(stmt, lambda item: _unguarded(item, loops, likely))

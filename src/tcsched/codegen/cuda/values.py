@@ -131,7 +131,7 @@ class Values:
     def element(self, element: Load) -> str:
         """An element as a variable. It exists if `absent` gives None or a false condition."""
         indices = tuple(
-            Binary("max", Binary("min", index, extent - 1), arith.ZERO)
+            Binary("max", Binary("min", index, arith.sub(extent, 1)), arith.ZERO)
             if may_stray(index, extent)
             else index
             for index, extent in zip(element.indices, element.buffer.shape, strict=True)
@@ -142,7 +142,7 @@ class Values:
         if element.buffer.name in self.pointers and 0 < len(moving) < len(terms):
             # What unrolling makes constant is written apart, so it goes into the instruction.
             base = arith.from_terms(moving)
-            return f"({array} + {self.spell(base).within(PRODUCT)})[{self(place - base)}]"
+            return f"({array} + {self.spell(base).within(PRODUCT)})[{self(arith.sub(place, base))}]"
         return f"{array}[{self(place)}]"
 
     def absent(self, element: Load) -> tuple[str, str] | None:

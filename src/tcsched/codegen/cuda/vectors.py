@@ -8,25 +8,17 @@ from dataclasses import dataclass, replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.checks import needs_care
-from tcsched.codegen.cuda.nodes import (
-    Fold,
-    Intrinsic,
-    Names,
-    Piece,
-    allocating,
-    items_of,
-    map_statements,
-    when,
-)
+from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names, Piece
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
 from tcsched.expr.patterns import narrow_factors
-from tcsched.expr.stmt import For, Stmt, Store, sequence
+from tcsched.expr.stmt import For, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, map_children, substitute
 from tcsched.hardware.gpu import DOT_TERMS
 from tcsched.lower.flatten import offset
+from tcsched.lower.traverse import assigned, element_of, items_of, map_statements, when
 
 _MAX_LANES = 32
 _Read = tuple[Load, tuple[Expr, ...]]  # and the conditions under which it is made
@@ -57,7 +49,7 @@ class Vectors:
 
     def copies_async(self, store: Store, loop: For | None) -> bool:
         """Whether cp.async can make a copy into shared memory, in the vector loop around it."""
-        source, target = store.value, Load(store.buffer, store.indices)
+        source, target = store.value, element_of(store)
         if not isinstance(source, Load) or source.buffer.name not in self.remote or store.reducer:
             return False
         if needs_care(source, self.facts):
@@ -70,7 +62,7 @@ class Vectors:
             case Piece(body, is_ahead):
                 return self.widen(body, ahead=is_ahead)
             case Store() if ahead and self.copies_async(stmt, None):
-                return move("copy_async", Load(stmt.buffer, stmt.indices), stmt.value, 1)
+                return move("copy_async", element_of(stmt), stmt.value, 1)
             case For(start=arith.ZERO, kind="vector") if all(
                 isinstance(item, Store | Fold) for item in items_of(stmt.body)
             ):
@@ -91,7 +83,7 @@ class Vectors:
         assert isinstance(stmt, Store | Fold)
         if isinstance(stmt, Store) and ahead and self.copies_async(stmt, loop):
             assert isinstance(stmt.value, Load)
-            target, width = Load(stmt.buffer, stmt.indices), self.width(stmt.value, loop)
+            target, width = element_of(stmt), self.width(stmt.value, loop)
             return self._moves("copy_async", target, stmt.value, loop, width)
         arrays: list[Buffer] = []
         before: list[Stmt] = []
@@ -109,14 +101,14 @@ class Vectors:
                 before.append(when(guard, self._moves("move", held[read], element, loop, width)))
         stmt = replace(stmt, value=_replaced(stmt.value, loop.var, (), held))
         if isinstance(stmt, Store):
-            target = Load(stmt.buffer, stmt.indices)
+            target = element_of(stmt)
             if (width := self.width(target, loop)) > 1:
                 result = lanes_for(target)
                 if stmt.reducer:
                     before.append(self._moves("move", result, target, loop, width))
                 after.append(self._moves("move", target, result, loop, width))
-                stmt = Store(result.buffer, result.indices, stmt.value, stmt.reducer)
-        return allocating(arrays, *before, For(loop.var, 0, loop.stop, stmt, "vector"), *after)
+                stmt = assigned(result, stmt.value, stmt.reducer)
+        return allocated(arrays, sequence([*before, replace(loop, body=stmt), *after]))
 
     def _dot(self, store: Store, term: Var, *operands: Expr) -> Stmt:
         arrays = [Buffer(self.names("bytes"), value.dtype, (DOT_TERMS,)) for value in operands]
@@ -125,10 +117,8 @@ class Vectors:
             for array, value in zip(arrays, operands, strict=True)
         )
         firsts = tuple(Load(array, (arith.ZERO,)) for array in arrays)
-        total = Load(store.buffer, store.indices)
-        return allocating(
-            arrays, *fills, Intrinsic("{0} = tc::dp4a(&{1}, &{2}, {0})", (total,), firsts)
-        )
+        dot = Intrinsic("{0} = tc::dp4a(&{1}, &{2}, {0})", (element_of(store),), firsts)
+        return allocated(arrays, sequence([*fills, dot]))
 
 
 def move(name: str, target: Load, source: Expr, width: int) -> Stmt:

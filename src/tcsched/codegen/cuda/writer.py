@@ -17,9 +17,8 @@ from tcsched.codegen.cuda.nodes import (
     Intrinsic,
     accesses,
     label_of,
-    thread_facts,
 )
-from tcsched.codegen.cuda.plan import Plan
+from tcsched.codegen.cuda.passes import KernelPlan
 from tcsched.codegen.cuda.values import FAULT, FUNCTIONS, Text, Values, identifier, type_name
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
@@ -31,6 +30,7 @@ from tcsched.expr.stage import short_name
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, Block, For, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 from tcsched.hardware.gpu import REGISTER_FILE, Gpu
+from tcsched.lower.traverse import element_of
 
 _MAX_STATIC_SHARED = 48 << 10
 _WORKING_REGISTERS = 56
@@ -65,9 +65,8 @@ class Writer:
     def __init__(
         self,
         name: str,
-        plan: Plan,
+        plan: KernelPlan,
         blocks: Sequence[For],
-        facts: Facts,
         remote: Sequence[Buffer],
         checked: list[Check],
         gpu: Gpu,
@@ -100,8 +99,7 @@ class Writer:
                 variables[var] = Text(label)
                 lines.append(f"const int {label} = {source};")
         pointers = self._remote | {buffer.name for buffer in plan.shared if dynamic}
-        facts = thread_facts(facts, plan.block)
-        values = Values(facts, variables, self._arrays, checked, pointers)
+        values = Values(plan.facts, variables, self._arrays, checked, pointers)
         lines += self._lines(plan.body, values, scoped=True)
         lines += [f"report(fault, {FAULT});"] * checks
 
@@ -232,7 +230,7 @@ class Writer:
         return f"if ({condition}) tc::prefetch(&{values.element(element)});"
 
     def _store(self, stmt: Store | Fold, values: Values) -> str:
-        element = stmt.target if isinstance(stmt, Fold) else Load(stmt.buffer, stmt.indices)
+        element = stmt.target if isinstance(stmt, Fold) else element_of(stmt)
         target, value, kind = values.element(element), values(stmt.value), type_name(element.dtype)
         if isinstance(stmt, Fold):
             line = f"tc::atomic<tc::{REDUCERS[stmt.reducer].name}, {kind}>(&{target}, {value});"

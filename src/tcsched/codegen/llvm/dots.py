@@ -45,7 +45,7 @@ def dot_of(expr: Expr) -> Dot | None:
         return None
     for step, term in enumerate(terms, 1):
         if small_integer_factors(term) != tuple(
-            Load(x.buffer, (x.indices[0] + step,)) for x in first
+            Load(x.buffer, (arith.add(x.indices[0], step),)) for x in first
         ):
             return None
     return Dot(*sorted(first, key=lambda x: x.dtype is not DType.UINT8))

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
-from tcsched.codegen.llvm.expand import LANE, Expansion, Lanes, Together, accesses, certain_parts
+from tcsched.codegen.llvm.expand import expand
 from tcsched.codegen.llvm.guarded import guarded_read
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
-from tcsched.codegen.llvm.polling import Polling, Polls
+from tcsched.codegen.llvm.nodes import (
+    LANE,
+    Lanes,
+    Let,
+    MarkedLoop,
+    ReductionScope,
+    is_parallel,
+    parallel_nest,
+)
+from tcsched.codegen.llvm.polling import PollInsertion, iterations
 from tcsched.codegen.llvm.registers import Analysis, resident_cells
 from tcsched.codegen.llvm.scratch import Scratch
 from tcsched.codegen.llvm.speculation import Hopes, is_hopeful
 from tcsched.codegen.llvm.stores import Stores
-from tcsched.codegen.llvm.strides import with_named_strides
+from tcsched.codegen.llvm.strides import name_strides
 from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
-from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
+from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import (
     EMPTY,
     Allocate,
@@ -36,9 +44,17 @@ from tcsched.expr.stmt import (
     allocations,
 )
 from tcsched.expr.traverse import walk
+from tcsched.expr.tree import Tree
 from tcsched.hardware.cpu import Processor
-from tcsched.lower.flatten import flatten_indexes
-from tcsched.lower.likely import select_conditions
+from tcsched.lower.flatten import flat, flatten_indexes
+from tcsched.lower.passes import Pass, Trace, lower_traced, run_passes
+from tcsched.lower.traverse import (
+    accesses,
+    buffers_allocated,
+    certain_parts,
+    items_of,
+    statements_in,
+)
 
 # A frame that is larger than the stack's guard page must not step over it.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
@@ -65,6 +81,7 @@ def emit(
     *,
     polls: bool = True,
     expected: Mapping[str, int] | None = None,
+    trace: Trace | None = None,
 ) -> abi.LlvmModule:
     """The strides of the buffers named in `in_bytes` count bytes, and must all be variables.
 
@@ -73,24 +90,31 @@ def emit(
     nodes = list(walk(function))
     bound = {item.var for item in nodes if isinstance(item, For)}
     sizes = sorted({item for item in nodes if isinstance(item, Var)} - bound, key=lambda v: v.name)
-    function, strides = with_named_strides(function)
-    flat = flatten_indexes(function)
-    expansion = Expansion(target.vector_bytes, sizes, has_tests=bool(select_conditions(flat)))
-    body = expansion.run(flat.body, {}, Facts())
-    strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
-    analysis = Analysis(set(flat.inputs))
-    streamed = list({x.buffer: 0 for x in _statements(body) if isinstance(x, Store) and x.streamed})
-    has_hopes = any(map(is_hopeful, nodes))
-    module = _Module(target, analysis, sizes, in_bytes, strided, has_hopes, streamed)
+    insert_polls = PollInsertion(sizes, expected)
+    passes: list[Pass] = [
+        ("name_strides", name_strides),
+        ("flatten", flatten_indexes),
+        ("expand", lambda stmt: expand(stmt, target.vector_bytes, sizes)),
+        ("insert_polls", insert_polls if polls else lambda stmt: stmt),
+    ]
+    body = run_passes(function.body, passes, trace)
 
+    inputs, outputs = list(map(flat, function.inputs)), list(map(flat, function.outputs))
+    strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
+    streamed = list(
+        {x.buffer: 0 for x in statements_in(body) if isinstance(x, Store) and x.streamed}
+    )
+    has_hopes = any(map(is_hopeful, nodes))
+    module = _Module(target, Analysis(set(inputs)), sizes, in_bytes, strided, has_hopes, streamed)
     writer = Writer(module.declarations)
     kernel = _Function(module, writer, Value(writer, PTR, "%report"), in_task=False)
     values = kernel.values
-    placed = Polls(sizes, expected)
-    kernel.polling.polls = placed if polls else None
+    kernel.may_poll = polls
     writer.line(f"store i32 {abi.OK}, {values.status}")
-    kernel.unpack(Value(writer, PTR, "%arguments"), [*flat.inputs, *flat.outputs], sizes)
-    values.variables |= {var: values.value(stride) for stride, var in strides.items()}
+    kernel.unpack(Value(writer, PTR, "%arguments"), [*inputs, *outputs], sizes)
+    if isinstance(body, Let):
+        values.variables |= dict(zip(body.names, map(values.value, body.values), strict=True))
+        body = body.body
     for buffer in streamed:
         phase = streaming.phase_value(writer, buffer, values.pointers.get(buffer))
         values.variables[streaming.phase(buffer)] = phase
@@ -104,27 +128,18 @@ def emit(
         *module.tasks,
         *module.declarations.values(),
     ]
-    names, unpolled = tuple(v.name for v in sizes), tuple([*x.items()] for x in placed.unpolled)
+    names, unpolled = (
+        tuple(v.name for v in sizes),
+        tuple([*x.items()] for x in insert_polls.unpolled),
+    )
     return abi.LlvmModule("\n".join(text) + "\n", names, tuple(module.checked), unpolled)
 
 
-def _statements(stmt: Node, *, into_tasks: bool = True) -> Iterator[Stmt]:
-    """`stmt` and the statements inside it."""
-    pending = [stmt]
-    while pending:
-        if isinstance(item := pending.pop(), Stmt):
-            yield item
-            if not isinstance(item, Store) and (into_tasks or not _is_task(item)):
-                pending += reversed(item.children())
-
-
-def _is_task(stmt: Stmt) -> bool:
-    return isinstance(stmt, For) and stmt.kind == "parallel"
-
-
-def _allocated(stmt: Stmt, *, into_tasks: bool = True) -> list[Buffer]:
-    inner = _statements(stmt, into_tasks=into_tasks)
-    return list({item.buffer: None for item in inner if isinstance(item, Allocate)})
+def dump(tree: Tree, target: Processor) -> list[tuple[str, str]]:
+    """The name of each pass and the program after it."""
+    trace: Trace = []
+    emit(lower_traced(tree, trace), target, trace=trace)
+    return [(name, str(stmt)) for name, stmt in trace]
 
 
 class _Function:
@@ -137,7 +152,7 @@ class _Function:
         self.values.sizes = frozenset(module.sizes)
         self.stores = Stores(self.values, module.streamed)
         self.hopes = Hopes(self.stores, module.analysis, wanted=module.has_hopes)
-        self.polling = Polling(self.values, None, {})
+        self.may_poll = False  # whether every loop around is long enough to poll
         self._scratch = Scratch(self.values)
 
     def _word(self, words: Value, number: int) -> Value:
@@ -153,9 +168,10 @@ class _Function:
             self.values.variables[var] = self._read_word(words, number, I64)
 
     def run(self, body: Stmt, temporaries: set[Buffer]) -> None:
-        tasks = [x for x in _statements(body, into_tasks=False) if _is_task(x)]
-        own = _allocated(body, into_tasks=False)
-        self._scratch.for_kernel(own, [_allocated(task) for task in tasks], temporaries)
+        outside = list(statements_in(body, enters=lambda stmt: not is_parallel(stmt)))
+        own = list({stmt.buffer: None for stmt in outside if isinstance(stmt, Allocate)})
+        tasks = [buffers_allocated(stmt) for stmt in outside if is_parallel(stmt)]
+        self._scratch.for_kernel(own, tasks, temporaries)
         self.statement(body)
         self._leave()
 
@@ -183,7 +199,7 @@ class _Function:
                 with values.state(lanes=stmt, facts=facts, neighbours=near):
                     if not self.stores.interleave(body):
                         self.statement(body)
-            case Together(body):
+            case ReductionScope(body):
                 with self.stores.held(analysis.uses(body, None)):
                     self.statement(body)
             case Allocate():
@@ -256,14 +272,14 @@ class _Function:
     def _iterations(self, loop: For) -> None:
         values = self.values
         start, stop = values.value(loop.start), values.value(loop.stop)
-        inner = list(_statements(loop.body))
+        inner = list(statements_in(loop.body))
         written = {stmt.buffer for stmt in inner if isinstance(stmt, Store | Allocate)}
         with ExitStack() as stack:
             innermost = not any(isinstance(stmt, For) for stmt in inner)
             fixed = values.pointers.keys() - written if innermost else ()
             invariant = dict.fromkeys(fixed, self.writer.depth)
             values.versions.update(written)
-            counter = stack.enter_context(self.polling.loop([loop], start, stop))
+            counter = stack.enter_context(self._counted(loop, start, stop))
             stack.enter_context(
                 values.state(
                     variables={**values.variables, loop.var: counter},
@@ -274,6 +290,13 @@ class _Function:
             )
             self._iteration(loop.body)
         values.versions.update(written)
+
+    @contextmanager
+    def _counted(self, loop: For, start: Value, stop: Value) -> Iterator[Value]:
+        outer, self.may_poll = self.may_poll, isinstance(loop, MarkedLoop) and bool(loop.work)
+        with iterations(self.values, loop, start, stop) as counter:
+            yield counter
+        self.may_poll = outer
 
     def _iteration(self, body: Stmt) -> None:
         with self.stores.held(self.module.analysis.uses(body, self.values.lanes), once=True):
@@ -293,13 +316,9 @@ class _Function:
 
     def _parallel(self, outer: For) -> None:
         values, writer = self.values, self.writer
-        loops = [outer]
-        while isinstance(inner := loops[-1].body, For) and inner.kind == "parallel":
-            if any(x.var in inner.start.variables | inner.stop.variables for x in loops):
-                break
-            loops.append(inner)
+        loops = parallel_nest(outer)
         used = {access.buffer for access in accesses(outer)}
-        used |= {stmt.buffer for stmt in _statements(outer) if isinstance(stmt, Prefetch)}
+        used |= {stmt.buffer for stmt in statements_in(outer) if isinstance(stmt, Prefetch)}
         buffers = [buffer for buffer in values.pointers if buffer in used]
         variables = list(values.variables)
         words = [*(values.pointers[b] for b in buffers), *values.variables.values()]
@@ -312,7 +331,7 @@ class _Function:
         self.module.tasks.append(self._task(name, loops, buffers, variables))
         count = writer.const(1, I64)
         for loop in loops:
-            count *= values.value(arith.maximum(loop.stop - loop.start, 0))
+            count *= values.value(arith.maximum(arith.sub(loop.stop, loop.start), 0))
         self._fence()
         writer.line(writer.call_text(abi.PARALLEL, VOID, Value(writer, PTR, name), context, count))
         values.versions.update(used)
@@ -332,19 +351,19 @@ class _Function:
             task._read_word(context, len(buffers) + len(variables) + n, PTR) for n in (0, 1)
         )
         values.facts = self.values.facts
-        task.polling = Polling(values, self.polling.polls, self.polling.around)
-        if self.polling.polls is not None:
+        task.may_poll = self.may_poll
+        if self.may_poll:
             writer.line(f"store {values.status}, {task._word(worker, 1)}")
         is_caller = task._read_word(worker, 0, I64).compare("==", 0)
-        task._scratch.for_task(_allocated(loops[0]), reserved, is_caller)
+        task._scratch.for_task(buffers_allocated(loops[0]), reserved, is_caller)
         claimed = writer.slot("[2 x i64]")
         writer.line("br label %claim")
         writer.label("claim")
         with writer.when(writer.effect(I1, writer.call_text(abi.CLAIM, I1, worker, claimed))):
             begin, end = (task._read_word(claimed, n, I64) for n in (0, 1))
-            with task.polling.loop(loops, begin, end) as rest:
+            with task._counted(loops[0], begin, end) as rest:
                 for loop in reversed(loops):
-                    place, extent = rest, values.value(loop.stop - loop.start)
+                    place, extent = rest, values.value(arith.sub(loop.stop, loop.start))
                     if loop is not loops[0]:
                         place, rest = (rest.instruction(op, extent) for op in ("urem", "udiv"))
                     values.variables[loop.var] = values.value(loop.start) + place
@@ -357,11 +376,11 @@ class _Function:
         return writer.finish(f"internal void {name}({context}, {worker}) {_ATTRIBUTES}")
 
 
-def _neighbours(stmts: tuple[Stmt, ...] | list[Stmt]) -> Neighbours:
+def _neighbours(stmts: Sequence[Stmt]) -> Neighbours:
     """The strided reads that a block makes under one condition, which can share their loads."""
     found: Neighbours = {}
     for lanes in (stmt for stmt in stmts if isinstance(stmt, Lanes)):
-        body = lanes.body.stmts if isinstance(lanes.body, Block) else [lanes.body]
+        body = items_of(lanes.body)
         count = arith.constant(lanes.count)
         reads: list[tuple[Load, Expr]] = []
         for item in (x for s in body if isinstance(s, Store) for x in certain_parts(s.value)):

@@ -10,9 +10,9 @@ import math
 from typing import NamedTuple
 
 from tcsched.codegen.llvm import scalars
-from tcsched.codegen.llvm.expand import LANE
 from tcsched.codegen.llvm.ir import PTR, Value, Writer
 from tcsched.codegen.llvm.memory import Memory
+from tcsched.codegen.llvm.nodes import LANE
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts

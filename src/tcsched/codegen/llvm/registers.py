@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from tcsched.codegen.llvm.expand import LANE, Lanes, Together, certain_loads
+from tcsched.codegen.llvm.nodes import LANE, Lanes, ReductionScope
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
 from tcsched.expr.traverse import loads
+from tcsched.lower.traverse import certain_parts, element_of
 
 _MAX_CELLS, _MAX_SUMS = 40, 16
 
@@ -75,17 +76,15 @@ class Analysis:
 
     def _summary(self, stmt: Stmt, lanes: Lanes | None) -> Uses:
         match stmt:
-            case Store(buffer, indices, value, reducer):
-                sure = set(certain_loads(value))
+            case Store(_, _, value, reducer):
+                sure = set(certain_parts(value))
                 parts = [self._use(load, lanes, load in sure) for load in loads(stmt)]
-                return _joined(
-                    [*parts, self._use(Load(buffer, indices), lanes, True, True, reducer)]
-                )
+                return _joined([*parts, self._use(element_of(stmt), lanes, True, True, reducer)])
             case Block(stmts):
                 return _joined([self.uses(item, lanes) for item in stmts])
             case Lanes(_, _, body):
                 return self.uses(body, stmt)
-            case Together(body):
+            case ReductionScope(body):
                 return self.uses(body, lanes)
             case Allocate():
                 own, body = allocations(stmt)

@@ -17,7 +17,7 @@ _MAX_BYTES = 2.0**60
 
 
 def _bytes(buffer: Buffer) -> Expr:
-    # A window's symbolic extent can be negative where the loops around it are empty.
+    # A symbolic extent can be negative where the loops around it are empty.
     return arith.mul(arith.maximum(buffer.shape[0], 0), buffer.dtype.size)
 
 
@@ -90,7 +90,7 @@ class Scratch:
         return heap
 
     def _room(self, buffers: Sequence[Buffer]) -> Value:
-        total, *rest = [self._values.value(_bytes(buffer) + _ALIGN) for buffer in buffers]
+        total, *rest = [self._values.value(arith.add(_bytes(buffer), _ALIGN)) for buffer in buffers]
         for size in rest:
             total = total.intrinsic("uadd.sat", size)
         return total

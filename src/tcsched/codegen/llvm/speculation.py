@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
 
-from tcsched.codegen.llvm.expand import Lanes, Together
 from tcsched.codegen.llvm.invalid_flag import InvalidFlag
 from tcsched.codegen.llvm.ir import Value
+from tcsched.codegen.llvm.nodes import Lanes, ReductionScope
 from tcsched.codegen.llvm.registers import Analysis
 from tcsched.codegen.llvm.stores import Stores
 from tcsched.expr import arith
@@ -20,6 +20,7 @@ from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.speculation import hoped_for
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import rewrite, walk
+from tcsched.lower.traverse import inner_statements
 
 _LONG_EXTREME = 192  # vector steps of a min or max, which repay two looks at the flag
 
@@ -48,9 +49,8 @@ def _steps(stmt: Stmt, facts: Facts, vector_bytes: int, width: int = 0) -> float
         case For():
             trips = min(facts.upper(arith.sub(stmt.stop, stmt.start)), _LONG_EXTREME)
             return trips * _steps(stmt.body, facts, vector_bytes, width)
-        case Block() | If() | Together():
-            inner = (child for child in stmt.children() if isinstance(child, Stmt))
-            return sum(_steps(child, facts, vector_bytes, width) for child in inner)
+        case Block() | If() | ReductionScope():
+            return sum(_steps(x, facts, vector_bytes, width) for x in inner_statements(stmt))
     return 0
 
 

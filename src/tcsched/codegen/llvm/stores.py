@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 from tcsched.codegen.llvm import scalars, streaming
-from tcsched.codegen.llvm.expand import LANE, Lanes
 from tcsched.codegen.llvm.ir import Type, Value
+from tcsched.codegen.llvm.nodes import LANE, Lanes
 from tcsched.codegen.llvm.registers import (
     Cell,
     Use,

@@ -5,16 +5,16 @@ An offset is a sum of products, so it would repeat such a stride for each term o
 
 from __future__ import annotations
 
+from tcsched.codegen.llvm.nodes import Let
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
-from tcsched.expr.stmt import Function, Store
+from tcsched.expr.stmt import Stmt, Store
 from tcsched.expr.traverse import replace_buffers, walk
 from tcsched.lower.flatten import strides_of
 
 
-def with_named_strides(function: Function) -> tuple[Function, dict[Expr, Var]]:
-    """`function` with variables for such strides, and the variable of each."""
-    nodes = list(walk(function))
+def name_strides(stmt: Stmt) -> Stmt:
+    nodes = list(walk(stmt))
     wanted = {x: None for x in nodes if isinstance(x, Buffer) and any(map(_is_long, strides_of(x)))}
     for item in nodes:
         if isinstance(item, Load | Store) and item.buffer in wanted and _is_fused(item):
@@ -27,7 +27,11 @@ def with_named_strides(function: Function) -> tuple[Function, dict[Expr, Var]]:
     changed = {
         b: Buffer(b.name, b.dtype, b.shape, tuple(map(named, strides_of(b)))) for b in wanted
     }
-    return replace_buffers(function, changed) if changed else function, names
+    return (
+        Let(tuple(names.values()), tuple(names), replace_buffers(stmt, changed))
+        if changed
+        else stmt
+    )
 
 
 def _is_long(stride: Expr) -> bool:

@@ -53,7 +53,7 @@ def runs_at_most_once(loop: For, facts: Facts) -> bool:
         return False
     started = facts.assume(arith.at_least(loop.var, loop.start))
     stops = arith.operands("min", loop.stop)
-    return any(started.proves(arith.at_least(loop.var, x - 1)) for x in stops)
+    return any(started.proves(arith.at_least(loop.var, arith.sub(x, 1))) for x in stops)
 
 
 def _loops(root: For, *kinds: str) -> list[For]:

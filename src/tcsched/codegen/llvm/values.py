@@ -10,12 +10,12 @@ from functools import partial
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, dots, ports, scalars, short_floats
-from tcsched.codegen.llvm.expand import LANE, Lanes, lane_pattern
 from tcsched.codegen.llvm.guarded import ROW, guarded_read, is_inside, load_guarded, table
 from tcsched.codegen.llvm.invalid_flag import flagging
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, Type, Value, Writer
 from tcsched.codegen.llvm.math import builtin
 from tcsched.codegen.llvm.memory import Memory
+from tcsched.codegen.llvm.nodes import LANE, Lanes
 from tcsched.codegen.llvm.registers import Cell, cell_of
 from tcsched.codegen.llvm.unrolling import MAX_SPANNED
 from tcsched.codegen.sharing import shared_parts
@@ -40,7 +40,7 @@ from tcsched.expr.nodes import (
 )
 from tcsched.expr.patterns import only_additions
 from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
-from tcsched.expr.traverse import walk
+from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.hardware.cpu import Processor
 
@@ -504,6 +504,17 @@ class Values:
         while offset + high in offsets:
             high += 1
         return range(low, high)
+
+
+def lane_pattern(index: Expr, count: int) -> tuple[Expr, list[int]] | None:
+    """`index` as a base and a constant for each lane, as `4 * i + LANE / 2` is."""
+    terms, _ = arith.terms_of(index)
+    moving = arith.from_terms({a: c for a, c in terms.items() if LANE in a.variables})
+    if moving.variables != {LANE}:
+        return None
+    offsets = [arith.constant(substitute(moving, {LANE: arith.add(n)})) for n in range(count)]
+    known = [offset for offset in offsets if offset is not None]
+    return (arith.sub(index, moving), known) if len(known) == count else None
 
 
 @memo

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from tcsched.codegen.llvm.expand import Lanes
+from tcsched.codegen.llvm.nodes import Lanes
 from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Box, Interval
 from tcsched.expr.nodes import Affine, Binary, Call, Expr, Select, Var
 from tcsched.expr.stmt import For, Prefetch, Stmt, Store
 from tcsched.expr.traverse import loads, map_children, walk
+from tcsched.lower.traverse import inner_statements
 
 # The operations for each product of loops' counts. Those are formulas of sizes.
 Work = dict[tuple[Expr, ...], float]
@@ -49,7 +50,7 @@ class Meter:
                 once = self.work(stmt.body, self.inside(stmt, around))
                 return times(once, self.trips(stmt, around))
         total: Work = defaultdict(float, {(): 1.0})
-        for child in (child for child in stmt.children() if isinstance(child, Stmt)):
+        for child in inner_statements(stmt):
             for counts, size in self.work(child, around).items():
                 total[counts] += size
         return total

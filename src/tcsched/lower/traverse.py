@@ -1,0 +1,106 @@
+"""Ways to build, search and rewrite statements, which the passes of all targets share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tcsched.expr import arith
+from tcsched.expr.nodes import Binary, Buffer, Checked, Expr, Load, Node, Select, memo
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Stmt, Store, allocated, allocations
+from tcsched.expr.traverse import N, map_children, rewrite, walk
+
+
+def when(conditions: Iterable[Expr], stmt: Stmt) -> Stmt:
+    condition = arith.all_of(dict.fromkeys(conditions))
+    if condition == arith.FALSE or stmt == EMPTY:
+        return EMPTY
+    return stmt if condition == arith.TRUE else If(condition, stmt)
+
+
+def items_of(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements of a block, or any other statement by itself."""
+    return stmt.stmts if isinstance(stmt, Block) else (stmt,)
+
+
+def inner_statements(stmt: Stmt) -> list[Stmt]:
+    """The statements directly inside `stmt`.
+
+    A chain of allocations counts as one statement, since it may be too long to recurse through.
+    """
+    if isinstance(stmt, Allocate):
+        return [allocations(stmt)[1]]
+    return [child for child in stmt.children() if isinstance(child, Stmt)]
+
+
+def map_statements(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
+    """`stmt` with `function` applied to its `inner_statements`."""
+    if isinstance(stmt, Allocate):
+        buffers, body = allocations(stmt)
+        return allocated(buffers, function(body))
+    return map_children(stmt, lambda child: function(child) if isinstance(child, Stmt) else child)
+
+
+def stores_in(stmt: Stmt, loops: tuple[For, ...] = ()) -> Iterator[tuple[tuple[For, ...], Store]]:
+    """Each store, with the loops around it."""
+    if isinstance(stmt, Store):
+        yield loops, stmt
+    for inner in inner_statements(stmt):
+        yield from stores_in(inner, (*loops, stmt) if isinstance(stmt, For) else loops)
+
+
+def statements_in(stmt: Stmt, enters: Callable[[Stmt], bool] = lambda _: True) -> Iterator[Stmt]:
+    """`stmt` and, in the order of the text, the statements inside those that it `enters`."""
+    pending: list[Node] = [stmt]
+    while pending:
+        if isinstance(item := pending.pop(), Stmt):
+            yield item
+            if not isinstance(item, Store) and enters(item):
+                pending += reversed(item.children())
+
+
+def buffers_allocated(stmt: Stmt) -> list[Buffer]:
+    return list({x.buffer: None for x in statements_in(stmt) if isinstance(x, Allocate)})
+
+
+def accesses(root: Node) -> Iterator[Load | Store]:
+    return (item for item in walk(root) if isinstance(item, Load | Store))
+
+
+def map_accesses(root: N, function: Callable[[Load], Load | None]) -> N:
+    """Redirects each read or written element for which `function` gives another."""
+
+    def rule(item: Node) -> Node:
+        if isinstance(item, Load):
+            return item if (new := function(item)) is None else new
+        if isinstance(item, Store) and (new := function(element_of(item))) is not None:
+            return Store(new.buffer, new.indices, item.value, item.reducer)
+        return item
+
+    return rewrite(root, rule)
+
+
+def element_of(store: Store) -> Load:
+    return Load(store.buffer, store.indices)
+
+
+def assigned(element: Load, value: Expr, reducer: str | None = None) -> Store:
+    return Store(element.buffer, element.indices, value, reducer)
+
+
+def certain_parts(expr: Expr) -> Iterator[Expr]:
+    """The parts of `expr` that are evaluated whatever its conditions give."""
+    stack, seen = [expr], {id(expr)}
+    while stack:
+        item = stack.pop()
+        yield item
+        lazy = isinstance(item, Select) or (isinstance(item, Binary) and item.op in ("&&", "||"))
+        for child in item.children()[: 1 if lazy else None]:
+            if isinstance(child, Expr) and id(child) not in seen:
+                seen.add(id(child))
+                stack.append(child)
+
+
+@memo
+def depends_on_data(expr: Expr) -> bool:
+    """Whether it reads an element or checks a subscript, and so is more than index arithmetic."""
+    return any(isinstance(item, Load | Checked) for item in walk(expr))
