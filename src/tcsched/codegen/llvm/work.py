@@ -9,9 +9,9 @@ from tcsched.codegen.llvm.nodes import Lanes
 from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Box, Interval
-from tcsched.expr.nodes import Affine, Binary, Call, Expr, Select, Var
+from tcsched.expr.nodes import Affine, Binary, Call, Expr, Load, Select, Var
 from tcsched.expr.stmt import For, Prefetch, Stmt, Store
-from tcsched.expr.traverse import loads, map_children, walk
+from tcsched.expr.traverse import map_children, walk
 from tcsched.lower.traverse import inner_statements
 
 # The operations for each product of loops' counts. Those are formulas of sizes.
@@ -77,7 +77,9 @@ class Meter:
         return intervals.enclose_symbolic(index, around, self._is_of_sizes, lambda _: True)
 
     def _is_of_sizes(self, index: Expr) -> bool:
-        return index.variables <= self._sizes and not loads(index)
+        """A compiled kernel stores such formulas as data, which has no form for a `?:`."""
+        is_plain = not any(isinstance(part, Load | Select) for part in walk(index))
+        return is_plain and index.variables <= self._sizes
 
     def _distributed(self, index: Expr) -> Expr:
         """`min(a + c, b + c)` for `min(a, b) + c`, where a loop's variable may then cancel."""
