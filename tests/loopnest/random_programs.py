@@ -284,7 +284,7 @@ class _Writer:
         head = f"def f({', '.join(parameters)}) -> ({', '.join(t.name for t in outputs)}) {{"
         text = "\n  ".join([head, *self.lines]) + "\n}"
         shapes = [array.shape for array in self.inputs]
-        return tc.LoopNest(parse(text)["f"].instantiate(shapes, accumulate=True)), text
+        return tc.LoopNest(parse(text)["f"].template.instantiate(shapes, accumulate=True)), text
 
 
 def draw_case(rng, extents=SIZES, max_points=MAX_POINTS):

@@ -74,7 +74,7 @@ def file_problem(
         raise ArgumentError(f"{path}: {str(error).splitlines()[0]}") from None
     program = problem.program
     extents = [[int(extent) for extent in buffer.shape] for buffer in program.inputs]
-    sizes = definition.sizes_of(extents, dict(program.fixed))
+    sizes = definition.template.sizes_of(extents, dict(program.fixed))
     for key in values.keys() & sizes.keys():
         if values[key] != sizes[key]:
             raise ArgumentError(

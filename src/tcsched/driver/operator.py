@@ -122,12 +122,12 @@ class Operator(Dispatcher):
         return LazyProgram(key, partial(case.program, definition), accepts)
 
     def _generalize(self, shapes: tuple[Shape, ...], values: Mapping[str, int]) -> Shapes | None:
-        """`Definition.generalize` for the dynamic sizes."""
+        """`Template.generalize` for the dynamic sizes."""
         definition, given = self.definition, (shapes, tuple(values.items()))
         if not self.dynamic or given in self._general:
             return self._general.get(given)
         found = Entry(("shapes", definition.text, definition.name, self.dynamic, given)).get(
-            partial(definition.generalize, shapes, values, self.dynamic, warn_user),
+            lambda: definition.template.generalize(shapes, values, self.dynamic, warn_user),
             keep=len(self._general) < SIZES_KEPT,
         )
         return found and remember(self._general, given, lambda: found)
@@ -142,7 +142,8 @@ class Operator(Dispatcher):
         def make() -> tuple[Signature, bool]:
             from tcsched.runtime.precheck import has_checks
 
-            program = definition.instantiate(shapes, values=values, dynamic=definition.size_names)
+            names = definition.size_names
+            program = definition.template.instantiate(shapes, values=values, dynamic=names)
             return Signature.of(program), has_checks(program)
 
         with COMPILING:

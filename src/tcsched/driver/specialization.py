@@ -39,7 +39,7 @@ class Specialization(NamedTuple):
     def program(self, definition: Definition) -> Program:
         # A kernel fills a new output with the neutral element itself. So one program, with one
         # set of loops to schedule, serves calls with and without `outputs=`.
-        return definition.instantiate(
+        return definition.template.instantiate(
             self.shapes, strides=dict(self.strides), values=dict(self.values), accumulate=True
         )
 

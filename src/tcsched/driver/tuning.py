@@ -115,5 +115,5 @@ def _samples(operator: Operator, inputs: Values) -> dict[str, Any]:
         samples[parameter.name] = value
     shapes = [x if isinstance(x, tuple) else x.shape for x in samples.values()]
     values = {p.name: size_value(samples[p.name], p) for p in definition.parameters if p.is_size}
-    sizes = definition.sizes_of(shapes, values)
+    sizes = definition.template.sizes_of(shapes, values)
     return samples | {name: sizes[name] for name in operator.dynamic}

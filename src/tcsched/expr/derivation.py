@@ -85,7 +85,6 @@ def specification(program: Program) -> Specification:
 
 
 def simplified(stage: Stage, facts: Facts) -> Stage:
-    for axis in stage.axes:
-        facts = facts.within(axis.var, axis.start, axis.stop)
+    facts = facts.over(stage.axes)
     indices = tuple(map(facts.simplify, stage.indices))
     return replace(stage, indices=indices, value=facts.simplify(stage.value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from tcsched.errors import ArgumentError
@@ -88,12 +89,10 @@ def _root(extent: Expr, var: Var, length: int, sizes: Mapping[Var, int]) -> int 
     root = max(0, -first // slope) if slope else 0
     if excess(root):
         sign = 1 if excess(MAX_SIZE) >= first else -1
-        root, high = 0, MAX_SIZE
-        while root < high:
-            middle = (root + high) // 2
-            root, high = (middle + 1, high) if sign * excess(middle) < 0 else (root, middle)
+        root = bisect_left(range(MAX_SIZE), 0, key=lambda value: sign * excess(value))
     if excess(root):
         # Only a linear extent is known to have no root at all.
         return root if excess(1 << 32) == first + (slope << 32) else None
-    rivals = (root - 1, root + 1, root + (1 << 32) * 315)  # the last finds a period, as of N % 4
-    return None if any(value >= 0 and not excess(value) for value in rivals) else root
+    # The last is a multiple of most periods away, and so fits an extent such as N % 4 too.
+    others = (root - 1, root + 1, root + (1 << 32) * 315)
+    return None if any(value >= 0 and not excess(value) for value in others) else root

@@ -1,4 +1,9 @@
-"""How large the integers of a formula can be, and which operations therefore need 64 bits."""
+"""Value range analysis of one formula, which gives 64 bits to the operations that need them.
+
+    S(i) * S(i)    becomes    int64(S(i)) * int64(S(i))
+
+if S is a sum of bytes whose square could leave int32. `widening` applies this to each stage.
+"""
 
 from __future__ import annotations
 
@@ -27,24 +32,24 @@ from tcsched.expr.types import BOOL, INDEX, INT32, INT64, DType
 from tcsched.frontend.casts import Wrap
 
 
-class Origin(IntEnum):
-    """What an integer is made of. An operation has the last of its operands' origins."""
+class Lineage(IntEnum):
+    """What an integer is made of. An operation has the greatest lineage among its operands."""
 
     SMALL = 0  # truths, 8 and 16 bits, literals, sizes and indices
     SUM = 1  # those, and sums of them
     FULL = 2  # some operand of 32 or 64 bits
 
 
-class Value(NamedTuple):
+class Bounded(NamedTuple):
     """`expr` has 64 bits if its own type cannot hold `span`, and otherwise that type.
 
-    `unwrapped` is for an index that wrapped on its way to int32: the same, with 64 bits.
+    If `expr` is an index that int32 may not hold, `unwrapped` is that index as an int64.
     """
 
     expr: Expr
     span: Interval
-    origin: Origin
-    unwrapped: Value | None = None
+    lineage: Lineage
+    unwrapped: Bounded | None = None
 
 
 def limits_of(dtype: DType) -> Interval:
@@ -55,13 +60,13 @@ def fits(span: Interval, dtype: DType) -> bool:
     return dtype.holds(span[0]) and dtype.holds(span[1])
 
 
-def within(span: Interval, dtype: DType) -> Interval:
-    """The values that these have once they are wrapped to a type."""
+def wrapped(span: Interval, dtype: DType) -> Interval:
+    """The interval of these values after a cast to `dtype`."""
     return span if fits(span, dtype) else limits_of(dtype)
 
 
-def origin_of(dtype: DType) -> Origin:
-    return Origin.SMALL if dtype.bits < 32 and not dtype.is_float else Origin.FULL
+def lineage_of(dtype: DType) -> Lineage:
+    return Lineage.SMALL if dtype.bits < 32 and not dtype.is_float else Lineage.FULL
 
 
 class Formulas:
@@ -71,19 +76,19 @@ class Formulas:
     `wide` type is given. So does any operation on such a result. All others stay as they are.
     """
 
-    def __init__(self, facts: Facts, read: Callable[[Load], Value]) -> None:
+    def __init__(self, facts: Facts, read: Callable[[Load], Bounded]) -> None:
         self._facts, self._read = facts, read
-        self._done: dict[tuple[int, DType | None], tuple[Expr, Value]] = {}
+        self._done: dict[tuple[int, DType | None], tuple[Expr, Bounded]] = {}
 
-    def value(self, expr: Expr, wide: DType | None = None) -> Value:
+    def value(self, expr: Expr, wide: DType | None = None) -> Bounded:
         if (id(expr), wide) in self._done:
             return self._done[id(expr), wide][1]
         dtype = expr.dtype
         if _wraps(expr):
             plain = arith.cast(dtype, expr.value) if isinstance(expr, Wrap) else expr
             inner = self._value(plain, None)
-            found = Value(
-                arith.cast(dtype, inner.expr), within(inner.span, dtype), origin_of(dtype)
+            found = Bounded(
+                arith.cast(dtype, inner.expr), wrapped(inner.span, dtype), lineage_of(dtype)
             )
         else:
             found = self._value(expr, None if dtype is INDEX or _is_modular(expr) else wide)
@@ -93,7 +98,7 @@ class Formulas:
     def _child(self, wide: DType | None, child: Any) -> Any:
         return child if isinstance(child, Buffer) else self.value(child, wide).expr
 
-    def _value(self, expr: Expr, wide: DType | None) -> Value:
+    def _value(self, expr: Expr, wide: DType | None) -> Bounded:
         dtype = expr.dtype
         match expr:
             case Load():
@@ -102,13 +107,13 @@ class Formulas:
                 return self._converted(expr, operand, wide)
             case Cast(_, operand) if is_narrow(operand.dtype):
                 made = arith.cast(dtype, self.value(operand, wide).expr)
-                return Value(expr if made == expr else made, limits_of(dtype), origin_of(dtype))
+                return Bounded(expr if made == expr else made, limits_of(dtype), lineage_of(dtype))
             case Compare(op, left, right) if left.dtype.bits < 64:
                 operands = [self.value(left), self.value(right)]
                 return _operation(expr, partial(arith.compare, op), operands, None)
             case _ if not is_narrow(dtype):
                 made = map_children(expr, partial(self._child, wide))
-                return Value(made, limits_of(dtype), origin_of(dtype))
+                return Bounded(made, limits_of(dtype), lineage_of(dtype))
             case Binary(op, left, right):
                 operands = [self.value(left, wide), self.value(right, wide)]
                 return _operation(expr, partial(arith.binary, op), operands, wide)
@@ -121,27 +126,27 @@ class Formulas:
         assert isinstance(expr, Const)
         return self._index(expr, expr, wide)
 
-    def _converted(self, cast: Expr, operand: Expr, wide: DType | None) -> Value:
+    def _converted(self, cast: Expr, operand: Expr, wide: DType | None) -> Bounded:
         dtype = cast.dtype
         if operand.dtype is INDEX:
             return self._index(cast, operand, wide)
         inner = self.value(operand, dtype if wide and dtype is DType.UINT64 else wide)
         if dtype.bits == 64 or operand.dtype.is_float:
-            return Value(arith.cast(dtype, inner.expr), limits_of(dtype), Origin.FULL)
+            return Bounded(arith.cast(dtype, inner.expr), limits_of(dtype), Lineage.FULL)
         return _settled(inner, dtype)
 
-    def _index(self, converted: Expr, index: Expr, wide: DType | None) -> Value:
+    def _index(self, converted: Expr, index: Expr, wide: DType | None) -> Bounded:
         """An index or a literal where it meets a tensor's value."""
         if isinstance(index, Const):
             span = index.value, index.value
         else:
             ends = self._facts.lower(index), self._facts.upper(index)
-            span = within((min(ends), max(ends)), INT64)  # they cross if a range is empty
-        origin = max([Origin.SMALL, *(origin_of(read.dtype) for read in loads(index))])
+            span = wrapped((min(ends), max(ends)), INT64)  # they cross if a range is empty
+        lineage = max([Lineage.SMALL, *(lineage_of(read.dtype) for read in loads(index))])
         whole = None
         if converted.dtype is INT32 and not fits(span, INT32):
-            whole = Value(arith.cast(INT64, index), within(span, INT64), origin)
-        found = Value(converted, within(span, converted.dtype), origin, whole)
+            whole = Bounded(arith.cast(INT64, index), wrapped(span, INT64), lineage)
+        found = Bounded(converted, wrapped(span, converted.dtype), lineage, whole)
         return whole if whole and wide else found
 
 
@@ -166,20 +171,20 @@ def _is_modular(expr: Expr) -> bool:
     return _wraps(expr) or any(_is_modular(x) for x in operands if isinstance(x, Expr))
 
 
-def _settled(value: Value, dtype: DType) -> Value:
+def _settled(value: Bounded, dtype: DType) -> Bounded:
     """The value in this type, if that holds it."""
     expr = arith.cast(dtype, value.expr) if fits(value.span, dtype) else value.expr
-    return Value(expr, value.span, value.origin)
+    return Bounded(expr, value.span, value.lineage)
 
 
 def _operation(
-    expr: Expr, make: Callable[..., Expr], operands: Sequence[Value], wide: DType | None
-) -> Value:
+    expr: Expr, make: Callable[..., Expr], operands: Sequence[Bounded], wide: DType | None
+) -> Bounded:
     own = expr.left.dtype if isinstance(expr, Compare) else expr.dtype
-    origin = max(operand.origin for operand in operands)
+    lineage = max(operand.lineage for operand in operands)
     is_exact = (
         wide is not None
-        or origin is Origin.SUM
+        or lineage is Lineage.SUM
         or any(operand.expr.dtype is not own for operand in operands)
     )
     if is_exact:
@@ -191,8 +196,8 @@ def _operation(
         dtype = wide if wide is not None and own.kind == "u" else INT64
     made = make(*[arith.cast(dtype, operand.expr) for operand in operands])
     if expr.dtype is BOOL:
-        return Value(made, span, Origin.SMALL)
-    return _settled(Value(made, within(span, dtype), origin), own)
+        return Bounded(made, span, Lineage.SMALL)
+    return _settled(Bounded(made, wrapped(span, dtype), lineage), own)
 
 
 def _span(expr: Expr, spans: Sequence[Interval]) -> Interval:

@@ -37,14 +37,14 @@ from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend import casts
 from tcsched.frontend.magnitudes import (
+    Bounded,
     Formulas,
-    Origin,
-    Value,
+    Lineage,
     fits,
     is_narrow,
     limits_of,
-    origin_of,
-    within,
+    lineage_of,
+    wrapped,
 )
 
 _BYTE_PRODUCT = 255 * 255
@@ -147,7 +147,7 @@ def _term(stage: Stage) -> Expr | None:
 
 class _Held(NamedTuple):
     span: Interval
-    origin: Origin
+    lineage: Lineage
 
 
 class _Pass:
@@ -179,11 +179,11 @@ class _Pass:
     def _statement(self, stage: Stage, is_final: bool) -> None:
         target, exact = stage.target, False
         if is_first := target not in self._held:
-            self._held[target] = _Held(limits_of(target.dtype), origin_of(target.dtype))
+            self._held[target] = _Held(limits_of(target.dtype), lineage_of(target.dtype))
             continues = target in self._program.accumulated
             if continues and target.dtype.is_integer and self._is_small_sum(stage):
                 stage, exact = self._apart(stage), True
-                self._held[target] = _Held(limits_of(target.dtype), Origin.SUM)
+                self._held[target] = _Held(limits_of(target.dtype), Lineage.SUM)
             if target in self._wide:
                 wide = self._storage[target] = self._twin(target, INT64)
                 if continues:
@@ -194,7 +194,7 @@ class _Pass:
                 target.name, Role.CHECK, target, self._storage.pop(target), stage
             )
             assert isinstance(whole.value, Cast)
-            total = Value(whole.value.value, *self._held[target])
+            total = Bounded(whole.value.value, *self._held[target])
             self.stages.append(replace(whole, value=self._checked(total, target)))
 
     def _apart(self, stage: Stage) -> Stage:
@@ -223,17 +223,14 @@ class _Pass:
         name = self._unused(f"{tensor.name}_{dtype}") if is_result else tensor.name
         return Buffer(name, dtype, tensor.shape)
 
-    def _read(self, read: Load) -> Value:
+    def _read(self, read: Load) -> Bounded:
         tensor, dtype = read.buffer, read.dtype
-        span, origin = self._held.get(tensor) or (limits_of(dtype), origin_of(dtype))
+        span, lineage = self._held.get(tensor) or (limits_of(dtype), lineage_of(dtype))
         value: Expr = Load(self._storage[tensor], read.indices) if tensor in self._storage else read
-        return Value(arith.cast(dtype if fits(span, dtype) else INT64, value), span, origin)
+        return Bounded(arith.cast(dtype if fits(span, dtype) else INT64, value), span, lineage)
 
     def _formulas(self, stage: Stage) -> Formulas:
-        facts = self._sizes
-        for axis in stage.axes:
-            facts = facts.within(axis.var, axis.start, axis.stop)
-        return Formulas(facts, self._read)
+        return Formulas(self._sizes.over(stage.axes), self._read)
 
     def _is_small_sum(self, stage: Stage) -> bool:
         """Whether it adds up terms that are made of small integers, and so must not wrap."""
@@ -246,7 +243,7 @@ class _Pass:
             spans = {formulas.value(factor).span for factor in (term.left, term.right)}
             if spans == {limits_of(DType.INT16)}:
                 return False
-        return formulas.value(term).origin is not Origin.FULL
+        return formulas.value(term).lineage is not Lineage.FULL
 
     def _stage(self, stage: Stage, *, exact: bool, is_first: bool, is_final: bool) -> None:
         target, formulas = stage.target, self._formulas(stage)
@@ -270,29 +267,29 @@ class _Pass:
         else:
             self.stages.append(made)
 
-    def _after(self, stage: Stage, value: Value, is_small_sum: bool, is_first: bool) -> _Held:
+    def _after(self, stage: Stage, value: Bounded, is_small_sum: bool, is_first: bool) -> _Held:
         """What the target may hold once the stage has run."""
         before, dtype = self._held[stage.target], stage.target.dtype
         is_whole = self._is_filled(stage)
         if stage.reducer is None and (is_whole or is_first):
-            return _Held(value.span, value.origin)
-        origin = max(before.origin, value.origin)
+            return _Held(value.span, value.lineage)
+        lineage = max(before.lineage, value.lineage)
         if stage.reducer is None:
-            return _Held(hull(before.span, value.span), origin)
+            return _Held(hull(before.span, value.span), lineage)
         if stage.reducer in IDEMPOTENT:
             span = intervals.binary(stage.reducer, before.span, value.span)
             span = value.span if self._passes_start(stage, value.span) else span
-            return _Held(span if is_whole else hull(span, before.span), origin)
+            return _Held(span if is_whole else hull(span, before.span), lineage)
         is_wide = not fits(hull(before.span, value.span), dtype)
         span = limits_of(INT64)
         if stage.reducer == "+":
             count = self._count(stage, value.span if is_small_sum else None)
             added = intervals.binary("*", value.span, (0, count))
-            span = within(intervals.binary("+", before.span, added), INT64)
-            if is_small_sum and origin is not Origin.FULL:
-                return _Held(span, Origin.SUM)
+            span = wrapped(intervals.binary("+", before.span, added), INT64)
+            if is_small_sum and lineage is not Lineage.FULL:
+                return _Held(span, Lineage.SUM)
             is_wide |= is_small_sum and not fits(added, dtype)
-        return _Held(span if is_wide else within(span, dtype), Origin.FULL)
+        return _Held(span if is_wide else wrapped(span, dtype), Lineage.FULL)
 
     def _is_filled(self, stage: Stage) -> bool:
         """Whether every element of the target gets a value or a term, at all sizes."""
@@ -333,11 +330,11 @@ class _Pass:
                 return most
         return int(count)
 
-    def _checked(self, value: Value, result: Buffer) -> Expr:
+    def _checked(self, value: Bounded, result: Buffer) -> Expr:
         """The value in the result's type, or an OverflowError."""
         dtype, expr = result.dtype, value.expr
-        span, origin = self._held[result]
-        self._held[result] = _Held(within(span, dtype), origin)
+        span, lineage = self._held[result]
+        self._held[result] = _Held(wrapped(span, dtype), lineage)
         if not fits(value.span, dtype):
             least, greatest = limits_of(dtype)
             shifted = arith.sub(arith.cast(INDEX, expr), least)

@@ -165,9 +165,8 @@ class _Search:
         self.stage, self.buffer = stage, buffer
         self.steady = {*tree.inputs, buffer}  # what a copy may read: nothing changes it meanwhile
         self.axes = frozenset(axis.var for axis in stage.axes)
-        self.facts = self.sizes = Facts(tree.assumptions)
-        for axis in stage.axes:
-            self.facts = self.facts.within(axis.var, axis.start, axis.stop)
+        self.sizes = Facts(tree.assumptions)
+        self.facts = self.sizes.over(stage.axes)
 
     def sites(self) -> Iterator[_Site]:
         stack, seen = [self.stage.value], set[Expr]()

@@ -14,7 +14,7 @@ def definition(source, constants=None):
 
 
 def program(source, *shapes, **options):
-    return definition(source).instantiate(shapes, **options)
+    return definition(source).template.instantiate(shapes, **options)
 
 
 def shape_of(buffer):
@@ -33,7 +33,7 @@ def run(source, *inputs):
         for parameter, given in zip(parsed.parameters, inputs, strict=True)
     }
     values = {p.name: int(arrays[p.name]) for p in parsed.parameters if p.is_size}
-    made = parsed.instantiate([array.shape for array in arrays.values()], values=values)
+    made = parsed.template.instantiate([array.shape for array in arrays.values()], values=values)
     return SimpleIREvaluator(LoopNest(made))(**arrays)
 
 
@@ -50,5 +50,5 @@ def source_error(source, constants=None):
 def argument_error(source, *shapes, **options):
     parsed = definition(source)
     with pytest.raises(ArgumentError) as caught:
-        parsed.instantiate(shapes, **options)
+        parsed.template.instantiate(shapes, **options)
     return str(caught.value)

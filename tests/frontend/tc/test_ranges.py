@@ -197,8 +197,8 @@ def test_the_bounds_check_agrees_with_brute_force():
                 Y(i) +=! k * X({text} + s) where i in 0:{stop}, k in -1:3
             }}"""
         )
-        made = parsed.instantiate([(extent,), ()], values={"s": shift})
+        made = parsed.template.instantiate([(extent,), ()], values={"s": shift})
         assert not is_checked(made), text
         for size, s, at in ((extent - 1, shift, extent - 1), (extent, shift - 1, -1)):
             with pytest.raises(ArgumentError, match=f"'X' is read at {at} but"):
-                parsed.instantiate([(size,), ()], values={"s": s})
+                parsed.template.instantiate([(size,), ()], values={"s": s})

@@ -157,7 +157,7 @@ TEMPLATE = "def f({kind}(N) X) -> (Y) {{\n  Y(i) = X({step} * i) + {shift:.1f}\n
 def test_constants_are_filled_in():
     constants = {"kind": "double", "step": 2, "shift": 0.5, "unused": object()}
     expected = program(TEMPLATE.format(**constants), (5,))
-    assert definition(TEMPLATE, constants).instantiate([(5,)]) == expected
+    assert definition(TEMPLATE, constants).template.instantiate([(5,)]) == expected
 
 
 @pytest.mark.parametrize(

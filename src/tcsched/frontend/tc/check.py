@@ -10,7 +10,7 @@ from tcsched.expr.reducers import ARITHMETIC, POSITIONS, REDUCERS
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INT64, DType, arithmetic_type, promote
 from tcsched.frontend import typecheck
 from tcsched.frontend.tc import limits, quotients, syntax, terms
-from tcsched.frontend.tc.model import Body, Statement, Tensor
+from tcsched.frontend.tc.model import Body, Statement, TensorSymbol
 from tcsched.frontend.tc.scope import Scope, already_defined, is_reserved, require_rank
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.statements import check_statement
@@ -28,7 +28,7 @@ def check(defs: Sequence[syntax.Def]) -> list[Body]:
         names.add(tree.name.text)
     bodies, spent = [], 0
     for tree in defs:
-        settled: dict[str, Tensor] = {}
+        settled: dict[str, TensorSymbol] = {}
         body = None
         while body is None:
             checker = _Checker(tree, names, settled, spent)
@@ -46,14 +46,14 @@ class _Checker:
     """
 
     def __init__(
-        self, tree: syntax.Def, defs: Collection[str], settled: dict[str, Tensor], spent: int
+        self, tree: syntax.Def, defs: Collection[str], settled: dict[str, TensorSymbol], spent: int
     ) -> None:
         self.tree, self.settled, self.spent = tree, settled, spent
         targets = {statement.target.text for statement in tree.statements}
         targets |= {result.name.text for result in tree.results}
         self.scope = Scope(defs, targets, _real_type(tree))
-        self.inputs: dict[str, Tensor] = {}
-        self.typed_results: dict[str, Tensor] = {}
+        self.inputs: dict[str, TensorSymbol] = {}
+        self.typed_results: dict[str, TensorSymbol] = {}
         self.size_scalars: set[str] = set()
 
     def run(self) -> Body | None:
@@ -103,7 +103,7 @@ class _Checker:
                         raise already_defined(dim)
                     scope.sizes.add(dim.text)
             self._require_new_tensor(name, len(dims))
-            tensor = Tensor(name.text, name.at, dtype, dims)
+            tensor = TensorSymbol(name.text, name.at, dtype, dims)
             self.inputs[name.text] = scope.tensors[name.text] = tensor
             if tensor.is_integer_scalar:
                 scope.scalars.add(name.text)
@@ -119,7 +119,9 @@ class _Checker:
             self._require_new_tensor(name, len(dims))
             if dtype is not None:
                 declared = tuple(self._result_dim(dim) for dim in dims)
-                self.typed_results[name.text] = Tensor(name.text, name.at, dtype, declared, dims)
+                self.typed_results[name.text] = TensorSymbol(
+                    name.text, name.at, dtype, declared, dims
+                )
 
     def _result_dim(self, dim: Name | Number) -> Name | Number | None:
         if isinstance(dim, Number) or dim.text in self.scope.sizes:
@@ -147,7 +149,7 @@ class _Checker:
         self._account(statement, roots)
         if known is None:
             dtype = _natural_type(statement, scope.real)
-            own = Tensor(name, at, dtype, declared, weak=_is_weak(dtype, statement))
+            own = TensorSymbol(name, at, dtype, declared, weak=_is_weak(dtype, statement))
             scope.tensors[name] = self.settled.get(name, own)
             if name not in self.settled and _stores_literal(statement):
                 scope.untyped[name] = statement.right
@@ -215,7 +217,7 @@ def _natural_type(statement: Statement, real: DType) -> DType:
     return arithmetic_type(dtype) if statement.operator in ARITHMETIC else dtype
 
 
-def _check_store(statement: Statement, target: Tensor, real: DType) -> None:
+def _check_store(statement: Statement, target: TensorSymbol, real: DType) -> None:
     right, dtype = statement.right, _natural_type(statement, real)
     number = right.value if _stores_literal(statement) else None
     if statement.operator in ARITHMETIC:

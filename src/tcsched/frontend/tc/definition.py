@@ -1,17 +1,13 @@
-"""A def as its callers see it. Only a question about its programs loads the parser."""
+"""A def as its callers see it. A call with a warm cache needs no more, and loads no parser."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tcsched.expr.arith import Index
 from tcsched.expr.types import ELEMENT_TYPES, DType
 
 if TYPE_CHECKING:
-    from tcsched.expr.stage import Program
-    from tcsched.frontend.tc.programs import Extents, Outline, Template
+    from tcsched.frontend.tc.programs import Outline, Template
 
 
 class Parameter(NamedTuple):
@@ -40,8 +36,7 @@ class Definition:
             for name, label, rank, is_size in outline["parameters"]
         )
         self.results, self.ranks = tuple(outline["results"]), outline["ranks"]
-        self.reducers, self.unreset = tuple(outline["reducers"].items()), tuple(outline["reducers"])
-        self.size_names = tuple(outline["sizes"])
+        self.unreset, self.size_names = tuple(outline["reducers"]), tuple(outline["sizes"])
         self._template = template
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,46 +44,7 @@ class Definition:
 
     @property
     def template(self) -> Template:
-        """The checked def. One that was made from a stored outline parses its text here."""
+        """What makes its programs. A def that comes from a stored outline is parsed here."""
         if self._template is None:
             self._template = read(self.text)[self.name].template
         return self._template
-
-    def instantiate(
-        self,
-        shapes: Sequence[Sequence[Index]],
-        *,
-        strides: Mapping[str, Extents] = MappingProxyType({}),
-        values: Mapping[str, int] = MappingProxyType({}),
-        accumulate: bool = False,
-        dynamic: Sequence[str] = (),
-    ) -> Program:
-        """The program for inputs of these shapes, which may come from `generalize`.
-
-        `values` holds the `is_size` parameters. `strides` count elements, for any inputs and
-        results that are not row-major. With `accumulate`, unreset results start from the
-        caller's values. The sizes named in `dynamic` become variables if they can.
-        """
-        if dynamic and (general := self.generalize(shapes, values, dynamic)):
-            shapes = [general[parameter.name] for parameter in self.parameters]
-        return self.template.instantiate(shapes, strides, values, accumulate)
-
-    def generalize(
-        self,
-        shapes: Sequence[Sequence[Any]],
-        values: Mapping[str, int],
-        names: Sequence[str],
-        warn: Callable[[str], None] = lambda message: None,
-    ) -> Mapping[str, Extents] | None:
-        """The shape of each tensor, with a variable for each of these sizes, once all is checked.
-
-        It is None if the program with variables would not be right at these shapes.
-        """
-        return self.template.generalize(shapes, values, names, warn)
-
-    def sizes_of(
-        self, shapes: Sequence[Sequence[int]], values: Mapping[str, int]
-    ) -> dict[str, int]:
-        """The value of each size in a call."""
-        found = self.template.infer(tuple(map(tuple, shapes)), tuple(values.items()))
-        return {name: int(value) for name, value in found.sizes.values.items()}

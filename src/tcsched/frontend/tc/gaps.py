@@ -23,7 +23,7 @@ from tcsched.frontend.tc.ranges import Ranges, infer
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.terms import Term
-from tcsched.frontend.tc.values import MAX_DYNAMIC, Builder, Sizes, UnknownSizeError
+from tcsched.frontend.tc.values import MAX_DYNAMIC, ExprBuilder, Sizes, UnknownSizeError
 
 Span = tuple[arith.Index, arith.Index]  # a start and a stop
 
@@ -49,7 +49,7 @@ class GapChecker:
 
     def __init__(self, body: Body, sizes: Sizes) -> None:
         self._body, self._sizes = body, sizes
-        self._builder = Builder(sizes, "")
+        self._builder = ExprBuilder(sizes, "")
         self._gaps: dict[str, _Gaps] = {}
 
     def check(self, statement: Statement, ranges: Ranges) -> None:

@@ -10,9 +10,10 @@ from tcsched.frontend.tc.terms import Term
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
-    """`declared` has an entry for each dimension: its size in the signature, if that binds it.
+class TensorSymbol:
+    """What the checker knows of a tensor.
 
+    `declared` has an entry for each dimension: its size in the signature, if that binds it.
     `dims` is a result's shape as the signature has it, with the names that nothing binds.
     A `weak` one is a double only for want of another type, and is read as a weak `Term`.
     """
@@ -71,8 +72,8 @@ class Statement:
 @dataclass(frozen=True, slots=True)
 class Body:
     name: Name
-    tensors: dict[str, Tensor]
-    inputs: tuple[Tensor, ...]
+    tensors: dict[str, TensorSymbol]
+    inputs: tuple[TensorSymbol, ...]
     results: tuple[str, ...]
     size_scalars: frozenset[str]
     statements: tuple[Statement, ...]

@@ -6,22 +6,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypedDict
 
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
+from tcsched.expr.derivation import simplified
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.sizes import index_value
-from tcsched.expr.stage import Program, Stage
+from tcsched.expr.stage import Program
 from tcsched.expr.types import INT32
 from tcsched.frontend.tc import limits
 from tcsched.frontend.tc.affine import Effort
 from tcsched.frontend.tc.check import check
 from tcsched.frontend.tc.gaps import GapChecker, check_all_sizes
-from tcsched.frontend.tc.model import Body, Statement, Tensor
+from tcsched.frontend.tc.model import Body, Statement, TensorSymbol
 from tcsched.frontend.tc.parser import parse_text
 from tcsched.frontend.tc.ranges import Inferred, Ranges, check_literal_sizes, infer
 from tcsched.frontend.tc.source import Diagnostic
@@ -71,7 +73,7 @@ def _template(text: str, name: str) -> Template:
 
 @dataclass(frozen=True)
 class Template:
-    """A checked def, which gives a program for any sizes. `Definition` documents the arguments."""
+    """A checked def, which gives a program for any sizes."""
 
     text: str = field(repr=False)
     name: str
@@ -86,13 +88,30 @@ class Template:
         known = Sizes(dict(sizes))
         return [tuple([known.of(size) for size in x.declared if size]) for x in self.body.inputs]
 
+    def sizes_of(
+        self, shapes: Sequence[Sequence[int]], values: Mapping[str, int]
+    ) -> dict[str, int]:
+        """The value of each size in a call."""
+        found = self.infer(tuple(map(tuple, shapes)), tuple(values.items()))
+        return {name: int(value) for name, value in found.sizes.values.items()}
+
     def instantiate(
         self,
         shapes: Sequence[Sequence[Index]],
-        strides: Mapping[str, Extents],
-        values: Mapping[str, int],
-        accumulate: bool,
+        *,
+        strides: Mapping[str, Extents] = MappingProxyType({}),
+        values: Mapping[str, int] = MappingProxyType({}),
+        accumulate: bool = False,
+        dynamic: Sequence[str] = (),
     ) -> Program:
+        """The program for inputs of these shapes, which may come from `generalize`.
+
+        `values` holds the `is_size` parameters. `strides` count elements, for any inputs and
+        results that are not row-major. With `accumulate`, unreset results start from the
+        caller's values. The sizes named in `dynamic` become variables if they can.
+        """
+        if dynamic and (general := self.generalize(shapes, values, dynamic)):
+            shapes = [general[tensor.name] for tensor in self.body.inputs]
         try:
             sizes = _bind(self.body, shapes, values)
             program, _ = self._program(sizes, strides, accumulate)
@@ -102,7 +121,8 @@ class Template:
             return program
         guard = self._guard(tuple(map(tuple, shapes)), program.fixed)
         facts = Facts(map(arith.nonnegative, [*sizes.symbols, *sizes.extents.values()]))
-        stages = tuple([_simplified(stage, facts.over(stage.axes)) for stage in program.stages])
+        # This drops the checks of subscripts that are in bounds at all sizes.
+        stages = tuple([simplified(stage, facts) for stage in program.stages])
         return replace(program, stages=stages, guard=guard)
 
     def generalize(
@@ -110,17 +130,21 @@ class Template:
         shapes: Sequence[Sequence[Any]],
         values: Mapping[str, int],
         names: Sequence[str],
-        warn: Callable[[str], None],
+        warn: Callable[[str], None] = lambda message: None,
     ) -> Mapping[str, Extents] | None:
+        """The shape of each tensor, with a variable for each of these sizes, once all is checked.
+
+        It is None if the program with variables would not be right at these shapes.
+        """
         fixed = tuple([(x.name, values[x.name]) for x in self.body.inputs if x.name in values])
-        exact = self.infer(tuple(map(tuple, shapes)), fixed).sizes.values
-        general = self.input_shapes(exact | {name: Var(name) for name in names})
+        exact = self.sizes_of(shapes, dict(fixed))
+        general = self.input_shapes({**exact, **{name: Var(name) for name in names}})
         try:
             guard = self._guard(tuple(general), fixed)
         except ArgumentError as error:
             warn(f"{self.name!r} is compiled for each size in spite of dynamic=: {error}")
             return None
-        if not guard.holds({Var(name): int(exact[name]) for name in names}):
+        if not guard.holds({Var(name): exact[name] for name in names}):
             return None
         return {
             name: tuple([guard.formulas.sizes.extent(name, dim) for dim in range(tensor.rank)])
@@ -154,7 +178,7 @@ class Template:
     ) -> tuple[Program, TermLimits]:
         body, unreset = self.body, self.outline["reducers"]
 
-        def allocate(tensor: Tensor) -> None:
+        def allocate(tensor: TensorSymbol) -> None:
             shape = [sizes.extent(tensor.name, dim) for dim in range(tensor.rank)]
             steps = strides.get(tensor.name)
             if steps is not None and len(steps) != tensor.rank:
@@ -292,18 +316,12 @@ def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Inferred]]:
         yield statement, found
 
 
-def _simplified(stage: Stage, facts: Facts) -> Stage:
-    """Drops the checks of subscripts that are in bounds at all sizes."""
-    indices = tuple(map(facts.simplify, stage.indices))
-    return replace(stage, indices=indices, value=facts.simplify(stage.value))
-
-
-def _wrong_rank(tensor: Tensor, rank: int) -> Diagnostic:
+def _wrong_rank(tensor: TensorSymbol, rank: int) -> Diagnostic:
     needs = counted(tensor.rank, "dimension")
     return Diagnostic(f"{tensor.name!r} needs {needs}, got {rank}", tensor.at)
 
 
-def _shape(tensor: Tensor, shape: object) -> list[Index]:
+def _shape(tensor: TensorSymbol, shape: object) -> list[Index]:
     if not isinstance(shape, tuple | list) or not all(
         isinstance(extent, Var)
         or (isinstance(extent, Integral) and 0 <= int(extent) <= limits.ELEMENTS)
@@ -316,7 +334,7 @@ def _shape(tensor: Tensor, shape: object) -> list[Index]:
     return [extent if isinstance(extent, Var) else int(extent) for extent in shape]
 
 
-def _size_value(tensor: Tensor, value: object) -> int:
+def _size_value(tensor: TensorSymbol, value: object) -> int:
     if not isinstance(value, Integral) or not tensor.dtype.holds(int(value)):
         needs = f"an integer value that {tensor.dtype} holds"
         raise Diagnostic(f"{tensor.name!r} shapes the program, so it needs {needs}", tensor.at)

@@ -10,7 +10,7 @@ from tcsched.frontend import typecheck
 from tcsched.frontend.tc import limits
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.terms import Term
-from tcsched.frontend.tc.values import Builder, Sizes
+from tcsched.frontend.tc.values import ExprBuilder, Sizes
 
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%": 2}
 _SHOWN = 40  # characters of an operand
@@ -26,7 +26,7 @@ def noted(term: Term) -> Term:
 def _comes_out_even(division: Term) -> bool:
     if any(term.op != "literal" for term in division.walk() if not term.args):
         return False
-    builder = Builder(Sizes(), "")
+    builder = ExprBuilder(Sizes(), "")
     dividend, divisor = (arith.constant(builder.value(arg, INDEX)) for arg in division.args)
     return dividend is not None and bool(divisor) and not dividend % (divisor or 1)
 

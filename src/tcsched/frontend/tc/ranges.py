@@ -29,11 +29,11 @@ from tcsched.expr.nodes import Const, Expr, Var
 from tcsched.expr.reducers import POSITIONS
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc import affine, limits, subscripts
-from tcsched.frontend.tc.model import Body, Statement, Subscript, Tensor
+from tcsched.frontend.tc.model import Body, Statement, Subscript, TensorSymbol
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Number
 from tcsched.frontend.tc.terms import Term
-from tcsched.frontend.tc.values import Builder, Sizes, UnknownSizeError
+from tcsched.frontend.tc.values import ExprBuilder, Sizes, UnknownSizeError
 
 Ranges = dict[str, tuple[Index, Index]]  # start and stop, in the order of the axes
 _Found = dict[str, list[Interval]]  # for an index, the values that each subscript allows
@@ -46,7 +46,9 @@ class Inferred(NamedTuple):
     conditions: list[Expr]
 
 
-def infer(statement: Statement, target: Tensor, sizes: Sizes, *, defer: bool = False) -> Inferred:
+def infer(
+    statement: Statement, target: TensorSymbol, sizes: Sizes, *, defer: bool = False
+) -> Inferred:
     """A first statement also puts its target's shape in `sizes`.
 
     With dynamic sizes or with `defer`, every check is left to the call. A Diagnostic then means
@@ -81,7 +83,7 @@ class _RangeSolver:
 
     def __init__(self, statement: Statement, sizes: Sizes, *, exact: bool) -> None:
         self.statement, self.sizes, self.exact = statement, sizes, exact
-        self.builder = Builder(sizes, statement.target)
+        self.builder = ExprBuilder(sizes, statement.target)
         self.ranges: Ranges = {}
         self.conditions: list[Expr] = []
         self.box: dict[Var, Interval] = {}  # the first and the last value of each resolved index
@@ -89,7 +91,7 @@ class _RangeSolver:
         counts = () if exact else (*sizes.symbols, *sizes.extents.values())
         self.facts = Facts(map(arith.nonnegative, counts))
 
-    def run(self, target: Tensor) -> Inferred:
+    def run(self, target: TensorSymbol) -> Inferred:
         statement = self.statement
         if statement.first:
             self._declare(target)
@@ -203,14 +205,14 @@ class _RangeSolver:
 
     # The target's shape.
 
-    def _declare(self, target: Tensor) -> None:
+    def _declare(self, target: TensorSymbol) -> None:
         for dim, size in enumerate(target.declared):
             if size is not None:
                 extent = self.sizes.extents[target.name, dim] = self.sizes.of(size)
                 if not self._require(extent, ">=", 0):
                     raise Diagnostic(f"{target.name!r} is declared with extent {extent}", size.at)
 
-    def _set_shape(self, target: Tensor) -> None:
+    def _set_shape(self, target: TensorSymbol) -> None:
         statement, name, known = self.statement, target.name, self.sizes.extents
         computed = [
             known[name, dim] if statement.scatter and size else self._computed_extent(target, dim)
@@ -225,7 +227,7 @@ class _RangeSolver:
             limits.enforce(count, limits.ELEMENTS, f"elements in {name!r}", statement.at)
         self.sizes.set_shape(name, shape)
 
-    def _computed_extent(self, target: Tensor, dim: int) -> Index:
+    def _computed_extent(self, target: TensorSymbol, dim: int) -> Index:
         """One more than the greatest value of a left subscript, or 0 if it has no values."""
         term = self.statement.left[dim]
         if term.op == "index":

@@ -10,7 +10,7 @@ from tcsched.expr.builtins import BUILTINS, Trait
 from tcsched.expr.types import ELEMENT_TYPES, DType
 from tcsched.frontend import typecheck
 from tcsched.frontend.tc import limits, quotients, terms
-from tcsched.frontend.tc.model import Tensor
+from tcsched.frontend.tc.model import TensorSymbol
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Apply, Chain, Expression, Extent, Name, Number
 from tcsched.frontend.tc.terms import Term
@@ -27,7 +27,7 @@ class Scope:
     defs: Collection[str]
     targets: Collection[str]  # every tensor that the def writes, sooner or later
     real: DType  # the type of a float that is made of literals and integers
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, TensorSymbol] = field(default_factory=dict)
     sizes: set[str] = field(default_factory=set)
     scalars: set[str] = field(default_factory=set)  # the integer scalar parameters
     # Tensors whose type is left to their next statement, each with the literal that it holds.
@@ -74,7 +74,7 @@ class Scope:
         limits.enforce(term.depth, limits.DEPTH, "levels of operations in one expression", tree.at)
         return term
 
-    def tensor(self, name: str, at: int, also_known: Iterable[str] = ()) -> Tensor:
+    def tensor(self, name: str, at: int, also_known: Iterable[str] = ()) -> TensorSymbol:
         if name in self.tensors:
             return self.tensors[name]
         if name in self.targets:
@@ -128,7 +128,7 @@ class Scope:
             return terms.binary(head, args[0], args[1], at)
         return terms.call(head, args, at, self.real)
 
-    def _read(self, tensor: Tensor, subscripts: list[Term], at: int) -> Term:
+    def _read(self, tensor: TensorSymbol, subscripts: list[Term], at: int) -> Term:
         require_rank(tensor, len(subscripts), at)
         if tensor.name in self.scalars:
             return terms.scalar(tensor.name, tensor.dtype, at)
@@ -152,5 +152,5 @@ def already_defined(name: Name, hint: str = "") -> Diagnostic:
     return Diagnostic(f"{name.text!r} is already defined{hint}", name.at)
 
 
-def require_rank(tensor: Tensor, count: int, at: int) -> None:
+def require_rank(tensor: TensorSymbol, count: int, at: int) -> None:
     terms.located(at, typecheck.require_rank, tensor.name, tensor.rank, count)

@@ -28,10 +28,10 @@ from tcsched.expr.stage import (
 from tcsched.expr.types import INT64, DType
 from tcsched.frontend.tc.model import Statement
 from tcsched.frontend.tc.ranges import Ranges
-from tcsched.frontend.tc.values import Builder, Sizes
+from tcsched.frontend.tc.values import ExprBuilder, Sizes
 
 # An expression of a stage's indices, for whichever stage the builder belongs to.
-Formula = Callable[[Builder], Expr]
+Formula = Callable[[ExprBuilder], Expr]
 
 _UNFUSED = ("read", "literal", "neg", "abs", "cast")
 
@@ -49,7 +49,7 @@ class StageWriter:
     def write(self, statement: Statement, ranges: Ranges, *, accumulate: bool) -> None:
         target, operator = self.sizes.buffers[statement.target], statement.operator
 
-        def right(builder: Builder) -> Expr:
+        def right(builder: ExprBuilder) -> Expr:
             return builder.value(statement.right, target.dtype)
 
         if operator in REDUCERS:
@@ -103,15 +103,15 @@ class StageWriter:
         self._written[target.name] += 1
         return statement_name(target.name, self._written[target.name])
 
-    def _builder(self, target: Buffer, ranges: Ranges) -> Builder:
+    def _builder(self, target: Buffer, ranges: Ranges) -> ExprBuilder:
         """A builder for the next statement on `target`."""
         stage = self._next_name(target)
         ends = {Var(f"{stage}.{name}"): pair for name, pair in ranges.items()}
-        return Builder(self.sizes, stage, intervals.box_around(ends, self.sizes.symbols))
+        return ExprBuilder(self.sizes, stage, intervals.box_around(ends, self.sizes.symbols))
 
     def _stage(
         self,
-        builder: Builder,
+        builder: ExprBuilder,
         target: Buffer,
         ranges: Ranges,
         indices: Sequence[Expr],
@@ -137,7 +137,7 @@ class StageWriter:
             for outside in ((0, start), (stop, slab[name][1])):
                 ranges = slab | {name: outside}
                 if arith.less(*outside) != arith.FALSE:
-                    builder = Builder(self.sizes, stage_name(stage, Role.PAD, count))
+                    builder = ExprBuilder(self.sizes, stage_name(stage, Role.PAD, count))
                     indices = [builder.var(index) for index in ranges]
                     made = self._stage(builder, target, ranges, indices, value)
                     self.stages.append(replace(made, role=Role.PAD, parent=stage))
@@ -167,7 +167,7 @@ class StageWriter:
         stage = self._stage(builder, buffer, own, indices, value(builder), reducer)
         self._add(stage, reset=reducer is not None)
 
-        def read(reader: Builder) -> Expr:
+        def read(reader: ExprBuilder) -> Expr:
             offsets = [arith.sub(reader.index(name), start) for name, (start, _) in kept.items()]
             return Load(buffer, tuple(offsets))
 
@@ -179,7 +179,7 @@ class StageWriter:
         Float arithmetic is stored, since two copies of it may fuse different multiply-adds.
         """
 
-        def right(builder: Builder) -> Expr:
+        def right(builder: ExprBuilder) -> Expr:
             return builder.value(statement.right, dtype)
 
         if all(term.op in _UNFUSED for term in statement.right.walk() if term.dtype.is_float):
@@ -194,7 +194,7 @@ class StageWriter:
         operand = self._operand(statement, dtype, ranges)
         best = self._helper(f"{target.name}_{reducer}", dtype, ranges, kept, operand, reducer)
 
-        def candidate(builder: Builder) -> Expr:
+        def candidate(builder: ExprBuilder) -> Expr:
             value = operand(builder)
             wins = arith.compare("==", value, best(builder))
             if dtype.is_float:
@@ -213,13 +213,13 @@ class StageWriter:
         operand = self._operand(statement, dtype, ranges)
         top = self._helper(f"{name}_max", dtype, ranges, kept, operand, "max")
 
-        def finite_top(builder: Builder) -> Expr:
+        def finite_top(builder: ExprBuilder) -> Expr:
             finite = arith.compare("<", Unary("abs", top(builder)), arith.const(math.inf, dtype))
             return arith.select(finite, top(builder), arith.const(0, dtype))
 
         shift = self._helper(f"{name}_shift", dtype, kept, kept, finite_top)
 
-        def addend(builder: Builder) -> Expr:
+        def addend(builder: ExprBuilder) -> Expr:
             return Call("exp", (arith.binary("-", operand(builder), shift(builder)),))
 
         total = self._helper(f"{name}_sum", dtype, ranges, kept, addend, "+")

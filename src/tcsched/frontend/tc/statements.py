@@ -20,7 +20,7 @@ def check_statement(
     declared: Sequence[Name | Number | None],
     dims: Sequence[Name | Number],
 ) -> tuple[Statement, list[Term]]:
-    """The statement and its outermost terms. `declared` and `dims` are as in a `Tensor`."""
+    """The statement and its outermost terms. `declared` and `dims` are as in a `TensorSymbol`."""
     target, first = tree.target.text, tree.target.text not in scope.tensors
     operator = tree.operator.text.rstrip("=!") or "="
     bounds, exists = _clauses(tree, scope)

@@ -1,4 +1,8 @@
-"""Terms to IR, once the sizes have values."""
+"""Translates typed terms to IR, once the sizes have values.
+
+Sizes fold into constants, a subscript that may be out of bounds gets a check, and index arithmetic
+that may leave int64 is made to wrap.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +60,7 @@ class Sizes:
         self.extents.update({(tensor, dim): extent for dim, extent in enumerate(shape)})
 
 
-class Builder:
+class ExprBuilder:
     """Builds the expressions of one stage. Reads need the `box` of all its indices.
 
     With a box it builds what `widening` will see, and so uses the nodes of `casts`.
