@@ -1,14 +1,11 @@
 """Just past each limit a step is refused and changes nothing. Just inside, the nest runs."""
 
-import gc
-import itertools
 import pickle
 
 import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.bounds import effort
 from tcsched.loopnest import limits, state
 from tcsched.loopnest.nest import state_of
 from tests.helpers import assert_gives, numbers, refusal, run
@@ -183,38 +180,20 @@ def test_steps(monkeypatch):
     assert len(pickle.loads(pickle.dumps(nest)).undo().schedule) == 499
 
 
-def test_a_step_that_runs_out_of_time_is_refused(monkeypatch):
-    """Whenever the time ends, the step is refused or gives the loops that it always gives."""
+def test_a_step_that_runs_out_of_work_is_refused(monkeypatch):
+    """Wherever the allowance ends, the step is refused or gives the loops that it always gives."""
     start, step = BLUR.nest('compute_at("R", "Y.y")'), ("Y.x", "Y.y")
     expected, outcomes = str(start.copy().reorder(*step)), []
-    for checks in range(100):
-        readings = itertools.chain([0.0] * (checks + 1), itertools.count(1e3, 1e3))
-        with monkeypatch.context() as patch:
-            patch.setattr(effort.time, "thread_time", lambda clock=readings: next(clock))
-            try:
-                outcomes.append(str(start.copy().reorder(*step)))
-                break
-            except tc.ScheduleError as error:
-                outcomes.append("takes too long" in str(error))
-    assert len(outcomes) > 1
+    monkeypatch.setattr(state, "WORK_PER_STATEMENT", 0)
+    for work in range(0, 10**5, 200):
+        monkeypatch.setattr(state, "STEP_WORK", work)
+        try:
+            outcomes.append(str(start.copy().reorder(*step)))
+            break
+        except tc.ScheduleError as error:
+            outcomes.append("takes too long" in str(error))
+    assert len(outcomes) > 10
     assert outcomes == [True] * (len(outcomes) - 1) + [expected]
-
-
-def test_a_long_collection_of_garbage_refuses_nothing(monkeypatch):
-    start, step = BLUR.nest('compute_at("R", "Y.y")'), ("Y.x", "Y.y")
-    expected = str(start.copy().reorder(*step))
-    for pause in (1, 2):
-        readings = itertools.count()
-
-        def thread_time(readings=readings, pause=pause):
-            if (reading := next(readings)) == pause:
-                gc.collect()
-            return 0.0 if reading < pause else 60.0
-
-        with monkeypatch.context() as patch:
-            patch.setattr(effort.time, "thread_time", thread_time)
-            assert str(start.copy().reorder(*step)) == expected
-        assert next(readings) > pause
 
 
 def test_undo_returns_past_a_step_that_moved_others():

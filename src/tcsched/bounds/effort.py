@@ -1,71 +1,113 @@
-"""Limits on processor time. Whoever catches `TooHard` must assume the worst answer."""
+"""Limits on the work of proofs. Whoever catches `TooHard` must assume the worst answer.
+
+Work is counted and never timed, so that a schedule is accepted on every machine or on none. A unit
+is about a microsecond. The count is that of a process whose memo tables start empty: a remembered
+answer costs what it took to find, and any answer is paid for once in an allowance.
+
+So a function that leads to `spend` is memoized with `metered`, never with `lru_cache`.
+"""
 
 from __future__ import annotations
 
-import gc
-import math
-import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
-_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+# A function with its arguments. A set of one, since a frozenset is hashed only once.
+_Call = frozenset[tuple[Callable[..., Any], tuple[Any, ...]]]
 
-SEARCH_SECONDS = 1.0
-
-_deadline = ContextVar("deadline", default=math.inf)
+DEFAULT_WORK = 4_000_000  # for a question that is asked outside any allowance
+_LOOK_UP = 5
 
 
 class TooHard(Exception):
     """A question took more than its share of work."""
 
 
-class _Reading(threading.local):
-    spent, processor, collections = 0.0, 0.0, -1
+class _Answer:
+    """A metered call's value, the work of its own, and the answers that it rests on."""
+
+    __slots__ = ("call", "parts", "value", "work")
+    value: Any
+
+    def __init__(self, call: _Call) -> None:
+        self.call, self.work = call, 0
+        self.parts: list[_Answer] = []
 
 
-_last = _Reading()
+class Meter:
+    """What is `left` of an allowance."""
+
+    def __init__(self, work: int) -> None:
+        self.left = work
+        self._paid: dict[_Call, _Answer] = {}
+        self._current = _Answer(frozenset())
+
+    def spend(self, work: int) -> None:
+        self._current.work += work
+        self.left -= work
+        if self.left < 0:
+            raise TooHard
+
+    def find(self, call: _Call) -> _Answer:
+        """Works an answer out, and pays as it goes."""
+        ((function, args),) = call
+        outer, self._current = self._current, _Answer(call)
+        try:
+            self._current.value = function(*args)
+            return self._paid.setdefault(call, self._current)
+        finally:
+            self._current = outer
+
+    def ask(self, call: _Call) -> Any:
+        """The value of a call. If it is remembered, pays for all that finding it would take."""
+        answer = self._paid.get(call) or _remembered(call)
+        unpaid = [answer]
+        for part in unpaid:
+            if part.call not in self._paid:
+                self._paid[part.call] = part
+                self.left -= part.work
+                unpaid += part.parts
+        self._current.parts.append(answer)
+        self.spend(_LOOK_UP)
+        return answer.value
 
 
-def clock() -> float:
-    """Seconds of the thread's own work, so that a busy machine refuses nothing more.
+_meter = ContextVar[Meter]("meter")
 
-    A stretch in which Python collected its whole heap does not count. That takes seconds in a
-    large program, however easy the question.
-    """
-    collections = gc.get_stats()[-1]["collections"]  # which allocates, and so may start one
-    processor = time.thread_time()
-    if collections == _last.collections == gc.get_stats()[-1]["collections"]:
-        _last.spent += max(processor - _last.processor, 0)  # a forked child starts from 0
-    _last.processor, _last.collections = processor, collections
-    return _last.spent
+
+@lru_cache(maxsize=32768)
+def _remembered(call: _Call) -> _Answer:
+    return _meter.get().find(call)
 
 
 @contextmanager
-def allowance(seconds: float) -> Iterator[None]:
-    """Limits all the searches inside together. An allowance further out still holds."""
-    token = _deadline.set(min(_deadline.get(), clock() + seconds))
+def allowance(work: int = DEFAULT_WORK) -> Iterator[Meter]:
+    """Limits all the work inside together, whatever was done or allowed outside."""
+    token = _meter.set(meter := Meter(work))
     try:
-        yield
+        yield meter
     finally:
-        _deadline.reset(token)
+        _meter.reset(token)
 
 
-def seconds_left() -> float:
-    return _deadline.get() - clock()
+def spend(work: int) -> None:
+    if meter := _meter.get(None):
+        meter.spend(work)
 
 
-def check_effort() -> None:
-    if seconds_left() < 0:
-        raise TooHard
+def metered(function: _F) -> _F:
+    """Memoizes a pure function. It takes no keywords, and catches nothing from a metered one."""
 
+    @wraps(function)
+    def ask(*args: Any) -> Any:
+        call = frozenset([(function, args)])
+        if meter := _meter.get(None):
+            return meter.ask(call)
+        with allowance() as meter:
+            return meter.ask(call)
 
-def patiently(stack: list[_T]) -> Iterator[_T]:
-    """Pops a search's stack until it is empty, or its time is up."""
-    deadline = min(_deadline.get(), clock() + SEARCH_SECONDS)
-    while stack:
-        if clock() > deadline:
-            raise TooHard
-        yield stack.pop()
+    return cast(_F, ask)

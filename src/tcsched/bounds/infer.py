@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tcsched.bounds.accesses import guarded_loads
-from tcsched.bounds.effort import TooHard
+from tcsched.bounds.effort import TooHard, allowance
 from tcsched.bounds.linear import (
     POINT,
     SECOND,
@@ -134,6 +134,7 @@ def _reach(buffer: Buffer, indices: Sequence[Expr], place: _Place, taken: Formul
     return _Reach(place.when + taken + known, element)
 
 
+@allowance()
 def _span(reaches: Iterable[_Reach], dim: int, extent: Expr, speller: Speller) -> Sequence[Expr]:
     try:
         union: list[list[Row]] = []

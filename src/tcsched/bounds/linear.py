@@ -169,10 +169,10 @@ def with_definitions(formula: Formula, level: str) -> Formula:
     """The formula, and the definitions that it rests on of the variables of `level` and above."""
     clauses, seen = list(dict.fromkeys(formula)), set(formula)
     for clause in clauses:
-        for name in names_in(clause):
-            if type(name) is Defined and name[0] >= level:
-                clauses += [rule for rule in name.definition if rule not in seen]
-                seen.update(name.definition)
+        defined = [name for name in names_in(clause) if type(name) is Defined and name[0] >= level]
+        for name in sorted(defined):  # the order decides the work, so it must not be by hash
+            clauses += [rule for rule in name.definition if rule not in seen]
+            seen.update(name.definition)
     return tuple(clauses)
 
 

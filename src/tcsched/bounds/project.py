@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tcsched.bounds.effort import check_effort
+from tcsched.bounds.effort import metered, spend
 from tcsched.bounds.linear import (
     SECOND,
     Clause,
@@ -58,14 +58,14 @@ def project(formula: Formula) -> Image:
     return Image(tuple(dict.fromkeys(kept)), all(image.unique for image in images))
 
 
-@lru_cache(maxsize=2048)
+@metered
 def _project_part(clauses: frozenset[Clause]) -> Image:
     """Undoes splits and fusions by itself, since isl would need a parametric search for each."""
     current: Formula = tuple(sorted(clauses, key=str))
     unknown = set().union(*map(_hidden, current))
     floors = _floors(current, unknown, {})
     while unknown:
-        check_effort()
+        spend(10 * len(current))
         step = _step(current, floors) or _step(current, _floors(current, unknown, floors))
         if (step := step or _pinned(unknown, floors)) is None:
             break
@@ -95,7 +95,7 @@ def _floors(formula: Formula, unknown: Iterable[str], floors: Floors) -> Floors:
             others = _scaled(terms[:place] + terms[place + 1 :], -1)
             if name[0] == SECOND and (bound := _least(others, floors)) is not None:
                 _raise(floors, ((name, 1 if coef > 0 else -1),), -((-least - bound) // abs(coef)))
-    for name in sorted(unknown, key=len):  # a quotient's name holds those of its operands
+    for name in sorted(sorted(unknown), key=len):  # a quotient's name holds those of its operands
         if type(name) is Defined and name.op == "/":
             (terms, offset), (_, divisor) = name.operands
             for sign in (1, -1):

@@ -10,66 +10,116 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from fractions import Fraction
-from functools import lru_cache, reduce
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
 
-from tcsched.bounds.effort import SEARCH_SECONDS, TooHard, clock, seconds_left
+from tcsched.bounds.effort import TooHard, metered, spend
 from tcsched.bounds.linear import Form, Formula, Model, Row, combine, quotient, row, variable
 
 Piece = tuple[Formula, Form]  # a value, and where it applies
 
 _T = TypeVar("_T")
 
-FIRST_CAP, LAST_CAP = 4_000, 4_000_000  # on isl's operations
+MAX_WORK = 1_600_000  # for one question
+# In isl's operations: an easy question is not counted exactly, and in a hard one the numbers grow.
+_EASY, _HARD, _GROWTH = 1000, 4000, 4
 
 _idle = threading.local()
 
 
-def _matrix(rows: Collection[Row], names: Sequence[str]) -> str:
+class _Matrix(NamedTuple):
+    """A polyhedron in the PolyLib format. Its largest number has so many `bits`."""
+
+    text: str
+    cells: int
+    bits: int
+
+    @property
+    def price(self) -> int:
+        """The work of 1,000 of isl's operations on it, fitted to timings.
+
+        It rises steeply until products of its numbers pass 32 bits, where isl's fast path ends.
+        """
+        return 125 + self.cells * self.bits * min(self.bits, 20) ** 2 // 600
+
+
+def _matrix(rows: Collection[Row], names: Sequence[str]) -> _Matrix:
     column = {name: place for place, name in enumerate(names, 1)}
-    lines = []
+    lines, largest = [], 0
     for terms, offset, equal in rows:
         cells = ["0"] * (len(names) + 2)
         cells[0], cells[-1] = "0" if equal else "1", str(offset)
+        largest |= abs(offset)
         for name, coef in terms:
             cells[column[name]] = str(coef)
+            largest |= abs(coef)
         lines.append(" ".join(cells))
-    return f"{len(lines)} {len(names) + 2}\n" + "\n".join(sorted(lines))
+    text = f"{len(lines)} {len(names) + 2}\n" + "\n".join(sorted(lines))
+    return _Matrix(text, len(lines) * (len(names) + 2), largest.bit_length())
 
 
-def _ask(matrices: Sequence[str], question: Callable[..., _T]) -> _T:
-    """Puts a question about some polyhedra.
+def _ask(matrices: Sequence[_Matrix], question: Callable[..., _T]) -> _T:
+    """Puts a question about some polyhedra, and spends the work.
 
-    isl can only be stopped by a count of operations, which are its allocations and pivots. That
-    bounds neither time nor memory: on large numbers one costs a hundred times more than on small
-    ones. So the cap starts low, and grows while attempts are quick.
+    isl counts its allocations and pivots as operations. A context that has been used keeps blocks
+    of memory, which spares it up to half of them, so only a new one counts alike every time. But
+    islpy never frees a context. So the old one answers the questions that are easy by a wide
+    margin, and all easy questions cost the same.
     """
     import islpy as isl
 
-    cap = FIRST_CAP
-    while True:
-        # islpy never frees a context that has done any work, so one serves until it fails.
-        context, start = vars(_idle).pop("context", None) or isl.Context(), clock()
+    price = max((matrix.price for matrix in matrices), default=1)
+    spend(100 + sum(matrix.cells for matrix in matrices) + price // 10)
+
+    def attempt(most: int) -> _T:
+        context = _idle.context
         context.set_on_error(isl.on_error.CONTINUE)
-        polyhedra = [isl.BasicSet.read_from_str(context, matrix) for matrix in matrices]
+        polyhedra = [isl.BasicSet.read_from_str(context, matrix.text) for matrix in matrices]
         context.reset_operations()
-        context.set_max_operations(cap)
+        context.set_max_operations(most)
         try:
             answer = question(*polyhedra)
-            isl.Val.zero(context)  # fails if the cap was reached and nothing said so
-        except isl.Error as error:
-            cap *= 3
-            if cap > LAST_CAP or 3 * (clock() - start) > min(SEARCH_SECONDS, seconds_left()):
-                raise TooHard from error
-        else:
+        finally:
             context.set_max_operations(0)  # reading the answer counts operations too
-            _idle.context = context
-            return answer
+        if _has_done(context, most):  # isl may give up and not say so
+            raise isl.Error
+        return answer
+
+    if hasattr(_idle, "context"):
+        with suppress(isl.Error):
+            return attempt(_EASY // 3)
+    _idle.context = isl.Context()
+    try:
+        answer = attempt(max(1000 * MAX_WORK // (_GROWTH * price), _HARD))
+    except isl.Error as error:
+        spend(MAX_WORK)
+        raise TooHard from error
+    operations = _EASY
+    while _has_done(_idle.context, operations):
+        operations += operations // 4
+    if operations > _EASY:
+        spend(operations * price * (_GROWTH if operations > _HARD else 1) // 1000)
+    return answer
 
 
-@lru_cache(maxsize=4096)
-def _sample(matrix: str, count: int) -> tuple[int, ...] | None:
+def _has_done(context: Any, operations: int) -> bool:
+    """isl does not tell its count, but it refuses to allocate once that has reached a cap."""
+    import islpy as isl
+
+    context.set_max_operations(operations)
+    try:
+        isl.Val.zero(context)
+    except isl.Error:
+        return True
+    finally:
+        context.set_max_operations(0)
+    return False
+
+
+@metered
+def _sample(matrix: _Matrix, count: int) -> tuple[int, ...] | None:
     import islpy as isl
 
     point = _ask([matrix], isl.BasicSet.sample_point)
@@ -88,7 +138,7 @@ def point_of(rows: Collection[Row]) -> Model | None:
     return None if values is None else dict(zip(names, values, strict=True))
 
 
-def _led_by(kept: Sequence[str], rows: Collection[Row]) -> str:
+def _led_by(kept: Sequence[str], rows: Collection[Row]) -> _Matrix:
     others = {name for item in rows for name, _ in item.terms}.difference(kept)
     return _matrix(rows, [*kept, *sorted(others)])
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tcsched.bounds.effort import patiently
+from tcsched.bounds.effort import metered, spend
 from tcsched.bounds.linear import (
     SIZE,
     Clause,
@@ -89,13 +89,16 @@ def _out_of_range(clauses: Iterable[Clause]) -> bool:
     return False
 
 
-@lru_cache(maxsize=8192)
+@metered
 def _solve(clauses: frozenset[Clause]) -> Model | None:
     """Solves the rows, and branches only on a disjunction that their solution breaks."""
+    spend(2 * len(clauses))
     if _out_of_range(clauses):
         return None
     stack = [clauses]
-    for current in patiently(stack):
+    while stack:
+        current = stack.pop()
+        spend(5 * len(current))
         model = point_of([clause for clause in current if type(clause) is Row])
         if model is not None:
             broken = [c for c in current if type(c) is Either and not satisfied(c, model)]
@@ -122,6 +125,7 @@ class System(NamedTuple):
 
     def solution(self) -> Model | None:
         """Values that satisfy every clause, if there are any."""
+        spend(10 + 3 * len(self.parts))
         facts = [part for part in self.parts if part.links == part.sizes]
         model: dict[str, int] = {}
         agree = True
@@ -154,7 +158,9 @@ class System(NamedTuple):
 def convex_cases(formula: Formula) -> Iterator[list[Row]]:
     """The formula as a union of polyhedra, none of them empty. No definitions are added."""
     stack = [formula]
-    for case in patiently(stack):
+    while stack:
+        case = stack.pop()
+        spend(5 * len(case))
         rows = [clause for clause in case if type(clause) is Row]
         choices = [clause for clause in case if type(clause) is Either]
         if point_of(rows) is None:
@@ -168,7 +174,8 @@ def convex_cases(formula: Formula) -> Iterator[list[Row]]:
 def uncovered(region: System, covers: Sequence[Formula]) -> System | None:
     """A part of `region`, not empty, where none of `covers` holds."""
     stack = [(region, tuple(covers))] if region.possible else []
-    for piece, left in patiently(stack):
+    while stack:
+        piece, left = stack.pop()
         while len(left) > 1 and not piece.given(left[0]).possible:
             left = left[1:]
         if not left:

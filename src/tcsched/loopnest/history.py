@@ -87,7 +87,7 @@ def _replayed(start: Tree, trail: Trail, step: Step, blames: Set[str]) -> Trail 
 
 
 def _raise_if_given_up(refusal: Refusal) -> None:
-    """The machine's speed may decide whether a step is refused, but never which loops it gives."""
+    """The limit on work may refuse a step, but must not change which loops it gives."""
     if isinstance(refusal, Disproved) and refusal.violation.kind == "effort":
         raise refusal
 

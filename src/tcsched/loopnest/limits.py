@@ -19,5 +19,5 @@ MAX_LOCAL = 2**40  # elements, so that the bytes of every thread's copy stay ins
 # CPU takes fewer, as LLVM's time grows with the square of a straight run of code.
 MAX_UNROLLED, MAX_UNROLLED_ON_CPU = (4096, 2**18), (1024, 2**16)
 
-# Processor time for one step. The proof of a long program gets more.
-STEP_SECONDS, SECONDS_A_STATEMENT = 1.25, 0.03
+# The work of one step, in the units of `bounds.effort`. The proof of a long program gets more.
+STEP_WORK, WORK_PER_STATEMENT = 4_000_000, 80_000

@@ -18,7 +18,7 @@ from tcsched.frontend.widening import with_stand_ins
 from tcsched.loopnest.advice import way_out
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.history import Trail, take
-from tcsched.loopnest.limits import MAX_STEPS, SECONDS_A_STATEMENT, STEP_SECONDS
+from tcsched.loopnest.limits import MAX_STEPS, STEP_WORK, WORK_PER_STATEMENT
 from tcsched.loopnest.proof import prove
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Schedule, Step, past_limit
@@ -73,8 +73,7 @@ class ScheduledProgram:
             return restarted.apply(self.steps + steps)
         taken, trail, earlier = list(self.steps), self.trail, dict(self.earlier)
         for step in steps:
-            statements = len((trail[-1][1] if trail else start).order)
-            with allowance(max(STEP_SECONDS, SECONDS_A_STATEMENT * statements)):
+            with allowance(_work_for(trail[-1][1] if trail else start)):
                 try:
                     step = positional(step)
                     longer = take(start, trail, step)
@@ -140,9 +139,14 @@ def _check_count(steps: int) -> None:
         raise ScheduleError(f"a schedule is limited to {MAX_STEPS} steps")
 
 
+def _work_for(tree: Tree) -> int:
+    return max(STEP_WORK, WORK_PER_STATEMENT * len(tree.order))
+
+
 def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
     try:
-        prove(tree, sizes)
+        with allowance(4 * _work_for(tree)):  # a scheduler's steps are all proved at once
+            prove(tree, sizes)
     except Refusal as refusal:
         raise _refused(number, step, refusal) from None
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tcsched.bounds.effort import check_effort
+from tcsched.bounds.effort import metered, spend
 from tcsched.bounds.linear import (
     FIRST,
     SECOND,
@@ -40,6 +40,7 @@ from tcsched.verify.domains import (
     ranges,
 )
 
+_QUESTION = 50  # the work of putting one together
 Ring = tuple[int, int, Expr]  # dimension, direction and extent
 
 
@@ -52,7 +53,7 @@ def _same(a: Iterable[Form], b: Iterable[Form]) -> Formula:
     return tuple(clause for x, y in zip(a, b, strict=True) for clause in equal(x, y))
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def out_of_domain(facts: System, points: AccessRelation, domain: StageDomain) -> System | None:
     """The iterations in which a leaf runs something that is not a point of its stage."""
     system, point = elements(points)
@@ -73,14 +74,14 @@ def _box(storage: Storage, domain: IterationDomain, element: Iterable[Form]) -> 
     return formula
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def out_of_storage(facts: System, relation: AccessRelation, storage: Storage) -> System | None:
     """The iterations in which an access lies outside its storage."""
     system, element = elements(relation)
     return uncovered(system.meet(facts), [_box(storage, relation.domain, element)])
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def image(points: AccessRelation, depth: int) -> Image:
     """The points that a leaf runs in one iteration of its outer `depth` loops."""
     scope = points.domain.scope(depth)
@@ -89,19 +90,19 @@ def image(points: AccessRelation, depth: int) -> Image:
     return project(iterations(points.domain, depth) + _same(axes, forms))
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def _image_system(points: AccessRelation, depth: int) -> System:
     return System().given(image(points, depth).formula)
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def overlap(facts: System, a: AccessRelation, b: AccessRelation, depth: int) -> bool:
     """Whether two leaves run one point in one iteration of their outer `depth` loops."""
-    check_effort()
+    spend(_QUESTION)
     return _image_system(a, depth).meet(_image_system(b, depth)).meet(facts).possible
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def uncovered_points(
     facts: System,
     domain: StageDomain,
@@ -117,7 +118,7 @@ def uncovered_points(
     return uncovered(system.meet(facts), covers)
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def unmet_reads(
     facts: System,
     domain: StageDomain,
@@ -132,7 +133,7 @@ def unmet_reads(
     return uncovered(needed, [image(points, depth).formula for points in leaves])
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def undefined_reads(
     facts: System, domains: tuple[StageDomain, ...], read: AccessRelation
 ) -> System | None:
@@ -172,7 +173,7 @@ def _ordered(var: Var, gap: int) -> Formula:
     return less(first, second) if gap > 0 else less(second, first)
 
 
-@lru_cache(maxsize=4 * CACHED)
+@metered
 def dependence(
     facts: System,
     a: AccessRelation,
@@ -187,7 +188,7 @@ def dependence(
     They agree on the outer `level` loops, of which the first `shared` have one name for both. In
     the next loop, b's iteration is later if `gap` is 1, earlier if it is -1, and any if it is 0.
     """
-    check_effort()
+    spend(_QUESTION)
     loops = a.domain.loops
     formula = tuple(clause for var in loops[shared:level] for clause in _ordered(var, 0))
     if gap:

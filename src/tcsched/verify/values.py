@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tcsched.bounds.accesses import Cases
-from tcsched.bounds.effort import check_effort
+from tcsched.bounds.effort import spend
 from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
 from tcsched.expr import arith
@@ -158,7 +158,7 @@ class PathCondition(NamedTuple):
 
     def _outcomes(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
         """The values that a test can have, each with what is known then."""
-        check_effort()
+        spend(100)
         match test:
             case Unary("!", inner):
                 yield from ((not truth, case) for truth, case in self._outcomes(inner))

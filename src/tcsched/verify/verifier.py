@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
 
-from tcsched.bounds.effort import TooHard, check_effort
+from tcsched.bounds.effort import TooHard, metered, spend
 from tcsched.bounds.linear import SIZE, Form, NotAffine, named, row
 from tcsched.bounds.system import smallest
 from tcsched.expr import arith
@@ -21,7 +20,6 @@ from tcsched.expr.nodes import Var, memo
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import specialize
 from tcsched.expr.tree import Tree
-from tcsched.verify.domains import CACHED
 from tcsched.verify.queries import facts_of
 from tcsched.verify.rewrites import RewriteProof, changes, term_tree, wrong_rewrite
 from tcsched.verify.rules import LoopProof
@@ -66,7 +64,7 @@ def _loop_violations(tree: Tree, sizes: Sizes) -> Violations:
     if sizes is not None and (missing := [var.name for var in nonlinear if var not in given]):
         reason = f"the loops are not affine until {', '.join(missing)} is known."
         yield Violation("unsupported", None, None, None, reason)
-    check_effort()
+    spend(200 * len(tree.order))
     for case in _samples(tree, nonlinear) if sizes is None else [given]:
         fixed = {var: case[var] for var in tree.sizes if var in case}
         known = replace(specialize(tree, fixed), sizes=tree.sizes) if fixed else tree
@@ -86,7 +84,7 @@ def _stage_violations(tree: Tree, sizes: Sizes) -> Violations:
     yield from changes(program, _stages_after(program, previous), variants_of(tree))
 
 
-@lru_cache(maxsize=CACHED)
+@metered
 def _rewrite_violation(
     program: Program, previous: Rewrite | None, rewrite: Rewrite, sizes: Sizes
 ) -> Violation | None:

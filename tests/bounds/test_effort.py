@@ -1,0 +1,139 @@
+"""The work of a proof depends on its question alone, so a schedule loads everywhere or nowhere."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import tcsched as tc
+from tcsched.bounds import effort, solver
+from tcsched.loopnest import state
+from tcsched.support.memo import tables
+from tests.loopnest.programs import BLUR, MATMUL
+
+CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
+STENCIL = "def f(float(M,N) X) -> Y { R(r,c) = X(r,c) + X(r,c + 1)  Y(y,x) = R(y,x) + R(y + 1,x) }"
+
+
+def shuffle(nest, factors):
+    """Each round makes the indices harder."""
+    for factor in factors:
+        nest.split(nest.loops[0], factor)
+        nest.reorder(*nest.loops[::-1]).fuse(*nest.loops)
+    return nest
+
+
+def doubling():
+    return tc.define("def f(float(N) X) -> Y { Y(i) = 2 * X(i) }").loop_nest((1000,))
+
+
+def take_steps():
+    """Rewrites, a replay, symbolic sizes, hard questions, and a refusal with its advice."""
+    MATMUL.nest('split("C.k", 3).rfactor("C.k_inner").cache_read("A", "C.m")')
+    MATMUL.nest('split_with_tail("C.n", 2).cache_write("C", "C.m")')
+    BLUR.nest('compute_at("R", "Y.y").reorder("Y.x", "Y.y")')
+    BLUR.nest('compute_inline("R")')
+    nest = tc.define(STENCIL, dynamic=("M", "N")).loop_nest((9, 9)).tile("Y.y", "Y.x", 3, 5)
+    nest.compute_at("R", "Y.y_inner").store_at("R", "Y.x_outer").parallel("Y.y_outer")
+    shuffle(doubling(), (3, 5, 7))
+    with suppress(tc.ScheduleError):
+        MATMUL.nest().parallel("C.k")
+
+
+def work_of_steps():
+    spent = []
+
+    @contextmanager
+    def allowance(work):
+        with effort.allowance(work) as meter:
+            try:
+                yield
+            finally:
+                spent.append(work - meter.left)
+
+    with mock.patch.object(state, "allowance", allowance):
+        take_steps()
+    return spent
+
+
+def forget():
+    for table in tables():
+        table.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def cold():
+    forget()
+    spent = work_of_steps()
+    assert len(spent) > 20 and min(spent) > 0
+    return spent
+
+
+def test_memo_tables_change_nothing(cold):
+    assert work_of_steps() == cold
+    effort._remembered.cache_clear()  # any table in front of this one is still full
+    assert work_of_steps() == cold
+
+
+def test_tables_that_are_emptied_in_mid_proof_change_nothing(cold, monkeypatch):
+    calls, ask = itertools.count(), solver._ask
+
+    def forgetful(*question):
+        if next(calls) % 3 == 0:
+            effort._remembered.cache_clear()
+        return ask(*question)
+
+    forget()
+    monkeypatch.setattr(solver, "_ask", forgetful)
+    assert work_of_steps() == cold
+    assert next(calls) > 50
+
+
+def test_earlier_questions_and_other_threads_change_nothing(cold):
+    forget()
+    with ThreadPoolExecutor(1) as pool:
+        tc.infer_bounds(shuffle(doubling(), (11, 3)).root_stmt)
+        assert pool.submit(work_of_steps).result() == cold
+
+
+def test_a_new_process_with_another_hash_seed_counts_the_same(cold):
+    code = f"from {__name__} import work_of_steps; print(work_of_steps())"
+    root, environment = Path(__file__).parents[2], os.environ | {"PYTHONHASHSEED": "7"}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, env=environment)
+    assert json.loads(printed) == cold
+
+
+@pytest.mark.parametrize("tick", [0, 1000], ids=["frozen", "racing"])
+def test_the_clock_neither_refuses_a_step_nor_lets_a_proof_go_on(cold, monkeypatch, tick):
+    readings = itertools.count(0, tick)
+    forget()
+    with monkeypatch.context() as patch:
+        for name in CLOCKS:
+            patch.setattr(time, name, lambda: next(readings))
+        assert work_of_steps() == cold
+        patch.setattr(state, "STEP_WORK", max(cold))
+        patch.setattr(state, "WORK_PER_STATEMENT", 0)
+        take_steps()
+        with pytest.raises(tc.ScheduleError, match="takes too long"):
+            shuffle(doubling(), (3, 5, 7, 11) * 2)
+
+
+def test_an_answer_is_paid_for_once_in_each_allowance():
+    @effort.metered
+    def fibonacci(n):
+        effort.spend(1000)
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    for _ in ("found", "remembered"):
+        with pytest.raises(effort.TooHard), effort.allowance(30_999):
+            fibonacci(30)
+        with effort.allowance(32_000):
+            assert fibonacci(30) == fibonacci(30) == 832040
