@@ -5,6 +5,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.autodiff import differentiate
+from tcsched.expr.types import as_dtype
 from tcsched.loopnest.nest import state_of
 from tests.autodiff.support import check, check_text, draw, gradients, program_of
 
@@ -118,6 +119,15 @@ def test_mixed_widths():
     source = "def f(float(N) X, double(N) Z) -> (Y) { Y(i) = float(X(i) * Z(i)) }"
     dx, dz = gradients(source, np.float32([2, 3]), np.float64([5, 7]))
     assert (dx.dtype, dx.tolist(), dz.dtype, dz.tolist()) == ("f4", [5, 7], "f8", [2, 3])
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "cuda-sim"])
+@pytest.mark.parametrize("dtype", ["half", "bfloat16"])
+def test_a_nan_in_a_short_input_shows_in_its_gradient(target, dtype):
+    source = f"def f({dtype}(N) X) -> (Y) {{ Y(i) = sin(X(i)) }}"
+    x, seed = np.array([0, np.nan, 1]).astype(as_dtype(dtype).numpy), np.float32([2, 0, 0])
+    (found,) = gradients(source, x, seeds=[seed], target=target)
+    np.testing.assert_array_equal(found.astype(np.float32), [2, np.nan, 0])
 
 
 def test_half_gradients_are_summed_in_float():

@@ -1,8 +1,10 @@
 """Gradient accumulation: the statements that add up the contributions to one cotangent.
 
-before:  X(i) gets G(i), X(i + 1) gets -G(i), and X(I(j)) gets H(j)
-after:   dX(I(j)) +=! H(j)
-         dX(p) += (p < N - 1 ? G(p) : 0) + (p >= 1 ? -G(p - 1) : 0)
+    before:  X(i) gets G(i), X(i + 1) gets -G(i), and X(I(j)) gets H(j)
+    after:   dX(I(j)) +=! H(j)
+             dX(p) += (p < N - 1 ? G(p) : 0) + (p >= 1 ? -G(p - 1) : 0)
+
+A contribution stays a scatter only if its subscripts cannot be solved for its axes.
 """
 
 from __future__ import annotations
@@ -11,12 +13,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcsched.autodiff import gather
-from tcsched.autodiff.chain import balanced, unguarded
-from tcsched.autodiff.contributions import (
-    Contribution,
-    reach,
-    reads_in_bounds,
-)
+from tcsched.autodiff.chain import balanced, or_zero
+from tcsched.autodiff.contributions import Contribution, extent_of_sum, reads_in_bounds
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
@@ -105,7 +103,7 @@ def _reduce(
             if spread is not None:
                 pointwise += _reduce(target, element, [spread], writer, compact=False)
                 continue
-        axes = [*gather.reached(term, element), *(solution.free if solution else ())]
+        axes = [*gather.footprint(term, element), *(solution.free if solution else ())]
         facts = Facts().over(axes)
         if solution is None or None in solution.conditions(facts):
             _scatter(target, term, writer)
@@ -128,7 +126,7 @@ def _scatter(target: Buffer, term: Contribution, writer: ProgramWriter) -> None:
         indices.append(index)
     once = arith.minimum(1, *sizes)  # an empty tensor has no element 0
     axes = term.axes if once == arith.ONE else [Axis(Var("if.any"), arith.ZERO, once), *term.axes]
-    writer.write(target, axes, indices, unguarded(term.value, guard), "+")
+    writer.write(target, axes, indices, or_zero(term.value, guard), "+")
 
 
 def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Contribution | None:
@@ -163,7 +161,7 @@ def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Con
                 phases.append((Axis(own, arith.ZERO, Const(step)), arith.mod(var, step)))
             else:
                 phases.append((Axis(own, arith.ZERO, extent), var))
-        start, length = reach([(coef, extent) for coef, _, extent in coarse])
+        start, length = extent_of_sum([(coef, extent) for coef, _, extent in coarse])
         place = arith.combination([(start, -1), *[(atom, coef) for coef, atom, _ in coarse]])
         places.append((Axis(axis.var, arith.ZERO, length), place))
         spread.append(arith.add(arith.mul(arith.add(axis.var, start), step), fixed))
@@ -175,7 +173,7 @@ def _compacted(target: Buffer, term: Contribution, writer: ProgramWriter) -> Con
     # What lands outside the target is never spread, so the guard need not keep it out.
     relaxed = term.facts.assume(*inside).simplify(term.guard)
     update = arith.binary("+", Load(dense, indices), term.value)
-    safe = reads_in_bounds(unguarded(update, relaxed), term.facts)
+    safe = reads_in_bounds(or_zero(update, relaxed), term.facts)
     inner = replace(term, indices=indices, guard=relaxed if safe else term.guard)
     element = _element(dense, [replace(term, indices=point(axes), extents=_extents(axes))])
     _add(dense, element, _reduce(dense, element, [inner], writer, compact=False), writer)

@@ -75,11 +75,11 @@ def pull_back(
         cotangent, guard = _total(cotangents[expr])
         if isinstance(expr, Load):
             # Parts whose sum is too large for one statement can go into several.
-            is_large = excess(unguarded(cotangent, guard))
+            is_large = excess(or_zero(cotangent, guard))
             parts = cotangents[expr] if is_large else [(cotangent, guard)]
             found += [(expr, part, risks[expr]) for part in parts]
             continue
-        within_limits(unguarded(cotangent, guard))
+        within_limits(or_zero(cotangent, guard))
         for edge in vjp_edges(expr, result if expr is root else expr, risks[expr]):
             if (operand := edge.operand) in cotangents:
                 value = edge.vjp(cotangent)
@@ -90,7 +90,7 @@ def pull_back(
     return found[::-1]
 
 
-def unguarded(value: Expr, guard: Expr) -> Expr:
+def or_zero(value: Expr, guard: Expr) -> Expr:
     return arith.select(guard, value, arith.const(0, value.dtype))
 
 
@@ -102,7 +102,7 @@ def _total(parts: Iterable[Guarded]) -> Guarded:
     if len(sums) == 1:
         return sums[0]
     anywhere = TRUE if TRUE in by_guard else balanced("||", list(by_guard))
-    return balanced("+", [unguarded(*part) for part in sums]), anywhere
+    return balanced("+", [or_zero(*part) for part in sums]), anywhere
 
 
 def balanced(op: str, operands: list[Expr]) -> Expr:

@@ -117,7 +117,7 @@ def _is_quasi_linear(atom: Expr) -> bool:
     return isinstance(atom, Var)
 
 
-def reach(moves: Iterable[tuple[int, Expr]]) -> tuple[Expr, Expr]:
+def extent_of_sum(moves: Iterable[tuple[int, Expr]]) -> tuple[Expr, Expr]:
     """The start and the length of a range that holds every sum of `coef * (0:extent)`."""
     # A symbolic extent may be 0, and no length may be negative.
     parts = [((0, arith.sub(n, 1) if arith.constant(n) else n), coef) for coef, n in moves]

@@ -11,10 +11,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tcsched.autodiff.chain import operands_read, unguarded
+from tcsched.autodiff.chain import operands_read, or_zero
 from tcsched.autodiff.contributions import (
     Contribution,
-    reach,
+    extent_of_sum,
     reads_in_bounds,
 )
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
@@ -54,7 +54,7 @@ class Solution:
         # A subscript from data is tested last, so it is read only where the forward pass read it.
         last = unproved.pop(None, TRUE) if any(map(loads, self.equations)) else TRUE
         guard = arith.all_of([*unproved.values(), self.bind(self.term.guard), last])
-        return facts.simplify(unguarded(self.bind(self.term.value), guard))
+        return facts.simplify(or_zero(self.bind(self.term.value), guard))
 
     def bind(self, expr: Expr) -> Expr:
         return substitute(expr, self.values)
@@ -93,7 +93,7 @@ def solve(term: Contribution, element: Sequence[Axis]) -> Solution | None:
     return solution if all(solution.equate(index, axis.var) for index, axis in pairs) else None
 
 
-def reached(term: Contribution, element: Sequence[Axis]) -> list[Axis]:
+def footprint(term: Contribution, element: Sequence[Axis]) -> list[Axis]:
     """The axes of the target, cut to a box that holds every element that the term names."""
     box = []
     for index, axis in zip(term.indices, element, strict=True):
@@ -141,14 +141,14 @@ def with_padded_seed(
         if not offset.variables.isdisjoint(term.extents) or not moving.keys() <= spans.keys():
             return None
         moves = [(moving[v], axis) for v, axis in spans.items() if v in moving]
-        start, shape[dims[0]] = reach([(coef, axis.extent) for coef, axis in moves])
+        start, shape[dims[0]] = extent_of_sum([(coef, axis.extent) for coef, axis in moves])
         start = arith.add(start, fixed, *[arith.mul(axis.start, coef) for coef, axis in moves])
         indices[dims[0]] = arith.sub(solution.values[var], start)
         borders[dims[0]] = var, start, offset
 
     def reading(buffer: Buffer) -> Expr:
         old, new = solution.bind(seed), Load(buffer, tuple(indices))
-        value = solution.bind(unguarded(term.value, term.guard))
+        value = solution.bind(or_zero(term.value, term.guard))
         return rewrite(value, lambda item: new if item == old else item)
 
     if not reads_in_bounds(reading(Buffer("", seed.dtype, shape)), facts):
@@ -159,7 +159,7 @@ def with_padded_seed(
     for dim, (var, start, offset) in borders.items():
         inside += arith.within(arith.add(own[dim].var, start), 0, term.extents[var])
         source[dim] = arith.add(own[dim].var, start, offset)
-    value = unguarded(Load(seed.buffer, tuple(source)), arith.all_of(inside))
+    value = or_zero(Load(seed.buffer, tuple(source)), arith.all_of(inside))
     writer.write(padded, own, point(own), Facts().over(own).simplify(value))
     value = reading(padded)
     if any(x.buffer != padded for x in operands_read(value)):  # which may be infinite or NaN

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
-from tcsched.autodiff.chain import unguarded
+from tcsched.autodiff.chain import or_zero
 from tcsched.autodiff.gather import is_total
 from tcsched.autodiff.zeros import Risk, weakened
 from tcsched.expr import arith
@@ -55,14 +55,11 @@ def guarded(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
         # The limit at a pole counts even where the seed is zero.
         has_limit = keeps_nan != TRUE and any(map(has_rare_arm, walk(value)))
         counts = is_kept if has_limit else keeps_nan
-        speculated = unless_nan(plain, lambda _: unguarded(value, counts))
+        speculated = unless_nan(plain, lambda _: or_zero(value, counts))
         if operations_in(speculated) <= _MAX_SPECULATED:
             return speculated
-    if keeps_nan == TRUE or (
-        site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)
-    ):
-        return value
-    return unguarded(value, is_kept)
+    is_costly = site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)
+    return value if keeps_nan == TRUE or is_costly else or_zero(value, is_kept)
 
 
 def _keeps_nan(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
@@ -73,7 +70,7 @@ def _keeps_nan(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
     is_used = (Formula(site.seed) != 0).expr
     if not site.all_used:
         return is_used
-    given = [x for x in _always_read(value) if x.buffer in inputs]
+    given = [arith.widen(x) for x in _always_read(value) if x.buffer in inputs]
     only_inputs = all(x.buffer in inputs for x in loads(site.stage.value))
     if site.risk is Risk.NONE or (only_inputs and not given):
         return TRUE

@@ -15,8 +15,8 @@ from tcsched.autodiff.accumulate import accumulate
 from tcsched.autodiff.chain import (
     Guarded,
     TooLargeError,
+    or_zero,
     pull_back,
-    unguarded,
     varying,
     within_limits,
 )
@@ -64,11 +64,11 @@ def differentiate(
 
     sweep = _Sweep(writer, inputs, program.inputs)
     for version in versions:
-        sweep.go_forward(version)
+        sweep.forward(version)
     for position in range(len(outputs)) if seeded is None else seeded:
         sweep.seed(outputs[position], seeds[position])
     for version in reversed(versions):
-        sweep.go_back(version)
+        sweep.backward(version)
     for buffer, result in zip(inputs, results, strict=True):
         sweep.finish(buffer, result)
 
@@ -104,7 +104,7 @@ class _Sweep:
         self._used: set[Buffer] = set()
         self._risks: dict[Buffer, Risk] = {}
 
-    def go_forward(self, version: Version) -> None:
+    def forward(self, version: Version) -> None:
         recompute(version, self._writer)
         if any(varying(stage.value, self._cotangents) for stage in version.stages):
             self._cotangents[version.buffer] = []
@@ -113,12 +113,11 @@ class _Sweep:
         if output in self._cotangents:
             axes = whole(output)
             value = arith.cast(output.dtype.widened, Load(gradient, point(axes)))
-            self._cotangents[output].append(
-                Contribution.over(axes, point(axes), value, TRUE, gradient)
-            )
+            term = Contribution.over(axes, point(axes), value, TRUE, gradient)
+            self._cotangents[output].append(term)
             self._used.add(output)
 
-    def go_back(self, version: Version) -> None:
+    def backward(self, version: Version) -> None:
         buffer, writer = version.buffer, self._writer
         if not (terms := self._cotangents.get(buffer)):
             return
@@ -128,9 +127,11 @@ class _Sweep:
         for stage, seed in zip(version.stages, seeds, strict=True):
             is_stored = stage.reducer is None and stage is version.stages[-1]
             with _naming(stage):
-                self._pull(stage, Load(buffer, stage.indices) if is_stored else stage.value, seed)
+                self._pull_back(
+                    stage, Load(buffer, stage.indices) if is_stored else stage.value, seed
+                )
 
-    def _pull(self, stage: Stage, result: Expr, seed: Guarded) -> None:
+    def _pull_back(self, stage: Stage, result: Expr, seed: Guarded) -> None:
         read = loads(seed[0])[0]
         all_used = stage.target in self._used
         try:
@@ -141,11 +142,8 @@ class _Sweep:
             self._risks[load.buffer] = max(risk, self._risks.get(load.buffer, risk))
             term = Contribution.over(stage.axes, load.indices, value, guard, read.buffer)
             self._cotangents[load.buffer].append(term)
-            if (
-                all_used
-                and guard == TRUE
-                and covers(Stage("", load.buffer, stage.axes, load.indices, load))
-            ):
+            reads = Stage("", load.buffer, stage.axes, load.indices, load)
+            if all_used and guard == TRUE and covers(reads):
                 self._used.add(load.buffer)
 
     def _terms(
@@ -157,7 +155,7 @@ class _Sweep:
         for load, (value, guard), risk in found:
             site = nan_guards.ReadSite(stage, load, loads(seed[0])[0], risk, all_used)
             value = nan_guards.guarded(site, value, self._given)
-            within_limits(unguarded(value, guard))
+            within_limits(or_zero(value, guard))
             terms.append((load, (value, guard), risk))
         return terms
 

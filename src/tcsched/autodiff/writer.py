@@ -39,15 +39,11 @@ def labels_of(indices: Sequence[Expr]) -> list[str]:
 
 def covers(stage: Stage) -> bool:
     """Whether a statement reaches every element of its target."""
-    spans = {axis.var: (axis.start, axis.stop) for axis in stage.axes}
-    return not stage.is_scatter and all(
-        isinstance(index, Var) and spans[index] == (arith.ZERO, extent)
-        for index, extent in zip(stage.indices, stage.target.shape, strict=True)
-    )
+    return stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
 
 
 class ProgramWriter:
-    """All writes to a buffer come before all reads of it."""
+    """The stages so far. All writes to a buffer come before all reads of it."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.stages: list[Stage] = []
