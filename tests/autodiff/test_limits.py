@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 from tcsched.autodiff import differentiate
-from tcsched.expr.speculation import has_rare_arm, hoped_for
+from tcsched.expr.speculation import fast_path, has_rare_arm
 from tests.autodiff.support import floats, gradients, program_of, runner
 
 INF, NAN = np.inf, np.nan
@@ -252,4 +252,4 @@ def test_a_sum_of_products_pays_for_care_only_where_it_must(body, is_careful):
     stages = differentiate(program_of(source, (64, 64), (64, 64)), [0]).program.stages
     (term,) = [stage.value for stage in stages if stage.name == "A_grad"]
     assert has_rare_arm(term) == is_careful
-    assert "strong" not in str(hoped_for(term))
+    assert "strong" not in str(fast_path(term))

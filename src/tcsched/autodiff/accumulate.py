@@ -20,7 +20,7 @@ from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Checked, Const, Expr, Load, Var
-from tcsched.expr.speculation import has_rare_arm, hoped_for, unless_nan
+from tcsched.expr.speculation import fast_path, has_rare_arm, unless_nan
 from tcsched.expr.stage import Axis, short_name
 from tcsched.expr.traverse import excess, loads
 
@@ -78,7 +78,7 @@ def _sum(values: list[Expr]) -> Expr:
     exact = balanced("+", values)
     if sum(map(has_rare_arm, values)) < 2:
         return exact
-    plain = balanced("+", [hoped_for(x) if has_rare_arm(x) else x for x in values])
+    plain = balanced("+", [fast_path(x) if has_rare_arm(x) else x for x in values])
     merged = unless_nan(plain, lambda _: exact)
     return exact if excess(merged) else merged
 

@@ -23,7 +23,7 @@ from tcsched.expr.builtins import Trait, has_trait, operator_of
 from tcsched.expr.formula import Formula, call, where
 from tcsched.expr.limits import operations_in
 from tcsched.expr.nodes import Binary, Const, Expr, Load, Node, Select
-from tcsched.expr.speculation import hoped_for, unless_nan
+from tcsched.expr.speculation import fast_path, unless_nan
 from tcsched.expr.traverse import loads, map_children
 from tcsched.expr.types import FLOAT32, FLOAT64
 
@@ -112,7 +112,7 @@ def _moved(
 
     def visit(expr: Expr) -> Expr:
         if expr.dtype.is_float and expr not in done and next(visits) < _MAX_VISITS:
-            formula = formula_of(expr) if isinstance(expr, Load) else hoped_for(expr)
+            formula = formula_of(expr) if isinstance(expr, Load) else fast_path(expr)
             if formula is None or formula is expr:
                 done[expr], parts = map_children(expr, operand), expr.children()
             else:

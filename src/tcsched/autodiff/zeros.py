@@ -17,7 +17,7 @@ from functools import cache
 from tcsched.expr import arith
 from tcsched.expr.builtins import STRONG, Trait, has_trait, operator_of
 from tcsched.expr.nodes import Binary, Call, Cast, Compare, Const, Expr, Load, Select, Unary
-from tcsched.expr.speculation import has_rare_arm, hoped_for, skips_zeros, unless_nan
+from tcsched.expr.speculation import fast_path, has_rare_arm, skips_zeros, unless_nan
 from tcsched.expr.stage import Program
 
 
@@ -103,7 +103,7 @@ def unless_zero(term: Expr, seed: Load) -> Expr:
 def with_weak_borders(program: Program) -> Program:
     """Without `unless_zero` around ordinary products, for a GPU, which would test each one."""
     stages = [
-        replace(stage, value=hoped_for(stage.value)) if skips_zeros(stage.value) else stage
+        replace(stage, value=fast_path(stage.value)) if skips_zeros(stage.value) else stage
         for stage in program.stages
     ]
     return replace(program, stages=tuple(stages))

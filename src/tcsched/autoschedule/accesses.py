@@ -13,7 +13,7 @@ from tcsched.expr import arith
 from tcsched.expr.builtins import LONG, builtin, operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Checked, Const, Expr, Load, Var
 from tcsched.expr.patterns import only_additions, small_integer_factors
-from tcsched.expr.speculation import has_rare_arm, hoped_for
+from tcsched.expr.speculation import fast_path, has_rare_arm
 from tcsched.expr.stage import Stage, short_name
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.tree import Leaf, Loop
@@ -146,12 +146,12 @@ def work_of(value: Expr, reducer: str | None = None) -> float:
 
 
 def _operations(value: Expr, reducer: str | None) -> dict[Expr, float]:
-    stack: list[tuple[Expr, bool]] = [(hoped_for(value), reducer == "+")]
+    stack: list[tuple[Expr, bool]] = [(fast_path(value), reducer == "+")]
     found: dict[Expr, float] = {}
     while stack:
         expr, under_sum = stack.pop()
         while has_rare_arm(expr):
-            expr = hoped_for(expr)
+            expr = fast_path(expr)
         if isinstance(expr, Load | Const) or expr.dtype is INDEX or expr in found:
             continue
         op = expr.op if isinstance(expr, Binary) else ""
@@ -179,7 +179,7 @@ def _temporaries(stage: Stage, hardware: Machine | Gpu) -> int:
     work = work_of(stage.value, stage.reducer)
     if work <= 1 or work > 6:
         return 0 if work <= 1 else 6
-    term = hoped_for(stage.value)
+    term = fast_path(stage.value)
     operations = _operations(term, stage.reducer)
     constants = {x for expr in operations for x in expr.children() if isinstance(x, Const)}
     masks = term.dtype.is_float and any(operator_of(expr) == "abs" for expr in operations)

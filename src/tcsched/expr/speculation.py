@@ -1,7 +1,9 @@
-"""Terms of a reduction that need care only where they are NaN.
+"""NaN speculation: a value whose fast path is right unless it gives NaN, with a fallback for that.
 
-A NaN stays in a reduction to its end. So an emitter may fold the plain terms, and repeat the loop
-with care only if the result is NaN.
+    fast == fast ? fast : fallback
+
+A NaN stays in a reduction to its end. So an emitter may fold the fast paths alone, and repeat the
+loop with the fallbacks only if the result is NaN.
 """
 
 from __future__ import annotations
@@ -12,13 +14,13 @@ from tcsched.expr.builtins import STRONG
 from tcsched.expr.nodes import Binary, Call, Compare, Const, Expr, Load, Node, Select, Unary, memo
 
 
-def unless_nan(term: Expr, careful: Callable[[Expr], Expr]) -> Expr:
-    """`term`, or `careful(term)` where it is NaN."""
-    return Select(Compare("==", term, term), term, careful(term)) if term.dtype.is_float else term
+def unless_nan(term: Expr, fallback: Callable[[Expr], Expr]) -> Expr:
+    """`term`, or `fallback(term)` where it is NaN."""
+    return Select(Compare("==", term, term), term, fallback(term)) if term.dtype.is_float else term
 
 
-def hoped_for(value: Expr) -> Expr:
-    """The term of a value that `unless_nan` made; any other value as it is."""
+def fast_path(value: Expr) -> Expr:
+    """The `term` of a value that `unless_nan` made; any other value as it is."""
     match value:
         case Select(Compare("==", a, b), term, _) if a == b == term and term.dtype.is_float:
             return term
@@ -29,13 +31,13 @@ def skips_zeros(item: Node) -> bool:
     """Whether it is a derivative's `unless_nan` that only leaves out the terms of a zero border."""
     match item:
         case Select(_, term, Select(Compare("!=", Load(), Const(0)), same, Const(0))):
-            return hoped_for(item) is term and same == term
+            return fast_path(item) is term and same == term
     return False
 
 
 def has_rare_arm(item: Node) -> bool:
-    """Whether it is a derivative's `unless_nan`, whose careful arm seldom runs."""
-    return isinstance(item, Select) and hoped_for(item) is not item and _is_strong(item.otherwise)
+    """Whether it is a derivative's `unless_nan`, whose fallback seldom runs."""
+    return isinstance(item, Select) and fast_path(item) is not item and _is_strong(item.otherwise)
 
 
 @memo
@@ -46,7 +48,7 @@ def _is_strong(item: Node) -> bool:
 
 @memo
 def without_rare_arms(expr: Expr) -> Expr:
-    """The same value, or else NaN. It looks only where a NaN would reach the result."""
+    """Without the fallbacks whose NaN would reach the result: the same value, or else NaN."""
     if not _is_strong(expr):
         return expr
     match expr:

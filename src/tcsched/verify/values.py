@@ -19,7 +19,7 @@ from tcsched.bounds.system import System
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Cast, Const, Expr, Node, Select, Unary
-from tcsched.expr.speculation import hoped_for
+from tcsched.expr.speculation import fast_path
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import N, rewrite
 from tcsched.expr.types import BOOL, INDEX, DType
@@ -105,7 +105,7 @@ class PathCondition(NamedTuple):
         """
         if self.equal(old, new):
             return True
-        plain = hoped_for(new)
+        plain = fast_path(new)
         if new.dtype.is_float and (plain is new or not self.equal(old, _careful(new))):
             return False
         for value, case in self._arms(old):

@@ -17,7 +17,7 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Node
 from tcsched.expr.reducers import IDEMPOTENT
-from tcsched.expr.speculation import hoped_for
+from tcsched.expr.speculation import fast_path
 from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import rewrite, walk
 from tcsched.lower.traverse import inner_statements
@@ -27,7 +27,7 @@ _LONG_EXTREME = 192  # vector steps of a min or max, which repay two looks at th
 
 def _has_plain_term(item: Node) -> bool:
     return (
-        isinstance(item, Store) and bool(item.reducer) and hoped_for(item.value) is not item.value
+        isinstance(item, Store) and bool(item.reducer) and fast_path(item.value) is not item.value
     )
 
 
@@ -113,5 +113,5 @@ def _effects(stmt: Stmt) -> list[Store | Allocate]:
 
 def _plain(item: Node) -> Node:
     if isinstance(item, Store) and _has_plain_term(item):
-        return replace(item, value=hoped_for(item.value))
+        return replace(item, value=fast_path(item.value))
     return item

@@ -39,7 +39,7 @@ from tcsched.expr.nodes import (
     memo,
 )
 from tcsched.expr.patterns import only_additions
-from tcsched.expr.speculation import has_rare_arm, hoped_for, without_rare_arms
+from tcsched.expr.speculation import fast_path, has_rare_arm, without_rare_arms
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import BOOL, INDEX, INT32, DType
 from tcsched.hardware.cpu import Processor
@@ -327,7 +327,7 @@ class Values:
 
     def fold(self, op: str, old: Value, term: Expr) -> Value:
         """`old op term`, as one multiply-add if it can be."""
-        if isinstance(term, Select) and (plain := hoped_for(term)) is not term:
+        if isinstance(term, Select) and (plain := fast_path(term)) is not term:
             if has_rare_arm(term) and not self._is_rare:
                 return self._unless_nan(term, partial(self.fold, op, old))
             # It rounds as the plain term does, so the result is the same whichever loop gave it.
