@@ -26,14 +26,49 @@ _NOTHING: frozenset[Var] = frozenset()
 _set = object.__setattr__
 
 
+class Bulk(NamedTuple):
+    """The size of a node. `operations` counts a shared part at each use."""
+
+    depth: int
+    operations: int
+
+
+def _operator(op: str, *, swapped: bool = False) -> Any:
+    def method(*operands: Any) -> Expr:
+        from tcsched.frontend.builder.expressions import expression, operate
+
+        given = [expression(x) if isinstance(x, Expr) else x for x in operands]
+        return operate(op, *(given[::-1] if swapped else given)).node
+
+    return method
+
+
+class Operators:
+    """For the passes that do not yet use `arith`."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+    __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
+    __and__, __or__ = _operator("&&"), _operator("||")
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    __neg__, __invert__, __abs__ = _operator("neg"), _operator("!"), _operator("abs")
+
+
 class Node:
     """The base of all IR. Equality is by structure; what follows from it is cached."""
 
-    __slots__ = ("_children", "_hash", "_memo", "_variables")
+    __slots__ = ("_bulk", "_children", "_hash", "_memo", "_variables")
     __match_args__: ClassVar[tuple[str, ...]] = ()
     _key: ClassVar[attrgetter[Any]]
     _values: ClassVar[attrgetter[Any]]
     is_link: ClassVar[bool] = False  # whether its last child may start a long chain of its kind
+    _bulk: Bulk
     _hash: int
     _children: tuple[Node, ...]
     _memo: dict[Any, Any]
@@ -89,6 +124,18 @@ class Node:
             _set(self, "_variables", found)
             return found
 
+    @property
+    def bulk(self) -> Bulk:
+        pending = [self]  # it may be too deep to recurse on
+        while not hasattr(self, "_bulk"):
+            parts = [part for part in pending[-1].children() if type(part) is not Buffer]
+            if waiting := [part for part in parts if not hasattr(part, "_bulk")]:
+                pending += waiting
+            else:
+                depths, counts = zip((0, 0), *[part._bulk for part in parts], strict=True)
+                _set(pending.pop(), "_bulk", Bulk(1 + max(depths), 1 + sum(counts)))
+        return self._bulk
+
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def node(cls: type[_T]) -> type[_T]:
@@ -133,45 +180,10 @@ def memo(function: Callable[[_T], _R]) -> Callable[[_T], _R]:
     return remembered
 
 
-class Bulk(NamedTuple):
-    """The size of an expression. `operations` counts a shared part at each use."""
-
-    depth: int
-    operations: int
-
-
-def _operator(op: str, *, swapped: bool = False) -> Any:
-    def method(*operands: Any) -> Expr:
-        from tcsched.frontend.builder.expressions import expression, operate
-
-        given = [expression(x) if isinstance(x, Expr) else x for x in operands]
-        return operate(op, *(given[::-1] if swapped else given)).node
-
-    return method
-
-
-class Operators:
-    """For the passes that do not yet use `arith`."""
-
-    __slots__ = ()
-    __array_ufunc__ = None
-    __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
-    __and__, __or__ = _operator("&&"), _operator("||")
-    __lt__, __le__ = _operator("<"), _operator("<=")
-    __gt__, __ge__ = _operator(">"), _operator(">=")
-    __neg__, __invert__, __abs__ = _operator("neg"), _operator("!"), _operator("abs")
-
-
 class Expr(Operators, Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
-    __slots__ = ("_bulk",)
-    _bulk: Bulk
+    __slots__ = ()
 
     @property
     def dtype(self) -> DType:
@@ -195,18 +207,6 @@ class Expr(Operators, Node):
         if not isinstance(self, Const):
             raise TypeError(f"'{self}' is not a constant")
         return int(self.value)
-
-    @property
-    def bulk(self) -> Bulk:
-        pending = [self]  # the expression may be too deep to recurse on
-        while not hasattr(self, "_bulk"):
-            parts = [part for part in pending[-1].children() if isinstance(part, Expr)]
-            if waiting := [part for part in parts if not hasattr(part, "_bulk")]:
-                pending += waiting
-            else:
-                depths, counts = zip((0, 0), *[part._bulk for part in parts], strict=True)
-                _set(pending.pop(), "_bulk", Bulk(1 + max(depths), 1 + sum(counts)))
-        return self._bulk
 
 
 @node

@@ -149,17 +149,8 @@ def _loads_below(root: Node) -> tuple[Load, ...]:
 
 def excess(root: Node) -> str | None:
     """Says how an expression is past the limits within which the recursive passes are safe."""
-    level = {id(root): (root, 1)}
-    operations = 0
-    for _ in range(MAX_DEPTH):
-        below: dict[int, tuple[Node, int]] = {}
-        for item, uses in level.values():
-            operations += uses
-            for child in () if isinstance(item, Buffer) else item.children():
-                below[id(child)] = (child, uses + below.get(id(child), (child, 0))[1])
-        if operations > MAX_OPERATIONS:
-            return f"has more than {MAX_OPERATIONS} operations"
-        if not below:
-            return None
-        level = below
-    return f"is nested more than {MAX_DEPTH} deep"
+    if root.bulk.depth > MAX_DEPTH:
+        return f"is nested more than {MAX_DEPTH} deep"
+    if root.bulk.operations > MAX_OPERATIONS:
+        return f"has more than {MAX_OPERATIONS} operations"
+    return None

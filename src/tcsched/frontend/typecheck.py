@@ -46,6 +46,7 @@ class ValueType(NamedTuple):
 
 
 INDEX_TYPE = ValueType(INT32, exact=True)  # of indices and sizes
+_TRUTH = ValueType(BOOL)
 
 
 class OperandError(SourceError):
@@ -90,10 +91,11 @@ def operation(
             error.operand = place
             raise error
     values = [*operands, literal(0.0, real)] if op == "call" else operands[conditions:]
-    common = _common(values, op in _ARITHMETIC, exact) if values else ValueType(BOOL)
-    dtype, exact, weak, *_ = ValueType(BOOL) if op in COMPARISONS else common
+    common = _common(values, op in _ARITHMETIC, exact) if values else _TRUTH
+    result = _TRUTH if op in COMPARISONS else common
     reads = any(operand.reads for operand in operands)
-    result = ValueType(dtype, exact, weak, reads, quotient=_quotient_of(operands, dtype))
+    quotient = _quotient_of(operands, result.dtype)
+    result = ValueType(result.dtype, result.exact, result.weak, reads, None, quotient)
     return INDEX if common.exact else common.dtype, result
 
 

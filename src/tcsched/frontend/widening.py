@@ -93,15 +93,17 @@ def widened(
     """
     if not any(map(_may_change, program.stages)):
         return casts.resolved(program), TermLimits()
-    done = _Pass(program, greatest, advice, frozenset())
+    done = _Widening(program, greatest, advice, frozenset())
     if done.overflowing:  # their earlier stages must store 64 bits too
-        done = _Pass(program, greatest, advice, frozenset(done.overflowing))
+        done = _Widening(program, greatest, advice, frozenset(done.overflowing))
     return casts.resolved(replace(program, stages=tuple(done.stages))), TermLimits(done.limits)
 
 
 def with_stand_ins(program: Program, named: Container[str]) -> Program:
-    """With `C_int64` and `C#check` for each result C of which one is `named`, though C cannot
-    overflow. A schedule that was made for larger sizes names them."""
+    """Adds the temporary `C_int64` and the statement `C#check` wherever either is `named`.
+
+    A schedule that was made for larger sizes names them, though at these sizes C cannot overflow.
+    """
     for result in program.outputs:
         wide, check = f"{result.name}_int64", stage_name(result.name, Role.CHECK)
         if is_narrow(result.dtype) and (wide in named or check in named):
@@ -115,6 +117,8 @@ def with_stand_ins(program: Program, named: Container[str]) -> Program:
 
 
 def _through(wide: Buffer, result: Buffer, program: Program) -> Iterator[Stage]:
+    """The stages, with `result` computed in `wide` and then converted."""
+
     def read(item: Node) -> Node:
         if isinstance(item, Load) and item.buffer == result:
             return arith.cast(result.dtype, Load(wide, item.indices))
@@ -145,12 +149,14 @@ def _term(stage: Stage) -> Expr | None:
     return value if value.dtype.is_integer else None
 
 
-class _Held(NamedTuple):
+class _Contents(NamedTuple):
+    """What a tensor may hold."""
+
     span: Interval
     lineage: Lineage
 
 
-class _Pass:
+class _Widening:
     """One walk over the stages. `wide` has the tensors that an earlier one found overflowing."""
 
     def __init__(
@@ -168,7 +174,7 @@ class _Pass:
         self._names = {tensor.name for tensor in (*program.inputs, *targets)}
         self._names |= {size.name for size in program.sizes}
         self._writers = Counter(x.target for x in program.stages if not x.is_init)
-        self._held: dict[Buffer, _Held] = {}
+        self._held: dict[Buffer, _Contents] = {}
         self._storage: dict[Buffer, Buffer] = {}
         self._wide = wide
         last = {target: place for place, target in enumerate(targets)}
@@ -179,13 +185,13 @@ class _Pass:
     def _statement(self, stage: Stage, is_final: bool) -> None:
         target, exact = stage.target, False
         if is_first := target not in self._held:
-            self._held[target] = _Held(limits_of(target.dtype), lineage_of(target.dtype))
+            self._held[target] = _Contents(limits_of(target.dtype), lineage_of(target.dtype))
             continues = target in self._program.accumulated
             if continues and target.dtype.is_integer and self._is_small_sum(stage):
-                stage, exact = self._apart(stage), True
-                self._held[target] = _Held(limits_of(target.dtype), Lineage.SUM)
+                stage, exact = self._split_sum(stage), True
+                self._held[target] = _Contents(limits_of(target.dtype), Lineage.SUM)
             if target in self._wide:
-                wide = self._storage[target] = self._twin(target, INT64)
+                wide = self._storage[target] = self._wide_buffer(target, INT64)
                 if continues:
                     self.stages.append(conversion_for(target.name, Role.START, wide, target, stage))
         self._stage(stage, exact=exact, is_first=is_first, is_final=is_final)
@@ -197,11 +203,9 @@ class _Pass:
             total = Bounded(whole.value.value, *self._held[target])
             self.stages.append(replace(whole, value=self._checked(total, target)))
 
-    def _apart(self, stage: Stage) -> Stage:
-        """Sums on their own the terms that go on from the caller's values, and returns the update.
-
-        So the terms stay in int32 where they fit, whatever the caller's values are.
-        """
+    def _split_sum(self, stage: Stage) -> Stage:
+        """For a sum that continues from the caller's values: sums its terms in a temporary, and
+        returns the stage that adds that to the result. The terms can then stay in int32."""
         target = stage.target
         dtype = INT32 if target.dtype.bits < 32 else target.dtype
         part = Buffer(self._unused(f"{target.name}_sum"), dtype, target.shape)
@@ -218,7 +222,7 @@ class _Pass:
         self._names.add(name)
         return name
 
-    def _twin(self, tensor: Buffer, dtype: DType) -> Buffer:
+    def _wide_buffer(self, tensor: Buffer, dtype: DType) -> Buffer:
         is_result = tensor in self._program.outputs
         name = self._unused(f"{tensor.name}_{dtype}") if is_result else tensor.name
         return Buffer(name, dtype, tensor.shape)
@@ -254,7 +258,7 @@ class _Pass:
         indices = tuple([formulas.value(index).expr for index in stage.indices])
         stored = value.expr
         if is_narrow(dtype):
-            held = self._held[target] = self._after(stage, value, is_small_sum, is_first)
+            held = self._held[target] = self._contents_after(stage, value, is_small_sum, is_first)
             if is_final and stage.reducer is None and target not in self._storage:
                 stored = self._checked(value, target)
             elif not fits(held.span, dtype):
@@ -262,48 +266,50 @@ class _Pass:
         storage = self._storage.get(target, target)
         stored = arith.cast(storage.dtype, stored)
         made = replace(stage, target=storage, indices=indices, value=stored)
-        if is_narrow(dtype) and self._passes_start(stage, value.span):
+        if is_narrow(dtype) and self._exceeds_start(stage, value.span):
             self._add_extreme(made)
         else:
             self.stages.append(made)
 
-    def _after(self, stage: Stage, value: Bounded, is_small_sum: bool, is_first: bool) -> _Held:
+    def _contents_after(
+        self, stage: Stage, value: Bounded, is_small_sum: bool, is_first: bool
+    ) -> _Contents:
         """What the target may hold once the stage has run."""
         before, dtype = self._held[stage.target], stage.target.dtype
         is_whole = self._is_filled(stage)
         if stage.reducer is None and (is_whole or is_first):
-            return _Held(value.span, value.lineage)
+            return _Contents(value.span, value.lineage)
         lineage = max(before.lineage, value.lineage)
         if stage.reducer is None:
-            return _Held(hull(before.span, value.span), lineage)
+            return _Contents(hull(before.span, value.span), lineage)
         if stage.reducer in IDEMPOTENT:
             span = intervals.binary(stage.reducer, before.span, value.span)
-            span = value.span if self._passes_start(stage, value.span) else span
-            return _Held(span if is_whole else hull(span, before.span), lineage)
+            span = value.span if self._exceeds_start(stage, value.span) else span
+            return _Contents(span if is_whole else hull(span, before.span), lineage)
         is_wide = not fits(hull(before.span, value.span), dtype)
         span = limits_of(INT64)
         if stage.reducer == "+":
-            count = self._count(stage, value.span if is_small_sum else None)
+            count = self._term_count(stage, value.span if is_small_sum else None)
             added = intervals.binary("*", value.span, (0, count))
             span = wrapped(intervals.binary("+", before.span, added), INT64)
             if is_small_sum and lineage is not Lineage.FULL:
-                return _Held(span, Lineage.SUM)
+                return _Contents(span, Lineage.SUM)
             is_wide |= is_small_sum and not fits(added, dtype)
-        return _Held(span if is_wide else wrapped(span, dtype), Lineage.FULL)
+        return _Contents(span if is_wide else wrapped(span, dtype), Lineage.FULL)
 
     def _is_filled(self, stage: Stage) -> bool:
         """Whether every element of the target gets a value or a term, at all sizes."""
         has_terms = all(self._sizes.lower(axis.extent) > 0 for axis in stage.reduction_axes)
         return has_terms and stage.box == [(arith.ZERO, extent) for extent in stage.target.shape]
 
-    def _passes_start(self, stage: Stage, terms: Interval) -> bool:
-        """Whether a minimum or a maximum starts from a value that its terms can lie beyond."""
+    def _exceeds_start(self, stage: Stage, terms: Interval) -> bool:
+        """Whether the terms of a minimum or a maximum can lie beyond its narrow starting value."""
         is_reset = bool(self.stages) and self.stages[-1].starts(stage.name)
         is_extreme = is_reset and stage.reducer in IDEMPOTENT
         return is_extreme and not stage.target.dtype.holds(terms[stage.reducer == "min"])
 
     def _add_extreme(self, stage: Stage) -> None:
-        """Starts from int64's limit. An element with no terms then gets that of its own type."""
+        """Starts the reduction from int64's limit, and gives empty elements the narrow one."""
         assert stage.reducer is not None
         init, start = self.stages.pop(), arith.neutral(stage.reducer, stage.target.dtype)
         self.stages += [replace(init, value=start), stage]
@@ -312,10 +318,11 @@ class _Pass:
             value = arith.select(arith.compare("==", mend.value, start), init.value, mend.value)
             self.stages.append(replace(mend, value=value))
 
-    def _count(self, stage: Stage, term: Interval | None) -> int:
+    def _term_count(self, stage: Stage, term: Interval | None) -> int:
         """The most terms that one element gets.
 
-        A product of byte matrices is worth its dot instructions, so it takes a limit on that.
+        A product of byte matrices must stay in int32 to use dot instructions, so its symbolic
+        sizes get a `TermLimit` instead of 64 bits.
         """
         extents = [*_summed_extents(stage, self._sizes)]
         count = math.prod(max(min(self._sizes.upper(x), 1 << 63), 0) for x in extents)
@@ -334,7 +341,7 @@ class _Pass:
         """The value in the result's type, or an OverflowError."""
         dtype, expr = result.dtype, value.expr
         span, lineage = self._held[result]
-        self._held[result] = _Held(wrapped(span, dtype), lineage)
+        self._held[result] = _Contents(wrapped(span, dtype), lineage)
         if not fits(value.span, dtype):
             least, greatest = limits_of(dtype)
             shifted = arith.sub(arith.cast(INDEX, expr), least)
@@ -352,7 +359,7 @@ def _reuses_operands(stage: Stage) -> bool:
 
 
 def _summed_extents(stage: Stage, sizes: Facts) -> Iterator[Expr]:
-    """Of all the axes but one for each left subscript, which the element and the others settle."""
+    """Extents whose product bounds the terms of one element. Each left subscript fixes one axis."""
     extents = {axis.var: axis.extent for axis in stage.axes}
     indices = sorted(stage.indices, key=lambda index: len(index.variables))
     for place, index in enumerate(indices):

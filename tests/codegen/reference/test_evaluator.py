@@ -209,4 +209,4 @@ def test_what_cannot_be_evaluated():
     for _ in range(5000):
         deep = Binary("+", deep, X[0])
     with pytest.raises(ArgumentError, match="nested more than"):
-        SimpleIREvaluator(Store(Y, 0, deep))
+        SimpleIREvaluator(lifted(stmt.Store)(Y, 0, deep))

@@ -204,6 +204,8 @@ def test_mistakes_in_a_formula(body, message):
         (lambda: tc.Buffer(3, "float", (3,)), "must be a str"),
         (lambda: tc.cast(np.floating, 1), "'floating' is not an element type"),
         (lambda: repeated(lambda x: 1 + X[0] * x, X[0]), "more than 200 deep"),
+        (lambda: repeated(lambda x: J[x], N), "more than 200 deep"),
+        (lambda: repeated(lambda x: tc.cast("half", tc.cast("int8", x)), N), "more than 200 deep"),
         (lambda: repeated(lambda x: x % 7 + N, N), "more than 200 deep"),
         (lambda: repeated(lambda x: x * x, N), "200 factors"),
         (lambda: repeated(lambda x: x * x, N + M + 1), "2000 terms"),

@@ -10,9 +10,9 @@ from typing import Any
 from tcsched.errors import SourceError
 from tcsched.expr import arith
 from tcsched.expr.limits import MAX_AXES
-from tcsched.expr.nodes import Buffer, Expr, Load, Var, node
+from tcsched.expr.nodes import Buffer, Expr, Load, node
 from tcsched.expr.reducers import ARITHMETIC, Reducer
-from tcsched.expr.stage import Axis, Stage, conversion
+from tcsched.expr.stage import Axis, Stage, conversion, loop_var
 from tcsched.expr.traverse import excess, loads
 from tcsched.expr.types import BOOL, FLOAT32, arithmetic_type, as_dtype
 from tcsched.frontend import typecheck
@@ -122,7 +122,7 @@ def _define(
             raise SourceError(f"an extent of {name!r} {problem}")
     labels = _axis_names(name, body, len(extents))
     axes = tuple(
-        Axis(Var(f"{name}.{label}"), arith.ZERO, extent)
+        Axis(loop_var(name, label), arith.ZERO, extent)
         for label, extent in zip(labels, extents, strict=True)
     )
     result = _run(name, body, [axis.var for axis in axes])

@@ -33,7 +33,7 @@ class Handle:
     node: Node
 
     def __eq__(self, other: object) -> bool:
-        return self.node == other.node if isinstance(other, Handle) else NotImplemented
+        return self.node == other.node if type(other) is type(self) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self.node)
@@ -151,6 +151,8 @@ class VarHandle(ExprHandle):
     def __new__(cls, name: str) -> VarHandle:
         if not isinstance(name, str):
             raise SourceError(f"the name of a Var must be a str, not {type(name).__name__}")
+        if (known := _VARIABLES.get(name)) is not None:
+            return known
         made = super().__new__(cls)
         ExprHandle.__init__(made, Var(name), typecheck.INDEX_TYPE)
         return _VARIABLES.setdefault(name, made)
@@ -184,6 +186,7 @@ def expression(
 def operand(value: Any, *, beside_float: bool = False) -> ExprHandle:
     """An expression or a number as an expression. A Python number is a literal."""
     if isinstance(value, ExprHandle):
+        _require_small(value.node)
         return value
     if isinstance(value, np.generic):
         return expression(arith.const(value.item(), as_dtype(value.dtype).widened))
@@ -209,7 +212,7 @@ def subscript(value: Any, what: str) -> Expr:
     """An integer, or an integer expression, as an index."""
     if isinstance(value, ExprHandle):
         typecheck.require_integer(value.type, what)
-        return as_index(value.node)
+        return as_index(operand(value).node)
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise SourceError(f"{what} must be an integer, not {type(value).__name__}")
     return as_index(value)
@@ -246,8 +249,6 @@ def _apply(op: str, build: Callable[..., Expr], values: Sequence[Any]) -> ExprHa
     """Types an operation, and builds it from the converted operands."""
     has_float = any(isinstance(x, float | np.floating) or _is_float(x) for x in values)
     operands = [operand(value, beside_float=has_float) for value in values]
-    for given in operands:
-        _require_small(given.node)
     kept, converted = (operands[:1], operands[1:]) if op == "?" else ([], operands)
     exact = all(x.dtype is INDEX for x in converted)
     common, result = typecheck.operation(op, [x.type for x in operands], exact=exact)
@@ -255,6 +256,7 @@ def _apply(op: str, build: Callable[..., Expr], values: Sequence[Any]) -> ExprHa
     def built(dtype: DType) -> Expr:
         return build(*[x.node for x in kept], *[x.converted(dtype) for x in converted])
 
+    # TC knows from a def's signature whether its floats are doubles. The builder keeps both.
     adapts = all(x.in_doubles is not None or not x.dtype.is_float for x in converted)
     in_doubles = built(FLOAT64) if adapts and result.dtype is FLOAT32 else None
     return expression(built(common), result, in_doubles)
@@ -287,9 +289,10 @@ def _is_even(dividend: Any, divisor: Any) -> bool:
 
 def _require_small(node: Expr) -> None:
     """Refuses an operand that the constructors, which recurse, could not work through."""
-    if node.bulk.depth > MAX_DEPTH:
+    depth, operations = node.bulk
+    if depth > MAX_DEPTH:
         raise SourceError(f"the expression is nested more than {MAX_DEPTH} deep")
-    if node.bulk.operations > MAX_OPERATIONS and node.dtype is INDEX:
+    if operations > MAX_OPERATIONS and node.dtype is INDEX:
         raise SourceError(f"the index has more than {MAX_OPERATIONS} operations")
 
 

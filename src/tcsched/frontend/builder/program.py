@@ -13,7 +13,7 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.limits import MAX_AXES, MAX_ELEMENTS
 from tcsched.expr.nodes import Affine, Binary, Buffer, Cast, Const, Expr, Load, Node, Select, Var
-from tcsched.expr.stage import Program, Stage, initializer
+from tcsched.expr.stage import Program, Stage, initializer, owner_name
 from tcsched.expr.traverse import excess, map_children, walk
 from tcsched.expr.types import INDEX, INT64
 from tcsched.frontend.builder.compute import TensorHandle, TensorRead, check_name
@@ -134,7 +134,7 @@ def program_of(given: Sequence[TensorHandle] | TensorHandle) -> Program:
     seen = set()
     everything: list[Buffer | TensorHandle | Var] = [*inputs, *tensors, *sizes]
     for named in everything:
-        if isinstance(named, Var) and "." in str(named.name):
+        if isinstance(named, Var) and owner_name(named):
             raise SourceError(f"the index {named.name!r} is used outside its own tensor")
         check_name(named.name)
         if named.name in seen:

@@ -17,7 +17,7 @@ from tcsched.frontend.tc.statements import check_statement
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.typecheck import ValueType
 
-_STATEMENT_COST = 3  # operations that a statement counts as in a pass that is given up
+_STATEMENT_COST = 3  # operations that a statement counts as in a pass that is abandoned
 
 
 def check(defs: Sequence[syntax.Def]) -> list[Body]:
@@ -42,7 +42,7 @@ class _Checker:
     """One pass over a def.
 
     A tensor that holds only a literal gets its type from its next statement. If something read it
-    before then, the pass puts the type in `settled` and gives up, to be run again.
+    before then, the pass puts the type in `settled` and returns None, and `check` starts another.
     """
 
     def __init__(
@@ -177,7 +177,7 @@ class _Checker:
             held[statement.target] = right.type.quotient
 
     def _account(self, statement: Statement, roots: Sequence[terms.Term]) -> None:
-        """Counts the statement against the limit, and notes the scalars that shape it."""
+        """Counts the statement against the limit, and notes which scalars act as sizes."""
         self.spent += max(self.scope.built, sum(root.size for root in roots))
         limits.enforce(self.spent, limits.TOTAL_SIZE, "operations in the source", statement.at)
         shaping = [*statement.left, *(item for pair in statement.bounds.values() for item in pair)]
@@ -203,7 +203,7 @@ def _real_type(tree: syntax.Def) -> DType:
 
 
 def _is_weak(dtype: DType, statement: Statement) -> bool:
-    """Whether a tensor of this type is a double that the statement gives no firm double."""
+    """Whether the target is a double only by default: no declared or cast double goes into it."""
     return dtype is FLOAT64 and (statement.right.weak or statement.right.dtype is not FLOAT64)
 
 

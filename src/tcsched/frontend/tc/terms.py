@@ -26,7 +26,7 @@ class Term:
 
     literal (a number); index, size and scalar (a name); extent (tensor, dimension); read (the
     tensor); call (the builtin). A comparison's `value` is the type in which its operands meet.
-    A cast has a `value` only if it stands for a builtin that changes nothing.
+    A cast has the `value` "abs" if it stands for `abs` of an unsigned value, which does nothing.
     """
 
     op: str
@@ -118,6 +118,7 @@ def _make(op: str, at: int, type: ValueType, args: Sequence[Term], value: Any = 
 
 
 def _allow_for_canonical_form(term: Term) -> None:
+    """Raises the term's bounds: index arithmetic grows when `arith` multiplies it out."""
     a, b = term.args[0], term.args[-1]
     both_vary = all(arg.indices or arg.scalars for arg in (a, b))
     if term.op in ("+", "-", "neg", "/", "%"):
@@ -150,7 +151,7 @@ def require_integer(term: Term, what: str) -> None:
 
 
 def _are_exact(args: Sequence[Term]) -> bool:
-    """Whether an operation on these is exact. What an explicit cast gives wraps instead."""
+    """Whether an operation on these is index arithmetic. The result of a cast wraps instead."""
     if any(arg.reads or arg.dtype.is_float for arg in args):
         return False
     has_index = any(arg.indices for arg in args)
