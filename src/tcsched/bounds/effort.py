@@ -38,8 +38,8 @@ class _Answer:
         self.parts: list[_Answer] = []
 
 
-class Meter:
-    """What is `left` of an allowance."""
+class Allowance:
+    """The work that is `left` to spend, and the answers that have been paid for."""
 
     def __init__(self, work: int) -> None:
         self.left = work
@@ -76,7 +76,7 @@ class Meter:
         return answer.value
 
 
-_meter = ContextVar[Meter]("meter")
+_meter = ContextVar[Allowance]("meter")
 
 
 @lru_cache(maxsize=32768)
@@ -85,9 +85,9 @@ def _remembered(call: _Call) -> _Answer:
 
 
 @contextmanager
-def allowance(work: int = DEFAULT_WORK) -> Iterator[Meter]:
+def allowance(work: int = DEFAULT_WORK) -> Iterator[Allowance]:
     """Limits all the work inside together, whatever was done or allowed outside."""
-    token = _meter.set(meter := Meter(work))
+    token = _meter.set(meter := Allowance(work))
     try:
         yield meter
     finally:

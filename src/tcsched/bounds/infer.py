@@ -1,4 +1,7 @@
-"""Bounds inference: the box of elements that a statement reads or writes in each buffer."""
+"""Bounds inference: the box of elements that a statement reads or writes in each buffer.
+
+for i < N: Y(i) = X(2 * i + 1)     gives     store Y[0..N - 1], load X[1..2 * N - 1]
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ from tcsched.bounds.linear import (
     variable,
     with_definitions,
 )
-from tcsched.bounds.piecewise import Speller
+from tcsched.bounds.piecewise import ExprWriter
 from tcsched.bounds.project import project
 from tcsched.bounds.solver import extremes
 from tcsched.bounds.system import System, convex_cases
@@ -46,7 +49,7 @@ _SUBSCRIPT = f"{POINT}subscript"
 Bounds = tuple[Buffer, str, tuple[Expr, ...], tuple[Expr, ...]]
 
 
-class _Place(NamedTuple):
+class _Context(NamedTuple):
     """The loops around a statement and when it runs. A loop may have a bound that is not known."""
 
     scope: Scope
@@ -55,7 +58,7 @@ class _Place(NamedTuple):
     bounded: bool = True
 
 
-class _Reach(NamedTuple):
+class _Reference(NamedTuple):
     when: Formula
     element: tuple[Form, ...]
 
@@ -66,16 +69,16 @@ def infer_bounds(stmt: Stmt) -> list[Bounds]:
     sizes = frozenset().union(*[extent.variables for extent in extents])
     tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=structure))]
     facts = System().given(all_hold(tests, {}, loose=True))
-    speller = Speller(
+    writer = ExprWriter(
         {named(SIZE, var): var for var in allocations(stmt)[1].variables | sizes}, facts
     )
-    groups: dict[tuple[Buffer, str], dict[_Reach, None]] = {}
-    for buffer, kind, reach in _reaches(stmt, _Place({})):
-        if _may_run(facts.given(reach.when)):
-            groups.setdefault((buffer, kind), {})[reach] = None
+    groups: dict[tuple[Buffer, str], dict[_Reference, None]] = {}
+    for buffer, kind, reference in _references(stmt, _Context({})):
+        if _may_run(facts.given(reference.when)):
+            groups.setdefault((buffer, kind), {})[reference] = None
     accesses = []
-    for (buffer, kind), reaches in groups.items():
-        spans = [_span(reaches, dim, extent, speller) for dim, extent in enumerate(buffer.shape)]
+    for (buffer, kind), references in groups.items():
+        spans = [_span(references, dim, extent, writer) for dim, extent in enumerate(buffer.shape)]
         start, stop = (tuple(span[end] for span in spans) for end in (0, 1))
         accesses.append((buffer, kind, start, stop))
     return accesses
@@ -88,64 +91,70 @@ def _may_run(system: System) -> bool:
         return True
 
 
-def _reaches(stmt: Stmt, place: _Place) -> Iterator[tuple[Buffer, str, _Reach]]:
+def _references(stmt: Stmt, context: _Context) -> Iterator[tuple[Buffer, str, _Reference]]:
     match stmt:
         case Block(stmts):
             for inner in stmts:
-                yield from _reaches(inner, place)
+                yield from _references(inner, context)
         case Allocate():
-            yield from _reaches(allocations(stmt)[1], place)
+            yield from _references(allocations(stmt)[1], context)
         case For(_, start, stop, body):
-            yield from _loads([start, stop], place)
-            yield from _reaches(body, _enter(stmt, place))
+            yield from _loads([start, stop], context)
+            yield from _references(body, _enter(stmt, context))
         case If(condition, then, otherwise):
-            yield from _loads([condition], place)
+            yield from _loads([condition], context)
             for branch, truth in ((then, True), (otherwise, False)):
-                test = formula_of(condition, place.scope, truth, loose=True)
-                yield from _reaches(branch, place._replace(when=place.when + test))
+                test = formula_of(condition, context.scope, truth, loose=True)
+                yield from _references(branch, context._replace(when=context.when + test))
         case Store(buffer, indices, value, reducer):
             for kind in ("load", "store") if reducer else ("store",):
-                yield buffer, kind, _reach(buffer, indices, place, ())
-            yield from _loads([*indices, value], place)
+                yield buffer, kind, _reference(buffer, indices, context, ())
+            yield from _loads([*indices, value], context)
 
 
-def _enter(loop: For, place: _Place) -> _Place:
-    name = f"{SECOND}{place.depth}"
-    when, bounded = place.when, place.bounded
+def _enter(loop: For, context: _Context) -> _Context:
+    name = f"{SECOND}{context.depth}"
+    when, bounded = context.when, context.bounded
     for end in (0, 1):
         try:
-            limit = form_of((loop.start, loop.stop)[end], place.scope)
+            limit = form_of((loop.start, loop.stop)[end], context.scope)
         except NotAffine:
             bounded = False
         else:
             gap = combine([(variable(name), 1), (limit, -1)])
             when += less(gap, Form(())) if end else nonnegative(gap)
-    return _Place({**place.scope, loop.var: name}, when, place.depth + 1, bounded)
+    return _Context({**context.scope, loop.var: name}, when, context.depth + 1, bounded)
 
 
-def _loads(roots: Iterable[Expr], place: _Place) -> Iterator[tuple[Buffer, str, _Reach]]:
+def _loads(roots: Iterable[Expr], context: _Context) -> Iterator[tuple[Buffer, str, _Reference]]:
     for load, cases in guarded_loads(roots).items():
-        taken = either(all_hold(case, place.scope, loose=True) for case in cases)
-        yield load.buffer, "load", _reach(load.buffer, load.indices, place, taken)
+        taken = either(all_hold(case, context.scope, loose=True) for case in cases)
+        yield load.buffer, "load", _reference(load.buffer, load.indices, context, taken)
 
 
-def _reach(buffer: Buffer, indices: Sequence[Expr], place: _Place, taken: Formula) -> _Reach:
-    element, known = subscripts_of(indices, buffer.shape, place.scope, SECOND, not place.bounded)
-    return _Reach(place.when + taken + known, element)
+def _reference(
+    buffer: Buffer, indices: Sequence[Expr], context: _Context, taken: Formula
+) -> _Reference:
+    element, known = subscripts_of(
+        indices, buffer.shape, context.scope, SECOND, not context.bounded
+    )
+    return _Reference(context.when + taken + known, element)
 
 
 @allowance()
-def _span(reaches: Iterable[_Reach], dim: int, extent: Expr, speller: Speller) -> Sequence[Expr]:
+def _span(
+    references: Iterable[_Reference], dim: int, extent: Expr, writer: ExprWriter
+) -> Sequence[Expr]:
     try:
         union: list[list[Row]] = []
-        for when, element in reaches:
+        for when, element in references:
             image = project(when + equal(variable(_SUBSCRIPT), element[dim])).formula
             union += convex_cases(with_definitions(image, POINT))
         names = {name for rows in union for item in rows for name, _ in item.terms}
         given = sorted(name for name in names if name[0] == SIZE)
         return [
-            speller.function(
-                [piece for piece in pieces if speller.facts.given(piece[0]).possible],
+            writer.function(
+                [piece for piece in pieces if writer.facts.given(piece[0]).possible],
                 [limit for rows in union for item in rows for limit in _limits(item, sign)],
             )
             for pieces, sign in zip(extremes(union, _SUBSCRIPT, given), (1, -1), strict=True)

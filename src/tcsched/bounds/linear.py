@@ -166,7 +166,7 @@ def names_in(clause: Clause) -> frozenset[str]:
 
 
 def with_definitions(formula: Formula, level: str) -> Formula:
-    """The formula, and the definitions that it rests on of the variables of `level` and above."""
+    """The formula with the definitions of its `Defined` variables of `level` and above."""
     clauses, seen = list(dict.fromkeys(formula)), set(formula)
     for clause in clauses:
         defined = [name for name in names_in(clause) if type(name) is Defined and name[0] >= level]
@@ -214,7 +214,9 @@ def _remainder(dividend: Form, divisor: int) -> Form:
         case _:
             whole = quotient(dividend, divisor)
     value = combine(((dividend, 1), (whole, -divisor)))
-    name = _define("%", (dividend, Form((), divisor)))  # keeps the digits apart for `project`
+    name = _define(
+        "%", (dividend, Form((), divisor))
+    )  # its own variable lets `project` undo a fusion
     name.definition = equal(variable(name), value)
     name.definition += within(variable(name), Form(()), Form((), divisor))
     return variable(name)
@@ -261,7 +263,7 @@ def form_of(index: Expr, scope: Scope) -> Form:
 
 
 def formula_of(condition: Expr, scope: Scope, truth: bool = True, loose: bool = False) -> Formula:
-    """Where `condition` has the value `truth`; if `loose`, where it may have, whatever it holds."""
+    """Where `condition` is `truth`. If `loose`, a test that is not affine may go either way."""
 
     def part(inner: Expr, value: bool) -> Formula:
         return formula_of(inner, scope, value, loose)

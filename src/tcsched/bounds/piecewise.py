@@ -1,4 +1,7 @@
-"""Writes a piecewise affine function as a short expression."""
+"""Writes a piecewise affine function as a short expression.
+
+N - 1 where N <= 8;  7 where N > 8     becomes     min(N - 1, 7)
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def _nodes(item: Node) -> int:
     return 1 + sum(map(_nodes, item.children()))
 
 
-class Speller:
+class ExprWriter:
     """Turns forms over `variables`, by name, back into expressions that are right under `facts`."""
 
     def __init__(self, variables: Mapping[str, Var], facts: System) -> None:

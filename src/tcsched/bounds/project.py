@@ -1,4 +1,7 @@
-"""Eliminates the inner loops from the constraints of a leaf, to say which points it runs."""
+"""Projection: eliminates the inner loops from a leaf's constraints, to say which points it runs.
+
+exists o, n: i == 4 * o + n, 0 <= o < 3, 0 <= n < 4     becomes     0 <= i < 12
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ from tcsched.bounds.linear import (
 from tcsched.bounds.solver import project_out
 from tcsched.bounds.system import Part, connect, convex_cases
 
-Floors = dict[Terms, int]
+LowerBounds = dict[Terms, int]
 
 
 class Image(NamedTuple):
@@ -63,11 +66,13 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
     """Undoes splits and fusions by itself, since isl would need a parametric search for each."""
     current: Formula = tuple(sorted(clauses, key=str))
     unknown = set().union(*map(_hidden, current))
-    floors = _floors(current, unknown, {})
+    bounds = _lower_bounds(current, unknown, {})
     while unknown:
         spend(10 * len(current))
-        step = _step(current, floors) or _step(current, _floors(current, unknown, floors))
-        if (step := step or _pinned(unknown, floors)) is None:
+        step = _split_equality(current, bounds) or _split_equality(
+            current, _lower_bounds(current, unknown, bounds)
+        )
+        if (step := step or _pinned(unknown, bounds)) is None:
             break
         old, new = step
         current = tuple(clause for clause in current if clause != old) + new
@@ -84,32 +89,32 @@ def _project_part(clauses: frozenset[Clause]) -> Image:
     return Image(known + either(cases), False)
 
 
-def _floors(formula: Formula, unknown: Iterable[str], floors: Floors) -> Floors:
-    """Adds constant lower bounds of sums: from the rows, of their variables, and of quotients."""
+def _lower_bounds(formula: Formula, unknown: Iterable[str], bounds: LowerBounds) -> LowerBounds:
+    """Adds the constant lower bounds that follow for sums, their variables, and quotients."""
     for clause in formula:
         if type(clause) is Row:
             for sign in (1, -1) if clause.equal else (1,):
-                _raise(floors, _scaled(clause.terms, sign), -sign * clause.offset)
-    for terms, least in list(floors.items()):
+                _tighten(bounds, _scaled(clause.terms, sign), -sign * clause.offset)
+    for terms, least in list(bounds.items()):
         for place, (name, coef) in enumerate(terms if 1 < len(terms) < 5 else ()):
             others = _scaled(terms[:place] + terms[place + 1 :], -1)
-            if name[0] == SECOND and (bound := _least(others, floors)) is not None:
-                _raise(floors, ((name, 1 if coef > 0 else -1),), -((-least - bound) // abs(coef)))
+            if name[0] == SECOND and (bound := _least(others, bounds)) is not None:
+                _tighten(bounds, ((name, 1 if coef > 0 else -1),), -((-least - bound) // abs(coef)))
     for name in sorted(sorted(unknown), key=len):  # a quotient's name holds those of its operands
         if type(name) is Defined and name.op == "/":
             (terms, offset), (_, divisor) = name.operands
             for sign in (1, -1):
-                bound = _least(_scaled(_by_weight(terms), sign), floors)
+                bound = _least(_scaled(_by_weight(terms), sign), bounds)
                 if bound is not None:
-                    _raise(floors, ((name, sign),), sign * ((sign * bound + offset) // divisor))
-    return floors
+                    _tighten(bounds, ((name, sign),), sign * ((sign * bound + offset) // divisor))
+    return bounds
 
 
-def _raise(floors: Floors, terms: Terms, least: int) -> None:
-    floors[terms] = max(least, floors.get(terms, least))
+def _tighten(bounds: LowerBounds, terms: Terms, least: int) -> None:
+    bounds[terms] = max(least, bounds.get(terms, least))
 
 
-def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
+def _split_equality(formula: Formula, bounds: LowerBounds) -> tuple[Row, Formula] | None:
     """An equality on hidden variables, and simpler ones that say the same.
 
     With 0 <= c < 6, x == 48 * a + 6 * b + c is x / 6 == 8 * a + b and x % 6 == c.
@@ -127,7 +132,7 @@ def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
         for high in cuts + [(term,) for term in hidden[1:]]:
             low = tuple(term for term in hidden if term not in high)
             common = math.gcd(*[coef for _, coef in high])
-            least, most = _least(low, floors), _least(_scaled(low, -1), floors)
+            least, most = _least(low, bounds), _least(_scaled(low, -1), bounds)
             if least is None or most is None or -most - least >= common or not (low or common > 1):
                 continue
             digit = quotient(combine([(known, -1)], -least), common)
@@ -137,11 +142,11 @@ def _step(formula: Formula, floors: Floors) -> tuple[Row, Formula] | None:
     return None
 
 
-def _pinned(unknown: Iterable[str], floors: Floors) -> tuple[Row, Formula] | None:
+def _pinned(unknown: Iterable[str], bounds: LowerBounds) -> tuple[Row, Formula] | None:
     """The step that states the value of a variable whose bounds meet."""
     for name in sorted(unknown):
-        least = floors.get(((name, 1),))
-        if least is not None and floors.get(((name, -1),)) == -least:
+        least = bounds.get(((name, 1),))
+        if least is not None and bounds.get(((name, -1),)) == -least:
             value = Row(((name, 1),), -least, True)
             return value, (value,)
     return None
@@ -178,15 +183,15 @@ def _scaled(terms: Sequence[tuple[str, int]], factor: int) -> Terms:
     return tuple([(name, coef * factor) for name, coef in terms])
 
 
-def _least(terms: Terms, floors: Floors) -> int | None:
+def _least(terms: Terms, bounds: LowerBounds) -> int | None:
     """A lower bound of a sum, from those of runs of its terms."""
     best = {0: 0}
     for stop in range(1, len(terms) + 1):
         for start in [start for start in best if start < stop]:
             common = math.gcd(*[coef for _, coef in terms[start:stop]])
             run = tuple(sorted([(name, coef // common) for name, coef in terms[start:stop]]))
-            if run in floors:
-                bound = best[start] + common * floors[run]
+            if run in bounds:
+                bound = best[start] + common * bounds[run]
                 best[stop] = max(bound, best.get(stop, bound))
     return best.get(len(terms))
 

@@ -32,7 +32,7 @@ from tcsched.bounds.solver import point_of
 
 
 class Part(NamedTuple):
-    """Clauses that `links` connect: the variables other than sizes, or if none, the sizes."""
+    """Clauses that share variables. `links` are those other than sizes, or else the sizes."""
 
     links: frozenset[str]
     sizes: frozenset[str]
@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 
 def connect(parts: Iterable[Part], more: Iterable[Part]) -> tuple[Part, ...]:
-    """All the parts, those that share a link as one. The last to change comes first."""
+    """Merges the parts that share a link. The newest comes first, as the likeliest to fail."""
     result = list(parts)
     for part in more:
         apart = [part]
@@ -142,6 +142,7 @@ class System(NamedTuple):
             model.update(found)
         if agree:
             return model
+        # Parts that share a size may have given it different values, so solve those together.
         model = {}
         for part in connect((), [Part(p.links | p.sizes, p.sizes, p.clauses) for p in self.parts]):
             found = _solve(part.clauses)

@@ -71,7 +71,7 @@ class Storage(Node):
     `ring` is (dimension, +1 or -1) for a sliding window: that dimension ignores its origin and is
     stored modulo its extent, while the accesses move along it in the given direction.
 
-    A `doubled` window has two copies on a GPU: one is filled while the other is read.
+    `doubled` storage has two copies on a GPU: one is filled while the other is read.
     """
 
     buffer: Buffer
@@ -127,12 +127,12 @@ Path = tuple[Loop, ...]
 class Tree(Node):
     """A scheduled program. It means what its stages mean when run whole, one by one, in `order`.
 
-    A temporary without a window has storage for its whole shape, for the whole call.
+    A temporary with no `Storage` keeps its whole shape, for the whole call.
     `derivation` has the program, and the witnesses of the steps that rewrote its stages.
     `assumptions` are conditions on `sizes` that every call meets.
     `streamed` names the tensors whose last statement writes past the caches.
-    `widened` names the statements whose long float sums use doubles, each with how many terms one
-    counted term stands for.
+    `widened` names the statements whose long float sums use doubles. With each is the sampling
+    interval by which it finds the elements that get many terms.
     `stand_ins` pairs each temporary in which a result is computed with that result.
     """
 

@@ -1,4 +1,4 @@
-"""The way out of a refused step. A call is proposed only if it is accepted."""
+"""The `fix` of a refusal. It proposes a call only after trying that the call is accepted."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from tcsched.expr.nodes import Var
 from tcsched.expr.stage import loop_var, short_name
 from tcsched.expr.tree import Tree, leaves
 from tcsched.loopnest.edit import Outcome, find_loop
-from tcsched.loopnest.history import Trail, take
+from tcsched.loopnest.history import Trace, take
 from tcsched.loopnest.primitives.loops import split_names
 from tcsched.loopnest.proof import Disproved
-from tcsched.loopnest.refusal import Refusal, Way
+from tcsched.loopnest.refusal import Proposal, Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import PRIMITIVES
 
@@ -30,12 +30,12 @@ _GENERAL = {
 }
 
 
-def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
+def fix_for(start: Tree, trace: Trace, step: Step, refusal: Refusal) -> str:
     """A refusal's own `fix` if it holds, or one for what the verifier found; else empty."""
-    tree = trail[-1][1] if trail else start
+    tree = trace[-1][1] if trace else start
 
     def after(*steps: Step) -> Tree | None:
-        longer = trail
+        longer = trace
         try:
             for other in steps:
                 longer = take(start, longer, other)
@@ -47,15 +47,19 @@ def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
         return after(*steps) is not None
 
     if refusal.fix or not isinstance(refusal, Disproved):
-        trials = (steps for way in refusal.ways for steps in _spelt_out(tree, step, way))
-        holds = not refusal.ways or any(works(*steps) for steps in islice(trials, 2 * _MAX_TRIALS))
+        trials = (
+            steps for proposal in refusal.proposals for steps in _expansions(tree, step, proposal)
+        )
+        holds = not refusal.proposals or any(
+            works(*steps) for steps in islice(trials, 2 * _MAX_TRIALS)
+        )
         return refusal.fix if holds else ""
     kind, tensor = refusal.violation.kind, refusal.violation.tensor
     if kind == "effort":
         return _GENERAL[kind]
     if kind in ("race", "vector", "ring") and any(
         other.name == "store_at" and other.args[:1] == (tensor,)
-        for other in (step, *(earlier for earlier, _ in trail))
+        for other in (step, *(earlier for earlier, _ in trace))
     ):
         return (
             f"a window slides only along serial loops, so store {tensor!r} at the parallel or "
@@ -64,7 +68,7 @@ def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
             else _GENERAL[kind]
         )
 
-    others = [*islice(_at_other_loops(tree, step), _MAX_TRIALS), *_other_way(tree, step, tensor)]
+    others = [*islice(_at_other_loops(tree, step), _MAX_TRIALS), *_converse(tree, step, tensor)]
     fixes = [f"use {other}" for other in islice(filter(works, others), 1)]
     if step.name in ("parallel", "vectorize") and works(first := Step("rfactor", step.args), step):
         fixes.append(f"call {first} first to get private partial results")
@@ -74,10 +78,10 @@ def way_out(start: Tree, trail: Trail, step: Step, refusal: Refusal) -> str:
     return ", or ".join(fixes) + "." if fixes else _GENERAL.get(kind, "")
 
 
-def _spelt_out(tree: Tree, refused: Step, way: Way) -> Iterator[list[Step]]:
-    """The sequences of steps that a way stands for."""
+def _expansions(tree: Tree, refused: Step, proposal: Proposal) -> Iterator[list[Step]]:
+    """The sequences of steps that a proposal stands for."""
     choices = []
-    for item in way:
+    for item in proposal:
         if not isinstance(item, Step):
             options = {**dict(refused.options), **item}
             kept = tuple(pair for pair in options.items() if pair[1] is not None)
@@ -111,7 +115,7 @@ def _copies_for_threads(tree: Tree, loop: str, after: Callable[..., Tree | None]
     return steps if after(*steps) else []
 
 
-def _other_way(tree: Tree, step: Step, tensor: str | None) -> list[Step]:
+def _converse(tree: Tree, step: Step, tensor: str | None) -> list[Step]:
     """In place of moving a consumer to its producer, moving the producer to the consumer."""
     if step.name != "fuse_consumer":
         return []

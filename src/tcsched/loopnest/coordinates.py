@@ -26,7 +26,10 @@ def is_linear(index: Expr, axes: frozenset[Var]) -> bool:
 
 @dataclass(frozen=True)
 class Coordinates:
-    """`position(d)` stands for `forms[d]`. Each of `zeros` is 0, and eliminates its axis."""
+    """`position(d)` stands for `forms[d]`. `zeros` pairs an axis with a sum that equals 0.
+
+    Subtracting a multiple of that sum eliminates the axis from an expression.
+    """
 
     axes: frozenset[Var]
     forms: tuple[Expr, ...] = ()

@@ -93,7 +93,7 @@ def find_producer(tree: Tree, name: str) -> tuple[Buffer, list[Stage]]:
         raise Refusal(
             f"{name!r} is an input, so nothing computes it.",
             "use cache_read to copy it.",
-            ways=[[Step("cache_read", (name,))]],
+            proposals=[[Step("cache_read", (name,))]],
         )
     if not stages:
         raise Refusal(f"{name!r} has no statement to run at these sizes.")
@@ -129,7 +129,7 @@ def find_written(tree: Tree, name: str, loop: str) -> Buffer:
 
 
 def _statement_names(tree: Tree) -> set[str]:
-    """With the statements that are gone, but whose loops hold others."""
+    """Includes a statement that is gone, if a loop still has its name."""
     return {*tree.order, *(owner_name(Var(loop)) for loop in loop_names(tree))}
 
 
@@ -182,7 +182,7 @@ def update_loops(tree: Tree, name: str, change: Callable[[Path, Loop], Iterable[
 def update_scope(
     tree: Tree, name: str | None, change: Callable[[Path, Items], tuple[Items, list[Storage]]]
 ) -> Tree:
-    """Changes the body of each copy of a loop, or of the whole tree, and adds windows to it."""
+    """Changes the body of each copy of a loop, or of the whole tree, and adds storage to it."""
     if name is None:
         body, storages = change((), tree.body)
         return replace(tree, body=body, storages=(*tree.storages, *storages))
@@ -197,7 +197,7 @@ def update_scope(
 def map_leaves(
     items: Iterable[Item], change: Callable[[Path, Leaf], Leaf | None], path: Path = ()
 ) -> Items:
-    """Changes or drops each leaf. Loops left empty go, and so do windows that nothing writes."""
+    """Changes or drops each leaf. Loops left empty go, and so does storage that nothing writes."""
     result: list[Item] = []
     for item in items:
         if isinstance(item, Leaf):
@@ -211,7 +211,7 @@ def map_leaves(
 
 
 def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
-    """Changes what the leaves compute. Every loop and window stays."""
+    """Changes what the leaves compute. Loops and storage stay."""
     return tuple(
         replace(item, stage=change(item.stage))
         if isinstance(item, Leaf)
@@ -221,7 +221,7 @@ def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
 
 
 def live_storage(storages: tuple[Storage, ...], body: Items) -> tuple[Storage, ...]:
-    """The windows that some leaf writes, other than through a window further in."""
+    """Those that some leaf writes, other than through storage further in."""
     written = frozenset().union(*map(_written_outside, body)) if storages else ()
     return tuple([w for w in storages if w.buffer in written])
 
@@ -270,7 +270,7 @@ def rebind(items: Iterable[Item], values: Mapping[Var, Expr], guard: Sequence[Ex
     return tuple(result)
 
 
-def tidy(tree: Tree, items: Items, path: Path) -> Items:
+def simplify_leaves(tree: Tree, items: Items, path: Path) -> Items:
     """Simplifies the points and guards of `items`, which stand inside the loops of `path`."""
 
     def simplified(inner: Path, leaf: Leaf) -> Leaf:
@@ -293,18 +293,18 @@ def relabel(tree: Tree, items: Items, label: str, wanted: Callable[[Loop], bool]
     return rebind(items, names)
 
 
-def mirror(items: Items, twin: Callable[[Leaf], Leaf | None]) -> Items:
+def mirror(items: Items, counterpart: Callable[[Leaf], Leaf | None]) -> Items:
     """Loops that visit, once each and in the same order, the elements that some leaves write.
 
-    `twin` gives the leaf to run there. The loops that its point does not use are left out.
+    `counterpart` gives the leaf to run there. The loops that its point does not use are left out.
     """
     result: list[Item] = []
     for item in items:
         made: Items
         if isinstance(item, Leaf):
-            made = () if (leaf := twin(item)) is None else (leaf,)
+            made = () if (leaf := counterpart(item)) is None else (leaf,)
         else:
-            made = mirror(item.body, twin)
+            made = mirror(item.body, counterpart)
             used = [e.variables for _, leaf in leaves(made) for e in leaf.point]
             if any(item.var in variables for variables in used):
                 made = (Loop(item.var, item.extent, made, item.kind),)

@@ -15,7 +15,7 @@ from tcsched.lower import flatten
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class AccessBounds:
     """All "load"s or all "store"s of a buffer lie from `start` to `stop`, both included."""
 
     buffer: BufferHandle
@@ -28,7 +28,7 @@ class Access:
         return f"<{self.kind} {self.buffer.name}[{spans}]>"
 
 
-def infer_bounds(stmt: StmtHandle) -> list[Access]:
+def infer_bounds(stmt: StmtHandle) -> list[AccessBounds]:
     """The bounds of the loads and of the stores of each buffer, in the order of the text.
 
     They are expressions of the sizes and of the loops around `stmt`, and are exact for all values
@@ -42,7 +42,7 @@ def infer_bounds(stmt: StmtHandle) -> list[Access]:
     if not isinstance(stmt, StmtHandle):
         hint = "; pass its root_stmt" if hasattr(stmt, "root_stmt") else ""
         raise ArgumentError(f"infer_bounds takes a statement, not {type(stmt).__name__}{hint}")
-    return [Access(*map(handle_of, bounds)) for bounds in infer.infer_bounds(stmt.node)]
+    return [AccessBounds(*map(handle_of, bounds)) for bounds in infer.infer_bounds(stmt.node)]
 
 
 def flatten_indexes(stmt: StmtHandle | Function) -> Any:

@@ -9,14 +9,14 @@ from tcsched.expr.lookup import stored_names
 from tcsched.expr.nodes import Var
 from tcsched.expr.tree import Loop, Path, Tree, loops
 from tcsched.loopnest.gpu.form import check_gpu_form
-from tcsched.loopnest.refusal import Refusal, by_halves
+from tcsched.loopnest.refusal import Refusal, split_then
 from tcsched.loopnest.size import check_size
 from tcsched.verify.verifier import verify
 from tcsched.verify.violation import Violation
 
 
 class Disproved(Refusal):
-    """The verifier's refusal. The way out depends on the step, so `advice` adds it."""
+    """The verifier's refusal. Its fix depends on the step, so `advice` adds it."""
 
     def __init__(self, violation: Violation, blames: set[str]) -> None:
         super().__init__(violation.reason, example=violation.example, blames=blames)
@@ -38,7 +38,7 @@ def _check_kinds(path: Path, loop: Loop) -> None:
         raise Refusal(
             f"{loop.name!r} has {loop.extent} iterations, which is not a constant.",
             f"split it, and unroll '{loop.name}_inner'.",
-            ways=[by_halves(loop.name, "unroll")],
+            proposals=[split_then(loop.name, "unroll")],
         )
     for outer in path if loop.kind in ("vector", "parallel") else ():
         if outer.kind == "vector":

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tcsched.loopnest.schedule import Step
 
-# Steps to take in place of a refused one. A mapping stands for that step with these options, where
-# None leaves one out; `...` as a step's last argument stands for some loop of the tensor's readers.
-Way = Sequence[Step | Mapping[str, object]]
+# Steps to take in place of a refused one. A mapping stands for the refused step with those options
+# changed, or left out if None. A last argument `...` stands for any loop of the tensor's readers.
+Proposal = Sequence[Step | Mapping[str, object]]
 
 
 class Refusal(Exception):
-    """Why a step cannot be taken, and what to do instead. `LoopNest` adds the step.
+    """Why a step cannot be taken, and what to do instead. The caller adds which step it was.
 
-    A `fix` that proposes calls lists them in `ways`, and is shown only if one of those is accepted.
-    `blames` names tensors and loops whose earlier steps are in the way.
+    A `fix` that suggests calls lists them in `proposals`, and is shown only if one is accepted.
+    `blames` names tensors and loops whose earlier steps are in the way, for `history` to move.
     """
 
     def __init__(
@@ -24,13 +24,13 @@ class Refusal(Exception):
         fix: str = "",
         example: str = "",
         blames: Iterable[str] = (),
-        ways: Sequence[Way] = (),
+        proposals: Sequence[Proposal] = (),
     ) -> None:
         super().__init__(reason)
         self.reason, self.fix, self.example, self.blames = reason, fix, example, frozenset(blames)
-        self.ways = ways
+        self.proposals = proposals
 
 
-def by_halves(loop: str, primitive: str, *args: str, factor: int = 2) -> Way:
+def split_then(loop: str, primitive: str, *args: str, factor: int = 2) -> Proposal:
     """Splits a loop, and takes a step on its inner part."""
     return [Step("split", (loop, factor)), Step(primitive, (f"{loop}_inner", *args))]

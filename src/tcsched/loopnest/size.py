@@ -14,7 +14,7 @@ from tcsched.expr.nodes import Buffer, Call, Expr, Node, memo
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Item, Leaf, Loop, Storage, Tree, loops
 from tcsched.loopnest import limits
-from tcsched.loopnest.refusal import Refusal, by_halves
+from tcsched.loopnest.refusal import Refusal, split_then
 
 _LANES, _VECTORS = 8, 8  # a vector loop is written out as up to this many vectors of that width
 _CALL = 20  # operations in a function such as exp
@@ -45,7 +45,7 @@ def check_size(tree: Tree) -> None:
 
 
 def check_size_on_cpu(tree: Tree) -> None:
-    """For a finished tree: until then, a step may yet bind a loop to a GPU."""
+    """Only for a finished tree, since a later step may bind a loop and make it a GPU's."""
     if any(size.unrolls for size in map(_size, tree.body)) and not bound_loops(tree):
         for _, loop in loops(tree.body):
             _check_unrolled(loop, _size(loop), limits.MAX_UNROLLED_ON_CPU, "the CPU's limit")
@@ -62,7 +62,7 @@ def _check_storage(storages: Iterable[Storage]) -> None:
 
 
 def _weight(count: Expr) -> int:
-    """A count, or if it is symbolic, the most that a size in it is multiplied by."""
+    """A constant count, or the largest coefficient of a symbolic one."""
     terms, offset = arith.terms_of(count)
     return max(1, *map(abs, terms.values() or [offset]))
 
@@ -87,7 +87,7 @@ def _size(item: Item) -> _Size:
 
 
 def _leaf_size(leaf: Leaf) -> _Size:
-    name, indices = leaf.stage.name, sum(map(_spelt_out, leaf.point + leaf.guard))
+    name, indices = leaf.stage.name, sum(map(_expanded_size, leaf.point + leaf.guard))
     if indices > limits.MAX_INDEX:
         raise Refusal(
             f"the indices of {name!r} would take more than {limits.MAX_INDEX} operations.",
@@ -142,14 +142,14 @@ def _check_unrolled(loop: Loop, size: _Size, most: tuple[int, int], subject: str
                 f"split it, and unroll '{loop.name}_inner'."
                 if loop.kind == "unrolled"
                 else "unroll less inside it.",
-                ways=[by_halves(loop.name, "unroll")] * (loop.kind == "unrolled"),
+                proposals=[split_then(loop.name, "unroll")] * (loop.kind == "unrolled"),
             )
 
 
 @memo
-def _spelt_out(index: Node) -> int:
-    """The nodes of an index, each as often as it is used: proofs name a quotient by its text."""
-    return 1 if type(index) is Buffer else 1 + sum(map(_spelt_out, index.children()))
+def _expanded_size(index: Node) -> int:
+    """Counts a shared node at each use, since proofs name a quotient by its whole text."""
+    return 1 if type(index) is Buffer else 1 + sum(map(_expanded_size, index.children()))
 
 
 @memo

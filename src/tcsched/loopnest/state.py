@@ -15,11 +15,11 @@ from tcsched.expr.stage import Program
 from tcsched.expr.stmt import Function
 from tcsched.expr.tree import Tree
 from tcsched.frontend.widening import with_stand_ins
-from tcsched.loopnest.advice import way_out
+from tcsched.loopnest.advice import fix_for
 from tcsched.loopnest.construct import unscheduled
-from tcsched.loopnest.history import Trail, take
+from tcsched.loopnest.history import Trace, take
 from tcsched.loopnest.limits import MAX_STEPS, STEP_WORK, WORK_PER_STATEMENT
-from tcsched.loopnest.proof import prove
+from tcsched.loopnest.proof import Disproved, prove
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Schedule, Step, past_limit
 from tcsched.loopnest.size import check_size_on_cpu
@@ -33,15 +33,15 @@ from tcsched.verify.verifier import nonlinear_sizes
 class ScheduledProgram:
     """Each method that takes steps returns a new record, or raises ScheduleError.
 
-    `steps` are in the order given, and `trail` is in the order in which they took effect.
-    `earlier` has the trail after so many steps, wherever the next step did more than add to it.
+    `steps` are in the order given, and `trace` is in the order in which they took effect. Where a
+    step reordered the trace, `earlier` keeps the one before it for `undo`, by its count of steps.
     """
 
     program: Program
     start: Tree
     steps: tuple[Step, ...] = ()
-    trail: Trail = ()
-    earlier: Mapping[int, Trail] = field(default_factory=dict)
+    trace: Trace = ()
+    earlier: Mapping[int, Trace] = field(default_factory=dict)
     reads_depend_on_sizes: bool = False  # whether they are in bounds is checked at each call
 
     @staticmethod
@@ -58,7 +58,7 @@ class ScheduledProgram:
 
     @property
     def tree(self) -> Tree:
-        return self.trail[-1][1] if self.trail else self.start
+        return self.trace[-1][1] if self.trace else self.start
 
     @property
     def schedule(self) -> Schedule:
@@ -69,25 +69,26 @@ class ScheduledProgram:
         steps = tuple(schedule)
         _check_count(len(self.steps) + len(steps))
         if (start := self._start_for(steps)) is not self.start:
-            restarted = replace(self, start=start, steps=(), trail=(), earlier={})
+            restarted = replace(self, start=start, steps=(), trace=(), earlier={})
             return restarted.apply(self.steps + steps)
-        taken, trail, earlier = list(self.steps), self.trail, dict(self.earlier)
+        taken, trace, earlier = list(self.steps), self.trace, dict(self.earlier)
         for step in steps:
-            with allowance(_work_for(trail[-1][1] if trail else start)):
+            with allowance(_work_for(trace[-1][1] if trace else start)):
                 try:
                     step = positional(step)
-                    longer = take(start, trail, step)
+                    longer = take(start, trace, step)
                 except Refusal as refusal:
-                    refusal.fix = way_out(start, trail, step, refusal)
-                    raise _refused(len(taken) + 1, step, refusal) from None
-            if len(longer) != len(trail) + 1 or (trail and longer[-2] is not trail[-1]):
-                earlier[len(taken)] = trail
+                    refusal.fix = fix_for(start, trace, step, refusal)
+                    raise _refused(self.program, len(taken) + 1, step, refusal) from None
+            if len(longer) != len(trace) + 1 or (trace and longer[-2] is not trace[-1]):
+                earlier[len(taken)] = trace
             taken.append(step)
-            trail = longer
-        return replace(self, steps=tuple(taken), trail=trail, earlier=earlier)
+            trace = longer
+        return replace(self, steps=tuple(taken), trace=trace, earlier=earlier)
 
     def _start_for(self, steps: Sequence[Step]) -> Tree:
-        """The unscheduled loops, with the statements that the steps name and these sizes lack."""
+        """The unscheduled loops. A schedule for larger sizes may name `C_int64` or `C#check`,
+        which these sizes do not need; they are then added."""
         values = [x for step in steps for x in (*step.args, *dict(step.options).values())]
         named = {x.partition(".")[0] for x in values if isinstance(x, str)}
         program = with_stand_ins(self.program, named.union(self.start.order))
@@ -96,25 +97,25 @@ class ScheduledProgram:
 
     def adopt(self, history: Iterable[tuple[Step, Tree]]) -> ScheduledProgram:
         """Takes on a scheduler's steps. Proving only the last tree keeps first calls quick."""
-        trail = tuple(history)
-        _check_count(len(trail))
-        if trail:
-            _prove(len(trail), *trail[-1])
-            _check_for_cpu(trail[-1][1])
-        return replace(self, steps=tuple(step for step, _ in trail), trail=trail, earlier={})
+        trace = tuple(history)
+        _check_count(len(trace))
+        if trace:
+            _prove(len(trace), *trace[-1])
+            _check_for_cpu(trace[-1][1])
+        return replace(self, steps=tuple(step for step, _ in trace), trace=trace, earlier={})
 
     def undo(self) -> ScheduledProgram:
         if not self.steps:
             raise ScheduleError("there is no step to undo")
         count, earlier = len(self.steps) - 1, dict(self.earlier)
-        trail = earlier.pop(count, self.trail[:-1])
-        if trail:  # `adopt` proves only its last tree
-            _prove(count, self.steps[-2], trail[-1][1])
-        return replace(self, steps=self.steps[:-1], trail=trail, earlier=earlier)
+        trace = earlier.pop(count, self.trace[:-1])
+        if trace:  # `adopt` proves only its last tree
+            _prove(count, self.steps[-2], trace[-1][1])
+        return replace(self, steps=self.steps[:-1], trace=trace, earlier=earlier)
 
     def unproved_sizes(self) -> tuple[Var, ...]:
         """The sizes without whose values some step is proved only at samples."""
-        needed = {var for _, tree in self.trail for var in nonlinear_sizes(tree)}
+        needed = {var for _, tree in self.trace for var in nonlinear_sizes(tree)}
         return tuple(var for var in self.start.sizes if var in needed)
 
     def check_sizes(self, sizes: Mapping[Var, int]) -> None:
@@ -124,7 +125,7 @@ class ScheduledProgram:
         ):
             raise ArgumentError(fault)
         # Steps that rewrite stages trust the tree before them, so each tree is proved.
-        for number, (step, tree) in enumerate(self.trail if sizes else (), 1):
+        for number, (step, tree) in enumerate(self.trace if sizes else (), 1):
             if needed := nonlinear_sizes(tree):
                 _prove(number, step, tree, {var: sizes[var] for var in needed})
 
@@ -140,7 +141,8 @@ def _check_count(steps: int) -> None:
 
 
 def _work_for(tree: Tree) -> int:
-    return max(STEP_WORK, WORK_PER_STATEMENT * len(tree.order))
+    statements = max(len(tree.order), len(tree.derivation.program.stages))  # some may be inlined
+    return max(STEP_WORK, WORK_PER_STATEMENT * statements)
 
 
 def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
@@ -148,7 +150,7 @@ def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None 
         with allowance(4 * _work_for(tree)):  # a scheduler's steps are all proved at once
             prove(tree, sizes)
     except Refusal as refusal:
-        raise _refused(number, step, refusal) from None
+        raise _refused(tree.derivation.program, number, step, refusal) from None
 
 
 def _check_for_cpu(tree: Tree) -> None:
@@ -158,13 +160,17 @@ def _check_for_cpu(tree: Tree) -> None:
         raise _explained("these loops cannot be compiled.", refusal) from None
 
 
-def _refused(number: int, step: Step, refusal: Refusal) -> ScheduleError:
+def _refused(program: Program, number: int, step: Step, refusal: Refusal) -> ScheduleError:
     call = f"{step.name}(...)" if past_limit(step) else step
-    return _explained(f"step {number}, {call}: refused.", refusal)
+    lines = {stage.name: stage.line for stage in program.stages}
+    name = refusal.violation.stage if isinstance(refusal, Disproved) else None
+    is_helpful = name in lines and len(set(lines.values())) > 1
+    source = f"{name} is in line {lines[name]}." if name and is_helpful else ""
+    return _explained(f"step {number}, {call}: refused.", refusal, source)
 
 
-def _explained(title: str, refusal: Refusal) -> ScheduleError:
-    lines = [title, f"  reason:  {refusal.reason}"]
-    lines += [f"  example: {refusal.example}"] if refusal.example else []
-    lines += [f"  fix:     {refusal.fix}"] if refusal.fix else []
-    return ScheduleError("\n".join(lines))
+def _explained(title: str, refusal: Refusal, source: str = "") -> ScheduleError:
+    parts = {"reason:": refusal.reason, "example:": refusal.example, "source:": source}
+    parts["fix:"] = refusal.fix
+    lines = [f"  {label:8} {text}" for label, text in parts.items() if text]
+    return ScheduleError("\n".join([title, *lines]))

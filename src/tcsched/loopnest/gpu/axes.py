@@ -11,7 +11,7 @@ from tcsched.expr.tree import Loop, Path, Tree
 from tcsched.hardware.gpu import MAX_EXTENTS, MAX_THREADS
 from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.loops import set_kind
-from tcsched.loopnest.refusal import Refusal, by_halves
+from tcsched.loopnest.refusal import Refusal, split_then
 
 
 def bind(tree: Tree, loop: LoopName, axis: str) -> Tree:
@@ -53,7 +53,7 @@ def check_bound(path: Path, loop: Loop) -> None:
         raise Refusal(
             f"{name!r} has {loop.extent} iterations, but a block's size must be a constant.",
             f"split it, and bind '{name}_inner'.",
-            ways=[by_halves(name, "bind", axis)],
+            proposals=[split_then(name, "bind", axis)],
         )
     if extent is not None and extent > MAX_EXTENTS[axis]:
         raise Refusal(

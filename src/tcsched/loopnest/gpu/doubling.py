@@ -1,4 +1,7 @@
-"""The primitive that overlaps a tile's fetch with the work on the tile before it."""
+"""Double buffering: marks a copy's storage, so that its fetch overlaps the work on the last one.
+
+for k: {fill A; use A}   becomes   fill A[0];  for k: {fill A[(k + 1) % 2]; use A[k % 2]}
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def double_buffer(tree: Tree, tensor: str) -> Tree:
 
 
 def check_doubled(loop: Loop) -> None:
-    """Refuses a doubled window whose filling cannot run an iteration early."""
+    """Refuses doubled storage whose filling cannot run an iteration early."""
     kinds = {inner.kind for _, inner in loops(loop.body)}
     written = summary_of(loop.body).written
     for storage in (storage for storage in loop.storages if storage.doubled):

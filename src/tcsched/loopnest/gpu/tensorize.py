@@ -1,4 +1,8 @@
-"""The primitive that gives a sum of products to a dot or matrix instruction.
+"""Tensorization: gives a sum of products to a dot or matrix instruction.
+
+    for m < 16, n < 8, k < 16: C(m, n) += ...
+    for lane < 32 on threadIdx.x, m_outer < 2, n_inner < 2, k < 16 as a matrix loop:
+        C(8 * m_outer + lane / 4, 2 * (lane % 4) + n_inner) += ...
 
 The loops stay ordinary loops, in the order in which the instruction spreads its results over a
 warp. So the verifier and the evaluator need to know nothing of the instruction.
@@ -47,7 +51,7 @@ def tensorize(tree: Tree, *loops: LoopName, precision: str | None = None) -> Tre
                     if is_float
                     else "precision= is only for a matrix product of floats.",
                     "pass precision='tf32' to allow that." if is_float else "leave it out.",
-                    ways=[[{"precision": "tf32" if is_float else None}]],
+                    proposals=[[{"precision": "tf32" if is_float else None}]],
                 )
     if len(loops) == 1:
         return set_kind(tree, loops[0], "dot")

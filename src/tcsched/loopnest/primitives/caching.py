@@ -78,7 +78,7 @@ def cache_read(
             "leave out padded=True."
             if padded
             else "name a loop, or a consumer, that has only one.",
-            ways=[[{"padded": None}]] * padded,
+            proposals=[[{"padded": None}]] * padded,
         )
     padding = _padding(tree, variants, buffer) if padded else None
     model = padding.buffer if padding else buffer
@@ -115,7 +115,9 @@ def cache_read(
             storage = replace(storage, layout=region.packed_layout(tree, path, sites[0]))
         elif layout is not None:
             storage = replace(storage, layout=_parse_layout(layout, buffer))
-        nest = edit.tidy(tree, _copy_nest(copy, storage, region.shared_guard(sites)), path)
+        nest = edit.simplify_leaves(
+            tree, _copy_nest(copy, storage, region.shared_guard(sites)), path
+        )
         at = next(n for n, item in enumerate(body) if sites_in((item,), cache))
         return (*body[:at], *nest, *body[at:]), [storage]
 
@@ -146,7 +148,7 @@ def _padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding:
             f"no read of {buffer.name!r} here has a condition that depends only on its subscripts "
             "and keeps them in bounds.",
             "leave out padded=True.",
-            ways=[[{"padded": None}]],
+            proposals=[[{"padded": None}]],
         )
     return padding
 

@@ -1,4 +1,9 @@
-"""The primitive that moves a consumer into its producer's loops."""
+"""Consumer fusion: moves a consumer into its producer's loops, as an epilogue.
+
+for i, j: T(i, j) = ...        fuse_consumer(Y, T.i)    for i:  (stores one row of T)
+for i, j: Y(i, j) = f(T(i, j))                              for j: T(i, j) = ...
+                                                            for j: Y(i, j) = f(T(i, j))
+"""
 
 from __future__ import annotations
 
@@ -38,7 +43,7 @@ def fuse_consumer(tree: Tree, consumer: str, loop: LoopName) -> Tree:
             f"{consumer!r} has no statement outside {loop!r} that reads, element by element, "
             "a tensor computed inside it.",
             f"for a stencil or a gather, use compute_at at a loop of {consumer!r}.",
-            ways=[
+            proposals=[
                 [Step("compute_at", (x.target.name, ...))]
                 for x in lookup.stages_of(tree)
                 if x.name in _inside(tree, loop)
@@ -134,7 +139,7 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
     rest = replace(tree, body=_without(tree.body, consumer))
     free = [axis for axis in consumer.axes if axis.var not in read.indices]
 
-    def twin(leaf: Leaf) -> Leaf | None:
+    def consumer_leaf(leaf: Leaf) -> Leaf | None:
         if not _is(producer)(leaf):
             return None
         known: dict[Expr, Expr] = dict(zip(read.indices, leaf.write.indices, strict=True))
@@ -160,8 +165,10 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
         return tuple(result)
 
     def epilogue(path: Path, items: Items) -> Items:
-        made = with_free_axes(edit.mirror(items, twin))
-        return edit.tidy(tree, edit.relabel(rest, made, consumer.name, lambda _: True), path)
+        made = with_free_axes(edit.mirror(items, consumer_leaf))
+        return edit.simplify_leaves(
+            tree, edit.relabel(rest, made, consumer.name, lambda _: True), path
+        )
 
     def fused(path: Path, items: Items) -> Items:
         """Adds the consumer to each copy of the loop, and after each tail of the producer."""
@@ -184,7 +191,7 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
 
 
 def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
-    """Gives a temporary a window at `loop`, if each iteration keeps to the elements it writes."""
+    """Stores a temporary at `loop`, if each iteration keeps to the elements it writes."""
     nests = (*writing(tree.body, buffer), *reading(tree.body, buffer))
     users = [
         path

@@ -1,4 +1,4 @@
-"""The primitives that tell the caches what is coming. They never change a result."""
+"""Software prefetching and non-temporal stores. These mark the tree, and lowering does the rest."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import excess, loads, rewrite, substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.refusal import Refusal, Way
+from tcsched.loopnest.refusal import Proposal, Refusal
 from tcsched.loopnest.schedule import Step
 
 MAX_TERMS = 32  # of a reduction that is written out
@@ -58,7 +58,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             raise Refusal(
                 f"the formula of {old.name!r} then {problem}.",
                 "use compute_at.",
-                ways=[_placed(producer)],
+                proposals=[_placed(producer)],
             )
         return replace(leaf, stage=new)
 
@@ -67,7 +67,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     return edit.witnessed(tree, edit.with_body(tree, body), InlinedFrom(tuple(stages)))
 
 
-def _placed(producer: str) -> Way:
+def _placed(producer: str) -> Proposal:
     return [Step("compute_at", (producer, ...))]
 
 
@@ -84,7 +84,7 @@ def _formula(tree: Tree, producer: str) -> tuple[Stage, list[Stage]]:
         raise Refusal(
             f"{producer!r} is an output, so it must be stored.",
             "compute_at gives a reader a local copy of it.",
-            ways=[_placed(producer)],
+            proposals=[_placed(producer)],
         )
     formula = formula_of(stages)
     readers = [
@@ -113,7 +113,7 @@ def formula_of(stages: Sequence[Stage]) -> Stage:
         raise Refusal(
             f"the statements of {name!r} cover different elements, so it is not one formula.",
             "use compute_at.",
-            ways=[_placed(name)],
+            proposals=[_placed(name)],
         )
     for stage in rest:
         first = replace(first, value=_after(first, stage))
@@ -128,7 +128,7 @@ def _after(before: Stage, stage: Stage) -> Expr:
         raise Refusal(
             f"{name!r} is a reduction that may have more than {MAX_TERMS} terms, not one formula.",
             "use compute_at.",
-            ways=[_placed(name)],
+            proposals=[_placed(name)],
         )
     pairs = zip(stage.indices, before.indices, strict=True)
     own = Load(stage.target, before.indices)
@@ -145,7 +145,7 @@ def _after(before: Stage, stage: Stage) -> Expr:
         raise Refusal(
             f"the formula of {name!r} then {problem}.",
             "use compute_at.",
-            ways=[_placed(name)],
+            proposals=[_placed(name)],
         )
     return value
 
@@ -163,7 +163,7 @@ def _value_at(stage: Stage, read: Load) -> Expr:
         raise Refusal(
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
             "use compute_at.",
-            ways=[_placed(read.buffer.name)],
+            proposals=[_placed(read.buffer.name)],
         )
     return value
 

@@ -1,4 +1,11 @@
-"""Primitives that reshape loops or change how they run."""
+"""Loop splitting, interchange and coalescing, and the marks that say how a loop runs.
+
+    for i < 10: S(i)               split(i, 4)    for o < 3, n < 4: if 4*o + n < 10: S(4*o + n)
+    for i: {A(i); for j: B(i, j)}  reorder(j, i)  for i: A(i);  for j, i: B(i, j)
+    for i < 3, j < 4: S(i, j)      fuse(i, j)     for i_j < 12: S(i_j / 4, i_j % 4)
+
+These change only loops, and the points and guards of leaves. The stages stay as they are.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +25,7 @@ from tcsched.loopnest.edit import (
     find_loop,
     merge_copies,
     rebind,
-    tidy,
+    simplify_leaves,
     unused,
     update_loops,
 )
@@ -64,7 +71,7 @@ def _split(tree: Tree, loop: str, factor: int, *, masked: bool) -> Tree:
             index = arith.add(arith.mul(count, factor), tail)
             body, storages = rebind(old.body, {old.var: index}), _moved(old, index)
             made.append(replace(piece, var=tail, extent=rest, body=body, storages=storages))
-        return tidy(tree, tuple(made), path)
+        return simplify_leaves(tree, tuple(made), path)
 
     return update_loops(tree, loop, change)
 
@@ -102,12 +109,12 @@ def tile(
     return reorder(columns.tree, first_outer, second_outer, first_inner, second_inner)
 
 
-def _rechain(
+def _distribute(
     items: Items, names: tuple[str, ...], change: Callable[[list[Loop]], list[Loop]]
 ) -> Items:
     """Distributes loops until the named ones form perfect chains, and changes each chain.
 
-    A chain's last loop holds its body. A loop with windows ends a chain, as it cannot be split up.
+    A chain's last loop holds its body. A loop with storage cannot be distributed, so it ends one.
     """
 
     def leads_on(item: Item) -> bool:
@@ -115,7 +122,7 @@ def _rechain(
 
     def chains(loop: Loop) -> list[list[Loop]]:
         if loop.storages:
-            return [[replace(loop, body=_rechain(loop.body, names, change))]]
+            return [[replace(loop, body=_distribute(loop.body, names, change))]]
         found: list[list[Loop]] = []
         plain: list[Item] = []
         for item in (*loop.body, None):
@@ -142,7 +149,7 @@ def _rechain(
         elif item.name in names:
             result += map(rebuilt, chains(item))
         else:
-            result.append(replace(item, body=_rechain(item.body, names, change)))
+            result.append(replace(item, body=_distribute(item.body, names, change)))
     return merge_copies(tuple(result))
 
 
@@ -189,10 +196,10 @@ def reorder(tree: Tree, *loops: LoopName) -> Tree:
         moved = [next(named) if loop.name in loops else loop for loop in chain]
         return [*moved[:-1], replace(moved[-1], body=chain[-1].body, storages=chain[-1].storages)]
 
-    tree = replace(tree, body=_rechain(tree.body, loops, permuted))
+    tree = replace(tree, body=_distribute(tree.body, loops, permuted))
     for old, new in zip(before, _nesting(tree, loops), strict=True):
         if tuple(loop.name for loop in new if loop.name in loops) != loops:
-            raise _pinned(old, loops) or AssertionError("only a window ends a chain")
+            raise _pinned(old, loops) or AssertionError("only storage ends a chain")
     return tree
 
 
@@ -243,7 +250,7 @@ def fuse(tree: Tree, *loops: LoopName) -> Tree:
         )
         return [*chain[: -len(loops)], made]
 
-    return replace(tree, body=_rechain(tree.body, loops, fused))
+    return replace(tree, body=_distribute(tree.body, loops, fused))
 
 
 def set_kind(tree: Tree, loop: str, kind: str) -> Tree:
@@ -254,7 +261,7 @@ def set_kind(tree: Tree, loop: str, kind: str) -> Tree:
             raise Refusal(
                 f"this loop is already {old.kind}.",
                 "split it, and use one half each.",
-                ways=[[Step("split", (loop, 2)), half] for half in halves],
+                proposals=[[Step("split", (loop, 2)), half] for half in halves],
             )
         return [replace(old, kind=kind)]
 

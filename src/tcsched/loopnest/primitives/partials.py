@@ -40,7 +40,7 @@ def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | N
         raise Refusal(
             "only separate partial results can be wider.",
             "pass separate=True.",
-            ways=[[{"separate": True}]],
+            proposals=[[{"separate": True}]],
         )
     for loop in loops:
         tree = _shortened(tree, loop)
@@ -59,7 +59,7 @@ def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | N
         raise Refusal(
             "this is not a loop of a reduction.",
             "it can be parallel as it is.",
-            ways=[[Step("parallel", loops)]],
+            proposals=[[Step("parallel", loops)]],
         )
     for stage in stages.values():
         if separate:
@@ -68,7 +68,7 @@ def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | N
             raise Refusal(
                 f"{stage.name!r} is a scatter, which may write any element.",
                 "pass separate=True.",
-                ways=[[{"separate": True}]],
+                proposals=[[{"separate": True}]],
             )
         else:
             tree = factor(tree, stage, loops, None, "partial")

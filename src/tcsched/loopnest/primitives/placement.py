@@ -42,7 +42,7 @@ def compute_at(tree: Tree, producer: str, loop: LoopName, *, keep: bool = False)
         raise Refusal(
             f"{producer!r} is updated later, or is stored at a loop.",
             "leave out keep=.",
-            ways=[[{"keep": None}]],
+            proposals=[[{"keep": None}]],
         )
     local = buffer
     names = {stage.name: stage for stage in needed}
@@ -74,7 +74,7 @@ def compute_at(tree: Tree, producer: str, loop: LoopName, *, keep: bool = False)
         guard = [c for c in region.shared_guard(sites) if not c.variables <= set(tree.sizes)]
         source = edit.rebind(_restrict(tree, path, source, storage), {}, guard)
         first = next(n for n, item in enumerate(body) if region.read_sites([item], buffer))
-        body = (*body[:first], *edit.tidy(tree, source, path), *body[first:])
+        body = (*body[:first], *edit.simplify_leaves(tree, source, path), *body[first:])
         storages = [] if keep else [replace(storage, buffer=local)]
         return edit.map_leaves(body, redirect) if stays else body, storages
 
@@ -114,7 +114,7 @@ def _readers(tree: Tree, buffer: Buffer, loop: str) -> list[region.Site]:
             raise Refusal(
                 f"{loop!r} reads {name!r} only through {reader.name!r}, which is computed outside.",
                 f"first call compute_at({reader.name!r}, {loop!r}).",
-                ways=[[Step("compute_at", (reader.name, loop)), {}]],
+                proposals=[[Step("compute_at", (reader.name, loop)), {}]],
             )
     raise Refusal(
         f"nothing inside {loop!r} reads {name!r}.",

@@ -32,7 +32,7 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
         raise Refusal(
             f"{stage.name!r} is exact as it is.",
             "leave out dtype=.",
-            ways=[[{"dtype": None}]],
+            proposals=[[{"dtype": None}]],
         )
     name = edit.new_tensor_name(tree, stage.target.name, "partial")
     start, fold, point = _partial(name, wider(stage.target, dtype), path, leaf, kept)

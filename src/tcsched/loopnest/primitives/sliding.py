@@ -1,4 +1,11 @@
-"""The primitive that stores a tensor further out than it is computed."""
+"""Sliding windows with storage folding: stores a tensor further out than it is computed.
+
+for y:  (stores 3 rows of T)     store_at(T)    (stores a ring of 3 rows of T)
+    for r in y:y + 3: T(r) = ...                for y:
+    Y(y) = T(y) + T(y + 2)                          for r in y:y + 3:
+                                                        if y == 0 || r == y + 2: T(r) = ...
+                                                    Y(y) = T(y) + T(y + 2)
+"""
 
 from __future__ import annotations
 
@@ -47,7 +54,9 @@ def store_at(tree: Tree, tensor: str, loop: LoopName | None = None) -> Tree:
             if storage not in home.storages:
                 return [home]
             storages = tuple(other for other in home.storages if other != storage)
-            slid = edit.tidy(tree, edit.map_leaves(home.body, only_new), (*path, *inner, home))
+            slid = edit.simplify_leaves(
+                tree, edit.map_leaves(home.body, only_new), (*path, *inner, home)
+            )
             return [replace(home, body=slid, storages=storages)]
 
         wider = _slide(tree, between, storage, storage.origin)[0]
