@@ -1,6 +1,10 @@
-"""The box of elements that some accesses touch, by interval arithmetic.
+"""Storage inference: the box of a tensor that one iteration of a loop touches, and its layout.
 
-This is a quick estimate from above. The verifier proves each window that comes of it.
+    for i_outer:                              one iteration of i_outer needs a Storage for T
+      for i_inner < 8, k < 3:                 with origin 8 * i_outer and extent 10
+        ... T[8 * i_outer + i_inner + k]
+
+Interval arithmetic gives a quick estimate from above. The verifier proves each Storage.
 """
 
 from __future__ import annotations
@@ -20,9 +24,9 @@ from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.tree import Item, Leaf, Path, Storage, Tree
 
-_OVERHANG = 32
-_LONG = 1024  # elements along one dimension, past which a span or a block may dwarf the tensor
-_SMALL = 1 << 18  # elements of a window that keeps a constant size, which a GPU needs
+_OVERHANG = 32  # elements by which a GPU block's storage may exceed twice what it uses
+_LONG = 1024  # elements in one dimension, past which a split may be far longer than the tensor
+_SMALL = 1 << 18  # elements up to which a storage keeps a constant size, which a GPU needs
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def write_sites(items: Iterable[Item], buffer: Buffer) -> list[Site]:
 
 
 def storage_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Storage:
-    """The window that holds what `sites` touch in one iteration of the loops of `path`."""
+    """The storage that holds what `sites` touch in one iteration of the loops of `path`."""
     buffer = sites[0].access.buffer
     spans = [_span(tree, path, sites, dim) for dim in range(len(buffer.shape))]
     starts, counts = tuple(start for start, _ in spans), tuple(count for _, count in spans)
@@ -61,7 +65,7 @@ def storage_for(tree: Tree, path: Path, sites: Sequence[Site]) -> Storage:
 
 
 def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
-    """A long split of a symbolic loop is mostly masked off, and must not be stored whole."""
+    """`count`, cut to the tensor's extent if a large split of a symbolic loop may exceed it."""
     is_long = extent.variables and facts.upper(count) > _LONG
     if is_long and facts.lower(start) >= 0 and not facts.proves(arith.at_least(extent, count)):
         return arith.minimum(count, extent)
@@ -69,6 +73,7 @@ def _clamped(facts: Facts, start: Expr, count: Expr, extent: Expr) -> Expr:
 
 
 def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr, Expr]:
+    """The origin and the extent in one dimension. It is the whole one if nothing less is known."""
     whole = arith.ZERO, sites[0].access.buffer.shape[dim]
     outer = facts_at(tree, path)
     indices, lows, highs = [], [], []
@@ -77,7 +82,7 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         facts = facts_at(tree, path + site.loops)
         index = facts.simplify(site.access.indices[dim])
         if isinstance(index, Checked):
-            index, fewest = arith.unchecked(index), 2  # with 1, the check would not be kept
+            index, fewest = arith.unchecked(index), 2  # an extent of 1 would drop the check
         ends = bounds_over(index, site.loops, facts)
         is_plain = not any(isinstance(part, Load | Checked) for part in walk(index))
         if ends is None or not is_plain:
@@ -87,6 +92,7 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
         highs.append(ends[1])
     start = outer.simplify(arith.minimum(*lows))
     count = outer.simplify(arith.maximum(*(arith.add(arith.sub(x, start), 1) for x in highs)))
+    # `tile` bounds the loops alone, and `most` also heeds the guards.
     most = max(_greatest(arith.sub(index, start), facts) for facts, index in indices) + 1
     tile = _greatest(count, outer)
     most = min(most, tile)
@@ -102,7 +108,10 @@ def _span(tree: Tree, path: Path, sites: Sequence[Site], dim: int) -> tuple[Expr
 
 
 def _greatest(index: Expr, facts: Facts) -> Bound:
-    """An upper bound that sees how near two quotients are, as the rows of a fused loop's tile."""
+    """An upper bound that also knows that `x / d - y / d` is at most `(x - y) / d`, rounded up.
+
+    The rows that a tile of a fused loop spans have that form.
+    """
     best = facts.upper(index)
     terms, _ = arith.terms_of(index)
     for (a, weight), (b, other) in permutations(terms.items(), 2):
@@ -125,8 +134,10 @@ def bounds_over(index: Expr, loops: Path, facts: Facts) -> tuple[Expr, Expr] | N
     return None if any(map(intervals.is_infinite, ends)) else ends
 
 
-def inside(index: Expr, start: Expr, count: Expr) -> tuple[Expr, Expr]:
-    return arith.at_least(index, start), arith.less(index, arith.add(start, count))
+def in_storage(access: Load, storage: Storage) -> list[Expr]:
+    """The conditions for an access to lie in the box of `storage`."""
+    dims = zip(access.indices, storage.origin, storage.extent, strict=True)
+    return [c for at, start, n in dims for c in arith.within(at, start, arith.add(start, n))]
 
 
 def for_some(
@@ -154,7 +165,10 @@ def shared_guard(sites: Sequence[Site]) -> list[Expr]:
 
 
 def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], ...]:
-    """The layout in which the loops around `site` walk through memory in order."""
+    """The layout in which the loops around `site` walk through memory in order.
+
+    A dimension is cut into blocks at each loop whose step exceeds all that the inner loops span.
+    """
     facts = facts_at(tree, path + site.loops)
     entries: list[tuple[int, int, int]] = []
     for dim, index in enumerate(map(facts.simplify, site.access.indices)):
@@ -181,7 +195,7 @@ def packed_layout(tree: Tree, path: Path, site: Site) -> tuple[tuple[int, int], 
 
 
 def stored_extents(storage: Storage) -> list[Expr]:
-    """The extent of each entry of a window's layout. A long block stops where the window does."""
+    """The extent of each entry of the layout. A long block is no longer than the storage."""
     spans, extents = list(storage.extent), []
     for dim, step in layout_of(storage):
         extents.append(arith.ceil_div(spans[dim], step))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tcsched.bounds import region
 from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Cast, Checked, Const, Expr, Load, Node, Select, Unary
@@ -141,7 +140,7 @@ def _in_bounds(value: Expr) -> list[Expr]:
         condition
         for read in loads(value)
         for index, extent in zip(read.indices, read.buffer.shape, strict=True)
-        for condition in region.inside(index, arith.ZERO, extent)
+        for condition in arith.within(index, 0, extent)
     ]
 
 

@@ -84,7 +84,7 @@ def _hint(access: Load, inside: Path) -> Stmt:
         condition
         for load in sorted(loads(access)[1:], key=lambda load: len(loads(load)))
         for index, extent in zip(load.indices, load.buffer.shape, strict=True)
-        for condition in region.inside(index, arith.ZERO, extent)
+        for condition in arith.within(index, 0, extent)
     ]
     stmt: Stmt = Prefetch(access.buffer, access.indices)
     requests = 1

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
-from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
@@ -52,7 +51,7 @@ class WideSum:
         inside = [
             condition
             for axis in plain.values()
-            for condition in region.inside(leaf.bind(axis.var), axis.start, axis.extent)
+            for condition in arith.within(leaf.bind(axis.var), axis.start, axis.stop)
         ]
         self._guard = [*(c for c in leaf.guard if c.variables.isdisjoint(terms)), *inside]
 

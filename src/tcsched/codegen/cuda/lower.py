@@ -101,8 +101,7 @@ class _GpuBuilder(StatementBuilder):
                 storage.ring is None and known.proves(test)
                 for access in touched
                 for storage in [storages[access.buffer]]
-                for span in zip(access.indices, storage.origin, storage.extent, strict=True)
-                for test in region.inside(*span)
+                for test in region.in_storage(access, storage)
             ):
                 leaf = replace(leaf, guard=kept)
         return leaf

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from tcsched.bounds import region
 from tcsched.codegen.cuda import banks, library
 from tcsched.codegen.cuda.abi import ALIGNMENT, Check, Launch
 from tcsched.codegen.cuda.nodes import (
@@ -225,7 +224,7 @@ class Writer:
     def _prefetch(self, element: Load, values: Values) -> str:
         """PTX does not promise that a prefetch of a stray address is harmless."""
         dims = zip(element.indices, element.buffer.shape, strict=True)
-        inside = arith.all_of(c for i, n in dims for c in region.inside(i, arith.ZERO, n))
+        inside = arith.all_of(c for i, n in dims for c in arith.within(i, 0, n))
         condition = values(values.facts.simplify(inside))
         return f"if ({condition}) tc::prefetch(&{values.element(element)});"
 

@@ -205,7 +205,7 @@ def _copy_nest(copy: Stage, storage: Storage, guard: list[Expr]) -> Items:
         offsets[dim] = arith.combination([(offsets[dim], 1), (Var(names[-1]), step)])
     point = tuple(map(arith.add, storage.origin, offsets))
     for offset, count, index, axis in zip(offsets, storage.extent, point, copy.axes, strict=True):
-        guard = [*guard, arith.less(offset, count), *region.inside(index, axis.start, axis.extent)]
+        guard = [*guard, arith.less(offset, count), *arith.within(index, axis.start, axis.stop)]
     item: Item = Leaf(copy, point, tuple(guard))
     for name, extent in reversed(list(zip(names, region.stored_extents(storage), strict=True))):
         item = Loop(Var(name), extent, (item,))

@@ -148,7 +148,7 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
             condition
             for axis in consumer.axes
             if axis.var in known
-            for condition in region.inside(known[axis.var], axis.start, axis.extent)
+            for condition in arith.within(known[axis.var], axis.start, axis.stop)
         ]
         made = Leaf(consumer, point)
         return replace(made, guard=(*leaf.guard, *ranges, *map(made.bind, consumer.condition)))

@@ -282,7 +282,7 @@ def _restated(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
         condition
         for index, axis in zip(leaf.point, leaf.stage.axes, strict=True)
         if dropped.isdisjoint(index.variables)
-        for condition in region.inside(index, axis.start, axis.extent)
+        for condition in arith.within(index, axis.start, axis.stop)
         if (guard != leaf.guard or inside.proves(condition)) and not outside.proves(condition)
     ]
     return replace(leaf, guard=tuple(dict.fromkeys((*guard, *lost))))

@@ -180,8 +180,7 @@ def _restrict(tree: Tree, path: Path, items: Items, storage: Storage) -> Items:
     def guarded(_: Path, leaf: Leaf) -> Leaf:
         if leaf.stage.target != storage.buffer:
             return leaf
-        spans = zip(leaf.write.indices, storage.origin, storage.extent, strict=True)
-        return replace(leaf, guard=(*leaf.guard, *(c for s in spans for c in region.inside(*s))))
+        return replace(leaf, guard=(*leaf.guard, *region.in_storage(leaf.write, storage)))
 
     def shortened(item: Item, outer: Path) -> Item:
         if isinstance(item, Leaf):
@@ -192,9 +191,7 @@ def _restrict(tree: Tree, path: Path, items: Items, storage: Storage) -> Items:
             item = replace(
                 item,
                 extent=count,
-                body=edit.rebind(
-                    item.body, {item.var: index}, region.inside(index, arith.ZERO, item.extent)
-                ),
+                body=edit.rebind(item.body, {item.var: index}, arith.within(index, 0, item.extent)),
                 storages=tuple(substitute(w, {item.var: index}) for w in item.storages),
             )
         return replace(item, body=tuple(shortened(x, (*outer, item)) for x in item.body))

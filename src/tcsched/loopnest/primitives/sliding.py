@@ -12,7 +12,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import GPU_AXES
@@ -85,7 +84,8 @@ def _slide(
         moving = {} if loop.extent == arith.ONE else _steps(origin, loop)
         new = [arith.less(loop.var, 1)]
         for dim, step in moving.items():
-            behind, ahead = region.inside(element[dim], arith.sub(origin[dim], step), extent[dim])
+            before = arith.sub(origin[dim], step)
+            behind, ahead = arith.within(element[dim], before, arith.add(before, extent[dim]))
             new.append(arith.unary("!", ahead if step > 0 else behind))
         if arith.TRUE not in new:
             fresh.append(arith.any_of(new))
