@@ -57,7 +57,7 @@ class Builtin:
     kink or a pole it is the value that PyTorch gives.
 
     `formula` takes the arguments as Formulas. A target that has no code of its own for the builtin
-    uses that or its math library, so a record needs a formula or the trait IN_C.
+    uses that or its math library, so a new record needs a formula or the traits `C`.
 
     `operator` is the IR's operator that it equals, apart from NaN.
     """

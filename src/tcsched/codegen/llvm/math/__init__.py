@@ -24,6 +24,7 @@ def builtin(name: str, args: Sequence[Value], target: Processor) -> Value:
     if name in _EMITTERS:
         return _EMITTERS[name](target, *args)
     if record.formula is None:
+        assert builtins.Trait.IN_C in record.traits, f"{name} needs a formula or an emitter"
         return library.call(name, *args)
     dtype = by_width(args[0], FLOAT32, FLOAT64)
     parameters = dict(zip(record.parameters(dtype), args, strict=True))
