@@ -11,6 +11,7 @@ from tcsched.cli import bench_timing
 from tcsched.cli.problems import load
 from tcsched.cli.suites import DEEPBENCH
 from tcsched.support import timing
+from tcsched.targets import target_named
 
 CONV = "1,1,5,2,1,2,1,1,3,0,0,0,1,1,1"
 
@@ -23,7 +24,7 @@ def evaluated(problem):
 def bench(monkeypatch, capsys):
     """Runs the command as if tcsched took 1 us, and the vendor each of `theirs` in turn."""
 
-    def run(what, *theirs, compile=evaluated, **flags):
+    def run(what, *theirs, compile=evaluated, target="cpu", **flags):
         times = iter(theirs)
 
         def race(calls, wait=None):
@@ -31,7 +32,7 @@ def bench(monkeypatch, capsys):
             return {name: 1e-6 * (1 if name == "tcsched" else next(times)) for name in calls}
 
         monkeypatch.setattr(module, "race", race)
-        status = module.compare(what, compile=compile, **flags)
+        status = module.compare(what, compile=compile, target=target_named(target), **flags)
         return status, capsys.readouterr().out
 
     return run
@@ -112,7 +113,7 @@ def test_a_gpu(gpu_target, bench):
 )
 def test_refusals_come_before_any_compilation(flags, message):
     with pytest.raises(tc.ArgumentError, match=message):
-        module.compare("gemm", compile=None, **flags)
+        module.compare("gemm", compile=None, target=target_named("cpu"), **flags)
 
 
 def test_every_case_of_the_suites_loads():

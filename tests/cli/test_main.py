@@ -45,7 +45,7 @@ FROZEN = {
     "": "--version",
     "bench": f"{PROBLEM} {METRIC} --suite=custom|deepbench:custom --json --markdown --plot",
     "search": f"{PROBLEM} {METRIC} --budget --exhaustive --seed",
-    "dump": f"{PROBLEM} --target --format=loops|schedule|params|llvm|asm|cuda|ptx:loops",
+    "dump": f"{PROBLEM} --target --format=loops|schedule|params|passes|llvm|asm|cuda|ptx:loops",
     "run": f"{PROBLEM} -o --output --force",
     "export": f"{PROBLEM} --target -o --output --dynamic --force",
     "cache": "",

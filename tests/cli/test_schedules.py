@@ -73,6 +73,19 @@ def test_steps_by_hand_are_taken_as_they_are_and_have_no_params(command):
     assert "has no params" in command.error(f"{DUMP} --format params --kernel", text)
 
 
+def test_the_program_is_printed_after_each_pass(command):
+    def passes(*flags):
+        text = command.output(f"{DUMP} --format passes", *flags)
+        return dict(part.split("\n", 1) for part in text.split("// after ")[1:])
+
+    on_cpu = passes("--kernel", tc.Schedule().to_json())
+    assert "C[m, n] += A[m, k] * B[k, n]" in on_cpu["statements"]
+    assert "C[m * 60 + n] += A[m * 50 + k] * B[k * 60 + n]" in on_cpu["flatten"]
+    on_gpu = passes("--target", "sm_80")
+    assert "insert_barriers" in on_gpu.keys() - on_cpu.keys()
+    assert "threadIdx" in on_gpu["lower_threads"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("form", ["params", "schedule"])
 def test_a_file_that_windows_saved(command, encoding, form):

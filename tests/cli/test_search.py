@@ -34,7 +34,7 @@ def test_a_search_prints_rates_and_stores_its_winner(
 def test_a_search_that_is_ended_keeps_what_it_found(
     command, short_search, monkeypatch, tmp_path, end, status
 ):
-    harness, ended = plant(monkeypatch, tmp_path, slow_default=True), []
+    target, ended = plant(monkeypatch, tmp_path, slow_default=True), []
 
     def show(line, flush):
         if line.startswith("    2") and not ended:
@@ -46,7 +46,7 @@ def test_a_search_that_is_ended_keeps_what_it_found(
     monkeypatch.setattr(search, "print", show, raising=False)
     assert command(f"search {MM} --cache db") == (status, "", "")
     assert [entry.speedup for entry in tc.Database("db").entries()] == [2]
-    assert not harness.living()
+    assert not target.living()
 
 
 def test_a_search_that_cannot_store_its_winner_prints_it(

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
+from tcsched.loopnest.nest import nest_of
 from tcsched.runtime.cuda.arrays import to_device
 from tests.helpers import numbers
 
@@ -21,11 +22,12 @@ def tuner(monkeypatch):
     """Stands in for the search: it records its arguments, and splits the first loop."""
     calls = []
 
-    def tune(nest, **arguments):
-        calls.append(arguments)
-        return nest.copy().split(nest.loops[0], 2 + len(calls)).schedule, False
+    def tune(state, target, arrays, schedule, settings, start):
+        calls.append({"arrays": arrays, "schedule": schedule, **vars(settings)})
+        nest = nest_of(state)
+        return nest.split(nest.loops[0], 2 + len(calls)).schedule, False
 
-    monkeypatch.setattr("tcsched.tune.search.tune", tune)
+    monkeypatch.setattr("tcsched.driver.tuning.tune", tune)
     return calls
 
 
@@ -52,7 +54,7 @@ def test_tuning_a_nest_drops_the_kernels_of_that_program_alone(tuner):
 def test_training_tunes_both_passes(tuner, tmp_path):
     op = tc.define(ROWS, training=True)
     forward, backward = op.autotune(numbers(9, 5), cache=tmp_path / "p")
-    assert [call["cache"].name for call in tuner] == ["p", "p_backward.cuda"]
+    assert [call["cache"].name for call in tuner] == ["p.cuda", "p_backward.cuda"]
     assert op.compile((9, 5), options=[forward, backward]).schedule == forward != backward
 
 

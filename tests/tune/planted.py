@@ -1,4 +1,4 @@
-"""A CPU harness whose first candidates misbehave. Workers import this, so it stays light."""
+"""A CPU target whose first candidates misbehave. Workers import this, so it stays light."""
 
 import ctypes
 import os
@@ -6,45 +6,49 @@ import signal
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tcsched.tune.measure.harness import Cpu, CpuRig
+from tcsched.runtime.artifact import AS_DECLARED
+from tcsched.support.timing import samples
+from tcsched.targets.cpu import Cpu
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planted(Cpu):
     """Each of `faults` goes to one candidate, and leaves a file in `folder` when it strikes."""
 
+    name: str = "cpu"
     folder: Path
     faults: tuple[str, ...] = ()
     slow_default: bool = False
-    patience = 0.5
+    patience: float = 0.5
 
-    def compile(self, nest, hardware, *, strict):
+    def compile(self, state, variant=AS_DECLARED):
         (self.folder / f"pid {os.getpid()}").touch()
         with self.logged("compile"):
-            code = super().compile(nest, hardware, strict=strict)
-        if not strict:
-            return code, self._earlier_fault(nest)
-        for fault in self.faults:
+            artifact = super().compile(state, variant)
+        return replace(artifact, code=(artifact.code, self._fault_for(str(state.schedule))))
+
+    def _fault_for(self, schedule):
+        # The first schedule is the default. One that is compiled again is as it was.
+        for fault in ("default", *FAULTS):
+            if self.schedule_of(fault) == schedule:
+                return FAULTS.get(fault) and fault
+        for fault in ("default", *self.faults):
             try:
                 with open(self.folder / f"planted {fault}", "x") as file:
-                    file.write(str(nest.schedule))
+                    file.write(schedule)
             except FileExistsError:
                 continue
             victims = {"crash in the compiler": os.getpid(), "lose the Dask worker": os.getppid()}
             if fault in victims:
                 (self.folder / f"struck {fault}").touch()
                 os.kill(victims[fault], signal.SIGKILL)
-            return code, fault
-        return code, None
-
-    def _earlier_fault(self, nest):
-        """A finalist is compiled again, and is as bad as it was."""
-        return next((f for f in FAULTS if self.schedule_of(f) == str(nest.schedule)), None)
+            return FAULTS.get(fault) and fault
+        return None
 
     def schedule_of(self, fault):
         path = self.folder / f"planted {fault}"
@@ -70,21 +74,24 @@ class Planted(Cpu):
         assert pids
         return [pid for pid in pids if _lives(pid)]
 
-    def rig(self, program, inputs, sizes):
+    def load(self, artifact, recompile=None):
         (self.folder / f"pid {os.getpid()}").touch()
-        return PlantedRig(self, program, inputs, sizes)
+        code, fault = artifact.code
+        _loaded.append(artifact.schedule)
+        is_slow = self.slow_default and artifact.schedule == _loaded[0]
+        seconds = 1e-6 if fault else 2e-3 if is_slow else 1e-3
+        return PlantedExecutable(self, super().load(replace(artifact, code=code)), fault, seconds)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Miscompiling(Planted):
     """Schedules that print as one of `wrong` are fast and wrong, or with `invert` all others."""
 
     wrong: tuple[str, ...] = ()
     invert: bool = False
 
-    def compile(self, nest, hardware, *, strict):
-        is_wrong = (str(nest.schedule) in self.wrong) != self.invert
-        return Cpu().compile(nest, hardware, strict=strict), "write half" if is_wrong else None
+    def _fault_for(self, schedule):
+        return "write half" if (schedule in self.wrong) != self.invert else None
 
 
 def _lives(pid):
@@ -96,32 +103,31 @@ def _lives(pid):
         return False
 
 
-class PlantedRig(CpuRig):
-    def __init__(self, harness, *arguments):
-        super().__init__(*arguments)
-        self.harness, self.default = harness, None
+_loaded = []  # the schedules that this process has loaded, the default first
 
-    def load(self, code):
-        module, fault = code
-        right = super().load(module)
 
-        def kernel(inputs, outputs):
-            if fault is None:
-                return right(inputs, outputs)
-            (self.harness.folder / f"struck {fault}").touch()
-            return FAULTS[fault](right, inputs, outputs)
+class PlantedExecutable:
+    def __init__(self, target, right, fault, seconds):
+        self.target, self.right, self.fault, self.seconds = target, right, fault, seconds
 
-        kernel.fault = fault
-        self.default = self.default or kernel
-        return kernel
+    def call(self, inputs, named, outputs):
+        def right(inputs, outputs):
+            self.right.call(inputs, named, outputs)
 
-    def sample(self, kernel, window):
+        if self.fault is None:
+            return right(inputs, outputs)
+        (self.target.folder / f"struck {self.fault}").touch()
+        return FAULTS[self.fault](right, inputs, outputs)
+
+    def timer(self, inputs, named, scratch):
         """Times are made up, so that who should win does not depend on the machine's load."""
-        with self.harness.logged("time"):
-            super().sample(kernel, 0.002)
-        if kernel.fault:
-            return 1e-6
-        return 2e-3 if kernel is self.default and self.harness.slow_default else 1e-3
+
+        def timed(_):
+            with self.target.logged("time"):
+                samples(lambda: self.call(inputs, named, scratch), 0.002)
+            return [self.seconds]
+
+        return timed
 
 
 def hang(right, inputs, outputs):

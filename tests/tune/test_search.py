@@ -75,19 +75,19 @@ def test_with_no_gain_the_default_is_returned_and_nothing_is_stored(tmp_path, mo
 
 def test_hazard_21_bad_candidates_cost_only_themselves(tmp_path, monkeypatch, capsys):
     faults = ["hang", "crash", "crash in the compiler"] + ["blow up"] * (sys.platform == "linux")
-    harness = plant(monkeypatch, tmp_path, *faults, slow_default=True)
+    target = plant(monkeypatch, tmp_path, *faults, slow_default=True)
     op, (a, b) = tc.define(MATMUL), random((96, 96), (96, 96))
     best = op.autotune(a, b, generations=1, pop_size=8, cache=False)
-    assert harness.struck() == set(faults) and not harness.living()
+    assert target.struck() == set(faults) and not target.living()
     err = capsys.readouterr().err
     assert f"{len(faults)} failed" in err and "2.00 times" in err
-    assert str(best) not in map(harness.schedule_of, faults)
+    assert str(best) not in map(target.schedule_of, faults)
     np.testing.assert_allclose(op(a, b, schedule=best), a @ b, atol=1e-4)
 
 
 def test_hazard_21_a_hang_does_not_break_the_budget(tmp_path, monkeypatch):
-    harness = plant(monkeypatch, tmp_path, "hang", "crash")
-    object.__setattr__(harness, "patience", 60.0)
+    target = plant(monkeypatch, tmp_path, "hang", "crash")
+    object.__setattr__(target, "patience", 60.0)
     op, (a, b) = tc.define(MATMUL), random((96, 96), (96, 96))
     start = time.monotonic()
     best = op.autotune(a, b, budget=3, pop_size=2, cache=False, progress=False)
@@ -96,7 +96,7 @@ def test_hazard_21_a_hang_does_not_break_the_budget(tmp_path, monkeypatch):
 
 
 def test_hazard_21_ctrl_c_gives_the_best_so_far(tmp_path, monkeypatch):
-    harness = plant(monkeypatch, tmp_path, slow_default=True)
+    target = plant(monkeypatch, tmp_path, slow_default=True)
     cache, sent = tmp_path / "db", []
 
     def interrupt():
@@ -114,17 +114,17 @@ def test_hazard_21_ctrl_c_gives_the_best_so_far(tmp_path, monkeypatch):
         )
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert time.monotonic() - sent[0] < 2 and not harness.living()
+    assert time.monotonic() - sent[0] < 2 and not target.living()
     (entry,) = tc.Database(cache).entries()
     assert entry.schedule == best and entry.speedup == 2 and entry.trials > 1
 
 
 def test_hazard_21_ctrl_c_ends_a_hang_and_leaves_no_process(tmp_path, monkeypatch):
-    harness, sent = plant(monkeypatch, tmp_path, "hang"), []
-    object.__setattr__(harness, "patience", 600.0)
+    target, sent = plant(monkeypatch, tmp_path, "hang"), []
+    object.__setattr__(target, "patience", 600.0)
 
     def interrupt():
-        until(harness.struck)
+        until(target.struck)
         sent.append(time.monotonic())
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
@@ -134,7 +134,7 @@ def test_hazard_21_ctrl_c_ends_a_hang_and_leaves_no_process(tmp_path, monkeypatc
         best = tc.autotune(product(96, 96, 96), **QUICK)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert time.monotonic() - sent[0] < 2 and not harness.living()
+    assert time.monotonic() - sent[0] < 2 and not target.living()
     assert best == tc.build(product(96, 96, 96), cache=False).schedule
 
 
@@ -144,10 +144,10 @@ def test_a_run_that_is_killed_leaves_no_folder_and_no_process(number, tmp_path, 
     (temporary := tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), os.pathsep)
-    text = """import os, pathlib, signal, warnings, tcsched.tune.launch, tests.tune.planted
-harness = tests.tune.planted.Planted(pathlib.Path(sys.argv[1]), ("spin",))
-object.__setattr__(harness, "patience", 600.0)
-tcsched.tune.launch.harness_for = lambda *_: harness
+    text = """import os, pathlib, signal, warnings, tcsched.tune.search, tests.tune.planted
+target = tests.tune.planted.Planted(folder=pathlib.Path(sys.argv[1]), faults=("spin",))
+object.__setattr__(target, "patience", 600.0)
+tcsched.tune.search.tuning_target = lambda *_: target
 def fork(*_):
     warnings.simplefilter("ignore")
     if not os.fork():
@@ -155,24 +155,24 @@ def fork(*_):
     print(flush=True)
 signal.signal(signal.SIGUSR1, fork)
 op.autotune((8, 8), (8, 8), generations=1, pop_size=1, threads=1, cache=False)"""
-    harness = Planted(tmp_path)
+    target = Planted(folder=tmp_path)
     with script(tmp_path, text, tmp_path, stdin=subprocess.PIPE) as tuner:
         try:
-            until(harness.struck)
+            until(target.struck)
             tuner.send_signal(signal.SIGUSR1)
             tuner.stdout.readline()
             (folder,) = [path for path in temporary.iterdir() if path.is_dir()]
         finally:
             tuner.send_signal(number)
         assert tuner.wait() == -number
-        until(lambda: not folder.exists() and not harness.living())
+        until(lambda: not folder.exists() and not target.living())
 
 
 def test_hazard_22_a_fast_wrong_candidate_never_wins(tmp_path, monkeypatch, capsys):
-    harness = plant(monkeypatch, tmp_path, "write half")
+    target = plant(monkeypatch, tmp_path, "write half")
     op = tc.define("def f(float(N) X) -> (Y) { Y(i) = X(i) + 1 }")
     best = op.autotune(np.zeros(1000, np.float32), generations=1, pop_size=3, cache=False)
-    assert harness.struck() == {"write half"} and "1 failed" in capsys.readouterr().err
+    assert target.struck() == {"write half"} and "1 failed" in capsys.readouterr().err
     assert best == op.compile((1000,)).schedule
 
 

@@ -23,8 +23,8 @@ def miscompile(tmp_path, monkeypatch):
     monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path / "cache"))
 
     def plant(*schedules, invert=False):
-        harness = Miscompiling(tmp_path, wrong=tuple(map(str, schedules)), invert=invert)
-        monkeypatch.setattr("tcsched.tune.launch.harness_for", lambda *_: harness)
+        target = Miscompiling(folder=tmp_path, wrong=tuple(map(str, schedules)), invert=invert)
+        monkeypatch.setattr("tcsched.tune.search.tuning_target", lambda *_: target)
 
     return plant
 

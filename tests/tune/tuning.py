@@ -34,9 +34,9 @@ def product(m, k, n):
 
 
 def plant(monkeypatch, folder, *faults, slow_default=False):
-    harness = Planted(folder, faults, slow_default)
-    monkeypatch.setattr("tcsched.tune.launch.harness_for", lambda *_: harness)
-    return harness
+    target = Planted(folder=folder, faults=faults, slow_default=slow_default)
+    monkeypatch.setattr("tcsched.tune.search.tuning_target", lambda *_: target)
+    return target
 
 
 def problem(nest, hardware=None):

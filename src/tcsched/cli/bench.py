@@ -25,8 +25,10 @@ from tcsched.cli.suites import DEEPBENCH
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, BackendError, counted
+from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import host
 from tcsched.support.timing import Timed
+from tcsched.targets import Target
 
 _COPIES = 3  # a second result, and room for the check or for the vendor's workspace
 
@@ -38,7 +40,7 @@ def bench(flags: Namespace) -> int:
         **wanted(flags),
         suite=flags.suite,
         metric=flags.metric,
-        target=chooser.device.target,
+        target=chooser.target,
         compile=chooser.kernel,
         as_json=flags.json,
         markdown=flags.markdown,
@@ -55,7 +57,7 @@ def compare(
     name: str | None = None,
     suite: str = "custom",
     metric: str = "tflops",
-    target: str = "cpu",
+    target: Target,
     compile: Callable[[Problem], Kernel],
     as_json: bool = False,
     markdown: bool = False,
@@ -75,10 +77,10 @@ def compare(
         labels = [label.partition(" ")[2].rpartition(" ")[0] for label in labels]
     if plot is not None:
         chart.check(plot)
-        if target == "cuda-sim":
+        if target.is_simulated:
             raise BackendError("--plot needs real hardware: the simulator has no roofline")
         settle()
-        limits = roofline.measure(target)
+        limits = roofline.measure(target.name)
 
     rows = []
     # With no thread to refresh it, which would take time from the contenders.
@@ -110,25 +112,23 @@ def _cases(
     return DEEPBENCH[what]
 
 
-def _hardware(target: str) -> str:
-    if target == "cpu":
-        return f"the CPU ({host().target.cpu}, {counted(host().threads, 'thread')})"
-    from tcsched.runtime.cuda.devices import gpu_for
-
-    return "the GPU simulator" if target == "cuda-sim" else gpu_for(target).name or "the GPU"
+def _hardware(target: Target) -> str:
+    if isinstance(hardware := target.hardware, Gpu):
+        return "the GPU simulator" if target.is_simulated else hardware.name or "the GPU"
+    return f"the CPU ({host().target.cpu}, {counted(host().threads, 'thread')})"
 
 
-def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Measurement:
+def _measured(case: str, problem: Problem, kernel: Kernel, target: Target) -> Measurement:
     inputs = problem.inputs()
     try:
         fault = problem.fault(inputs, kernel(*inputs))
     except BAD_DATA as error:  # a subscript comes from a scalar in --shape
         raise ArgumentError(str(error)) from None
-    vendor = problem.vendor(target != "cpu")
+    vendor = problem.vendor(target.is_gpu)
     if not (note := _why_not(vendor, target)):
         assert vendor is not None
         seconds, note = _beside(vendor, kernel, inputs, target)
-    elif target == "cpu":
+    elif not target.is_gpu:
         seconds = race({OURS: lambda: kernel(*inputs)})
     else:
         seconds = {OURS: kernel.profile(*inputs)}
@@ -137,31 +137,31 @@ def _measured(case: str, problem: Problem, kernel: Kernel, target: str) -> Measu
     )
 
 
-def _why_not(vendor: Vendor | None, target: str) -> str:
+def _why_not(vendor: Vendor | None, target: Target) -> str:
     """Why there is no library to compare with, or nothing."""
-    if target == "cuda-sim":
+    if target.is_simulated:
         return "These are the simulator's times, which say nothing about a GPU."
     if vendor is None:
         return "No library to compare with: none is known to compute this."
     if vendor.library == "PyTorch" and find_spec("torch") is None:
         return "No library to compare with: pip install torch."
-    if target == "cuda" and not import_module("torch").cuda.is_available():
+    if target.is_gpu and not import_module("torch").cuda.is_available():
         return "No library to compare with: this PyTorch cannot use the GPU."
     return ""
 
 
 def _beside(
-    vendor: Vendor, kernel: Kernel, inputs: tuple[Any, ...], target: str
+    vendor: Vendor, kernel: Kernel, inputs: tuple[Any, ...], target: Target
 ) -> tuple[dict[str, float], str]:
     """Both contenders read the same memory, use as many threads, and make a new result."""
     theirs, wait, note = inputs, None, ""
     with ExitStack() as stack:
         if vendor.library == "PyTorch":
             torch = import_module("torch")
-            theirs = tuple(torch.from_numpy(array).to(target) for array in inputs)
+            theirs = tuple(torch.from_numpy(array).to(target.name) for array in inputs)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(host().threads)
-            if target == "cuda":
+            if target.is_gpu:
                 inputs, wait = theirs, torch.cuda.synchronize
                 # cuDNN gets its best algorithm, but must not round float32 to TF32.
                 flags = {"enabled": True, "benchmark": True, "allow_tf32": False}

@@ -4,40 +4,30 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass
 
-from tcsched.cli.parser import UsageError
+from tcsched.cli.parser import DEVICES, UsageError
 from tcsched.errors import BackendError
-from tcsched.hardware.gpu import Gpu, named_gpu
-from tcsched.hardware.host import Machine, host
-from tcsched.hardware.processors import machine_for
+from tcsched.hardware.gpu import Gpu
+from tcsched.targets import Target, target_named
 
 _OLDEST = 75  # the first architecture that every supported CUDA compiler has
 
 
-@dataclass(frozen=True)
-class Device:
-    """`target` is as in `tc.build`."""
-
-    target: str
-    hardware: Machine | Gpu
-
-
-def device_of(flags: Namespace, default: str = "cpu") -> Device:
+def target_of(flags: Namespace, default: str = "cpu") -> Target:
+    """The target with its hardware found, so that a missing device is reported at once."""
     if flags.target is not None:
         return _absent(flags.target)
-    target, _, number = (flags.device or default).partition(":")
-    if target == "cpu":
-        return Device(target, host())
-    from tcsched.runtime.cuda.devices import gpu_for
-
+    name, _, number = (flags.device or default).partition(":")
+    target = target_named(name)
     if number:
         _show_only(int(number))
     try:
-        return Device(target, gpu_for(target))
+        return target.on(target.hardware)
     except BackendError as error:
+        if not target.is_gpu:
+            raise
         way_out = "dump and export take --target sm_75 and later with no GPU"
-        which = f"GPU {number}" if number else "a GPU" if target == "cuda" else "the simulator"
+        which = f"GPU {number}" if number else "the simulator" if target.is_simulated else "a GPU"
         raise BackendError(f"cannot use {which}: {reason(error)}; {way_out}") from None
 
 
@@ -48,19 +38,19 @@ def reason(error: Exception) -> str:
     return str(error).replace(f"; {NO_GPU}", "")
 
 
-def _absent(name: str) -> Device:
-    if name in ("cpu", "cuda", "cuda-sim"):
+def _absent(name: str) -> Target:
+    if name in DEVICES:
         raise UsageError(
             f"--target is an architecture such as sm_80 or x86-64-v3; did you mean --device {name}?"
         )
     name = name.removeprefix("cuda:")
-    if name.startswith("sm_"):
-        if (gpu := named_gpu(name)).architecture < _OLDEST:
-            from tcsched.runtime.cuda.nvrtc import compile_cuda
+    family = "cuda" if name.startswith("sm_") else "cpu"
+    target = target_named(f"{family}:{name.removeprefix('cpu:')}")
+    if isinstance(gpu := target.hardware, Gpu) and gpu.architecture < _OLDEST:
+        from tcsched.runtime.cuda.nvrtc import compile_cuda
 
-            compile_cuda("", gpu.architecture)  # says so, if this compiler has dropped it
-        return Device(f"cuda:{name}", gpu)
-    return Device(target := f"cpu:{name.removeprefix('cpu:')}", machine_for(target))
+        compile_cuda("", gpu.architecture)  # says so, if this compiler has dropped it
+    return target
 
 
 def _show_only(number: int) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
+from tcsched.cli.cache import compiled_kernels
 from tcsched.cli.devices import reason
 from tcsched.errors import BackendError, Error, counted
 from tcsched.hardware.host import allowed_cpus, cpu_quota, host
@@ -67,9 +68,9 @@ def _threads() -> str:
 
 
 def _gpus() -> str:
-    from tcsched.runtime.cuda.devices import device_count, gpu_for
+    from tcsched.runtime.cuda.devices import device_count, driver_for
 
-    found = [f"{n}: {hardware_key(gpu_for('cuda', n))}" for n in range(device_count())]
+    found = [f"{n}: {hardware_key(driver_for(n).gpu)}" for n in range(device_count())]
     return f"\n{'':12}".join(found)
 
 
@@ -87,9 +88,9 @@ def _cpu() -> str:
 
 
 def _cuda_compiler() -> str:
-    from tcsched.runtime.cuda.nvrtc import _compiler
+    from tcsched.runtime.cuda.nvrtc import cuda_compiler
 
-    compiler = _compiler()
+    compiler = cuda_compiler()
     names = ", ".join(f"sm_{number}" for number in compiler.architectures)
     return f"usable with no GPU: {compiler.name} compiles for {names}"
 
@@ -103,8 +104,6 @@ def _installed(extra: str) -> str:
 
 
 def _cache_folder() -> str:
-    from tcsched.cli.cache import compiled_kernels
-
     folder = Database().path.parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise BackendError(f"cannot write to {folder}, so no kernel is kept; set TCSCHED_CACHE_DIR")

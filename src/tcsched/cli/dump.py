@@ -1,17 +1,15 @@
-"""`tcsched dump`: a kernel's loops, schedule or code."""
+"""`tcsched dump`: a kernel's loops, schedule, lowering passes or code."""
 
 from __future__ import annotations
 
 import re
 from argparse import Namespace
-from typing import Any
 
 from tcsched.cli.parser import UsageError
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.codegen.llvm.abi import ENTRY
 from tcsched.errors import ArgumentError
-from tcsched.hardware.host import Machine
 from tcsched.loopnest.nest import nest_of
 
 _FOR_CPU, _FOR_GPU = ("llvm", "asm"), ("cuda", "ptx")
@@ -20,10 +18,9 @@ _FOR_CPU, _FOR_GPU = ("llvm", "asm"), ("cuda", "ptx")
 def dump(flags: Namespace) -> None:
     form = flags.format
     chooser = Chooser.of(flags, "cuda" if form in _FOR_GPU else "cpu")
-    is_cpu = isinstance(chooser.device.hardware, Machine)
-    if is_cpu and form in _FOR_GPU:
+    if not chooser.target.is_gpu and form in _FOR_GPU:
         raise UsageError(f"--format {form} is for a GPU; give --target sm_75 or later")
-    if not is_cpu and form in _FOR_CPU:
+    if chooser.target.is_gpu and form in _FOR_CPU:
         raise UsageError(f"--format {form} is for a CPU; a GPU's code is --format cuda or ptx")
     print(_text(form, chooser, problem_of(flags)).rstrip("\n"))
 
@@ -35,8 +32,11 @@ def _text(form: str, chooser: Chooser, problem: Problem) -> str:
         return chooser.schedule(problem).to_json()
     if form == "params":
         return str(chooser.params(problem))
-    kernel: Any = chooser.kernel(problem)
-    code = str(kernel.ptx if form == "ptx" else kernel.assembly if form == "asm" else kernel.source)
+    if form == "passes":
+        passes = chooser.target.passes(chooser.scheduled(problem))
+        return "\n\n".join(f"// after {name}\n{text.rstrip()}" for name, text in passes)
+    kernel = chooser.kernel(problem)
+    code = kernel.ptx if form == "ptx" else kernel.assembly if form == "asm" else kernel.source
     return code if problem.name is None else _renamed(code, form, problem.name, kernel.source)
 
 

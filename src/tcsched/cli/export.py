@@ -12,9 +12,8 @@ from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import ArgumentError, SourceError
-from tcsched.hardware.host import Machine
 from tcsched.loopnest.nest import state_of
-from tcsched.op import define
+from tcsched.op import define, operator_of
 
 
 def export(flags: Namespace) -> None:
@@ -26,7 +25,7 @@ def export(flags: Namespace) -> None:
     path = (problem.name or problem.op.name) if flags.output is None else flags.output
     if not flags.force:
         stem = re.sub(r"\.(h|o|cu)$", "", path)
-        code = ".o" if isinstance(chooser.device.hardware, Machine) else ".cu"
+        code = ".cu" if chooser.target.is_gpu else ".o"
         sources = [flags.operator, flags.kernel or ""]
         refuse_to_replace([stem + ".h", stem + code], sources, all_new=flags.output is None)
     print(*chooser.kernel(problem).export(path, problem.name), sep="\n")
@@ -36,7 +35,7 @@ def export(flags: Namespace) -> None:
 
 def _free_sizes(problem: Problem, names: list[str]) -> None:
     try:
-        problem.op = define(problem.source, problem.op.name, dynamic=names)
+        problem.op = define(operator_of(problem.op).definition.text, problem.op.name, dynamic=names)
     except SourceError as error:
         raise ArgumentError(str(error).replace("dynamic=", "--dynamic")) from None
     problem.unscheduled = state_of(problem.op.loop_nest(*problem.shapes))

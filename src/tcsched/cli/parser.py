@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from tcsched.errors import ArgumentError, suggestion
 
-FORMATS = ("loops", "schedule", "params", "llvm", "asm", "cuda", "ptx")
+DEVICES = ("cpu", "cuda", "cuda-sim")
+FORMATS = ("loops", "schedule", "params", "passes", "llvm", "asm", "cuda", "ptx")
 UNITS = {"tflops": "TFLOP/s", "ms": "ms", "us": "us"}  # by the value of --metric
 
 _SHAPES = """\
@@ -207,6 +208,7 @@ def _dump(commands: Any) -> None:
         "  loops     the scheduled loops\n"
         "  schedule  the scheduling steps, as JSON for --kernel\n"
         "  params    the decisions behind those steps, as JSON for --kernel\n"
+        "  passes    the program after each lowering pass\n"
         "  llvm      LLVM IR, for a CPU\n"
         "  asm       assembly, for a CPU\n"
         "  cuda      CUDA C++, for a GPU\n"
@@ -287,7 +289,7 @@ def _cache(commands: Any) -> None:
 
 
 def _device(text: str) -> str:
-    if text in ("cpu", "cuda", "cuda-sim"):
+    if text in DEVICES:
         return text
     if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", text):
         return f"cuda:{int(match[1])}"

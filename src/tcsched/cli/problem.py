@@ -19,7 +19,7 @@ from tcsched.expr.sizes import shape_of
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.loopnest.nest import state_of
-from tcsched.op import Op, operator_of
+from tcsched.op import Op
 from tcsched.runtime.arrays.layout import allocator
 from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.measure.inputs import count_points
@@ -49,7 +49,6 @@ class Problem(ABC):
         self, op: Op, shapes: Sequence[Any], name: str | None, label: str, given: dict[str, Any]
     ) -> None:
         self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
-        self.source = operator_of(op).definition.text
         self.unscheduled = state_of(op.loop_nest(*shapes))
         self.program = self.unscheduled.program
         self._given = given

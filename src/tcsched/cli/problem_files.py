@@ -15,7 +15,7 @@ import numpy as np
 from tcsched.cli.files import read_text
 from tcsched.cli.problem import Problem, by_name, filled
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.driver.kernel import build
+from tcsched.driver.kernel import kernel_for
 from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
 from tcsched.expr.builtins import Trait, has_trait
 from tcsched.expr.nodes import Buffer
@@ -23,12 +23,12 @@ from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
 from tcsched.frontend.tc.limits import ELEMENTS
-from tcsched.loopnest.nest import nest_of
-from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.nest import nest_of, state_of
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.op import define
 from tcsched.runtime.arrays.arguments import Array, as_array
 from tcsched.runtime.call import as_tuple
+from tcsched.targets import target_named
 from tcsched.tune.measure.audit import in_doubles
 from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
 from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
@@ -177,5 +177,5 @@ class _File(Problem):
                 with suppress(ScheduleError):
                     nest.reorder(*summed, kept[-1]).vectorize(kept[-1])
                     nest.parallel(kept[0])
-        kernel = build(nest, "cpu", Schedule())
+        kernel = kernel_for(state_of(nest), target_named("cpu"))
         return as_tuple(kernel(*inputs, outputs=blank_outputs(program, {})))

@@ -9,30 +9,31 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched.autoschedule.default import apply_decisions, apply_default
+from tcsched.autoschedule.default import apply_decisions
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.cli import params
-from tcsched.cli.devices import Device, device_of
+from tcsched.cli.devices import target_of
 from tcsched.cli.files import read_bytes
 from tcsched.cli.params import Params
 from tcsched.cli.problems import Problem, load
-from tcsched.driver.kernel import Kernel, build
+from tcsched.driver.compile import scheduled
+from tcsched.driver.kernel import Kernel, kernel_for
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.loopnest import schedule as saved
-from tcsched.loopnest.nest import nest_of
 from tcsched.loopnest.schedule import Origin, Schedule, origin_of, with_origin
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.tune.db.identity import family_key, program_key
+from tcsched.targets import Target
+from tcsched.tune.db.identity import Hardware, family_key, program_key
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.lookup import look_up
-from tcsched.tune.replay import apply_found, apply_given, portable
+from tcsched.tune.replay import portable
 
 
 @dataclass(frozen=True)
 class Chooser:
     """Schedules and compiles problems as the flags ask."""
 
-    device: Device
+    target: Target
     given: Schedule | Params | None
     cache: bool | str
 
@@ -43,20 +44,20 @@ class Chooser:
         if isinstance(flags.cache, str) and "budget" not in flags and not os.path.exists(str(path)):
             raise ArgumentError(f"there is no tuning database {str(path)!r}")
         given = None if flags.kernel is None else _read(flags.kernel)
-        return Chooser(device_of(flags, default_device), given, flags.cache)
+        return Chooser(target_of(flags, default_device), given, flags.cache)
+
+    @property
+    def hardware(self) -> Hardware:
+        assert self.target.hardware is not None
+        return self.target.hardware
 
     def scheduled(self, problem: Problem) -> ScheduledProgram:
-        state, hardware = problem.unscheduled, self.device.hardware
         if isinstance(self.given, Params):
-            return self.given.applied(state, hardware)[0]
-        if isinstance(self.given, Schedule):
-            return apply_given(state, self.given, hardware)
-        found = self._look_up(problem)
-        return apply_found(state, hardware, found) or apply_default(state, hardware)
+            return self.given.applied(problem.unscheduled, self.hardware)[0]
+        return scheduled(problem.unscheduled, self.target, self.given, self.cache)
 
     def kernel(self, problem: Problem) -> Kernel:
-        # With a schedule given, even one of no steps, `build` makes no choice of its own.
-        return build(nest_of(self.scheduled(problem)), self.device.target, Schedule())
+        return kernel_for(self.scheduled(problem), self.target)
 
     def schedule(self, problem: Problem) -> Schedule:
         """The steps, with their decisions if they have any, so that they fit other shapes."""
@@ -64,7 +65,7 @@ class Chooser:
         if decisions is None:
             return steps
         program = problem.program
-        keys = program_key(program), family_key(program, self.device.hardware)
+        keys = program_key(program), family_key(program, self.hardware)
         return with_origin(steps, Origin(*keys, (*decisions.changed.items(),)))
 
     def params(self, problem: Problem) -> Params:
@@ -74,20 +75,19 @@ class Chooser:
                 "this schedule has no params, since it was written or edited by hand, or comes "
                 "from another release; use --format schedule"
             )
-        return Params.printed(decisions.taken, problem.unscheduled, self.device.hardware)
-
-    def _look_up(self, problem: Problem) -> Schedule | Choices | None:
-        program, device = problem.unscheduled.program, self.device
-        return look_up(program, device.hardware, self.cache, simulated=device.target == "cuda-sim")
+        return Params.printed(decisions.taken, problem.unscheduled, self.hardware)
 
     def _explained(self, problem: Problem) -> tuple[Schedule, NearestDecisions | None]:
         """The steps, and decisions that give exactly those when they are replayed."""
-        state, hardware = problem.unscheduled, self.device.hardware
+        state, hardware = problem.unscheduled, self.hardware
         if isinstance(self.given, Params):
-            scheduled, decisions = self.given.applied(state, hardware)
-            return scheduled.schedule, decisions
+            state, decisions = self.given.applied(state, hardware)
+            return state.schedule, decisions
         steps = self.scheduled(problem).schedule
-        source = self._look_up(problem) if self.given is None else self.given
+        source: Schedule | Choices | None = self.given
+        if source is None:
+            simulated = self.target.is_simulated
+            source = look_up(state.program, hardware, self.cache, simulated=simulated)
         guesses: list[Choices] = [source] if isinstance(source, dict) else []
         if isinstance(source, Schedule) and (origin := origin_of(source)):
             guesses = [dict(origin.decisions), portable(origin.decisions)]

@@ -13,9 +13,9 @@ from tcsched.cli.problems import Problem
 from tcsched.cli.schedules import Chooser, problem_of
 from tcsched.errors import BackendError
 from tcsched.tune.db.records import Best
-from tcsched.tune.launch import launch
 from tcsched.tune.measure.jobs import Result
 from tcsched.tune.progress import Progress
+from tcsched.tune.search import tune
 from tcsched.tune.settings import TuningSettings, checked
 
 # Of the arrays that the timing process holds, with the right results and a poisoned set.
@@ -40,10 +40,8 @@ def search(flags: Namespace) -> None:
     arrays = dict(zip(names, problem.shapes, strict=True))
     table = _Table(settings, problem, flags.metric)
     print(problem.label, flush=True)
-    target = chooser.device.target
-    _, interrupted = launch(
-        problem.unscheduled, target, arrays, seed, settings, start, lambda _: table
-    )
+    target = chooser.target.name
+    _, interrupted = tune(problem.unscheduled, target, arrays, seed, settings, start, table)
     if table.closed:
         raise table.closed
     if interrupted:

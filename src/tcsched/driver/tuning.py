@@ -16,11 +16,13 @@ from tcsched.driver.specialization import on_host, size_value
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.foreign import device_name
 from tcsched.runtime.arrays.layout import as_input
 from tcsched.runtime.call import Values
-from tcsched.tune import search
 from tcsched.tune.db.location import backward_cache
+from tcsched.tune.search import tune
+from tcsched.tune.settings import checked
 
 _NO_TIME = 1e-9  # a budget that gives the stored or the default schedule, unmeasured
 
@@ -49,8 +51,14 @@ def autotune(
 
     Ctrl-C ends the search and gives the best so far.
     """
-    best, _ = search.tune(nest, target=target, arrays=arrays, schedule=schedule, **settings)
-    forget(state_of(nest).program)
+    began = time.monotonic()
+    if not isinstance(nest, LoopNest):
+        raise ArgumentError(f"autotune takes a LoopNest, not {type(nest).__name__}")
+    if not isinstance(schedule, Schedule | None):
+        raise ArgumentError(f"schedule= takes a Schedule, not {type(schedule).__name__}")
+    state = state_of(nest)
+    best, _ = tune(state, target, arrays, schedule, checked(settings), began)
+    forget(state.program)
     return best
 
 
@@ -63,8 +71,6 @@ def tune_passes(
     settings: Mapping[str, Any],
 ) -> tuple[Schedule, ...]:
     """Tunes an operator's forward nest, and its backward one if there is one."""
-    from tcsched.tune.settings import checked
-
     began = time.monotonic()
     if operator.injected:
         raise ArgumentError("an injected kernel has no schedule to tune")
@@ -77,25 +83,20 @@ def tune_passes(
         settings = {**settings, "gpus": target.gpus_alike()}
     deadline = began + whole.budget
     for side, nest in enumerate(nests):
+        state = state_of(nest)
         if side:
-            nest = LoopNest(adapted(state_of(nest).program, target))
-        own = dict(settings)
+            state = ScheduledProgram.of(adapted(state.program, target))
+        own = {**settings, "cache": backward_cache(how.cache) if side else how.cache}
         if len(nests) > 1:
             own["budget"] = max((deadline - time.monotonic()) / (len(nests) - side), _NO_TIME)
         if side and whole.plot:
             own["plot"] = whole.plot.with_stem(f"{whole.plot.stem}_backward")
-        start, program = chosen(how.schedule, how.options, side), state_of(nest).program
+        start, program = chosen(how.schedule, how.options, side), state.program
         if isinstance(start, Options):
-            start = scheduled(state_of(nest), target, start, False).schedule
+            start = scheduled(state, target, start, False).schedule
         names = {buffer.name for buffer in program.inputs} | {var.name for var in program.sizes}
-        best, interrupted = search.tune(
-            nest,
-            target=target.name,
-            arrays={name: value for name, value in samples.items() if name in names},
-            schedule=start,
-            cache=backward_cache(how.cache) if side else how.cache,
-            **own,
-        )
+        arrays = {name: value for name, value in samples.items() if name in names}
+        best, interrupted = tune(state, target.name, arrays, start, checked(own), time.monotonic())
         if interrupted:
             deadline = -math.inf
         found.append(best)

@@ -38,9 +38,12 @@ class Executable(Protocol):
     def new_outputs(self, inputs: Values, named: Named) -> Values:
         """Arrays for `outputs=`, beside the inputs. Shapes may stand for inputs."""
 
-    def timer(self, inputs: Values, named: Named) -> Callable[[float], list[float]]:
+    def timer(
+        self, inputs: Values, named: Named, scratch: Arrays
+    ) -> Callable[[float], list[float]]:
         """A function that repeats the call for about so many seconds, and gives samples of one
-        call's seconds. They leave out all checks and copies."""
+        call's seconds. They leave out all checks and copies. Code on the host writes its outputs
+        to the row-major `scratch`, which several timers can share."""
 
     def profile(self, inputs: Values, named: Named) -> float:
         """The median seconds of a call."""
@@ -93,12 +96,13 @@ class HostExecutable:
         arrays = self._signature.allocate(self._signature.sizes_for_outputs(inputs, named))
         return tuple(map(wrapper_for([*inputs, *named.values()]), arrays))
 
-    def timer(self, inputs: Values, named: Named) -> Callable[[float], list[float]]:
+    def timer(
+        self, inputs: Values, named: Named, scratch: Arrays
+    ) -> Callable[[float], list[float]]:
         arrays, call = self.prepare(inputs, named)
-        outputs = call.allocate()
-        for output in outputs:
+        for output in scratch:
             output.fill(0)  # so that no sample pays for the first touch of its pages
-        return partial(samples, partial(call.run, arrays, outputs))
+        return partial(samples, partial(call.run, arrays, scratch))
 
     def profile(self, inputs: Values, named: Named) -> float:
         arrays, call = self.prepare(inputs, named)

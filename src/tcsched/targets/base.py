@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+
 from tcsched.errors import ArgumentError
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.artifact import AS_DECLARED, Artifact, Hardware, Recompile, Variant
@@ -33,6 +35,8 @@ class Target(ABC):
     name_pattern: ClassVar[str] = ""  # of names with a colon, if it takes any
     is_gpu: ClassVar[bool] = False  # whether its arrays are in a GPU's memory
     is_simulated: ClassVar[bool] = False
+    is_tunable: ClassVar[bool] = False  # whether the tuner can compare its times
+    patience: ClassVar[float] = 1.0  # seconds before the tuner may take a call to have hung
     compiler_modules: ClassVar[tuple[str, ...]] = ()  # which the tuner's workers import ahead
 
     @abstractmethod
@@ -96,6 +100,10 @@ class Target(ABC):
         """An array with these values where kernels can reach it."""
         return array
 
+    def fetch(self, array: Any) -> Array:
+        """The inverse of `place`."""
+        return np.asarray(array)
+
     def precompile(self, artifact: Artifact) -> None:  # noqa: B027 (most have nothing to do)
         """Does the slow part of `load` into the disk cache, and starts no GPU's driver."""
 
@@ -106,6 +114,10 @@ class Target(ABC):
     def source(self, artifact: Artifact) -> str | None:
         """The generated text. With None, the program is compiled again for it."""
         return artifact.source
+
+    def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
+        """The name of each lowering pass, and the program after it as text."""
+        return []
 
     def assembly(self, source: str) -> str:
         raise ArgumentError(f"only a CPU kernel has assembly, and this is for {self.name!r}")

@@ -29,7 +29,12 @@ class Cpu(Target):
     computer's, it is LLVM IR, which is compiled when it is first called."""
 
     name_pattern = "cpu:NAME"
-    compiler_modules = "tcsched.codegen.llvm.emit", "tcsched.autoschedule.cpu.space"
+    is_tunable = True
+    compiler_modules = (
+        "llvmlite.binding",
+        "tcsched.codegen.llvm.emit",
+        "tcsched.autoschedule.cpu.space",
+    )
 
     def find_hardware(self) -> Machine:
         return host() if self.is_present else named_machine(self.name.partition(":")[2])
@@ -71,6 +76,11 @@ class Cpu(Target):
         from tcsched.targets.export import export
 
         return export(state, self._machine, path, name)
+
+    def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
+        from tcsched.codegen.llvm.emit import dump
+
+        return dump(state.tree, self._machine.target)
 
     def assembly(self, source: str) -> str:
         return jit.assembly(source, self._machine.target)

@@ -17,6 +17,7 @@ from tcsched.targets.base import Target
 
 if TYPE_CHECKING:
     from tcsched.loopnest.state import ScheduledProgram
+    from tcsched.runtime.cuda.device_array import DeviceArray
     from tcsched.runtime.cuda.nvrtc import Compiled, Usage
     from tcsched.runtime.cuda.places import Place
 
@@ -25,7 +26,8 @@ class Cuda(Target):
     """An artifact's code is CUDA C++ with its launches. A driver compiles that when it loads it."""
 
     name_pattern = "cuda:sm_NN"
-    is_gpu = True
+    is_gpu = is_tunable = True
+    patience = 3.0
     compiler_modules = "tcsched.codegen.cuda.emit", "tcsched.autoschedule.gpu.space"
 
     def find_hardware(self) -> Gpu:
@@ -95,6 +97,9 @@ class Cuda(Target):
 
         return on_device(array, self.current_device())
 
+    def fetch(self, array: DeviceArray) -> Array:
+        return array.get()
+
     def precompile(self, artifact: Artifact) -> None:
         _compiled(artifact)
 
@@ -102,6 +107,11 @@ class Cuda(Target):
         from tcsched.targets.export import export
 
         return export(state, self._gpu, path, name)
+
+    def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
+        from tcsched.codegen.cuda.emit import dump
+
+        return dump(state.tree, self._gpu)
 
     def ptx(self, artifact: Artifact) -> str:
         return _compiled(artifact).ptx
@@ -115,6 +125,7 @@ class SimulatedCuda(Cuda):
 
     name_pattern = ""
     is_simulated = True
+    patience = 20.0
 
     def current_device(self) -> int:
         return SIMULATOR

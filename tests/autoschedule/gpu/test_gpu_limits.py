@@ -10,8 +10,9 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule.gpu.timing import resident_blocks
 from tcsched.hardware.gpu import named_gpu
+from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cuda import nvrtc
-from tcsched.tune.measure.harness import Cuda
+from tcsched.targets import target_named
 from tests.helpers import default_nest
 from tests.tune.tuning import MATMUL
 
@@ -34,7 +35,7 @@ int main() {
 @pytest.mark.parametrize("number", ARCHITECTURES)
 def test_hazard_46_threads_and_blocks_are_those_that_the_compiler_allows(number):
     pytest.importorskip("cuda.bindings")
-    if number not in (compiler := nvrtc._compiler()).architectures:
+    if number not in (compiler := nvrtc.cuda_compiler()).architectures:
         pytest.skip(f"{compiler.name} does not know sm_{number}")
     gpu, text = named_gpu(f"sm_{number}"), ""
     for threads in 32, 256:
@@ -66,5 +67,7 @@ def test_hazard_46_the_tuner_compiles_for_the_device_and_not_for_its_name():
     nest = default_nest(product, device)
     with pytest.raises(tc.ScheduleError, match="shared memory"):
         tc.build(nest, "cuda:sm_130")
-    assert Cuda("cuda").compile(nest, device, strict=False)
+    target = target_named("cuda").on(device)
+    target.precompile(artifact := target.compile(state_of(nest)))
+    assert artifact.hardware == device
     assert tc.build(nest, "cuda:sm_103").source

@@ -32,7 +32,7 @@ TWICE = tc.define("def twice(float(N) X) -> (Y) { Y(i) = 2 * X(i) }")
 def test_a_compiler_reports_on_each_kernel(compiler, monkeypatch):
     if compiler is nvrtc.Nvcc and not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    monkeypatch.setattr(nvrtc, "_compiler", compiler)
+    monkeypatch.setattr(nvrtc, "cuda_compiler", compiler)
     compiled = compile_cuda(TEXT, 80)
     assert compiled.image.startswith(b"\x7fELF")
     assert ".target sm_80" in compiled.ptx
@@ -66,14 +66,14 @@ def test_failures_say_why(text, architecture, message):
 
 
 def test_a_gpu_that_nvrtc_does_not_know_gets_the_ptx_of_an_earlier_one():
-    for architecture, earlier in (999, max(nvrtc._compiler().architectures)), (76, 75):
+    for architecture, earlier in (999, max(nvrtc.cuda_compiler().architectures)), (76, 75):
         image = compile_cuda(TEXT, architecture).image
         assert f".target sm_{earlier}\n".encode() in image
         assert image.index(0) == len(image) - 1
 
 
 def test_nvrtcs_lack_of_memory_is_a_memory_error(monkeypatch):
-    api = nvrtc._compiler()._api
+    api = nvrtc.cuda_compiler()._api
     status = api.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY
     monkeypatch.setattr(api, "nvrtcCompileProgram", lambda *_: (status,))
     with pytest.raises(MemoryError):
@@ -103,14 +103,14 @@ def test_a_named_architecture_needs_no_gpu():
 def test_a_missing_extra_is_named(monkeypatch):
     for module in (nvrtc, devices):
         monkeypatch.setattr(module, "find_spec", lambda name: None)
-    for uncached in (nvrtc._compiler.__wrapped__, devices._started.__wrapped__):
+    for uncached in (nvrtc.cuda_compiler.__wrapped__, devices._started.__wrapped__):
         with pytest.raises(tc.BackendError, match=r"pip install cuda-bindings"):
             uncached()
 
 
 def test_the_cache_tells_builds_of_the_compiler_and_architectures_apart(monkeypatch):
     pytest.importorskip("cuda.bindings")
-    compiler, compiled = nvrtc._compiler(), []
+    compiler, compiled = nvrtc.cuda_compiler(), []
     monkeypatch.setattr(compiler, "compile", lambda *job: compiled.append(job) or (b"",) * 3)
     for build, architecture, count in [("a", 80, 1), ("a", 80, 1), ("b", 80, 2), ("b", 90, 3)]:
         monkeypatch.setattr(compiler, "build", build)

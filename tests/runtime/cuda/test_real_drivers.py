@@ -264,7 +264,7 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     monkeypatch.setenv("FAKE_GPU_0", "75=7 76=5 97=65536 81=65536 39=1024 106=16")
     monkeypatch.setenv("FAKE_GPU_1", "75=13 106=20")
     script = """
-    from tcsched.tune import search
+    from tcsched.driver import tuning
     from tcsched.autoschedule.gpu.timing import resident_blocks
     assert [resident_blocks(devices.gpu_for("cuda", n), 32, 8, 0) for n in (0, 1)] == [16, 20]
     op = tc.define("def mm(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
@@ -272,7 +272,7 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     schedule = op.compile(a, a).schedule
     with pytest.raises(tc.ScheduleError, match="sm_75"):
         tc.build(op.loop_nest(a, a), "cuda", schedule)
-    search.tune = lambda nest, gpus, **_: (print("timed on", gpus), False)
+    tuning.tune = lambda *arguments: (print("timed on", list(arguments[4].gpus)), False)
     op.autotune(a, a)
     """
     assert "timed on [1]" in run(script)

@@ -64,20 +64,20 @@ def test_work_is_spread_over_like_workers_and_survives_the_loss_of_one(dask, tmp
         tc.autotune(product(4, 5, 6), cluster=dask.address(), **QUICK)
     alike = {dask.worker(host().threads).pid for _ in range(2)}
     dask.worker(host().threads + 1)
-    harness = plant(monkeypatch, tmp_path, "lose the Dask worker", "crash", slow_default=True)
+    target = plant(monkeypatch, tmp_path, "lose the Dask worker", "crash", slow_default=True)
     op, (a, b), cache = tc.define(MATMUL), random((40, 50), (50, 60)), tmp_path / "db"
     settings = {"strategy": "exhaustive", "generations": 1, "pop_size": 6, "progress": False}
     with distributed.Client(dask.address(), set_as_default=False) as client:
         client.wait_for_workers(3, timeout=60)
         best = op.autotune(a, b, cluster=client, cache=cache, **settings)
         assert len(client.nthreads()) == 2  # the crash cost none, and the client is still open
-    assert harness.struck() == {"lose the Dask worker", "crash"}
+    assert target.struck() == {"lose the Dask worker", "crash"}
     (entry,) = tc.Database(cache).entries()
     assert (entry.trials, entry.speedup) == (7, 2)
     assert op.compile(a, b, cache=cache).schedule == best
     np.testing.assert_allclose(op(a, b, schedule=best), a @ b, atol=1e-4)
 
-    log = harness.log()
+    log = target.log()
     assert {parent for _, parent, _, _ in log} == alike
     for timing in (item for item in log if item[0] == "time"):
         assert [x for x in log if x is not timing and x[2] < timing[3] and timing[2] < x[3]] == []

@@ -13,6 +13,7 @@ from tcsched.expr.nodes import Buffer
 from tcsched.expr.sizes import shape_of
 from tcsched.runtime.arrays.foreign import host_view
 from tcsched.runtime.arrays.kinds import refuse_recorded, wrapper_for
+from tcsched.runtime.arrays.layout import Arrays
 from tcsched.runtime.artifact import Artifact, Recompile
 from tcsched.runtime.call import Named, Values
 from tcsched.runtime.cuda.arrays import describe, inspect
@@ -65,7 +66,9 @@ class DeviceExecutable:
         inputs, named = self._in_order(inputs, named)
         return self.prepare(inputs, named).profile(inputs)
 
-    def timer(self, inputs: Values, named: Named) -> Callable[[float], list[float]]:
+    def timer(
+        self, inputs: Values, named: Named, scratch: Arrays
+    ) -> Callable[[float], list[float]]:
         """The device times batches of calls for as long as it needs, and gives one sample."""
         return lambda seconds: [self.profile(inputs, named)]
 

@@ -58,7 +58,7 @@ def compile_cuda(text: str, architecture: int) -> Compiled:
     A GPU that the compiler does not know gets the PTX of an earlier one, which its driver compiles.
     """
     with needing_the_system("compile for a GPU"):
-        compiler = _compiler()
+        compiler = cuda_compiler()
         nearest = _nearest(compiler, architecture)
         options = [f"--gpu-architecture=sm_{nearest}", *_OPTIONS]
         key = disk.key(compiler.name, compiler.build, *options, text)
@@ -166,7 +166,7 @@ class Nvcc:
 
 
 @cache
-def _compiler() -> Nvrtc | Nvcc:
+def cuda_compiler() -> Nvrtc | Nvcc:
     if has_bindings():
         return Nvrtc()
     if find_spec("pycuda"):

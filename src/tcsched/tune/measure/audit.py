@@ -15,13 +15,13 @@ from tcsched.expr.reducers import ARITHMETIC
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.types import FLOAT32, FLOAT64
-from tcsched.hardware.host import host
-from tcsched.loopnest.nest import LoopNest
+from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.signature import Array
+from tcsched.targets import target_named
 from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
-from tcsched.tune.measure.harness import Cpu
 from tcsched.tune.measure.inputs import count_points, perturbed
 from tcsched.tune.measure.jobs import Verdict
+from tcsched.tune.measure.workspace import Workspace
 
 _PERTURBATIONS = 2
 _MARGIN = 8  # over the differences that rounding is seen to make
@@ -76,10 +76,10 @@ class Audit:
         return np.maximum(errors, np.multiply(is_float, self._expected.tolerance))
 
     def _run(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
-        harness = Cpu()
-        rig = harness.rig(program, inputs, self._sizes)
-        kernel = rig.load(harness.compile(LoopNest(program), host(), strict=False))
-        found = rig.results(kernel, blank_outputs(program, self._sizes))
+        cpu, state = target_named("cpu"), ScheduledProgram.of(program)
+        workspace = Workspace(cpu, state, inputs, self._sizes)
+        kernel = workspace.load(cpu.compile(state))
+        found = workspace.results(kernel, blank_outputs(program, self._sizes))
         pairs = zip(found, self._program.outputs, strict=True)
         return [array.astype(buffer.dtype.numpy, copy=False) for array, buffer in pairs]
 

@@ -15,9 +15,9 @@ from typing import Any
 from tcsched.autoschedule.nearest import Choices
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.loopnest.schedule import Schedule
+from tcsched.targets import Target
 from tcsched.tune.db.identity import Hardware, hardware_key
 from tcsched.tune.measure import remote
-from tcsched.tune.measure.harness import Harness
 from tcsched.tune.measure.jobs import ClusterLost, Result, Task, Timing
 
 _CONNECT_SECONDS = 5.0
@@ -45,9 +45,9 @@ class _RunWhenUnpickled:
 class Cluster:
     """The workers with the hardware that is tuned for: this machine's, or else the commonest."""
 
-    def __init__(self, cluster: Any, harness: Harness) -> None:
+    def __init__(self, cluster: Any, target: Target) -> None:
         self.client, self._is_ours = _connected(cluster)
-        self._harness, self._version = harness, version("tcsched")
+        self._target, self._version = target, version("tcsched")
         self._asked: dict[str, Any] = {}
         self.retired: dict[str, str] = {}  # the reason, by address
         try:
@@ -79,7 +79,7 @@ class Cluster:
             del self._asked[address]
             self.retired.pop(address, None)
         for address in threads.keys() - self._asked.keys():
-            self._asked[address] = self.submit(address, remote.describe, self._harness)
+            self._asked[address] = self.submit(address, remote.describe, self._target)
         found = {}
         for address in threads.keys() - self.retired.keys():
             if not isinstance(answer := self._asked[address], tuple) and answer.done():
@@ -107,7 +107,8 @@ class Cluster:
         counts = Counter(hardware for hardware, _ in present.values())
         hardware = counts.most_common(1)[0][0]
         with suppress(BackendError):  # this machine needs no GPU
-            hardware = own if (own := self._harness.hardware()) in counts else hardware
+            own = self._target.hardware
+            hardware = own if own and own in counts else hardware
         summary = f"{counts[hardware]} of {len(self._asked)} workers: {hardware_key(hardware)}"
         return hardware, summary
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
 from tcsched.errors import BackendError
@@ -15,11 +15,10 @@ from tcsched.expr.sizes import shape_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.artifact import Artifact
+from tcsched.targets import Target
 from tcsched.tune.db.identity import Hardware
 from tcsched.tune.db.records import Trial
-
-if TYPE_CHECKING:
-    from tcsched.tune.measure.harness import Harness
 
 Candidate = Choices | Schedule  # a point of the space, or steps to take as they are
 
@@ -48,7 +47,8 @@ class Task:
 
     state: ScheduledProgram
     space: Callable[[ScheduledProgram, Hardware, NearestDecisions], ScheduledProgram]
-    harness: Harness
+    target: Target
+    gpus: tuple[int, ...]  # those to time on; with none, all that are like the current one
     sizes: Mapping[Var, int]
     kept: Mapping[str, Array]
     default: Verdict = Verdict.UNKNOWN
@@ -84,7 +84,7 @@ class Result:
     changed: Choices = field(default_factory=dict)
     taken: Choices = field(default_factory=dict)
     options: Mapping[str, tuple[Hashable, ...]] = field(default_factory=dict)
-    code: Any = None  # what the harness compiled; it stays with the measurer
+    code: Artifact | None = None  # it stays with the measurer
     compiled: bool = False
     timing: Timing | None = None
     audit: Verdict = Verdict.UNKNOWN  # of a baseline, by the unscheduled loops

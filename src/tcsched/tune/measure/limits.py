@@ -18,6 +18,7 @@ from pathlib import Path
 from tcsched.tune.db.identity import digest
 from tcsched.tune.db.locks import can_lock
 
+CORES = "cpu"  # the name of the CPU among the devices, which compiling uses too
 _WATCH_SECONDS = 0.25
 
 
@@ -44,15 +45,15 @@ def limit_resources(memory: int | None) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (memory, hard))
 
 
-def lock_file(folder: Path, station: str) -> Path:
-    return folder / f"tcsched-{os.geteuid()}-{digest(station)[:8]}.lock"
+def lock_file(folder: Path, device: str) -> Path:
+    return folder / f"tcsched-{os.geteuid()}-{digest(device)[:8]}.lock"
 
 
 @contextmanager
-def locked(station: str, *, alone: bool) -> Iterator[None]:
+def locked(device: str, *, alone: bool) -> Iterator[None]:
     """Holds the cores or a GPU against all of this user's tuners on the machine."""
     shared = Path(tempfile.gettempdir()).parent  # a worker's temporary folder is its run's own
-    if not can_lock(path := lock_file(shared, station)):
+    if not can_lock(path := lock_file(shared, device)):
         yield
         return
     handle = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -18,13 +18,14 @@ from typing import Any
 
 from tcsched.autoschedule.nearest import Choices, is_from_seed
 from tcsched.errors import ArgumentError, BackendError
-from tcsched.hardware.host import host
+from tcsched.hardware.host import Machine, host
 from tcsched.loopnest.schedule import Schedule
-from tcsched.tune.db.identity import digest
+from tcsched.runtime.artifact import Artifact
+from tcsched.targets import Target
+from tcsched.tune.db.identity import Hardware, digest
 from tcsched.tune.db.locks import can_lock, warn_of_no_locks
-from tcsched.tune.measure.harness import CORES, with_threads
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
-from tcsched.tune.measure.limits import lock_file
+from tcsched.tune.measure.limits import CORES, lock_file
 from tcsched.tune.measure.process import DeadlinePassed, Worker, WorkerLost
 from tcsched.tune.measure.worker import Compiler, Timer
 
@@ -34,7 +35,23 @@ _BACKSTOP = 120.0  # seconds past a job's own limit, for a process that was stop
 _LARGE = 1 << 30  # bytes, of which a device may not hold several copies
 _AUDIT_SECONDS = 60.0  # the most of a budget that counts towards the size of an audit
 _STAND_INS = 12
+_TIMERS_PER_GPU = 3  # one can load its next candidate while another times
+_TIMER_MODULES = "numpy.random", "llvmlite.binding", "tcsched.codegen.llvm.emit"  # slow to import
 _GRACE = 0.25  # seconds for a timing to finish, which is less than a new worker costs
+
+
+def hardware_of(target: Target, threads: int) -> Hardware:
+    hardware = target.hardware
+    assert hardware is not None
+    return replace(hardware, threads=threads) if isinstance(hardware, Machine) else hardware
+
+
+def _devices(task: Task) -> dict[str, dict[str, str]]:
+    """Where timings run, one at a time on each, and the environment of a worker there."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    numbers = task.target.gpus_alike(task.gpus)
+    names = [visible.split(",")[n].strip() if visible else str(n) for n in numbers]
+    return {f"gpu{name}": {"CUDA_VISIBLE_DEVICES": name} for name in names} or {CORES: {}}
 
 
 def _time_at(share: float, deadline: float) -> float:
@@ -70,8 +87,9 @@ class LocalMeasurer:
         threads: int | None = None,
     ) -> None:
         threads = threads or host().threads
-        hardware, stations = with_threads(task.harness.hardware(), threads), task.harness.stations()
-        self._shares_cores = CORES in stations
+        task = replace(task, target=task.target.on(hardware_of(task.target, threads)))
+        devices = _devices(task)
+        self._shares_cores = CORES in devices
         self.width = max(min(compilers or _MAX_COMPILERS, threads), 1)
         self._default: Result | None = None
         self._verdict: Verdict | None = None
@@ -94,21 +112,24 @@ class LocalMeasurer:
             "OPENBLAS_NUM_THREADS": "1",
         }
 
-        def timer(station: str) -> tuple[type, tuple[Any, ...]]:
+        def timer(device: str) -> tuple[type, tuple[Any, ...]]:
             assert self._default is not None
-            return Timer, (task, hardware, station, self._default.code)
+            return Timer, (task, device, self._default.code)
 
         def compiler() -> tuple[type, tuple[Any, ...]]:
-            return Compiler, (task, hardware)
+            return Compiler, (task,)
 
-        folder, modules = self._folder.name, task.harness.modules(to_compile=True)
+        folder, modules = self._folder.name, task.target.compiler_modules
         self._compilers = _WorkerPool(
             [Worker(compiler, environment, folder, modules) for _ in range(self.width)]
         )
-        copies = task.harness.timers if task.tensor_bytes < _LARGE and has_locks else 1
-        places, modules = list(stations.items()) * copies, task.harness.modules(to_compile=False)
+        is_shared = not self._shares_cores and task.tensor_bytes < _LARGE and has_locks
+        places = list(devices.items()) * (_TIMERS_PER_GPU if is_shared else 1)
         self._timers = _WorkerPool(
-            [Worker(partial(timer, x), environment | own, folder, modules) for x, own in places]
+            [
+                Worker(partial(timer, x), environment | own, folder, _TIMER_MODULES)
+                for x, own in places
+            ]
         )
 
     def baseline(self, deadline: float) -> Result | None:
@@ -234,13 +255,13 @@ class LocalMeasurer:
 
         results = list(self._compilers.threads.map(job, schedules))
         ready = list(filter(None, takewhile(bool, results)))
-        codes = [result.code for result in ready if result.compiled]
+        codes = [result.code for result in ready if result.code]
         timings = self._timers.threads.submit(self._race, codes, seconds, deadline).result()
         if len(timings) < len(codes):
             return []
         return [timings.pop(0) if result.compiled else Timing() for result in ready]
 
-    def _race(self, codes: list[Any], seconds: float, deadline: float) -> list[Timing]:
+    def _race(self, codes: list[Artifact], seconds: float, deadline: float) -> list[Timing]:
         if not codes:
             return []
         with self._timers.borrow() as timer, suppress(DeadlinePassed, WorkerLost):

@@ -11,10 +11,10 @@ from typing import Any
 
 from tcsched.errors import BackendError
 from tcsched.hardware.host import MAX_THREADS, threads_up_to
+from tcsched.targets import Target
 from tcsched.tune.db.identity import Hardware
-from tcsched.tune.measure.harness import Harness, with_threads
 from tcsched.tune.measure.jobs import Result, Task, Verdict
-from tcsched.tune.measure.local import LocalMeasurer
+from tcsched.tune.measure.local import LocalMeasurer, hardware_of
 
 _IDLE_SECONDS = 600.0  # after which the run's client is taken to be gone
 # Dask sets this for its own heap. It would make each call fault its temporaries in afresh.
@@ -52,8 +52,8 @@ def _threads() -> int:
     return threads_up_to(MAX_THREADS)
 
 
-def describe(harness: Harness) -> tuple[str, Hardware]:
-    return version("tcsched"), with_threads(harness.hardware(), _threads())
+def describe(target: Target) -> tuple[str, Hardware]:
+    return version("tcsched"), hardware_of(target, _threads())
 
 
 def perform(

@@ -16,7 +16,6 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any
 
 import numpy as np
 
@@ -24,16 +23,16 @@ from tcsched.autoschedule.nearest import NearestDecisions, is_from_seed
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.host import Machine
-from tcsched.loopnest.nest import nest_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Array
-from tcsched.tune.db.identity import Hardware, digest, steps_key
+from tcsched.runtime.artifact import Artifact
+from tcsched.tune.db.identity import digest, steps_key
 from tcsched.tune.measure.audit import Audit
 from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
-from tcsched.tune.measure.harness import CORES, Rig
 from tcsched.tune.measure.inputs import input_sets
 from tcsched.tune.measure.jobs import Candidate, Result, Task, Timing, Verdict
 from tcsched.tune.measure.limits import (
+    CORES,
     clean_up_and_exit,
     limit_resources,
     locked,
@@ -42,6 +41,7 @@ from tcsched.tune.measure.limits import (
 )
 from tcsched.tune.measure.race import rounds, winners
 from tcsched.tune.measure.summation import check_blocked_summation
+from tcsched.tune.measure.workspace import LoadedKernel, Workspace, stripped
 from tcsched.tune.replay import remainder
 
 _SAMPLE_SECONDS, _RACE_SAMPLE_SECONDS = 0.003, 0.01  # seconds of calls that make one sample
@@ -53,20 +53,23 @@ _DRIFT = 1.1  # the most that the machine slows down between two samples
 _LONG = 0.5  # seconds, past which a cold cache no longer matters
 _HUNG = 20  # times the default's time
 _AUDIT_RATE = 1e7  # points for each second of the budget
+_SPILL_BYTES = 64  # a few words spilled outside the inner loop cost nothing
 _ALWAYS_CHECKED = 6  # the first candidates, whose results are checked even if they are slow
 
 
-def _limit_memory(task: Task, hardware: Hardware) -> None:
-    if not isinstance(hardware, Machine):
+def _limit_memory(task: Task) -> None:
+    if not isinstance(hardware := task.target.hardware, Machine):
         return limit_resources(None)  # CUDA reserves address space far beyond what it uses
     needed = (2 << 30) + (32 << 20) * hardware.threads + 16 * task.tensor_bytes
     return limit_resources(min(needed, sys.maxsize))
 
 
 class Compiler:
-    def __init__(self, task: Task, hardware: Hardware) -> None:
-        self._task, self._hardware = task, hardware
-        _limit_memory(task, hardware)
+    """The task's target has its hardware given, so this process starts no GPU's driver."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        _limit_memory(task)
 
     def compile(self, candidate: Candidate, known: Set[str], limit: float) -> tuple[Result, float]:
         """The result so far, and the seconds that it took."""
@@ -82,7 +85,8 @@ class Compiler:
             if isinstance(candidate, Schedule):
                 state = task.state.apply(remainder(task.state, candidate))
             else:
-                state = task.space(task.state, self._hardware, decisions)
+                assert task.target.hardware is not None
+                state = task.space(task.state, task.target.hardware, decisions)
             result = replace(result, steps=steps_key(state.schedule), schedule=state.schedule)
             if result.steps in known:
                 return result
@@ -90,26 +94,29 @@ class Compiler:
             is_foreign = is_from_seed(decisions.changed) or (is_literal and not candidate)
             if is_foreign and not task.state.schedule:  # the schedulers keep their own sums short
                 check_blocked_summation(state.tree, task.sizes)
-            strict = bool(decisions.changed) and not is_literal
-            code = task.harness.compile(nest_of(state), self._hardware, strict=strict)
+            task.target.precompile(code := task.target.compile(state))
+            if decisions.changed and task.target.is_gpu and not task.target.is_simulated:
+                spilled = max([x.spill_stores for x in task.target.report(code)], default=0)
+                if spilled > _SPILL_BYTES:
+                    raise ScheduleError(f"it spills {spilled} bytes of registers")
         except ScheduleError as error:
             steps = result.steps or digest(repr(sorted(decisions.changed.items())))
             return replace(result, steps=steps, timing=Timing(fault=f"was refused: {error}"))
-        return replace(result, code=code, compiled=True)
+        return replace(result, code=stripped(code), compiled=True)
 
 
 class Timer:
     """Times each candidate in turns with the default schedule, so that drift cancels."""
 
-    def __init__(self, task: Task, hardware: Hardware, station: str, default: Any) -> None:
-        self._task, self._station, self._patience = task, station, task.harness.patience
-        _limit_memory(task, hardware)
-        with locked(station, alone=station != CORES):
+    def __init__(self, task: Task, device: str, default: Artifact) -> None:
+        self._task, self._device, self._patience = task, device, task.target.patience
+        _limit_memory(task)
+        with locked(device, alone=device != CORES):
             found = _prepared(task, default, signed=True)
             if not found[2].is_finite:  # NaN, as from a logarithm, would check nothing
                 other = _prepared(task, default, signed=False)
                 found = other if other[2].finite > found[2].finite else found
-        self._rig, self._default, self._expected, self._audit = found
+        self._workspace, self._default, self._expected, self._audit = found
         self._timed = 0
         self._recent: deque[float] = deque(maxlen=7)
         self.restart()
@@ -117,7 +124,7 @@ class Timer:
     def restart(self) -> float:
         """Times the default schedule afresh."""
         self._recent.clear()
-        with locked(self._station, alone=True):
+        with locked(self._device, alone=True):
             while len(self._recent) < 3 and sum(self._recent) < _LONG:
                 self._sample_default(_SAMPLE_SECONDS)
         return self.baseline()
@@ -125,14 +132,14 @@ class Timer:
     def baseline(self) -> float:
         return statistics.median_low(self._recent)
 
-    def audit(self, seconds: float, code: Any = None) -> tuple[Verdict, str]:
+    def audit(self, seconds: float, code: Artifact | None = None) -> tuple[Verdict, str]:
         """Judges the default, or `code`, by the loops as written, if they fit in `seconds`."""
         if self._audit.points > _AUDIT_RATE * seconds:
             return Verdict.UNKNOWN, ""
         results = self._expected.outputs
         if code is not None:
             kernel = self._load(code)
-            with locked(self._station, alone=self._station != CORES):
+            with locked(self._device, alone=self._device != CORES):
                 results = self._results(kernel)
         try:
             with locked(CORES, alone=False):
@@ -140,9 +147,9 @@ class Timer:
         except (*BAD_DATA, MemoryError):
             return Verdict.UNKNOWN, ""  # those loops compute and keep what the default skips
 
-    def time(self, code: Any, best: float, deadline: float) -> Timing:
+    def time(self, code: Artifact, best: float, deadline: float) -> Timing:
         kernel = self._load(code)
-        with locked(self._station, alone=True):
+        with locked(self._device, alone=True):
             start = time.monotonic()
             ratio = self._sample(kernel, _SAMPLE_SECONDS) / self.baseline()
             # A cheap sample is always repeated, in case the machine was disturbed.
@@ -166,7 +173,7 @@ class Timer:
                 return failure
         return Timing(ratio, ratio * self.baseline(), checked=ratio < best)
 
-    def race(self, codes: Sequence[Any], seconds: float, deadline: float) -> list[Timing]:
+    def race(self, codes: Sequence[Artifact], seconds: float, deadline: float) -> list[Timing]:
         """Only the fastest that clearly beats the default and gives right results is `checked`.
 
         The first code is the stored schedule's. It may be kept without a win, so it is checked too.
@@ -185,7 +192,7 @@ class Timer:
             busy, elapsed = busy + time.process_time() - used, elapsed + time.monotonic() - start
             return default_seconds
 
-        with locked(self._station, alone=True):
+        with locked(self._device, alone=True):
             records = rounds(sample, len(kernels), seconds, deadline - checking)
             default_seconds, cores = self.baseline(), busy / elapsed
             timings = [Timing(x.ratio, x.ratio * default_seconds, cores=cores) for x in records]
@@ -197,43 +204,40 @@ class Timer:
                 timings[0] = self._failure(kernels[0]) or timings[0]
         return timings
 
-    def _load(self, code: Any) -> Any:
+    def _load(self, code: Artifact) -> LoadedKernel:
         with locked(CORES, alone=False), time_limit(30 * self._patience):
-            return self._rig.load(code)
+            return self._workspace.load(code)
 
     def _sample_default(self, seconds: float) -> float:
         self._recent.append(self._sample(self._default, seconds, math.inf))
         return self._recent[-1]
 
-    def _sample(self, kernel: Any, seconds: float, limit: float | None = None) -> float:
+    def _sample(self, kernel: LoadedKernel, seconds: float, limit: float | None = None) -> float:
         with time_limit(limit or self._patience + _HUNG * self.baseline()):
-            return max(self._rig.sample(kernel, seconds), 1e-9)
+            return max(kernel.sample(seconds), 1e-9)
 
-    def _results(self, kernel: Any) -> list[Array]:
+    def _results(self, kernel: LoadedKernel) -> list[Array]:
         starts = self._expected.poison()
         with time_limit(self._patience + _HUNG * self.baseline() + _HUNG * self._expected.seconds):
-            return self._rig.results(kernel, starts)
+            return self._workspace.results(kernel, starts)
 
-    def _failure(self, kernel: Any) -> Timing | None:
+    def _failure(self, kernel: LoadedKernel) -> Timing | None:
         fault = self._expected.fault(self._results(kernel))
         return Timing(fault=fault, is_wrong=True) if fault else None
 
 
-def _prepared(task: Task, default: Any, *, signed: bool) -> tuple[Rig, Any, ExpectedOutputs, Audit]:
+def _prepared(
+    task: Task, default: Artifact, *, signed: bool
+) -> tuple[Workspace, LoadedKernel, ExpectedOutputs, Audit]:
     """The arrays, the default schedule's kernel, its results, and an audit of those."""
     program = task.state.program
-    starts = blank_outputs(program, task.sizes)
     for inputs in input_sets(program, task.sizes, task.kept, signed=signed):
-        rig = task.harness.rig(program, inputs, task.sizes)
-        kernel = rig.load(default)
+        workspace = Workspace(task.target, task.state, inputs, task.sizes)
+        kernel = workspace.load(default)
         try:
-            results = [np.array(result) for result in rig.results(kernel, starts)]
-            return (
-                rig,
-                kernel,
-                ExpectedOutputs(program, results),
-                Audit(program, inputs, task.sizes),
-            )
+            results = workspace.results(kernel, blank_outputs(program, task.sizes))
+            audit = Audit(program, inputs, task.sizes)
+            return workspace, kernel, ExpectedOutputs(program, results), audit
         except BAD_DATA as error:
             fault = error
     raise ArgumentError(f"{fault}; to tune this program, pass arrays that it accepts")
