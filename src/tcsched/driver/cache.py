@@ -31,11 +31,11 @@ from tcsched.support.fingerprint import AT_IMPORT, file_state, fingerprint
 
 T = TypeVar("T")
 
-# A dynamic size may take thousands of values, and only a process's first few get entries.
+# A dynamic size may take thousands of values, and only a process's first few have entries.
 SIZES_KEPT = 8
 
 _RECORDS = (
-    *(Artifact, Signature, Precheck, Machine, Processor, Gpu, DType, nodes.Buffer),
+    *(Artifact, Signature, Precheck, Machine, Processor, Gpu, DType, nodes.Buffer, nodes.Cast),
     *(nodes.Const, nodes.Var, nodes.Affine, nodes.Binary, nodes.Compare, nodes.Unary, nodes.Select),
 )
 _WARNINGS = {kind.__name__: kind for kind in (UserWarning, RuntimeWarning)}
@@ -59,7 +59,7 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(encode(parts)).hexdigest()
 
 
-class Entry:
+class CacheEntry:
     """The place of one value, which is read at once. With no `key` nothing is read or kept.
 
     `records` are the types that it may hold, besides those of any artifact.
@@ -76,7 +76,7 @@ class Entry:
     def is_stored(self) -> bool:
         return self._content is not None
 
-    def get(self, make: Callable[[], T], *, keep: bool = True) -> T:
+    def get(self, make: Callable[[], T]) -> T:
         """The stored value, or else `make()`. Either way, it gives the warnings of `make`."""
         value: T
         if self._content is None:
@@ -84,7 +84,7 @@ class Entry:
                 value = make()
             warnings = [(message, category.__name__) for message, category in given]
             # After an edit of the package, this process may run a mixture of old and new code.
-            if keep and self._name and fingerprint() == AT_IMPORT:
+            if self._name and fingerprint() == AT_IMPORT:
                 disk.write(self._name, encode((value, warnings)))
         else:
             value, warnings = self._content

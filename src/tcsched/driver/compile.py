@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tcsched.compat.debug import dump
 from tcsched.compat.options import ANSWERS, SINGLE_THREAD, Choice, is_open
-from tcsched.driver.cache import SIZES_KEPT, Entry, digest
+from tcsched.driver.cache import SIZES_KEPT, CacheEntry, digest
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
@@ -44,7 +44,7 @@ class LazyProgram:
         build: Callable[[], Program],
         accepts: Callable[[Sizes], bool] = lambda sizes: False,
     ) -> None:
-        self.key, self._build, self.accepts = digest(*key), build, accepts
+        self.key, self._build, self.accepts = key, build, accepts
         self.steps: tuple[Step, ...] = ()  # those already taken
 
     @staticmethod
@@ -53,7 +53,7 @@ class LazyProgram:
         # A guard has no bearing on the code, and a kernel asks its own.
         program, unguarded = state.program, replace(state.program, guard=None)
         start = state.start.order, state.start.assumptions, state.reads_depend_on_sizes
-        lazy = LazyProgram(("nest", unguarded, start, state.steps), lambda: program)
+        lazy = LazyProgram(("nest", digest(unguarded, start, state.steps)), lambda: program)
         lazy.start, lazy.steps = state, state.steps
         return lazy
 
@@ -86,24 +86,24 @@ class Compilation:
         # The digest is taken before the look-up, so a tuning between the two is not missed later.
         database: str | None = ""
         if path and os.path.exists(path):
-            family = Entry(("family", lazy.key, target.is_gpu)).get(self._family)
+            family = CacheEntry(("family", lazy.key, target.is_gpu)).get(self._family)
             database = database_digest(path, family)
         how = (choice.steps, origin_of(choice)) if isinstance(choice, Schedule) else choice
         entry = self._entry(target, None if database is None else ("kernel", how, database))
-        self.was_stored, tuned, keep = entry.is_stored, None, True
+        self.was_stored, tuned = entry.is_stored, None
         if path and not entry.is_stored:
             start = lazy.start  # outside the `try`, as bad shapes are an ArgumentError too
             try:
                 tuned = _tuned(start, target, path)
             except ArgumentError as error:
                 report_unusable(error, cache)
-                keep = False  # it may only have been busy
+                entry = CacheEntry(None)  # the database may only have been busy
 
         def compile() -> Artifact:
             self.state = _scheduled(lazy.start, target, choice, tuned)
             return target.compile(self.state)
 
-        return entry.get(compile, keep=keep)
+        return entry.get(compile)
 
     def _family(self) -> str:
         from tcsched.tune.db.identity import family_key
@@ -112,9 +112,9 @@ class Compilation:
         assert hardware is not None
         return family_key(self.lazy.program, hardware)
 
-    def _entry(self, target: Target, key: tuple[Any, ...] | None) -> Entry:
+    def _entry(self, target: Target, key: tuple[Any, ...] | None) -> CacheEntry:
         own = target.cache_key()
-        return Entry(own and key and (self.lazy.key, own, *key), target.record_types())
+        return CacheEntry(own and key and (self.lazy.key, own, *key), target.record_types())
 
     @compiled_property
     def state(self) -> ScheduledProgram:
@@ -174,8 +174,8 @@ class Compilation:
             for buffer in artifact.signature.outputs:
                 shape_of(buffer, sizes)  # which refuses a negative extent more clearly
             values = sorted([(var.name, value) for var, value in sizes.items()])
-            entry = self._entry(self.target, ("proof", artifact.schedule, values))
-            entry.get(lambda: self.state.check_sizes(sizes), keep=len(self._checked) < SIZES_KEPT)
+            key = ("proof", artifact.schedule, values) if len(self._checked) < SIZES_KEPT else None
+            self._entry(self.target, key).get(lambda: self.state.check_sizes(sizes))
 
         remember(self._checked, frozenset(sizes.items()), check)
 

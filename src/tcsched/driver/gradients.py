@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tcsched.driver.cache import Entry
+from tcsched.driver.cache import CacheEntry
 from tcsched.driver.compile import LazyProgram
 from tcsched.driver.dispatch import CallOptions, Dispatcher, Tuned
 from tcsched.driver.specialization import declared_strides, input_layout
@@ -45,7 +45,7 @@ class Gradient(Dispatcher):
         self.row_major = LazyProgram(
             ("gradient", forward.key, wanted, seeded), lambda: derived().program
         )
-        self.signature, self.sources = Entry(("signature", self.row_major.key)).get(
+        self.signature, self.sources = CacheEntry(("signature", self.row_major.key)).get(
             lambda: (Signature.of(derived().program), derived().sources)
         )
         self._parameters = [
@@ -68,7 +68,7 @@ class Gradient(Dispatcher):
     def program_for(self, inputs: Values, outputs: Any, target: Target) -> LazyProgram:
         whole, changed = self.row_major, self.restrided(inputs)
         return LazyProgram(
-            (whole.key, [*changed.values()], target.is_gpu),
+            (whole.key, tuple(changed.values()), target.is_gpu),
             lambda: adapted(replace_buffers(whole.program, changed), target),
             lambda sizes: True,  # the forward call has checked them
         )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tcsched.compat.backward import argument_order
-from tcsched.driver.cache import SIZES_KEPT, Entry
+from tcsched.driver.cache import SIZES_KEPT, CacheEntry
 from tcsched.driver.compile import LazyProgram, Sizes
 from tcsched.driver.dispatch import CallOptions, Dispatcher
 from tcsched.driver.gradients import Gradient, Positions
@@ -42,7 +42,7 @@ def definitions_of(text: str) -> dict[str, Definition]:
         return [definition.outline for definition in parsed.values()]
 
     with COMPILING:
-        found = Entry(("defs", text)).get(outlines)
+        found = CacheEntry(("defs", text)).get(outlines)
     return parsed or {outline["name"]: Definition(text, outline) for outline in found}
 
 
@@ -126,9 +126,9 @@ class Operator(Dispatcher):
         definition, given = self.definition, (shapes, tuple(values.items()))
         if not self.dynamic or given in self._general:
             return self._general.get(given)
-        found = Entry(("shapes", definition.text, definition.name, self.dynamic, given)).get(
-            lambda: definition.template.generalize(shapes, values, self.dynamic, warn_user),
-            keep=len(self._general) < SIZES_KEPT,
+        key = "shapes", definition.text, definition.name, self.dynamic, given
+        found = CacheEntry(key if len(self._general) < SIZES_KEPT else None).get(
+            lambda: definition.template.generalize(shapes, values, self.dynamic, warn_user)
         )
         return found and remember(self._general, given, lambda: found)
 
@@ -147,7 +147,9 @@ class Operator(Dispatcher):
             return Signature.of(program), has_checks(program)
 
         with COMPILING:
-            return Entry(("general", definition.text, definition.name, shapes, values)).get(make)
+            return CacheEntry(("general", definition.text, definition.name, shapes, values)).get(
+                make
+            )
 
     def described(self, inputs: Sequence[Any]) -> Values:
         """Each input's shape, or its value if it is a size."""

@@ -139,19 +139,19 @@ class Converting:
     """The runner for any other inputs. It views or converts them, and gives results their kind."""
 
     def __init__(self, call: ArrayCall, values: Sequence[Any]) -> None:
-        self._call, self._wrap = call, wrapper_for(values)
+        self.call, self._wrap = call, wrapper_for(values)
         self._names = [buffer.name for buffer in call.signature.inputs]
         self._dtypes = [buffer.dtype for buffer in call.signature.inputs]
 
-    def _arrays(self, inputs: Values) -> Arrays:
+    def arrays(self, inputs: Values) -> Arrays:
         return tuple(map(as_input, inputs, self._names, self._dtypes))
 
     def fresh(self, inputs: Values) -> Any:
-        results = self._call.fresh(self._arrays(inputs))
+        results = self.call.fresh(self.arrays(inputs))
         return tuple(map(self._wrap, results)) if type(results) is tuple else self._wrap(results)
 
     def into(self, inputs: Values, outputs: Values, key: Hashable) -> Any:
-        return self._call.into(self._arrays(inputs), outputs, key)
+        return self.call.into(self.arrays(inputs), outputs, key)
 
 
 def _separated(inputs: Arrays, outputs: Arrays) -> tuple[Arrays, Arrays]:

@@ -220,7 +220,7 @@ def test_host_loops_launch_in_order_and_skip_empty_grids(gpu_target, put, listed
     module = CudaModule(text, (Repeat(t, Const(0), n, (launch,)),), (), ())
     y = put(np.zeros(4, np.int64))
     code = driver_for(default_device(gpu_target)).load(text)
-    plan.Plan(module, code, ["Y"], {n: 5}).run([y.address], 0)
+    plan.LaunchPlan(module, code, ["Y"], {n: 5}).run([y.address], 0)
     assert y.get().tolist() == [1234, 234, 34, 4]
 
 

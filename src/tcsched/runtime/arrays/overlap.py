@@ -13,9 +13,9 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from tcsched.runtime.arrays.foreign import is_tensor
-from tcsched.runtime.arrays.regions import Region, regions
+from tcsched.runtime.arrays.regions import MappedRegion, regions
 
-Regions = tuple[Region, ...]
+Regions = tuple[MappedRegion, ...]
 
 _WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
 

@@ -18,7 +18,7 @@ _REGION_PATH_INFO, _REGION = 8, struct.Struct("=8xI4xQ48xI4xQQI4xQ1160x")
 _INHERIT_SHARE = 0
 
 
-class Region(NamedTuple):
+class MappedRegion(NamedTuple):
     """Addresses at which a file, or a piece of shared memory, is mapped.
 
     `origin` is where the file's first byte would be. Only writes to a shared region reach the file.
@@ -31,7 +31,7 @@ class Region(NamedTuple):
     is_shared: bool
 
 
-def regions(start: int, stop: int) -> tuple[Region, ...]:
+def regions(start: int, stop: int) -> tuple[MappedRegion, ...]:
     """Those that meet the addresses from `start` up to `stop`."""
     if sys.platform == "darwin":
         return tuple(_on_darwin(start, stop))
@@ -51,7 +51,7 @@ def _heap() -> tuple[float, Callable[[], int]]:
     return int(fields[47 - 3]) or math.inf, partial(sbrk, ctypes.c_ssize_t(0))
 
 
-def _on_linux(start: int, stop: int) -> Iterator[Region]:
+def _on_linux(start: int, stop: int) -> Iterator[MappedRegion]:
     # The lines are in order of address, and Linux writes each only when it is read.
     with open("/proc/self/maps", "rb", buffering=1024) as lines:
         for line in lines:
@@ -64,7 +64,9 @@ def _on_linux(start: int, stop: int) -> Iterator[Region]:
             is_device = path.startswith("/dev/") and Path(path).is_char_device()
             if first < stop and device != b"00:00" and not is_device:
                 file = device, inode, path.startswith("/SYSV")  # whose inodes are numbered apart
-                yield Region(first, last, file, first - int(offset, 16), rights.endswith(b"s"))
+                yield MappedRegion(
+                    first, last, file, first - int(offset, 16), rights.endswith(b"s")
+                )
             if last >= stop:
                 return
 
@@ -76,10 +78,10 @@ def _pid_info() -> Any:
     return function
 
 
-def _on_darwin(start: int, stop: int) -> Iterator[Region]:
+def _on_darwin(start: int, stop: int) -> Iterator[MappedRegion]:
     answer = ctypes.create_string_buffer(_REGION.size)
     while start < stop and _pid_info()(os.getpid(), _REGION_PATH_INFO, start, answer, len(answer)):
         inheritance, offset, memory, first, size, device, inode = _REGION.unpack(answer.raw)
         start, is_shared = first + size, inheritance == _INHERIT_SHARE
         if first < stop and (inode or (is_shared and memory)):
-            yield Region(first, start, (device, inode or -memory), first - offset, is_shared)
+            yield MappedRegion(first, start, (device, inode or -memory), first - offset, is_shared)

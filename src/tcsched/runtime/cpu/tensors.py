@@ -95,21 +95,21 @@ class TensorCall(Converting):
     def fresh(self, inputs: tuple[Any, ...]) -> Any:
         if self._is_simple:
             output = self._allocators[0]()
-            if self._call.run(self._addresses(inputs), (_address(output),)):
+            if self.call.run(self._addresses(inputs), (_address(output),)):
                 return output
             return super().fresh(inputs)
         outputs = tuple([make() for make in self._allocators])
-        if not self._call.run(self._addresses(inputs), tuple(map(_address, outputs))):
+        if not self.call.run(self._addresses(inputs), tuple(map(_address, outputs))):
             return super().fresh(inputs)
-        self._call.signature.warn_of_unreset(outputs_given=False)
+        self.call.signature.warn_of_unreset(outputs_given=False)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def into(self, inputs: tuple[Any, ...], outputs: tuple[Any, ...], key: Hashable) -> Any:
-        if self._call.signature.unreset:
-            self._call.signature.warn_of_unreset(outputs_given=True)
+        if self.call.signature.unreset:
+            self.call.signature.warn_of_unreset(outputs_given=True)
         known = self._runs_into.get(key)
         if not (known and self._repeat(known, inputs, outputs)):
-            new = self._call.check_and_run(self._arrays(inputs), outputs)
+            new = self.call.check_and_run(self.arrays(inputs), outputs)
             if new and all(map(_is_plain, outputs)):
                 remember(self._runs_into, key, lambda: new)
         return outputs[0] if len(outputs) == 1 else outputs

@@ -16,7 +16,7 @@ import numpy as np
 
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
-from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Hardware, Loaded, read_gpu
+from tcsched.runtime.cuda.hardware import FORKED, NO_GPU, Allocation, Loaded, RealDriver, read_gpu
 from tcsched.support.lock import compiled_property
 
 cu: Any = import_module("cuda.bindings.driver")
@@ -85,7 +85,7 @@ class _Arguments(threading.local):
 _arguments = _Arguments()
 
 
-class Bindings(Hardware):
+class Bindings(RealDriver):
     def __init__(self, index: int) -> None:
         super().__init__()
         self._device = _call("cuDeviceGet", index)

@@ -25,7 +25,7 @@ from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.devices import device_name
 from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
-from tcsched.runtime.cuda.plan import CudaVariants, Plan
+from tcsched.runtime.cuda.plan import CudaVariants, LaunchPlan
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 
@@ -50,7 +50,7 @@ class GpuRunner(Protocol):
 class _CallLayout:
     """All that follows from the layouts of the inputs and the outputs."""
 
-    plan: Plan
+    plan: LaunchPlan
     scalars: list[int]  # the positions of the inputs that a kernel reads and that are on the host
     scratch: list[Allocator]  # for the temporaries, and the report
     spans: list[tuple[int, int]]

@@ -17,6 +17,7 @@ from tcsched.runtime.arrays.layout import (
     element_strides,
     row_major,
     same_addresses,
+    span_of,
 )
 from tcsched.runtime.cuda import dlpack
 from tcsched.runtime.cuda.devices import driver_for, pycuda_driver
@@ -118,10 +119,7 @@ class DeviceArray:
 
 
 def _span(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
-    if 0 in shape:
-        return 0, 0
-    reaches = [(extent - 1) * step * itemsize for extent, step in zip(shape, strides, strict=True)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(r, 0) for r in reaches) + itemsize
+    return span_of(shape, tuple([stride * itemsize for stride in strides]), itemsize)
 
 
 def empty(

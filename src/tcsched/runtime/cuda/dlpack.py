@@ -18,7 +18,7 @@ _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 _READ_ONLY = 1
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -48,7 +48,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     )
 
 
@@ -71,14 +71,14 @@ def request(value: Any) -> Any:
         raise ArgumentError(f"a device array cannot be read through DLPack: {error}") from None
 
 
-def read(capsule: Any) -> tuple[Tensor, bool]:
+def read(capsule: Any) -> tuple[DLTensor, bool]:
     """The tensor, and whether it may be written. It is valid while the capsule is alive.
 
     The capsule is left unconsumed, so its own destructor releases the tensor.
     """
     name = _name(capsule)
     if name == b"dltensor":
-        return Tensor.from_address(_pointer(capsule, name)), True
+        return DLTensor.from_address(_pointer(capsule, name)), True
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_pointer(capsule, name))
         if managed.major == 1:

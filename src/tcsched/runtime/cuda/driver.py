@@ -24,14 +24,14 @@ Stream = int  # a CUstream; 0 is the default stream
 Launcher = Callable[[Dim3, Dim3, Stream, Sequence[int]], None]
 
 
-class Memory(Protocol):
+class DeviceMemory(Protocol):
     """Device memory. When this is dropped it is freed, after the work queued on its stream."""
 
     @property
     def address(self) -> int: ...
 
 
-class Code(Protocol):
+class LoadedCode(Protocol):
     """Loaded kernels. They stay loaded at least as long as any of their launchers is alive."""
 
     def launcher(self, name: str, parameters: int, dynamic_shared: int) -> Launcher:
@@ -48,10 +48,10 @@ class Driver(Protocol):
     @property
     def gpu(self) -> Gpu: ...
 
-    def load(self, text: str, stream: Stream = 0) -> Code:
+    def load(self, text: str, stream: Stream = 0) -> LoadedCode:
         """Compiles CUDA C++ for a call on `stream`. An error holds the compiler's log."""
 
-    def allocate(self, size: int, stream: Stream) -> Memory:
+    def allocate(self, size: int, stream: Stream) -> DeviceMemory:
         """Memory with any contents, aligned to 16 bytes or more; or else MemoryError."""
 
     def upload(self, target: int, host: int, size: int, stream: Stream) -> None:

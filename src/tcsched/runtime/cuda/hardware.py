@@ -59,7 +59,7 @@ class Allocation:
         self.address = address
 
 
-class Hardware(ABC):
+class RealDriver(ABC):
     """Code that no launcher refers to is unloaded by a later `load`.
 
     The collector only lists it, since it may run at any time, such as in the middle of a capture.
@@ -132,7 +132,7 @@ class Hardware(ABC):
 
 
 class Loaded:
-    def __init__(self, driver: Hardware, module: Any, parameters: dict[str, list[str]]) -> None:
+    def __init__(self, driver: RealDriver, module: Any, parameters: dict[str, list[str]]) -> None:
         self._driver, self.module, self._parameters = driver, module, parameters
         self._most_shared = dict.fromkeys(parameters, 0)
 

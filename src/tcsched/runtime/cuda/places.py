@@ -44,7 +44,7 @@ class Place:
         return None
 
 
-class Torch(Place):
+class TorchPlace(Place):
     library = "torch"
 
     def stream_getter(self) -> Callable[[], Stream]:
@@ -80,7 +80,7 @@ def _also_memory_error(error: Exception) -> Exception:
     return both(*error.args)
 
 
-class CuPy(Place):
+class CuPyPlace(Place):
     library = "cupy"
 
     def stream_getter(self) -> Callable[[], Stream]:
@@ -103,7 +103,7 @@ class CuPy(Place):
 
 
 @dataclass(frozen=True)
-class PyCuda(Place):
+class PyCudaPlace(Place):
     pool: Any = None  # the `allocator` of the caller's array
 
     library = "pycuda"
@@ -128,11 +128,11 @@ def place_of(array: DeviceArray) -> Place:
     driver, device = array.driver, array.device
     match array.library:
         case "torch":
-            return Torch(driver, device)
+            return TorchPlace(driver, device)
         case "cupy":
-            return CuPy(driver, device)
+            return CuPyPlace(driver, device)
         case "pycuda":
-            return PyCuda(driver, device, pool=array.owner.allocator)
+            return PyCudaPlace(driver, device, pool=array.owner.allocator)
         case "tcsched":
             return Place(driver, device)
     value = array.owner[0] if array.library == "dlpack" else array.owner

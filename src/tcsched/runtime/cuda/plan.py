@@ -13,7 +13,7 @@ from tcsched.hardware.gpu import Gpu
 from tcsched.runtime.arrays.layout import Shape
 from tcsched.runtime.arrays.strides import restrided
 from tcsched.runtime.artifact import AS_DECLARED, Artifact, Recompile, Variant
-from tcsched.runtime.cuda.driver import Code, Dim3, Driver, Launcher, Stream, check_launch
+from tcsched.runtime.cuda.driver import Dim3, Driver, Launcher, LoadedCode, Stream, check_launch
 from tcsched.support.table import remember
 
 # A call with more launches than this works them out as it goes.
@@ -57,21 +57,27 @@ class CudaVariants:
         sizes: Mapping[Var, int],
         strides: Sequence[Shape],
         unaligned: tuple[str, ...],
-    ) -> Plan:
+    ) -> LaunchPlan:
         """The launches for arguments of these sizes and element strides, inputs first."""
         changed, values = restrided(self._buffers, strides, sizes)
         artifact, gpu = self.artifact, driver.gpu
         if (changed or unaligned or gpu != artifact.hardware) and not artifact.is_injected:
             variant = self._base._replace(restrided=changed, unaligned=unaligned, hardware=gpu)
             artifact = self._other(variant).artifact
-        return Plan(artifact.code, driver.load(artifact.code.text, stream), self.arguments, values)
+        return LaunchPlan(
+            artifact.code, driver.load(artifact.code.text, stream), self.arguments, values
+        )
 
 
-class Plan:
+class LaunchPlan:
     """`run` takes the addresses of `arguments`, then of the temporaries, then of the report."""
 
     def __init__(
-        self, module: CudaModule, code: Code, arguments: Sequence[str], values: Mapping[Var, int]
+        self,
+        module: CudaModule,
+        code: LoadedCode,
+        arguments: Sequence[str],
+        values: Mapping[Var, int],
     ) -> None:
         launches = module.launches
         self.checked = module.checked if any(launch.checks for launch in launches) else ()

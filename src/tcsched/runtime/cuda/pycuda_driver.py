@@ -13,7 +13,7 @@ from typing import Any
 
 from tcsched.errors import BackendError
 from tcsched.runtime.cuda.driver import Dim3, Launcher, Stream, poll_until
-from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Hardware, Loaded, read_gpu
+from tcsched.runtime.cuda.hardware import NO_GPU, Allocation, Loaded, RealDriver, read_gpu
 from tcsched.runtime.cuda.nvrtc import INSTALL
 from tcsched.support.lock import compiled_property
 
@@ -48,7 +48,7 @@ def current_device() -> int:
     return [cu.Device(index) for index in range(count)].index(cu.Context.get_device())
 
 
-class PyCuda(Hardware):
+class PyCuda(RealDriver):
     """Works in `context`, which is how pycuda's users have their own, or in the primary one."""
 
     def __init__(self, index: int, context: Any = None) -> None:

@@ -42,14 +42,14 @@ _KERNEL = re.compile(
 
 
 @dataclass(frozen=True)
-class Program:
+class HostLibrary:
     """A shared library, and the names of the parameters of each of its kernels."""
 
     library: bytes
     kernels: dict[str, list[str]]
 
 
-def program(text: str) -> Program:
+def program(text: str) -> HostLibrary:
     def build() -> bytes:
         source = f'#include "device.h"\n#line 1 "{SOURCE_NAME}"\n{text}\n'
         expanded = _compile("-E", "-nostdinc", "-xc++", "-", source=source)
@@ -63,7 +63,7 @@ def program(text: str) -> Program:
             return json.dumps(kernels).encode() + b"\n" + Path(library).read_bytes()
 
     heading, _, library = _cached(text, build).partition(b"\n")
-    return Program(library, json.loads(heading))
+    return HostLibrary(library, json.loads(heading))
 
 
 def worker() -> bytes:

@@ -26,7 +26,7 @@ _ALIGNMENT = 256
 _POISON = 0xFF
 
 
-class Allocation:
+class SimulatedMemory:
     """Starts as NaN in every float type, so that a read of what was never written shows."""
 
     def __init__(self, size: int) -> None:
@@ -40,22 +40,22 @@ class Simulator:
 
     def __init__(self) -> None:
         self.gpu = named_gpu("sm_90")
-        self._allocations = weakref.WeakValueDictionary[int, Allocation]()
+        self._allocations = weakref.WeakValueDictionary[int, SimulatedMemory]()
         self._worker = b""
 
-    def load(self, text: str, stream: Stream = 0) -> Code:
+    def load(self, text: str, stream: Stream = 0) -> SimulatedCode:
         self._worker = self._worker or build.worker()
-        return Code(self, self._worker, build.program(text))
+        return SimulatedCode(self, self._worker, build.program(text))
 
-    def allocate(self, size: int, stream: Stream) -> Allocation:
+    def allocate(self, size: int, stream: Stream) -> SimulatedMemory:
         try:
-            allocation = Allocation(size)
+            allocation = SimulatedMemory(size)
         except ValueError:  # NumPy's answer to a size beyond any address space
             raise MemoryError(f"the simulator cannot allocate {size} bytes") from None
         self._allocations[allocation.address] = allocation
         return allocation
 
-    def allocation_at(self, address: int) -> Allocation | None:
+    def allocation_at(self, address: int) -> SimulatedMemory | None:
         for reference in self._allocations.valuerefs():
             allocation = reference()
             if allocation and 0 <= address - allocation.address < allocation.bytes.size:
@@ -99,10 +99,10 @@ class Simulator:
 
 
 @dataclass(frozen=True)
-class Code:
+class SimulatedCode:
     simulator: Simulator
     worker: bytes
-    program: build.Program
+    program: build.HostLibrary
 
     def launcher(self, name: str, parameters: int, dynamic_shared: int) -> Launcher:
         if name not in self.program.kernels:
@@ -129,7 +129,7 @@ class Code:
     ) -> None:
         """Runs the worker. worker.cpp describes its command line."""
         labels = iter(self.program.kernels[name])
-        arrays: dict[Allocation, str] = {}
+        arrays: dict[SimulatedMemory, str] = {}
         values: list[int] = []
         for argument in arguments:
             label = next(labels, "")
