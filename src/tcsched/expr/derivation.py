@@ -26,13 +26,17 @@ class CopyOf(NamedTuple):
 
 
 class InlinedFrom(NamedTuple):
-    """The tensor that `stages` computed is gone, and its readers have its formula."""
+    """`tensor` is gone, and its readers have the formula of its `stages`."""
 
+    tensor: Buffer
     stages: tuple[Stage, ...]
 
 
 class LocalOf(NamedTuple):
-    """The new tensor `local` stands in for `tensor` in some stages."""
+    """The new tensor `local` stands in for `tensor` in some stages.
+
+    New stages either copy it to `tensor` afterwards, or repeat in it each write of `tensor`.
+    """
 
     local: Buffer
     tensor: Buffer

@@ -11,13 +11,13 @@ A rewrite may leave an element with no value, but never with another one. That i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial, reduce
-from itertools import product
+from itertools import product, zip_longest
 from textwrap import shorten
 
-from tcsched.bounds.accesses import stage_reads
+from tcsched.bounds.accesses import ALWAYS, stage_reads
 from tcsched.expr import arith
 from tcsched.expr.derivation import (
     CopyOf,
@@ -31,19 +31,13 @@ from tcsched.expr.derivation import (
     specification,
 )
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Cast, Checked, Expr, Load, Node, Var, memo
-from tcsched.expr.stage import Axis, Program, Stage
-from tcsched.expr.traverse import loads, replace_buffers, rewrite, substitute, walk
+from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var, memo
+from tcsched.expr.stage import Program, Stage
+from tcsched.expr.traverse import loads, replace_buffers, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
-from tcsched.verify.domains import CACHED, domain_of
+from tcsched.verify.domains import CACHED
 from tcsched.verify.structure import definition, malformed_stage
-from tcsched.verify.values import (
-    PathCondition,
-    any_case,
-    between,
-    holds_exactly,
-    without_exact_casts,
-)
+from tcsched.verify.values import PathCondition, between, holds_exactly, without_exact_casts
 from tcsched.verify.violation import Violation, Violations
 
 
@@ -55,11 +49,12 @@ def changes(program: Program, before: Stages, after: Stages) -> Violations:
     """For steps that record no witness: they may drop variants, and stages that nothing needs."""
     if gone := before.keys() - after.keys():
         needed = set(program.outputs)
-        written = {variants[0].target for variants in after.values()} | needed
-        for name in reversed([*before]):
+        # A tensor that nothing writes has no values, rather than wrong ones.
+        written = needed | {variants[0].target for variants in after.values()}
+        for name, (stage, *_) in reversed([*before.items()]):
             if name not in gone:
                 needed.update(*map(_sources, after[name]))
-            elif before[name][0].target in needed & written:
+            elif stage.target in needed and stage.target in written:
                 yield wrong_rewrite(f"{name} is gone, but its result is needed")
     yield from _same_order(_without(before, gone), after)
     for stage in _changed(before, after):
@@ -73,7 +68,7 @@ class RewriteProof:
         self.program, self.witness = program, rewrite.witness
         self.before, self.after = rewrite.before, rewrite.after
         self.sizes, self.assumptions, _ = specification(program)
-        self.added = [name for name in self.after if name not in self.before]
+        self.added = _without(self.after, self.before)
         self.changed = _changed(self.before, self.after)
 
     def violations(self) -> Violations:
@@ -82,18 +77,16 @@ class RewriteProof:
         match self.witness:
             case CopyOf(copy):
                 yield from self._copy(copy)
-            case InlinedFrom(stages):
-                yield from self._inlined(stages)
+            case InlinedFrom(tensor, stages):
+                yield from self._inlined(tensor, stages)
             case LocalOf(local, tensor):
                 yield from self._local(local, tensor)
-            case PartsOf(stage, points):
-                yield from self._parts(stage, points)
+            case PartsOf() as parts:
+                yield from self._parts(parts)
 
     def _is_new(self, tensor: Buffer) -> Violations:
-        targets = (variants[0].target for variants in self.before.values())
-        if any(
-            x.name == tensor.name for x in (*self.program.inputs, *self.program.outputs, *targets)
-        ):
+        targets = [variants[0].target for variants in self.before.values()]
+        if tensor.name in [x.name for x in (*self.program.inputs, *self.program.outputs, *targets)]:
             yield wrong_rewrite(f"{tensor.name} is not a new tensor")
 
     def _copy(self, tensor: Buffer) -> Violations:
@@ -101,164 +94,129 @@ class RewriteProof:
         yield from self._is_new(tensor)
         yield from _same_order(self.before, _without(self.after, self.added))
         new = [stage for name in self.added for stage in self.after[name]]
-        if [stage.target for stage in new] != [tensor] or not _is_whole(new[0]):
+        if [stage.target for stage in new] != [tensor] or not _is_whole(copy := new[0]):
             yield wrong_rewrite(f"{tensor.name} is not assigned whole by one new stage")
-        copy, is_plain = new[0], _is_plain_copy(new[0])
-        if not is_plain:
+        if (source := _plain_source(copy)) is None:
             yield from self._in_bounds(copy)
-        readers = _using(self.after, tensor)
-        for stage in dict.fromkeys([*self.changed, *(x for x in readers if x.name != copy.name)]):
+        elif not holds_exactly(tensor.dtype, source.dtype):
+            yield wrong_rewrite(
+                f"{tensor.name} is {tensor.dtype}, which loses bits of {source.dtype}"
+            )
+        for stage in dict.fromkeys([*self.changed, *_using(self.after, tensor)]):
+            if stage is copy:
+                continue
             undone, olds = _inline(stage, copy), self.before[stage.name]
             yield from _is_current(self.after, copy, undone)
-            if is_plain and undone in olds:
-                continue
-            undone = without_exact_casts(undone)
-            normal = [without_exact_casts(old) for old in olds]
-            if is_plain and undone in normal:
+            normal = map(without_exact_casts, olds)
+            if source and (undone in olds or without_exact_casts(undone) in normal):
                 continue
             known = PathCondition.of(stage, self.assumptions)
-            for old, other in zip(olds, normal, strict=True):
-                if definition(other) == definition(undone) and known.equal_terms(
-                    other.value, undone.value, stage.reducer
-                ):
-                    yield from self._in_bounds(stage, old)
-                    break
-            else:
-                lost = [x for x in _sources(copy) if not holds_exactly(tensor.dtype, x.dtype)]
-                cause = f"{tensor.name} does not hold what it replaces"
-                if lost and is_plain:
-                    cause = (
-                        f"{tensor.name} is {tensor.dtype}, and {lost[0].name} is {lost[0].dtype}"
-                    )
-                yield _differs(undone, olds, cause)
+            if (old := next((x for x in olds if known.equal_stages(x, undone)), None)) is None:
+                yield _differs(undone, olds, f"{tensor.name} does not hold what it replaces")
+            yield from self._in_bounds(stage, old)
 
     def _in_bounds(self, stage: Stage, old: Stage | None = None) -> Violations:
-        """Each read must be safe, unless `old` made it in the same cases."""
+        """Each read must be in bounds, unless `old` made it in the same cases."""
         known, made = PathCondition.of(stage, self.assumptions), stage_reads(old) if old else {}
         for tensor, reads in stage_reads(stage).items():
             for read, cases in reads.items():
-                if cases == (earlier := made.get(tensor, {}).get(read, ())):
-                    continue
-                safe = between(read.indices, [(arith.ZERO, extent) for extent in tensor.shape])
-                if any(type(item) is Checked for item in walk(read)):
-                    safe = arith.FALSE  # it might raise an error that the program does not
-                if not known.implies(any_case(cases), any_case(((safe,), *earlier))):
+                earlier = made.get(tensor, {}).get(read, ())
+                if cases != earlier and not known.implies(cases, (*earlier, _inside(read))):
                     yield wrong_rewrite(f"{stage.name} may read {read} outside {tensor.name}")
 
-    def _inlined(self, stages: Sequence[Stage]) -> Violations:
+    def _inlined(self, tensor: Buffer, stages: Sequence[Stage]) -> Violations:
         """Inlining the tensor in the old stages must give the new ones."""
-        tensor, names = stages[0].target, [stage.name for stage in stages]
-        writers = [name for name, (first, *_) in self.before.items() if first.target == tensor]
-        if writers != names or any(stage not in self.before[stage.name] for stage in stages):
+        names = [name for name, variants in self.before.items() if variants[0].target == tensor]
+        if [x.name for x in stages] != names or any(x not in self.before[x.name] for x in stages):
             yield wrong_rewrite(f"the stages that were inlined are not those of {tensor.name}")
         if tensor in self.program.outputs:
             yield wrong_rewrite(f"the output {tensor.name} would not be stored")
         yield from _same_order(_without(self.before, names), self.after)
-        if (formula := _formula(stages)) is None:
+        if not stages or (formula := _formula(stages)) is None:
             yield wrong_rewrite(f"the stages of {tensor.name} are not one formula")
             return
-        order = [*self.before]
         for stage in self.changed:
-            olds = self.before[stage.name]
-            if (old := next((x for x in olds if _inline(x, formula) == stage), None)) is None:
-                expected = [_inline(olds[0], formula)]
-                yield _differs(stage, expected, f"that is not the formula of {tensor.name}")
-                return
-            if order.index(stage.name) < order.index(names[-1]):
-                yield wrong_rewrite(f"{stage.name} reads {tensor.name} before its last stage")
-            yield from _is_current(self.before, formula, stage)
-            for read, cases in () if _is_whole(formula) else stage_reads(old)[tensor].items():
-                inside = between(read.indices, [(arith.ZERO, extent) for extent in tensor.shape])
-                premise = arith.all_of([any_case(cases), inside])
-                if not self._assigns(formula, read.indices, old, premise):
+            olds = {_inline(old, formula): old for old in self.before[stage.name]}
+            if stage not in olds:
+                yield _differs(stage, [*olds], f"that is not the formula of {tensor.name}")
+            yield from _is_current(self.before, formula, stage, names[-1])
+            reads = {} if _is_whole(formula) else stage_reads(olds[stage])[tensor]
+            for read, cases in reads.items():
+                known = PathCondition.of(stage, self.assumptions)
+                premise = tuple((*case, *_inside(read)) for case in cases)
+                if not known.implies(premise, (_assigns(formula, read.indices),)):
                     yield wrong_rewrite(f"{stage.name} reads {read}, which may have no formula")
 
-    def _assigns(self, stage: Stage, element: Sequence[Expr], user: Stage, case: Expr) -> bool:
-        """Whether `stage` assigns the element at each point of `user` at which `case` holds."""
-        values = _binding(stage.indices, element)
-        tests = [substitute(test, values) for test in stage.condition]
-        inside = arith.all_of([between(element, stage.box or ()), *tests])
-        return PathCondition.of(user, self.assumptions).implies(case, inside)
-
     def _local(self, local: Buffer, tensor: Buffer) -> Violations:
-        """Renaming must give the old stages, and each must use a tensor that is up to date.
-
-        A new stage either repeats the one before it in `local`, or copies `local` to `tensor`.
-        """
+        """Renaming must give the old stages, and the new ones must keep the two tensors alike."""
         yield from self._is_new(local)
         if (local.dtype, local.shape) != (tensor.dtype, tensor.shape):
             yield wrong_rewrite(f"{local.name} does not have the type and shape of {tensor.name}")
         yield from _same_order(self.before, _without(self.after, self.added))
-        undo = partial(replace_buffers, buffers={local: tensor})
         for stage in self.changed:
-            if undo(stage) not in (olds := self.before[stage.name]):
-                yield _differs(undo(stage), olds, f"{local.name} is to stand in for {tensor.name}")
-        is_empty = True  # whether nothing has written `local` yet
-        stale: Buffer | None = None
-        missed: list[Stage] = []  # the writes that the stale tensor lacks
-        for previous, (name, variants) in zip(
-            [None, *self.after], self.after.items(), strict=False
-        ):
-            stage = variants[0]
-            if name in self.before:
-                if is_empty:  # with no values, it has no wrong ones
-                    stale, missed = None, []
-                is_empty &= stage.target != local
-                if stale and any(stale in _sources(x) or stale == x.target for x in variants):
-                    reason = (
-                        f"{name} would use {stale.name}, which lacks what {missed[0].name} wrote"
-                    )
-                    yield wrong_rewrite(reason)
-                if stage.target in (local, tensor):
-                    stale, missed = local if stage.target == tensor else tensor, [*missed, stage]
-                continue
-            if stage.target != stale or (stale == local and [x.name for x in missed] != [previous]):
-                yield wrong_rewrite(f"the new stage {name} is out of place")
-            for variant in variants:
-                if stale == tensor:
-                    yield from self._write_back(variant, local, missed)
-                    continue
-                olds = self.before[missed[0].name]
-                if tensor in _sources(variant) or not _is_among(undo(variant), olds):
-                    yield _differs(variant, olds, f"it is to repeat {previous} in {local.name}")
-            stale, missed, is_empty = None, [], False
-        if stale == tensor and tensor in self.program.outputs:
-            yield wrong_rewrite(f"the output {tensor.name} lacks what {missed[0].name} wrote")
+            if (undone := replace_buffers(stage, {local: tensor})) not in self.before[stage.name]:
+                cause = f"it may only use {local.name} for {tensor.name}"
+                yield _differs(undone, self.before[stage.name], cause)
+        ranks = {name: rank for rank, name in enumerate(self.after)}
+        users = _using(self.after, local)
+        if not users:
+            yield wrong_rewrite(f"nothing uses {local.name}")
+        first, last = ranks[users[0].name], ranks[users[-1].name]
+        others = [x for x in _using(self.after, tensor) if ranks[x.name] < last]
+        if self.added == [users[-1].name] and users[-1].target == tensor:
+            yield from self._written_back(
+                local, users, [x for x in others if ranks[x.name] >= first]
+            )
+            return
+        # Otherwise each write of the tensor, up to the last use of `local`, is repeated in it.
+        order = [*self.after]
+        repeats = {order[ranks[x.name] + 1]: x for x in others if x.target == tensor}
+        if [*repeats] != self.added or any(x.target == local for x in self.changed):
+            yield wrong_rewrite(f"{local.name} does not follow each write of {tensor.name}")
+        for name, old in repeats.items():
+            olds = [replace_buffers(x, {tensor: local}) for x in self.before[old.name]]
+            for stage in self.after[name]:
+                if (definition(stage), stage.value) not in [(definition(x), x.value) for x in olds]:
+                    yield _differs(stage, olds, f"it is to repeat {old.name}")
 
-    def _write_back(self, stage: Stage, local: Buffer, writers: Sequence[Stage]) -> Violations:
-        box = stage.box
-        if stage.reducer or stage.value != Load(local, stage.indices) or box != writers[0].box:
-            yield wrong_rewrite(f"{stage.name} does not copy {local.name} to {stage.target.name}")
-        for writer in () if _is_whole(stage) else writers:
-            if not self._assigns(stage, writer.indices, writer, arith.TRUE):
-                yield wrong_rewrite(f"{stage.name} leaves out elements that {writer.name} writes")
+    def _written_back(self, local: Buffer, users: list[Stage], stale: list[Stage]) -> Violations:
+        """The last user of `local` must copy out all that the others wrote."""
+        out, writers = users[-1], [stage for stage in users if stage.target == local]
+        for stage in stale:
+            yield wrong_rewrite(f"{stage.name} uses {out.target.name} while {local.name} holds it")
+        is_copy = not (out.reducer or out.is_scatter) and out.value == Load(local, out.indices)
+        if not is_copy or self.after[out.name] != (out,) or out.box not in [x.box for x in writers]:
+            yield wrong_rewrite(f"{out.name} does not copy {local.name} to {out.target.name}")
+        for stage in () if _is_whole(out) else writers:
+            known = PathCondition.of(stage, self.assumptions)
+            if not known.implies(ALWAYS, (_assigns(out, stage.indices),)):
+                yield wrong_rewrite(f"{out.name} leaves out elements that {stage.name} writes")
 
-    def _parts(self, name: str, points: Sequence[tuple[str, tuple[Expr, ...]]]) -> Violations:
+    def _parts(self, witness: PartsOf) -> Violations:
         """Each part must fold the old terms at its points. `term_tree` is for their coverage."""
-        if not _names_parts(self.before, self.after, PartsOf(name, tuple(points))):
+        name, points = witness
+        if (whole := _reduction(witness, self.before, self.after)) is None:
             yield wrong_rewrite(f"the parts of {name} do not fit a reduction's stages and axes")
-        whole = self.before[name][0]
-        finals, partials = [], []  # the stages that fold into the target, and the others
+            return
+        finals, partials = [], []  # the stages that fold into the target, and the other new ones
         for part, point in points:
-            fold, dims = self.after[part][0], list(range(len(whole.indices)))
-            if fold.target == whole.target:
-                finals.append(part)
-            else:
+            fold = total = self.after[part][0]
+            element = fold.indices
+            if fold.target != whole.target:
                 yield from self._is_new(fold.target)
                 users = _using(self.after, fold.target)
                 start, total = users[0], users[-1]
                 if tuple(users[1:-1]) != self.after[part]:
                     yield wrong_rewrite(f"{fold.target.name} is not started, folded and combined")
                 yield from _combination(whole, start, fold, total)
-                dims = [loads(total)[0].indices.index(index) for index in total.indices]
-                finals.append(total.name)
-                partials += [start.name, part]
-                for variant in self.after[part]:
-                    yield from _is_current(self.after, variant, total)
+                for stage in self.after[part]:
+                    yield from _is_current(self.after, stage, total)
+                element, partials = loads(total)[0].indices, [*partials, start.name, part]
+            finals.append(total.name)
             values = _binding([axis.var for axis in whole.axes], point)
             indices = [*fold.indices]
-            for dim, index in zip(dims, whole.indices, strict=True):
-                indices[dim] = substitute(index, values)
+            for var, index in zip(total.indices, whole.indices, strict=True):
+                indices[element.index(var)] = substitute(index, values)
             model = replace(fold, indices=tuple(indices), reducer=whole.reducer)
             terms = [substitute(old.value, values) for old in self.before[name]]
             olds = [replace(model, value=arith.cast(fold.target.dtype, term)) for term in terms]
@@ -273,28 +231,26 @@ class RewriteProof:
                 yield _differs(stage, self.before[stage.name], f"it is no part of {name}")
 
 
-def _names_parts(before: Stages, after: Stages, witness: PartsOf) -> bool:
-    whole = before.get(witness.stage, [None])[0]
-    return bool(whole and whole.reducer) and all(
-        part in after
-        and len(point) == len(before[witness.stage][0].axes)
-        and (part == witness.stage or part not in before)
-        for part, point in witness.points
-    )
+def _reduction(witness: PartsOf, before: Stages, after: Stages) -> Stage | None:
+    """The stage that was cut into parts, if the witness names stages and axes that exist."""
+    name, points = witness
+    whole = before[name][0] if name in before else None
+    fits = whole and whole.reducer and all(len(point) == len(whole.axes) for _, point in points)
+    are_new = all(part in after and (part == name or part not in before) for part, _ in points)
+    return whole if fits and are_new else None
 
 
 @lru_cache(maxsize=CACHED)
 def term_tree(program: Program, rewrite: Rewrite) -> Tree | None:
     """A reduction with its parts as its loops. It is right if they take each term exactly once."""
-    witness = rewrite.witness
-    if type(witness) is not PartsOf or not _names_parts(rewrite.before, rewrite.after, witness):
+    witness, after = rewrite.witness, rewrite.after
+    if type(witness) is not PartsOf or not (whole := _reduction(witness, rewrite.before, after)):
         return None
-    whole = rewrite.before[witness.stage][0]
     total = Buffer(whole.target.name, whole.target.dtype, ())
     terms = replace(whole, target=total, indices=(), value=arith.const(0, total.dtype))
     body = []
     for name, point in witness.points:
-        part = rewrite.after[name][0]
+        part = after[name][0]
         shifts = {axis.var: arith.add(axis.var, axis.start) for axis in part.axes}
         shifted = [tuple(substitute(x, shifts) for x in xs) for xs in (point, part.condition)]
         item: Item = Leaf(terms, *shifted)
@@ -315,9 +271,8 @@ def _combination(whole: Stage, start: Stage, fold: Stage, total: Stage) -> Viola
     if start.target != parts or start.reducer or start.value != neutral:
         yield wrong_rewrite(f"{parts.name} does not start from the neutral element, {neutral}")
     element = next((read.indices for read in loads(total)), ())
-    expected = replace(total, target=target, reducer=whole.reducer)
-    expected = replace(expected, value=arith.cast(target.dtype, Load(parts, element)))
-    if total != expected:
+    value = arith.cast(target.dtype, Load(parts, element))
+    if total != (expected := replace(total, target=target, reducer=whole.reducer, value=value)):
         yield _differs(total, [expected], f"it is to combine {parts.name}")
     box = replace(total, indices=element).box
     if box is None or total.is_scatter or len(element) != len(total.axes):
@@ -326,12 +281,11 @@ def _combination(whole: Stage, start: Stage, fold: Stage, total: Stage) -> Viola
     conditions = {substitute(test, _binding(element, fold.indices)) for test in total.condition}
     covers = start.box == box and conditions <= set(fold.condition)
     for var, span, index, extent in zip(element, box or (), fold.indices, parts.shape, strict=True):
-        if var not in total.indices:
+        if var in total.indices:  # a dimension of the target, and not one of the parts
+            written = whole.box[total.indices.index(var)] if whole.box else (arith.ZERO, extent)
+            covers &= span == written and extent == target.shape[total.indices.index(var)]
+        else:
             covers &= span == (arith.ZERO, extent) == spans.get(index)
-            continue
-        dim = total.indices.index(var)
-        written = whole.box[dim] if whole.box else None
-        covers &= extent == target.shape[dim] and span in ((arith.ZERO, extent), written)
     if not covers:
         yield wrong_rewrite(f"{start.name}, {fold.name} and {total.name} cover different elements")
 
@@ -339,34 +293,27 @@ def _combination(whole: Stage, start: Stage, fold: Stage, total: Stage) -> Viola
 def _formula(stages: Sequence[Stage]) -> Stage | None:
     """A tensor's first stage, with the value that its last stage leaves in an element."""
     result = stages[0]
-    if result.reducer or result.target in _sources(result) or result.is_scatter:
+    if result.reducer or result.is_scatter or result.target in _sources(result):
         return None
     for stage in stages[1:]:
-        if stage.condition or stage.box != result.box:
+        if stage.condition or stage.box != result.box or _is_recurrence(stage):
             return None
         renamed = substitute(stage.value, _binding(stage.indices, result.indices))
         value = _inline(replace(stage, value=renamed), result).value
         if stage.reducer:
-            if (points := _unrolled(stage.reduction_axes)) is None:
+            axes = stage.reduction_axes
+            counts = [arith.constant(axis.extent) for axis in axes]
+            if None in counts and all(count is None or count > 0 for count in counts):
                 return None
-            terms = [substitute(value, point) for point in points]
+            steps = product(*[range(count or 0) for count in counts])
+            points = (map(arith.add, [axis.start for axis in axes], step) for step in steps)
+            terms = [substitute(value, _binding([x.var for x in axes], at)) for at in points]
             is_sum = stage.reducer == "+" and value.dtype.is_float  # 0.0 + -0.0 is not -0.0
             if not terms or is_sum or result.value != arith.neutral(stage.reducer, value.dtype):
                 terms.insert(0, result.value)
             value = reduce(partial(arith.binary, stage.reducer), terms)
         result = replace(result, value=value)
     return result
-
-
-def _unrolled(axes: Sequence[Axis]) -> Iterator[dict[Var, Expr]] | None:
-    """Every point of the axes, if their number is a constant."""
-    counts = [arith.constant(axis.extent) for axis in axes]
-    if any(count is not None and count <= 0 for count in counts):
-        return iter(())
-    if None in counts:
-        return None
-    steps = [[(x.var, arith.add(x.start, n)) for n in range(int(x.extent))] for x in axes]
-    return map(dict, product(*steps))
 
 
 def _inline(stage: Stage, formula: Stage) -> Stage:
@@ -380,22 +327,26 @@ def _inline(stage: Stage, formula: Stage) -> Stage:
     return rewrite(stage, rule)
 
 
-def _is_current(stages: Stages, early: Stage, late: Stage) -> Violations:
-    """What `early` reads must be unchanged when `late`, which may hold its formula, runs."""
-    order, sources = [*stages], _sources(early)
+def _is_current(stages: Stages, early: Stage, late: Stage, ready: str = "") -> Violations:
+    """What `early` reads must stay as it is until `late`, which uses the result, has finished.
+
+    The result is complete after the stage `ready`, if that is not `early` itself.
+    """
+    order, name = [*stages], early.target.name
     first, last = order.index(early.name), order.index(late.name)
-    if last < first:
-        yield wrong_rewrite(f"{late.name} reads {early.target.name} before it is written")
-    writers = [stages[name][0] for name in order[first + 1 : last]]
-    own = [read for read in loads(late) if read.buffer == late.target]
-    if any(late.is_scatter or late.reduction_axes or x.indices != late.indices for x in own):
-        writers.append(late)  # one of its points may read what another has written
-    for writer in writers:
-        if writer.target in sources:
-            yield wrong_rewrite(
-                f"{early.target.name} is made from {writer.target.name}, which {writer.name} "
-                f"overwrites before {late.name} has finished"
-            )
+    if last < order.index(ready or early.name):
+        yield wrong_rewrite(f"{late.name} reads {name} before it is complete")
+    writers = [stages[other][0] for other in order[first + 1 : last]]
+    for writer in writers + [late] * _is_recurrence(late):
+        if writer.target in _sources(early):
+            cause = f"which {writer.name} overwrites before {late.name} has finished"
+            yield wrong_rewrite(f"{name} is made from {writer.target.name}, {cause}")
+
+
+def _is_recurrence(stage: Stage) -> bool:
+    """Whether one of its points may read what another writes."""
+    own = {read.indices for read in loads(stage) if read.buffer == stage.target}
+    return bool(own and (own != {stage.indices} or stage.is_scatter or stage.reduction_axes))
 
 
 @memo
@@ -408,21 +359,28 @@ def _using(stages: Stages, tensor: Buffer) -> list[Stage]:
     return [stage for stage in variants if tensor in _sources(stage) or stage.target == tensor]
 
 
+def _inside(read: Load) -> tuple[Expr, ...]:
+    return between(read.indices, [(arith.ZERO, extent) for extent in read.buffer.shape])
+
+
+def _assigns(stage: Stage, element: Sequence[Expr]) -> tuple[Expr, ...]:
+    """The conditions under which a stage that is no scatter assigns an element."""
+    tests = (substitute(test, _binding(stage.indices, element)) for test in stage.condition)
+    return (*between(element, stage.box or ()), *tests)
+
+
 def _is_whole(stage: Stage) -> bool:
-    return not stage.is_scatter and not stage.reducer and domain_of(stage).by_element().is_whole
+    spans = [(arith.ZERO, extent) for extent in stage.target.shape]
+    return stage.box == spans and not stage.reducer and not stage.condition
 
 
-def _is_plain_copy(stage: Stage) -> bool:
-    """Whether a subscript of the copy is in bounds just when it would be in the original."""
-    value = stage.value
+def _plain_source(copy: Stage) -> Buffer | None:
+    """The tensor of its own shape that a stage only converts, so that bounds need no proof."""
+    value = copy.value
     while isinstance(value, Cast):
         value = value.value
-    is_same = isinstance(value, Load) and value.buffer.shape == stage.target.shape
-    return is_same and value.children()[1:] == stage.indices
-
-
-def _is_among(stage: Stage, others: Iterable[Stage]) -> bool:
-    return any(definition(x) == definition(stage) and x.value == stage.value for x in others)
+    is_plain = isinstance(value, Load) and value.indices == copy.indices
+    return next((x for x in _sources(copy) if is_plain and x.shape == copy.target.shape), None)
 
 
 def _binding(variables: Iterable[Expr], values: Iterable[Expr]) -> dict[Var, Expr]:
@@ -440,16 +398,18 @@ def _without(names: Iterable[str], left_out: Collection[str]) -> list[str]:
 
 
 def _same_order(expected: Iterable[str], found: Iterable[str]) -> Violations:
-    if (old := [*expected]) != (new := [*found]):
-        yield wrong_rewrite(f"the stages would be {', '.join(new)} in place of {', '.join(old)}")
+    for old, new in zip_longest(expected, found):
+        if old != new:
+            yield wrong_rewrite(
+                f"the order of the stages has {new or 'nothing'} for {old or 'nothing'}"
+            )
 
 
 def _differs(stage: Stage, expected: Sequence[Stage], cause: str) -> Violation:
     def text(x: Stage) -> str:
-        ranges = [f"{axis.var} in {axis.start}:{axis.stop}" for axis in x.axes]
-        where = ", ".join([*ranges, *map(str, x.condition)])
+        where = [*(f"{a.var} in {a.start}:{a.stop}" for a in x.axes), *map(str, x.condition)]
         statement = f"{Load(x.target, x.indices)} {x.reducer or ''}= {x.value}"
-        return shorten(f"{statement} where {where}" if where else statement, 400)
+        return shorten(f"{statement} where {', '.join(where)}" if where else statement, 400)
 
     example = f"it is `{text(stage)}` in place of `{text(expected[0])}`."
     return wrong_rewrite(f"{stage.name} would compute something else: {cause}", example)

@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from tcsched.bounds.accesses import Cases
+from tcsched.bounds.accesses import ALWAYS, Cases
 from tcsched.bounds.effort import spend
 from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
@@ -53,13 +54,9 @@ def without_exact_casts(root: N) -> N:
     return rewrite(root, rule)
 
 
-def any_case(cases: Cases) -> Expr:
-    return arith.any_of(map(arith.all_of, cases))
-
-
-def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> Expr:
-    """The condition that each index lies from its start up to its stop."""
-    return arith.all_of(
+def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> tuple[Expr, ...]:
+    """The conditions under which each index lies from its start up to its stop."""
+    return tuple(
         test
         for index, (start, stop) in zip(indices, spans, strict=True)
         for test in (arith.at_least(index, start), arith.less(index, stop))
@@ -81,12 +78,13 @@ class PathCondition(NamedTuple):
     @staticmethod
     def of(stage: Stage, assumptions: tuple[Expr, ...]) -> PathCondition:
         scope, spans = domain_of(stage).scope, [(axis.start, axis.stop) for axis in stage.axes]
-        tests = [between(scope, spans), *stage.condition]
+        tests = [*between(scope, spans), *stage.condition]
         system = facts_of(assumptions).given(all_hold(tests, scope, loose=True))
         return PathCondition(scope, Facts([*assumptions, *tests]), system)
 
-    def implies(self, premise: Expr, conclusion: Expr) -> bool:
-        claim = Binary("||", arith.unary("!", premise), conclusion)
+    def implies(self, premise: Cases, conclusion: Cases) -> bool:
+        given, wanted = (arith.any_of(map(arith.all_of, cases)) for cases in (premise, conclusion))
+        claim = Binary("||", arith.unary("!", given), wanted)
         return all(truth for truth, _ in self._outcomes(claim))
 
     def equal(self, a: Expr, b: Expr) -> bool:
@@ -97,20 +95,22 @@ class PathCondition(NamedTuple):
                         return False
         return True
 
-    def equal_terms(self, old: Expr, new: Expr, reducer: str | None) -> bool:
-        """Like `equal`, but a reduction's term may leave its condition to an absorbing operand.
+    def equal_stages(self, before: Stage, after: Stage) -> bool:
+        """Their values must be `equal`, or a term may leave its condition to one operand.
 
-        For `c ? X * W : 0` it may be `(c ? X : 0) * W`, if it is `old` wherever that is NaN.
+        For `c ? X * W : 0` it may be `(c ? X : 0) * W`, if it is the old term wherever that is NaN.
         A zero that is added may then change its sign.
         """
-        if self.equal(old, new):
-            return True
-        plain = fast_path(new)
-        if new.dtype.is_float and (plain is new or not self.equal(old, _careful(new))):
+        before, after = without_exact_casts(before), without_exact_casts(after)
+        old, new, plain = before.value, after.value, fast_path(after.value)
+        if replace(before, value=new) != after:
             return False
+        is_guarded = isinstance(new, Select) and plain is not new and self.equal(old, new.otherwise)
+        if new.dtype.is_float and not is_guarded:
+            return self.equal(old, new)
         for value, case in self._arms(old):
             fill = value.value if isinstance(value, Const) else math.nan
-            absorbs = math.isinf(fill) or (fill == 0 and reducer == "+")
+            absorbs = math.isinf(fill) or (fill == 0 and before.reducer == "+")
             if not (absorbs and case._absorbed(plain, fill)) and not case.equal(value, plain):
                 return False
         return True
@@ -134,7 +134,7 @@ class PathCondition(NamedTuple):
 
     def _congruent(self, a: Expr, b: Expr) -> bool:
         """Whether they are one operation on equal operands."""
-        if type(a) is not type(b) or _label(a) != _label(b) or a.dtype is INDEX:
+        if type(a) is not type(b) or _label(a) != _label(b):
             return False
         for x, y in zip(a.children(), b.children(), strict=True):
             if isinstance(x, Expr) and isinstance(y, Expr) and not self.equal(x, y):
@@ -145,8 +145,9 @@ class PathCondition(NamedTuple):
         """For indices and conditions, which the solver can compare whatever their form."""
         if a.dtype is b.dtype is INDEX:
             simple = self.facts.simplify
-            return self.implies(arith.TRUE, arith.compare("==", simple(a), simple(b)))
-        return a.dtype is b.dtype is BOOL and self.implies(a, b) and self.implies(b, a)
+            return self.implies(ALWAYS, ((arith.compare("==", simple(a), simple(b)),),))
+        x, y = ((a,),), ((b,),)
+        return a.dtype is b.dtype is BOOL and self.implies(x, y) and self.implies(y, x)
 
     def _arms(self, expr: Expr) -> Iterator[tuple[Expr, PathCondition]]:
         """The values that an outermost `?:` can choose."""
@@ -185,12 +186,7 @@ class PathCondition(NamedTuple):
         return self._replace(facts=facts, opaque=(*self.opaque, (test, truth)))
 
 
-def _careful(guarded: Expr) -> Expr:
-    assert isinstance(guarded, Select)
-    return guarded.otherwise
-
-
-def _label(expr: Expr) -> object:
+def _label(expr: Expr) -> list[object]:
     """All of a node but its operands."""
-    fields = (field for field in expr.fields() if not isinstance(field, Expr | tuple))
-    return (*fields, len(expr.children())) if expr.children() else expr
+    fields = (x for field in expr.fields() for x in (field if type(field) is tuple else [field]))
+    return [None if isinstance(x, Expr) else x for x in fields] if expr.children() else [expr]

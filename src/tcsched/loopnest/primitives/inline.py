@@ -64,7 +64,8 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
 
     nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, inlined))
-    return edit.witnessed(tree, edit.with_body(tree, body), InlinedFrom(tuple(stages)))
+    witness = InlinedFrom(stage.target, tuple(stages))
+    return edit.witnessed(tree, edit.with_body(tree, body), witness)
 
 
 def _placed(producer: str) -> Proposal:
