@@ -11,6 +11,7 @@ from tcsched.expr import arith
 from tcsched.expr.traverse import specialize
 from tcsched.frontend.tc import parse
 from tcsched.loopnest.nest import state_of
+from tests import ir
 
 TYPES = ["bool", "int8", "int16", "int64", "uint8", "uint16", "uint32", "uint64", "double"]
 TYPES += ["int32", "float"] * 4
@@ -20,6 +21,10 @@ REDUCERS = {"+": tc.Sum, "*": tc.Product, "min": tc.Min, "max": tc.Max}
 LARGE_SIZES = [1, 3, 4, 8, 17, 24, 33, 50, 64, 131, 300]
 MAX_POINTS = 160
 MAX_EXACT = 2**22  # sums and products of floats stay below this, so their order cannot matter
+
+
+def _value(extent, sizes):
+    return int(specialize(arith.add(ir.plain(extent)), ir.plain(sizes)))
 
 
 def _infix(op, swapped=False):
@@ -84,7 +89,7 @@ class _Writer:
         self.inputs, self.tensors, self.lines, self.results = [], [], [], {}
 
     def values(self, extent):
-        return [int(specialize(arith.add(extent), sizes)) for sizes in self.sizes]
+        return [_value(extent, sizes) for sizes in self.sizes]
 
     def most(self, extents):
         return math.prod(max(*self.values(extent), 1) for extent in extents)
@@ -297,16 +302,16 @@ def draw_case(rng, extents=SIZES, max_points=MAX_POINTS):
     limits = {array.name: array.limit for array in writer.inputs}
 
     def filled(buffer, sizes):
-        shape = [int(specialize(extent, sizes)) for extent in buffer.shape]
+        shape = [_value(extent, sizes) for extent in buffer.shape]
         low, high = (-3 if buffer.dtype.kind in "if" else 0), (2 if buffer.dtype.kind == "b" else 4)
         if (limit := limits.get(buffer.name)) is not None:
-            low, high = 0, int(specialize(arith.add(limit), sizes))
+            low, high = 0, _value(limit, sizes)
         return numbers.integers(low, high, shape).astype(buffer.dtype.numpy)
 
     program = state_of(nest).program
     calls = [
         (
-            {var: sizes[var] for var in program.sizes},
+            {var: ir.plain(sizes)[var] for var in program.sizes},
             [filled(buffer, sizes) for buffer in program.inputs],
             [filled(buffer, sizes) for buffer in program.outputs],
         )

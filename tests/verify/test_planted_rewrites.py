@@ -126,7 +126,7 @@ def narrow_accumulator(real):
 
 def one_term_to_a_part(real):
     """The stage and the witness agree on a wrong point."""
-    return lambda path, leaf: replace(walk := real(path, leaf), point=(walk.loops[0][0],))
+    return lambda path, leaf: replace(terms := real(path, leaf), point=(terms.loops[0][0],))
 
 
 def at_zero(witness):
@@ -219,7 +219,7 @@ FAULTS = {
     ),
     "rfactor: a wrong witness": (SUM, FACTOR, result(witness=at_zero), "not the terms of S"),
     "rfactor: both wrong alike": (
-        *(SUM, FACTOR, patched(partials.Walk, "of", one_term_to_a_part)),
+        *(SUM, FACTOR, patched(partials.TermLoops, "of", one_term_to_a_part)),
         "the parts of S would not take each of its terms exactly once",
     ),
     "rfactor: too narrow": (

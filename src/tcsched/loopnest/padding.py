@@ -1,4 +1,4 @@
-"""Finds the guarded reads of a tensor, and the padded tensor that can stand in for them.
+"""Padding: finds the guarded reads of a tensor, and the padded copy that can replace them.
 
 `y + r >= 1 ? X(y + r - 1) : 0` depends on y and r only through its subscript. So it is element
 `y + r` of a tensor P with `P(p) = p >= 1 ? X(p - 1) : 0`, whose reader needs no condition.
@@ -25,7 +25,7 @@ Rebuild = Callable[[Expr], Expr]
 
 
 @dataclass(frozen=True)
-class _Site:
+class _PaddedRead:
     """`node` is `rebuild(conditions ? value : fill)`, where all three are in terms of positions."""
 
     stage: Stage
@@ -35,7 +35,7 @@ class _Site:
     value: Expr
     fill: Expr
     rebuild: Rebuild
-    is_plain: bool = False  # it has nothing to gain, but can share the padded tensor
+    is_plain: bool = False  # it has no guard, but can read the padded copy too
 
     def ends(self, dim: int) -> tuple[Expr, Expr]:
         """The least and the greatest position."""
@@ -57,7 +57,7 @@ class Padding:
     buffer: Buffer
     origin: tuple[Expr, ...]
     value: Expr
-    sites: tuple[_Site, ...]
+    sites: tuple[_PaddedRead, ...]
 
     def element(self, indices: Sequence[Expr]) -> Expr:
         places = map(arith.add, indices, self.origin)
@@ -85,7 +85,7 @@ class Padding:
 def find_padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding | None:
     """For the first guarded or clamped read of `buffer`, and the other reads that agree with it."""
     facts = Facts(tree.assumptions)
-    sites = [site for stage in stages for site in _Search(tree, stage, buffer).sites()]
+    sites = [site for stage in stages for site in _ReadFinder(tree, stage, buffer).sites()]
     first = next((site for site in sites if not site.is_plain), None)
     if first is None:
         return None
@@ -111,7 +111,7 @@ def find_padding(tree: Tree, stages: Iterable[Stage], buffer: Buffer) -> Padding
         narrow = _held(fill, read)
         if narrow is not None:
             value, fill, dtype = arith.widen(read), arith.widen(narrow), read.dtype
-    # The box of positions has some that no point of a stage reaches, and so no condition guards.
+    # The copy also covers positions that no stage reads, and those need a guard of their own.
     condition = arith.all_of(dict.fromkeys([*conditions, *_in_bounds(value)]))
     value = inside.simplify(arith.select(condition, value, fill))
     return Padding(Buffer(buffer.name, dtype, shape), tuple(origin), value, tuple(members))
@@ -157,17 +157,17 @@ def _choice(conditions: Sequence[Expr], fill: Expr, then: Expr) -> Expr:
     return arith.select(arith.all_of(conditions), then, fill)
 
 
-class _Search:
+class _ReadFinder:
     """The sites of one buffer in one stage."""
 
     def __init__(self, tree: Tree, stage: Stage, buffer: Buffer) -> None:
         self.stage, self.buffer = stage, buffer
-        self.steady = {*tree.inputs, buffer}  # what a copy may read: nothing changes it meanwhile
+        self.steady = {*tree.inputs, buffer}  # a copy may read these, as they do not change
         self.axes = frozenset(axis.var for axis in stage.axes)
         self.sizes = Facts(tree.assumptions)
         self.facts = self.sizes.over(stage.axes)
 
-    def sites(self) -> Iterator[_Site]:
+    def sites(self) -> Iterator[_PaddedRead]:
         stack, seen = [self.stage.value], set[Expr]()
         while stack:
             node = stack.pop()
@@ -182,7 +182,7 @@ class _Search:
     def _reads(self, expr: Expr) -> list[Load]:
         return [read for read in loads(expr) if read.buffer == self.buffer]
 
-    def _unguarded(self, node: Expr) -> _Site | None:
+    def _unguarded(self, node: Expr) -> _PaddedRead | None:
         read = node.value if isinstance(node, Cast) and node.value.dtype.is_short_float else node
         if not isinstance(read, Load) or read.buffer != self.buffer:
             return None
@@ -191,9 +191,9 @@ class _Search:
             return None
         plain = all(is_linear(index, self.axes) for index in read.indices)
         zero = arith.const(0, node.dtype)
-        return _Site(self.stage, node, frame.forms, (), value, zero, lambda x: x, plain)
+        return _PaddedRead(self.stage, node, frame.forms, (), value, zero, lambda x: x, plain)
 
-    def _guarded(self, node: Expr) -> _Site | None:
+    def _guarded(self, node: Expr) -> _PaddedRead | None:
         if not isinstance(node, Select):
             return None
         tests, then, fill = self._arms(node)
@@ -211,7 +211,7 @@ class _Search:
             return None
         rest = [c for c in tests if c not in moved]
         rest = tests if any(_has(c, Load, Checked) for c in rest) else rest
-        site = partial(_Site, self.stage, node, frame.forms, tuple(moved.values()))
+        site = partial(_PaddedRead, self.stage, node, frame.forms, tuple(moved.values()))
         steady_fill = (
             self.axes.isdisjoint(fill.variables)
             and self._copyable(fill, frame) is not None

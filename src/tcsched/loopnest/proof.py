@@ -1,4 +1,4 @@
-"""Puts a tree to the verifier, and turns what it finds into a refusal."""
+"""Runs the verifier on a tree, and turns a violation into a refusal."""
 
 from __future__ import annotations
 

@@ -114,9 +114,8 @@ class ScheduledProgram:
         return replace(self, steps=self.steps[:-1], trace=trace, earlier=earlier)
 
     def unproved_sizes(self) -> tuple[Var, ...]:
-        """The sizes without whose values some step is proved only at samples."""
-        needed = {var for _, tree in self.trace for var in nonlinear_sizes(tree)}
-        return tuple(var for var in self.start.sizes if var in needed)
+        """The sizes without whose values the tree is proved only at samples."""
+        return nonlinear_sizes(self.tree) if self.trace else ()
 
     def check_sizes(self, sizes: Mapping[Var, int]) -> None:
         """Finishes the proofs that had to wait for the values of symbolic sizes."""
@@ -124,10 +123,17 @@ class ScheduledProgram:
             fault := out_of_bounds(self.program, self.start.assumptions, sizes)
         ):
             raise ArgumentError(fault)
-        # Steps that rewrite stages trust the tree before them, so each tree is proved.
-        for number, (step, tree) in enumerate(self.trace if sizes else (), 1):
-            if needed := nonlinear_sizes(tree):
-                _prove(number, step, tree, {var: sizes[var] for var in needed})
+        try:
+            if sizes and self.unproved_sizes():
+                self._prove_at(len(self.trace), sizes)
+        except ScheduleError:
+            for number in range(1, len(self.trace)):  # to blame the first step that is wrong
+                self._prove_at(number, sizes)
+            raise
+
+    def _prove_at(self, number: int, sizes: Mapping[Var, int]) -> None:
+        step, tree = self.trace[number - 1]
+        _prove(number, step, tree, {var: sizes[var] for var in nonlinear_sizes(tree)})
 
     def lower_for_cpu(self) -> Function:
         """The CPU unrolls less than a GPU, whereas the evaluator takes what any target does."""

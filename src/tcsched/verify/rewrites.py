@@ -41,8 +41,8 @@ from tcsched.verify.values import PathCondition, between, holds_exactly, without
 from tcsched.verify.violation import Violation, Violations
 
 
-def wrong_rewrite(reason: str, example: str = "") -> Violation:
-    return Violation("rewrite", None, None, None, f"{reason}.", example)
+def wrong_rewrite(reason: str, example: str = "", stage: str | None = None) -> Violation:
+    return Violation("rewrite", None, stage, None, f"{reason}.", example)
 
 
 def changes(program: Program, before: Stages, after: Stages) -> Violations:
@@ -412,4 +412,4 @@ def _differs(stage: Stage, expected: Sequence[Stage], cause: str) -> Violation:
         return shorten(f"{statement} where {', '.join(where)}" if where else statement, 400)
 
     example = f"it is `{text(stage)}` in place of `{text(expected[0])}`."
-    return wrong_rewrite(f"{stage.name} would compute something else: {cause}", example)
+    return wrong_rewrite(f"{stage.name} would compute something else: {cause}", example, stage.name)

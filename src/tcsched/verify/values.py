@@ -10,8 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tcsched.bounds.accesses import ALWAYS, Cases
 from tcsched.bounds.effort import spend
@@ -63,7 +62,8 @@ def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> tupl
     )
 
 
-class PathCondition(NamedTuple):
+@dataclass(frozen=True)
+class PathCondition:
     """What is known at a point of a stage, in one branch of the case analysis.
 
     `facts` answers quickly, and `system` exactly. `opaque` has the outcomes of the tests that
@@ -178,12 +178,12 @@ class PathCondition(NamedTuple):
         facts = self.facts.assume(test if truth else arith.unary("!", test))
         with suppress(NotAffine):
             system = self.system.given(formula_of(test, self.scope, truth))
-            return self._replace(facts=facts, system=system) if system.possible else None
-        affine = self._replace(opaque=())  # or comparing two tests could ask this again
+            return replace(self, facts=facts, system=system) if system.possible else None
+        affine = replace(self, opaque=())  # or comparing two tests could ask this again
         for other, outcome in self.opaque:
             if outcome != truth and (other == test or affine._congruent(other, test)):
                 return None
-        return self._replace(facts=facts, opaque=(*self.opaque, (test, truth)))
+        return replace(self, facts=facts, opaque=(*self.opaque, (test, truth)))
 
 
 def _label(expr: Expr) -> list[object]:

@@ -1,4 +1,12 @@
-"""The primitives that give a tensor's writes a local buffer, or its long sums doubles."""
+"""Local accumulators (`cache_write`), and sums in double (`widen`).
+
+    for i:                          ->    for i:
+      S(i) = 0                              S_acc(i) = 0
+      for k: S(i) += X(i, k)                for k: S_acc(i) += X(i, k)
+                                            S(i) = S_acc(i)
+
+Its witness is `LocalOf`, or `PartsOf` inside a reduction.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +23,11 @@ from tcsched.expr.tree import Items, Leaf, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.partials import (
-    Walk,
+    TermLoops,
     accumulator,
+    accumulator_scopes,
     depth_of,
     factor,
-    homes_of,
     spatial_axes,
 )
 from tcsched.loopnest.refusal import Refusal
@@ -46,7 +54,7 @@ def cache_write(tree: Tree, tensor: str, loop: LoopName) -> Tree:
         raise Refusal(f"{tensor!r} is a scatter, which may write any element in any iteration.")
     for path, leaf in leaves(writing(tree.body, buffer)):
         if leaf.stage.reducer and leaf.stage.name in names:
-            reducing = Walk.of(path, leaf).loops
+            reducing = TermLoops.of(path, leaf).loops
             around = [x for x in path[: depth_of(path, loop)] if x.var in dict(reducing)]
             # The starting value may lie in another copy of the loop.
             apart = any(x.name == loop and not running([x], stages[0].name) for x in path)
@@ -108,7 +116,7 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
     users = (*writing(tree.body, buffer), *reading(tree.body, buffer))
     body = edit.map_nests(tree.body, users, lambda nest: edit.map_stages(nest, retarget))
     changed = replace(tree, body=body)
-    for scope in homes_of(tree, loop, {stage.name for stage in stages}):
+    for scope in accumulator_scopes(tree, loop, {stage.name for stage in stages}):
         changed = edit.update_scope(changed, scope, place)
     changed = edit.insert_stages(changed, stages[-1].name, out.name)
     return edit.witnessed(tree, changed, LocalOf(local, buffer))

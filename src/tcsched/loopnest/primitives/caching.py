@@ -1,4 +1,11 @@
-"""The primitive that copies what a loop reads into a local, and perhaps repacked, buffer."""
+"""Packing (`cache_read`): copies what a loop reads into a local buffer, in any layout.
+
+    for i:                        ->    for i:
+      for j: Y(i, j) = X(j, i)            for j: X_cache(j, i) = X(j, i)
+                                          for j: Y(i, j) = X_cache(j, i)
+
+Its witness is `CopyOf`.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +25,6 @@ from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.padding import Padding, find_padding
 from tcsched.loopnest.primitives.arguments import Layout, LoopName, wider
 from tcsched.loopnest.refusal import Refusal
-
-
-def cache_name(tree: Tree, tensor: str) -> str:
-    return edit.new_tensor_name(tree, tensor, "cache")
 
 
 def cache_read(
@@ -82,7 +85,7 @@ def cache_read(
         )
     padding = _padding(tree, variants, buffer) if padded else None
     model = padding.buffer if padding else buffer
-    cache = Buffer(cache_name(tree, tensor), wider(model, dtype), model.shape)
+    cache = Buffer(edit.new_tensor_name(tree, tensor, "cache"), wider(model, dtype), model.shape)
     labels = _labels(readers[tree.order[first]], buffer, read or 0)
     axes = tuple(
         Axis(Var(f"{cache.name}.{label}"), arith.ZERO, extent)
@@ -127,7 +130,7 @@ def cache_read(
 
 
 def _statements_of(tree: Tree, consumer: str, source: Buffer, single: bool) -> set[str]:
-    """Where a `single` statement is needed, a tensor's name means its first, if that can be."""
+    """The statements that `consumer` names. With `single`, a tensor means just its first."""
     stages = lookup.stages_of(tree)
     if consumer in tree.order and consumer not in lookup.buffers_of(tree):
         return {consumer}
@@ -194,7 +197,7 @@ def _parse_layout(layout: Layout, buffer: Buffer) -> tuple[tuple[int, int], ...]
 
 
 def _copy_nest(copy: Stage, storage: Storage, guard: list[Expr]) -> Items:
-    """Loops that fill the window in the order in which it is stored."""
+    """Loops that fill the storage in the order in which it is stored."""
     layout = region.layout_of(storage)
     names: list[str] = []
     offsets: list[Expr] = [arith.ZERO] * len(copy.axes)

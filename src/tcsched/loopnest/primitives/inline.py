@@ -1,4 +1,10 @@
-"""The primitive that replaces a tensor with its formula."""
+"""Inlining: replaces each read of a temporary with its formula.
+
+    T(i) +=! X(i, k) where k in 0:2    ->    Y(j) = 0 + X(j + 1, 0) + X(j + 1, 1)
+    Y(j) = T(j + 1)
+
+Its witness is `InlinedFrom`.
+"""
 
 from __future__ import annotations
 

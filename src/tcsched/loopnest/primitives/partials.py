@@ -1,4 +1,12 @@
-"""The primitive that gives a reduction partial results, which `cache_write` builds on."""
+"""Reduction factoring (`rfactor`): gives iterations of a reduction their own partial results.
+
+    for a:                          ->    for a:
+      for b: S += X(4 * a + b)              S_partial(a) = 0
+                                            for b: S_partial(a) += X(4 * a + b)
+                                          for a: S += S_partial(a)
+
+The reduction's loops first become its axes. The witness, `PartsOf`, maps those to the old axes.
+"""
 
 from __future__ import annotations
 
@@ -46,9 +54,9 @@ def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | N
         tree = _shortened(tree, loop)
 
     def folds_over(path: Path, leaf: Leaf) -> bool:
-        # Without `separate`, only a loop whose iterations may meet counts as a scatter's own.
-        own = [x for x in path if leaf.stage.is_scatter and (separate or _may_meet(leaf, x))]
-        reducing = {*dict(Walk.of(path, leaf).loops), *(loop.var for loop in own)}
+        # Without `separate`, a scatter reduces only over loops whose iterations may collide.
+        own = [x for x in path if leaf.stage.is_scatter and (separate or _may_collide(leaf, x))]
+        reducing = {*dict(TermLoops.of(path, leaf).loops), *(loop.var for loop in own)}
         return bool(leaf.stage.reducer) and set(map(Var, loops)) <= reducing
 
     found = leaves(holding(tree.body, loops[0]))
@@ -75,8 +83,8 @@ def rfactor(tree: Tree, *loops: LoopName, separate: bool = False, dtype: str | N
     return tree
 
 
-def _may_meet(leaf: Leaf, loop: Loop) -> bool:
-    """Whether no subscript of a scatter keeps the iterations of a loop apart."""
+def _may_collide(leaf: Leaf, loop: Loop) -> bool:
+    """Whether two iterations of a loop may fold into one element of a scatter's target."""
     axes = plain_dimensions(leaf.stage).values()
     return not any(arith.coefficient(leaf.bind(axis.var), loop.var) for axis in axes)
 
@@ -101,7 +109,7 @@ def depth_of(path: Path, loop: str) -> int:
     return next((depth for depth, outer in enumerate(path, 1) if outer.name == loop), 0)
 
 
-def homes_of(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
+def accumulator_scopes(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
     """Where the stages get an accumulator: at `loop`, and if they have a tail, around that."""
     found = (place for name in stages for place in leaves(running(tree.body, name)))
     paths = (path for path, leaf in found if leaf.stage.name in stages)
@@ -109,7 +117,7 @@ def homes_of(tree: Tree, loop: str, stages: set[str]) -> list[str | None]:
 
 
 def accumulator(tree: Tree, path: Path, sites: list[region.Site]) -> Storage:
-    """A window for these writes, laid out in the order of their loops."""
+    """Storage for these writes, laid out in the order of their loops."""
     storage = region.storage_for(tree, path, sites)
     return replace(storage, layout=region.loop_order_layout(sites[0]))
 
@@ -121,24 +129,24 @@ def spatial_axes(stage: Stage) -> list[Axis]:
 
 
 @dataclass(frozen=True)
-class Walk:
-    """How a leaf walks its stage's reduction axes. A tail walks them in another way."""
+class TermLoops:
+    """The loops, point and masks by which a leaf runs over the terms. A tail has its own."""
 
     loops: tuple[tuple[Var, Expr], ...]
     point: tuple[Expr, ...]
     guard: frozenset[Expr]
 
     @staticmethod
-    def of(path: Path, leaf: Leaf) -> Walk:
+    def of(path: Path, leaf: Leaf) -> TermLoops:
         point = tuple(leaf.bind(axis.var) for axis in leaf.stage.reduction_axes)
         used = frozenset().union(*(index.variables for index in point))
         others = {loop.var for loop in path} - used
         guard = (g for g in leaf.guard if g.variables & used and not g.variables & others)
         loops = tuple((loop.var, loop.extent) for loop in path if loop.var in used)
-        return Walk(loops, point, frozenset(guard))
+        return TermLoops(loops, point, frozenset(guard))
 
     def stage(self, old: Stage, named: Stage) -> tuple[Stage, tuple[Expr, ...]]:
-        """`old` with this walk's loops as its reduction axes, and the name and role of `named`.
+        """`old` with these loops as its reduction axes, and the name and role of `named`.
 
         Also gives the point of `old` in terms of those axes.
         """
@@ -164,12 +172,12 @@ class Walk:
 
 def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suffix: str) -> Tree:
     """Makes the `kept` reduction loops dimensions of a partial result that lives at loop `at`."""
-    before, names = tree, dict[Walk, Stage]()
+    before, names = tree, dict[TermLoops, Stage]()
     nests = running(tree.body, stage.name)
     for path, leaf in leaves(nests):
-        if leaf.stage.name != stage.name or (walk := Walk.of(path, leaf)) in names:
+        if leaf.stage.name != stage.name or (terms := TermLoops.of(path, leaf)) in names:
             continue
-        if mixed := [var.name for var, _ in walk.loops if var in leaf.write.variables]:
+        if mixed := [var.name for var, _ in terms.loops if var in leaf.write.variables]:
             raise Refusal(
                 f"{mixed[0]!r} runs over both the elements and the terms of {stage.name!r}.",
                 "take this step before fusing those loops.",
@@ -178,14 +186,14 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
         if names:  # a tail becomes a statement of its own
             named = edit.new_statement(tree, stage)
             tree = edit.insert_stages(tree, [*names.values()][-1].name, named.name)
-        names[walk] = named
+        names[terms] = named
 
     def over_loops(path: Path, leaf: Leaf) -> Leaf:
         if leaf.stage.name != stage.name:
             return leaf
-        walk = Walk.of(path, leaf)
-        point = (*leaf.write.indices, *dict(walk.loops))
-        return Leaf(walk.stage(leaf.stage, names[walk])[0], point, leaf.guard)
+        terms = TermLoops.of(path, leaf)
+        point = (*leaf.write.indices, *dict(terms.loops))
+        return Leaf(terms.stage(leaf.stage, names[terms])[0], point, leaf.guard)
 
     body = edit.map_nests(tree.body, nests, lambda nest: edit.map_leaves(nest, over_loops))
     tree = replace(tree, body=body)
@@ -193,7 +201,7 @@ def factor(tree: Tree, stage: Stage, kept: tuple[str, ...], at: str | None, suff
         paths = [path for path, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         if any(depth_of(path, at or kept[0]) for path in paths):
             tree = _make_partial(tree, name, kept, at, suffix)
-    points = tuple((named.name, walk.stage(stage, named)[1]) for walk, named in names.items())
+    points = tuple((named.name, terms.stage(stage, named)[1]) for terms, named in names.items())
     return edit.witnessed(before, tree, PartsOf(stage.name, points))
 
 
@@ -249,7 +257,9 @@ def _make_partial(
         low, high = mine[0], mine[-1] + 1
         middle = edit.map_leaves(body[low:high], retarget)
         folds = edit.map_leaves(edit.keep_leaves(body[low:high], pending), retarget)
-        models = edit.map_leaves(folds, lambda path, x: _restated(tree, path, x, dropped), around)
+        models = edit.map_leaves(
+            folds, lambda path, x: _with_implied_masks(tree, path, x, dropped), around
+        )
         before = edit.mirror(models, twin(start))
         after = _serial(edit.mirror(models, twin(total)), reducing)
         after = edit.relabel(tree, after, total.name, lambda _: True)
@@ -257,21 +267,24 @@ def _make_partial(
         return (*body[:low], *edit.merge_copies(before + middle), *after, *body[high:]), [storage]
 
     if at is not None:
-        homes = homes_of(tree, at, {name})
+        scopes = accumulator_scopes(tree, at, {name})
     else:
         paths = [p for p, leaf in leaves(running(tree.body, name)) if leaf.stage.name == name]
         outside = [p[: next(n for n, x in enumerate(p) if x.var in reducing)] for p in paths]
-        homes = list(dict.fromkeys(p[-1].name if p else None for p in outside))
+        scopes = list(dict.fromkeys(p[-1].name if p else None for p in outside))
     changed = tree
-    for home in homes:
-        changed = edit.update_scope(changed, home, wrap)
+    for scope in scopes:
+        changed = edit.update_scope(changed, scope, wrap)
     position = tree.order.index(name)
     order = (*tree.order[:position], start.name, name, total.name, *tree.order[position + 1 :])
     return replace(changed, order=order)
 
 
-def _restated(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
-    """The leaf with the masks that only the `dropped` loops imply, as `k < N / 3` does `N >= 3`."""
+def _with_implied_masks(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -> Leaf:
+    """Restores the masks that were simplified away only because a `dropped` loop runs.
+
+    Inside `k < N / 3`, `N >= 3` holds. The starting value and the total lie outside that loop.
+    """
     if not any(loop.extent.variables for loop in path if loop.var in dropped):
         return leaf
     kept = (loop for loop in path if loop.var not in dropped)

@@ -1,4 +1,11 @@
-"""The primitive that computes a producer inside the loops of its readers."""
+"""Producer-consumer fusion (`compute_at`): computes a tensor in the loops of its readers.
+
+    for i: T(i) = exp(X(i))          ->    for j:
+    for j: Y(j) = T(j) + T(j + 1)            for i in 0:2: T(j + i) = exp(X(j + i))
+                                             Y(j) = T(j) + T(j + 1)
+
+Moving a producer changes no stage. Copying one has the witness `LocalOf`.
+"""
 
 from __future__ import annotations
 
@@ -69,8 +76,8 @@ def compute_at(tree: Tree, producer: str, loop: LoopName, *, keep: bool = False)
         around = {outer.var for outer in path}
         source = edit.relabel(tree, source, local.name, lambda x: x.var in around or x.owner in own)
         storage = region.storage_for(tree, path, sites)
-        # A test of sizes alone spares little. A fold that implies it would lose it while its
-        # starting value kept it, and `rfactor` could then not combine into that value.
+        # A guard on sizes alone saves little work, so it is left out. If the loops of a reduction
+        # implied it, only the starting value would keep it, and `rfactor` would be refused.
         guard = [c for c in region.shared_guard(sites) if not c.variables <= set(tree.sizes)]
         source = edit.rebind(_restrict(tree, path, source, storage), {}, guard)
         first = next(n for n, item in enumerate(body) if region.read_sites([item], buffer))
@@ -175,7 +182,7 @@ def _pruned(body: Items, storages: tuple[Storage, ...]) -> Items:
 
 
 def _restrict(tree: Tree, path: Path, items: Items, storage: Storage) -> Items:
-    """Limits the leaves that write the window's buffer to the window, and shortens their loops."""
+    """Guards the writes of the storage's buffer to stay inside it, and shortens their loops."""
 
     def guarded(_: Path, leaf: Leaf) -> Leaf:
         if leaf.stage.target != storage.buffer:
@@ -202,7 +209,7 @@ def _restrict(tree: Tree, path: Path, items: Items, storage: Storage) -> Items:
 def _needed_iterations(
     tree: Tree, path: Path, loop: Loop, storage: Storage
 ) -> tuple[Expr, Expr] | None:
-    """The start and count of the iterations that can write inside the window, if that is fewer."""
+    """The start and count of the iterations that can write into the storage, if they are fewer."""
     spans = set()
     for site in region.write_sites(loop.body, storage.buffer):
         dims = [dim for dim, index in enumerate(site.access.indices) if loop.var in index.variables]

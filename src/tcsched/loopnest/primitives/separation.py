@@ -1,4 +1,11 @@
-"""Rewrites a reduction as two statements: partial results, and the fold that combines them."""
+"""Privatization (`rfactor` with `separate`): each iteration folds into its own copy of the target.
+
+    for a, b: H(G(4 * a + b)) += 1    ->    for a, d: H_partial(a, d) = 0
+                                            for a, b: H_partial(a, G(4 * a + b)) += 1
+                                            for d, a: H(d) += H_partial(a, d)
+
+Its witness is `PartsOf`.
+"""
 
 from __future__ import annotations
 
