@@ -1,4 +1,10 @@
-"""Replaces each access's subscripts with one offset. This is where strides enter."""
+"""Storage flattening: replaces each access's subscripts with one offset, by the buffer's strides.
+
+Before `flatten`:
+    Y[i, j, k] = X[i, j + 1, k + 1];
+After:
+    Y[#stride0 * i + N * j + k - j] = X[M * N * i + N + N * j + k + 1];
+"""
 
 from __future__ import annotations
 

@@ -40,7 +40,15 @@ class _Hoisted(NamedTuple):
 
 
 def hoist_guards(stmt: Stmt) -> Stmt:
-    """Loop-invariant code motion of guards. Each becomes an `if`."""
+    """Loop-invariant code motion of guards. Each becomes an `if`, as far out as it can go.
+
+    Before `hoist_guards`:
+        for (int j = 0; j < 3; j++) {
+          Guard(conditions=[i_outer * 4 + i_inner < 10]) {
+    After:
+        if (i_outer * 4 + i_inner < 10) {
+          for (int j = 0; j < 3; j++) {
+    """
 
     def visit(stmt: Stmt) -> _Hoisted:
         if not isinstance(stmt, For):
@@ -61,6 +69,15 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
 
     That a tile is full is a likely condition, so the loop around the tile is cut where it changes.
 
+    Before `partition_loops`:
+        for (int i_outer = 0; i_outer < 3; i_outer++) {
+          vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+            Guard(conditions=[i_outer * 4 + i_inner < 10]) {
+    After:
+        for (int i_outer = 0; i_outer < 2; i_outer++) {
+          vector for (int i_inner = 0; i_inner < min(10 - i_outer * 4, 4); i_inner++) {
+        ...
+        for (int i_outer = 2; i_outer < 3; i_outer++) {
     """
     hoisted = _partitioned(stmt, facts, frozenset())
     return _under(hoisted.guard, hoisted.stmt)

@@ -19,7 +19,7 @@ from tcsched.expr.tree import Tree
 from tcsched.expr.types import FLOAT64, INDEX
 from tcsched.lower.traverse import assigned
 
-FEW = 2048  # terms of one element of a scatter, which may be added in a row
+FEW = 2048  # terms of one element of a scatter, which may be added one after another
 FEW_SUMS = 512  # the same for any other sum, whose terms may be sums that have lost some accuracy
 HOT = 768  # counted terms of a bucket, after which it needs doubles
 # A count of every term would slow a scatter of single elements by half. One term is picked at

@@ -33,7 +33,7 @@ class Growth(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Version:
+class LoopVersion:
     """A copy of the loop. `facts` hold around it, and `decided` holds in its body as well."""
 
     loop: For
@@ -52,9 +52,9 @@ class Version:
 def partition(
     loop: For,
     facts: Facts,
-    likely: Callable[[Version], Iterable[Expr]],
+    likely: Callable[[LoopVersion], Iterable[Expr]],
     growth: Growth,
-    finish: Callable[[Version], Stmt] = lambda version: version.loop,
+    finish: Callable[[LoopVersion], Stmt] = lambda version: version.loop,
 ) -> tuple[Stmt, int]:
     """`loop` in versions, and how many there are.
 
@@ -63,17 +63,19 @@ def partition(
     must be the same loop with another body if the condition had to be tested inside it.
     """
 
-    def versions(version: Version, budget: int, *, in_body: bool = False) -> tuple[Stmt, int]:
+    def versions(version: LoopVersion, budget: int, *, in_body: bool = False) -> tuple[Stmt, int]:
         found = _undecided(version, likely(version)) if budget > 1 else None
         if found is None:
             return finish(version), 1
         (condition, test), loop, facts = found, version.loop, version.facts
         met, unmet = (
-            Version(loop, facts, (*version.decided, side))
+            LoopVersion(loop, facts, (*version.decided, side))
             for side in (condition, arith.unary("!", condition))
         )
 
-        def both(met: Version, unmet: Version, *, in_body: bool = False) -> tuple[Stmt, Stmt, int]:
+        def both(
+            met: LoopVersion, unmet: LoopVersion, *, in_body: bool = False
+        ) -> tuple[Stmt, Stmt, int]:
             then, count = versions(met, budget - 1, in_body=in_body)
             otherwise, more = versions(unmet, budget - count, in_body=in_body)
             return then, otherwise, count + more
@@ -96,10 +98,10 @@ def partition(
         assert isinstance(then, For) and isinstance(otherwise, For)
         return replace(then, body=If(test, then.body, otherwise.body)), count
 
-    return versions(Version(loop, facts), growth.versions)
+    return versions(LoopVersion(loop, facts), growth.versions)
 
 
-def _undecided(version: Version, likely: Iterable[Expr]) -> tuple[Expr, Expr] | None:
+def _undecided(version: LoopVersion, likely: Iterable[Expr]) -> tuple[Expr, Expr] | None:
     """The first condition that may go either way in a version, and its simplest form there."""
     for condition in likely:
         if condition not in version.decided and arith.unary("!", condition) not in version.decided:
@@ -109,7 +111,7 @@ def _undecided(version: Version, likely: Iterable[Expr]) -> tuple[Expr, Expr] | 
     return None
 
 
-def _peeled(met: Version, test: Expr, most: int) -> list[For] | None:
+def _peeled(met: LoopVersion, test: Expr, most: int) -> list[For] | None:
     """The iterations before, among and after those that meet `test`, if the ends are short."""
     loop = met.loop
     first, last = arith.constant(loop.start), arith.constant(loop.stop)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from tcsched.expr.lookup import facts_at
-from tcsched.expr.stmt import Function, Stmt, Store
+from tcsched.expr.stmt import EMPTY, Function, Stmt, Store
 from tcsched.expr.tree import Tree
 from tcsched.lower.guards import hoist_guards, partition_loops
 from tcsched.lower.simplify import simplify
@@ -14,35 +14,34 @@ from tcsched.lower.statements import StatementBuilder
 from tcsched.lower.wide import WideSumBuilder
 
 Pass = tuple[str, Callable[[Stmt], Stmt]]
-Trace = list[tuple[str, Stmt]]  # the name of each pass that ran, and what it gave
+Observer = Callable[[str, Stmt], None]  # is given each pass's name and result
 
 
-def run_passes(stmt: Stmt, passes: Iterable[Pass], trace: Trace | None = None) -> Stmt:
-    """Runs `passes` in order. A `trace` gets `stmt` first, if it is empty, and then each result."""
-    if trace == []:
-        trace.append(("statements", stmt))
+def unobserved(name: str, stmt: Stmt) -> None:
+    """The observer that does nothing."""
+
+
+def run_passes(stmt: Stmt, passes: Iterable[Pass], observe: Observer) -> Stmt:
     for name, transform in passes:
         stmt = transform(stmt)
-        if trace is not None:
-            trace.append((name, stmt))
+        observe(name, stmt)
     return stmt
 
 
-def lower_traced(tree: Tree, trace: Trace | None) -> Function:
+def lower_observed(tree: Tree, observe: Observer) -> Function:
     facts = facts_at(tree, ())
-    passes = [
-        ("partition_loops", partial(partition_loops, facts=facts)),
-        ("simplify", partial(simplify, facts=facts)),
+    passes: list[Pass] = [
+        ("statements", lambda _: WideSumBuilder.of(tree).build()),
+        ("partition_loops", lambda stmt: partition_loops(stmt, facts)),
+        ("simplify", lambda stmt: simplify(stmt, facts)),
     ]
-    return Function(
-        tree.inputs, tree.outputs, run_passes(WideSumBuilder.of(tree).build(), passes, trace)
-    )
+    return Function(tree.inputs, tree.outputs, run_passes(EMPTY, passes, observe))
 
 
 @lru_cache(maxsize=4)
 def lower(tree: Tree) -> Function:
     """The statements that the evaluator runs, and that the CPU's own passes start from."""
-    return lower_traced(tree, None)
+    return lower_observed(tree, unobserved)
 
 
 def for_printing(tree: Tree) -> tuple[Stmt, dict[str, Store]]:

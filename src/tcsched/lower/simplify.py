@@ -1,4 +1,13 @@
-"""Simplification: uses what each loop's range and each condition says about the code inside."""
+"""Simplification: uses what each loop's range and each condition says about the code inside.
+
+Before `simplify`:
+    for (int i_outer = 2; i_outer < 3; i_outer++) {
+      vector for (int i_inner = 0; i_inner < min(10 - i_outer * 4, 4); i_inner++) {
+        Y[i_outer * 4 + i_inner] = X[i_outer * 4 + i_inner];
+After:
+    vector for (int i_inner = 0; i_inner < 2; i_inner++) {
+      Y[i_inner + 8] = X[i_inner + 8];
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Turns a tree into statements: storage becomes allocations, and each leaf a guarded store."""
+"""Turns a tree into statements: storage becomes allocations, and each leaf a guarded store.
+
+After `statements`, for a loop of 10 that is split by 4:
+    for (int i_outer = 0; i_outer < 3; i_outer++) {
+      vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+        Guard(conditions=[i_outer * 4 + i_inner < 10]) {
+          Y[i_outer * 4 + i_inner] = X[i_outer * 4 + i_inner];
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Checked, Expr, Load, Node, Select, memo
@@ -15,6 +16,13 @@ def when(conditions: Iterable[Expr], stmt: Stmt) -> Stmt:
     if condition == arith.FALSE or stmt == EMPTY:
         return EMPTY
     return stmt if condition == arith.TRUE else If(condition, stmt)
+
+
+def nested(loops: Sequence[For], body: Stmt) -> Stmt:
+    """`body` in these loops, outermost first, in place of their own bodies."""
+    for loop in reversed(loops):
+        body = replace(loop, body=body)
+    return body
 
 
 def items_of(stmt: Stmt) -> tuple[Stmt, ...]:

@@ -1,7 +1,7 @@
-"""Lowers a widened sum for the CPU and the evaluator.
+"""Lowers a widened sum, one that `widen` gave doubles, for the CPU and the evaluator.
 
 A sum with many terms for each element goes into a double copy of its target. A sparser scatter
-adds into the target as usual and counts its terms. Each time that a bucket has had its share, its
+adds into the target as usual and counts its terms. Whenever a bucket has had `HOT` more, its
 elements are moved into doubles of its own. Either way the doubles are added to the target at last.
 """
 
@@ -71,7 +71,7 @@ class WideSum:
     def variable(self, label: str) -> Var:
         return Var(f"{self._name}.{label}")
 
-    def sweep(self, loops: Sequence[For], body: Stmt, guard: Sequence[Expr] = ()) -> Stmt:
+    def loop_over(self, loops: Sequence[For], body: Stmt, guard: Sequence[Expr] = ()) -> Stmt:
         """`body` in these loops, where `guard` holds. The innermost is a vector loop if it can."""
         lanes = [loop.var for loop in self.path[: self.depth] if loop.kind == "vector"]
         for loop in reversed(loops):
@@ -82,11 +82,11 @@ class WideSum:
         return when(guard, body)
 
     def over_elements(self, loops: Sequence[For], body: Stmt) -> Stmt:
-        return self.sweep(loops, body, self._guard)
+        return self.loop_over(loops, body, self._guard)
 
     @cached_property
     def rows(self) -> Path:
-        """The innermost loops, as far as they are plain and change no key."""
+        """The innermost loops that are plain and change no key. Their elements share a count."""
         picking = {var for dim in self.key_dims for var in self.leaf.write.indices[dim].variables}
         picking &= {loop.var for loop in self.path}
         for condition in self.leaf.guard:
@@ -96,7 +96,7 @@ class WideSum:
         return self.loops[last + 1 :]
 
     def is_sparse(self) -> Expr:
-        """When to count the terms. That takes one thread, with keys that are all its own."""
+        """The sizes at which to count terms. One thread must add all the terms of its keys."""
         *around, last = self.path[: len(self.path) - len(self.rows)]
         indices = [self.leaf.write.indices[dim] for dim in self.key_dims]
         outer = {loop.var for loop in self.path[: self.depth]}
@@ -144,7 +144,7 @@ class Copy:
         target = localized(Load(wide.target, tuple(indices)), self._storages, Facts())
         # An element that got no term may be another thread's, or lie outside the storage.
         add = If(compared("!=", total, 0), added(target, total))
-        start = wide.sweep(self._loops, set_to(total, 0))
+        start = wide.loop_over(self._loops, set_to(total, 0))
         finish = wide.over_elements(self._loops, add)
         return allocated([self._sums], Block([If(self.used, start), body, If(self.used, finish)]))
 
@@ -232,7 +232,7 @@ class Counts:
         wide, (ahead, state, _, used) = self._wide, self._cells
         entry, slot = wide.variable("entry"), wide.variable("slot")
         table = [For(entry, 0, self._counts.shape[0], EMPTY), *_ranges(self._lines)]
-        clear = wide.sweep(table, set_to(Load(self._counts, tuple(x.var for x in table)), 0))
+        clear = wide.loop_over(table, set_to(Load(self._counts, tuple(x.var for x in table)), 0))
         start = [set_to(state, 0), set_to(ahead, 0), set_to(used, 0), clear]
         lines = {x.var: _index(self._owner(slot, n)) for n, x in enumerate(self._lines, 1)}
         finish = substitute(self._each(slot, self._owner(slot, 0), added), lines)

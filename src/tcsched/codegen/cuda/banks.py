@@ -1,4 +1,10 @@
-"""Pads the rows of a buffer in shared memory, so that a warp's accesses fall in different banks."""
+"""Array padding: lengthens rows in shared memory, so that a warp's accesses use different banks.
+
+Before `pad_banks`:
+    shared float T#1[32, 32];  // strides 32, 1
+After:
+    shared float T#1[32, 32];  // strides 33, 1
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
-from tcsched.codegen.cuda.nodes import Access, Intrinsic, Shape
+from tcsched.codegen.cuda.nodes import Intrinsic, Shape, ThreadAccess
 from tcsched.codegen.cuda.ownership import Table, tabulate, thread_indices
 from tcsched.codegen.cuda.tiles import tile_extent
 from tcsched.expr import arith
@@ -69,7 +75,7 @@ def aligned_rows(buffer: Buffer, *, wide: bool) -> Buffer:
 
 
 def padded(
-    buffer: Buffer, uses: Sequence[Access], spans: Mapping[str, int], block: Shape
+    buffer: Buffer, uses: Sequence[ThreadAccess], spans: Mapping[str, int], block: Shape
 ) -> Buffer:
     """The padding, in whole wide accesses, with which the first warp takes the fewest passes."""
     assert buffer.strides is not None

@@ -1,16 +1,25 @@
-"""Puts a barrier between two pieces wherever one may touch what another thread's has written."""
+"""Barrier insertion: one goes before each region that may conflict with another thread's last.
+
+Before `insert_barriers`:
+    BarrierRegion() {
+      Y[b, threadIdx_x] = T#1[31 - threadIdx_x];
+After:
+    __syncthreads();
+    BarrierRegion() {
+      Y[b, threadIdx_x] = T#1[31 - threadIdx_x];
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from tcsched.codegen.cuda.nodes import BARRIER, Piece, accesses
+from tcsched.codegen.cuda.nodes import BARRIER, BarrierRegion, accesses
 from tcsched.expr.facts import Facts
 from tcsched.expr.stmt import Allocate, For, If, Stmt, sequence
 from tcsched.expr.traverse import walk
 from tcsched.lower.traverse import items_of
 
-# The buffers touched since the last barrier, each with a verb of `Access`.
+# The buffers touched since the last barrier, each with a verb of `ThreadAccess`.
 Pending = frozenset[tuple[str, str]]
 
 
@@ -24,29 +33,29 @@ class Barriers:
 
     def __init__(self, common: Collection[str]) -> None:
         self._common = common
-        self._touched: dict[Piece, Pending] = {}
+        self._touched: dict[BarrierRegion, Pending] = {}
 
     def place(self, stmt: Stmt) -> Stmt:
         return self._place(stmt, frozenset())[0]
 
     def _touches(self, stmt: Stmt) -> Pending:
-        pieces = [item for item in walk(stmt) if isinstance(item, Piece)]
-        for piece in pieces:
-            if piece not in self._touched:
-                self._touched[piece] = frozenset(
+        regions = [item for item in walk(stmt) if isinstance(item, BarrierRegion)]
+        for region in regions:
+            if region not in self._touched:
+                self._touched[region] = frozenset(
                     (use.element.buffer.name, use.verb)
-                    for use in accesses(piece, Facts())
+                    for use in accesses(region, Facts())
                     if use.element.buffer.name in self._common
-                    and (use.verb == "reads" or not piece.ahead)
+                    and (use.verb == "reads" or not region.ahead)
                 )
-        return frozenset().union(*(self._touched[piece] for piece in pieces))
+        return frozenset().union(*(self._touched[region] for region in regions))
 
     def _place(self, stmt: Stmt, pending: Pending) -> tuple[Stmt, Pending]:
         made: list[Stmt] = []
         for item in items_of(stmt):
             if item == BARRIER:
                 pending = frozenset()
-            elif isinstance(item, Piece):
+            elif isinstance(item, BarrierRegion):
                 if _clash(pending, own := self._touches(item)):
                     made.append(BARRIER)
                     pending = frozenset()

@@ -11,8 +11,8 @@ def check_in(index: Expr) -> Checked | None:
     return next((item for item in walk(index) if isinstance(item, Checked)), None)
 
 
-def may_stray(index: Expr, extent: Expr) -> bool:
-    """Whether a failed check can put the subscript outside a window that does not start at 0."""
+def may_leave_storage(index: Expr, extent: Expr) -> bool:
+    """Whether a failed check can put the subscript outside storage that does not start at 0."""
     is_own = isinstance(index, Checked) and index.extent == extent
     return not is_own and check_in(index) is not None
 
@@ -22,6 +22,6 @@ def may_be_empty(index: Expr, extent: Expr, facts: Facts) -> bool:
     return check_in(index) is not None and facts.lower(extent) < 1
 
 
-def needs_care(element: Load, facts: Facts) -> bool:
+def needs_fallback(element: Load, facts: Facts) -> bool:
     dims = zip(element.indices, element.buffer.shape, strict=True)
-    return any(may_stray(*dim) or may_be_empty(*dim, facts) for dim in dims)
+    return any(may_leave_storage(*dim) or may_be_empty(*dim, facts) for dim in dims)

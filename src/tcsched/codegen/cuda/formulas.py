@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tcsched.codegen.cuda import library
-from tcsched.codegen.cuda.values import Text, Values, type_name
+from tcsched.codegen.cuda.values import Speller, Text, type_name
 from tcsched.expr.builtins import BUILTINS, STRONG, builtin
 from tcsched.expr.facts import Facts
 from tcsched.expr.types import FLOAT32, FLOAT64, DType
@@ -30,5 +30,5 @@ def _function(name: str, dtype: DType) -> str:
     record, kind = builtin(name), type_name(dtype)
     names = {x: Text(f"x{n}") for n, x in enumerate(record.parameters(dtype))}
     parameters = ", ".join(f"{kind} {x.code}" for x in names.values())
-    value = Values(Facts(), {}, {}, [], (), shared=names)(record.expansion(dtype))
+    value = Speller(Facts(), {}, {}, [], (), shared=names)(record.expansion(dtype))
     return f"__device__ __forceinline__ {kind} {name}({parameters}) {{\n  return {value};\n}}\n"

@@ -1,4 +1,18 @@
-"""Cuts a lowered program into kernels. Only the end of a kernel is a barrier between blocks."""
+"""Kernel outlining: cuts a program into kernels, since only a kernel's end synchronizes blocks.
+
+Each allocation gets a name of its own. Those outside the block loops are in global memory.
+
+Before `split_kernels`:
+    float T[8];
+    blockIdx.x for (int i = 0; i < 8; i++) {
+      T[i] = X[i];
+    }
+    blockIdx.x for (int i = 0; i < 8; i++) {
+After, the first of two kernels:
+    blockIdx.x for (int i = 0; i < 8; i++) {
+      T#1[i] = X[i];
+    }
+"""
 
 from __future__ import annotations
 

@@ -17,20 +17,24 @@ from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, owner_depth, reads, stored_names
 from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stage import Stage
-from tcsched.expr.stmt import GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
+from tcsched.expr.stmt import EMPTY, GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.warp_tile import WarpTile
 from tcsched.lower import long_sums
 from tcsched.lower.guards import Guard, hoist_guards
-from tcsched.lower.passes import Trace, run_passes
+from tcsched.lower.passes import Observer, Pass, run_passes, unobserved
 from tcsched.lower.statements import StatementBuilder
 from tcsched.lower.storage import Storages, localized
 from tcsched.lower.traverse import depends_on_data, element_of, when
 
 
-def lower(tree: Tree, trace: Trace | None = None) -> Stmt:
-    return run_passes(_GpuBuilder(tree).build(), [("hoist_guards", hoist_guards)], trace)
+def lower(tree: Tree, observe: Observer = unobserved) -> Stmt:
+    passes: list[Pass] = [
+        ("statements", lambda _: _GpuBuilder(tree).build()),
+        ("hoist_guards", hoist_guards),
+    ]
+    return run_passes(EMPTY, passes, observe)
 
 
 @dataclass

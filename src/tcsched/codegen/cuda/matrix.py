@@ -1,7 +1,16 @@
-"""Writes a warp's matrix product as fragment loads and `mma` instructions.
+"""Instruction selection for a warp's matrix product: fragment loads and `mma`.
 
 A register of a fragment holds 4 bytes of consecutive terms. Lane `4 * g + p` has the p-th such
 group of rows g and g + 8 (or of column g), first in the lower half of the terms, then in the upper.
+
+Before `expand_products`:
+    Product(operands=[A[i_outer * 8 + lane / 4, k], B[lane % 4 * 2 + j_inner, k]], ...
+After:
+    half fragment#1[8];
+    ...
+      fragment#1[e#2] = A[lane / 4, lane % 4 * 2 + e#2];
+    ...
+    tc::mma(C[lane / 4, lane % 4 * 2], ..., &fragment#1[0], &fragment#3[0]);
 """
 
 from __future__ import annotations
@@ -19,7 +28,7 @@ from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.warp_tile import GROUP, PAIR, WarpTile
 from tcsched.hardware.gpu import MMA_TERM_BYTES, WARP
 from tcsched.lower.likely import throughout
-from tcsched.lower.traverse import assigned, element_of, map_statements, when
+from tcsched.lower.traverse import assigned, element_of, map_statements, nested, when
 
 _ROW_BYTES = MMA_TERM_BYTES // 2  # of one of ldmatrix's rows, and of half of an operand's terms
 
@@ -49,12 +58,6 @@ def expand_products(stmt: Stmt, on_chip: Collection[str], names: Names) -> Stmt:
         if all(sum(x.var in side.value.variables for side in warp.sides) == 1 for x in around):
             return For(inner.var, 0, WARP, warp.statement(around), inner.kind)
     return map_statements(stmt, lambda item: expand_products(item, on_chip, names))
-
-
-def _inside(loops: Sequence[For], body: Stmt) -> Stmt:
-    for loop in reversed(loops):
-        body = replace(loop, body=body)
-    return body
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class _Warp:
         known = [condition for condition in whole if condition is not None]
         if not guard:
             return self._unmasked(around)
-        masked = _inside(around, self._masked())
+        masked = nested(around, self._masked())
         if len(known) < len(whole):
             return masked
         return If(arith.all_of(known), self._unmasked(around), masked)
@@ -111,7 +114,7 @@ class _Warp:
             multiply: Stmt = _mma(results, a, b)
         else:
             multiply = self._via_temporary(a, b, ())
-        return allocated([a.buffer, b.buffer], sequence([first, second, _inside(around, multiply)]))
+        return allocated([a.buffer, b.buffer], sequence([first, second, nested(around, multiply)]))
 
     def _masked(self) -> Stmt:
         (a, first), (b, second) = (self._fragment(side, []) for side in self.sides)
@@ -146,7 +149,7 @@ class _Warp:
         outer = tuple(loop.var for loop in loops)
         start = Load(fragment, (*outer, arith.ZERO))
         if (load := self._by_matrices(side, start)) is not None:
-            return start, _inside(loops, load)
+            return start, nested(loops, load)
         element = Var(self.names("e"))
         value = arith.select(side.mask, side.value, arith.const(0, dtype))
         stores = []
@@ -160,7 +163,7 @@ class _Warp:
             index = arith.add(register * per_register, element)
             store = Store(fragment, (*outer, index), substitute(value, place))
             stores.append(For(element, 0, per_register, store, "vector"))
-        return start, _inside(loops, sequence(stores))
+        return start, nested(loops, sequence(stores))
 
     def _by_matrices(self, side: _Side, start: Load) -> Stmt | None:
         """One `ldmatrix`, if the operand lies in shared memory in aligned rows of 16 bytes."""

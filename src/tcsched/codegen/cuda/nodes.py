@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Expr, Load, Node, Var, node
+from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
+from tcsched.expr.printer import Printer
 from tcsched.expr.stmt import THREAD_AXES, Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import loads, walk
+from tcsched.lower.flatten import strides_of
+from tcsched.lower.traverse import element_of
 
 # The NUL keeps these apart from the loop `x` of a tensor that is named threadIdx.
 THREAD_OF = {axis: Var(f"{axis}\0") for axis in THREAD_AXES}
@@ -20,7 +23,7 @@ Shape = tuple[int, int, int]  # of a block
 
 @node
 class Fold(Stmt):
-    """A fold that other threads along `across` may make into the same element."""
+    """An update of an element that other threads, along the axes `across`, may update too."""
 
     target: Load
     value: Expr
@@ -29,7 +32,7 @@ class Fold(Stmt):
 
 
 @node
-class Combine(Stmt):
+class AllReduce(Stmt):
     """All threads call this together. It reduces `cell` over each run of `width` of them."""
 
     cell: Load
@@ -50,22 +53,39 @@ class Intrinsic(Stmt):
     span: int = 1
     by_warp: bool = False
 
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        yield f"{indent}{self.template.format(*map(out.text, self.written + self.read))};"
+
 
 BARRIER = Intrinsic("__syncthreads()")
 
 
 @node
-class Piece(Stmt):
+class BarrierRegion(Stmt):
     """What a thread does between two possible barriers.
 
-    If it is `ahead`, it writes only what nothing touches until the next barrier.
+    If it fetches `ahead`, it writes only what nothing touches until the next barrier.
     """
 
     body: Stmt
     ahead: bool = False
 
 
-class Access(NamedTuple):
+@node
+class Shared(Stmt):
+    """Shows a block's storage in a dump. The passes keep it apart from the statements."""
+
+    buffers: tuple[Buffer, ...]
+    body: Stmt
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        for buffer in self.buffers:
+            strides = ", ".join(map(out.text, strides_of(buffer)))
+            yield f"{indent}shared {buffer.declaration(out)};  // strides {strides}"
+        yield from self.body.lines(out, indent)
+
+
+class ThreadAccess(NamedTuple):
     element: Load
     verb: str  # "reads", "writes", or the reducer of an atomic update
     span: int
@@ -73,14 +93,14 @@ class Access(NamedTuple):
     trips: int  # of the loops around it, as far as they are known
 
 
-def accesses(stmt: Stmt, facts: Facts, trips: int = 1) -> Iterator[Access]:
+def accesses(stmt: Stmt, facts: Facts, trips: int = 1) -> Iterator[ThreadAccess]:
     """Every access in `stmt`, with what holds where it is made."""
     touched: list[tuple[Load, str]] = []
     match stmt:
         case Block(stmts):
             for item in stmts:
                 yield from accesses(item, facts, trips)
-        case Piece(body) | Allocate(_, body):
+        case BarrierRegion(body) | Allocate(_, body):
             yield from accesses(body, facts, trips)
         case For(var, start, stop, body):
             count = arith.constant(arith.sub(stop, start)) or 1
@@ -88,11 +108,11 @@ def accesses(stmt: Stmt, facts: Facts, trips: int = 1) -> Iterator[Access]:
         case If(condition, then, otherwise):
             yield from accesses(then, facts.assume(condition), trips)
             yield from accesses(otherwise, facts, trips)
-        case Store(buffer, indices):
-            touched = [(Load(buffer, indices), "writes")]
+        case Store():
+            touched = [(element_of(stmt), "writes")]
         case Fold(target, _, reducer):
             touched = [(target, reducer)]
-        case Combine(cell):
+        case AllReduce(cell):
             touched = [(cell, "writes")]
         case Intrinsic(_, written):
             touched = [(element, "writes") for element in written]
@@ -101,7 +121,7 @@ def accesses(stmt: Stmt, facts: Facts, trips: int = 1) -> Iterator[Access]:
     touched += [(element, "reads") for element in list(reads)]
     span = stmt.span if isinstance(stmt, Intrinsic) else 1
     for element, verb in touched:
-        yield Access(element, verb, span, facts, trips)
+        yield ThreadAccess(element, verb, span, facts, trips)
 
 
 def thread_facts(facts: Facts, block: Shape) -> Facts:
@@ -130,17 +150,17 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Setting:
+class KernelContext:
     """What the kernels of a program have in common. Tensors go by name."""
 
-    homes: Mapping[str, Set[str]]  # the doubled tensors of each loop
+    doubled_in: Mapping[str, Set[str]]  # the doubled tensors of each loop
     rings: Set[str]  # the tensors with sliding windows
     unaligned: Set[str]
     names: Names
 
     @property
     def doubled(self) -> set[str]:
-        return {label for labels in self.homes.values() for label in labels}
+        return {label for labels in self.doubled_in.values() for label in labels}
 
 
 def label_of(name: str) -> str:

@@ -1,7 +1,16 @@
-"""Finds the buffers in which each element is only ever touched by one thread.
+"""Privatization: finds the buffers in which each element is only ever touched by one thread.
 
 They need no barrier, and those of a block can live in registers. The test is that thread indices
 are the same digits of the subscripts in every access, and that nothing else carries into them.
+
+Before `privatize`:
+    shared float T#1[32];  // strides 1
+    ...
+      T#1[threadIdx_x] = X[b, threadIdx_x];
+After:
+    float T#1[1];
+    ...
+      T#1[0] = X[b, threadIdx_x];
 """
 
 from __future__ import annotations
@@ -13,7 +22,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tcsched.codegen.cuda.nodes import THREADS, Access, Fold, Shape
+from tcsched.codegen.cuda.nodes import THREADS, Fold, Shape, ThreadAccess
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Load, Var
 from tcsched.expr.stmt import Stmt
@@ -86,7 +95,7 @@ def _thread_terms(element: Load) -> set[tuple[int, Expr, int]]:
     }
 
 
-def digits_of(uses: Sequence[Access], block: Shape) -> list[Digit] | None:
+def digits_of(uses: Sequence[ThreadAccess], block: Shape) -> list[Digit] | None:
     """The digits that tell whose element an access names, highest first; None if it is shared."""
     threads = thread_indices(block)
     terms = _thread_terms(uses[0].element)
@@ -114,7 +123,7 @@ def digits_of(uses: Sequence[Access], block: Shape) -> list[Digit] | None:
     return digits
 
 
-def _last(use: Access, thread: Var) -> int:
+def _last(use: ThreadAccess, thread: Var) -> int:
     """The greatest index along an axis of a thread that makes the access."""
     return max(int(use.facts.upper(thread)), 0)
 

@@ -8,25 +8,26 @@ from tcsched.codegen.cuda import banks, ownership
 from tcsched.codegen.cuda.barriers import Barriers
 from tcsched.codegen.cuda.matrix import expand_products
 from tcsched.codegen.cuda.nodes import (
-    Access,
-    Setting,
+    KernelContext,
     Shape,
+    Shared,
+    ThreadAccess,
     accesses,
     label_of,
     thread_facts,
 )
-from tcsched.codegen.cuda.patches import load_patches
-from tcsched.codegen.cuda.pipeline import Pipeline
-from tcsched.codegen.cuda.threads import Spread, block_shape
+from tcsched.codegen.cuda.pipeline import DoubleBuffering
+from tcsched.codegen.cuda.preloading import preload_tiles
+from tcsched.codegen.cuda.threads import SpmdLowering, block_shape
 from tcsched.codegen.cuda.tiles import partition_tiles
-from tcsched.codegen.cuda.vectors import Vectors
+from tcsched.codegen.cuda.vectors import WideAccesses
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.stmt import Stmt, allocated
 from tcsched.expr.traverse import replace_buffers
-from tcsched.lower.passes import Trace, run_passes
+from tcsched.lower.passes import Observer, run_passes
 from tcsched.lower.simplify import simplify
 from tcsched.lower.traverse import buffers_allocated
 
@@ -37,8 +38,8 @@ MAX_THREAD_BYTES = 16 << 10
 class KernelPlan:
     """Runs the passes over a kernel, and keeps what they learn of its block and its storage."""
 
-    def __init__(self, body: Stmt, facts: Facts, setting: Setting, trace: Trace | None) -> None:
-        self._setting = setting
+    def __init__(self, body: Stmt, facts: Facts, context: KernelContext, observe: Observer) -> None:
+        self._context = context
         self.facts = facts
         self.block: Shape = (1, 1, 1)
         self.shared: list[Buffer] = []  # the storage of a block
@@ -55,23 +56,23 @@ class KernelPlan:
             ("double_buffer", self._double_buffer),
             ("insert_barriers", self._insert_barriers),
             ("partition_tiles", lambda x: simplify(partition_tiles(x, self.facts), self.facts)),
-            ("preload_tiles", lambda x: load_patches(x, self._vectors(), self._written)),
+            ("preload_tiles", lambda x: preload_tiles(x, self._vectors(), self._written)),
             ("widen_accesses", lambda x: self._vectors().widen(x)),
             ("pad_banks", self._pad_banks),
         ]
-        body = run_passes(body, passes, trace)
+        body = run_passes(body, passes, lambda name, x: observe(name, self._declared(x)))
         self.body = allocated(self._private, body)
         _check_thread_bytes(self.body)
 
     def _expand_products(self, body: Stmt) -> Stmt:
         body = _bounded(body, self.facts)
         on_chip = {buffer.name for buffer in buffers_allocated(body)}
-        return simplify(expand_products(body, on_chip, self._setting.names), self.facts)
+        return simplify(expand_products(body, on_chip, self._context.names), self.facts)
 
     def _lower_threads(self, body: Stmt) -> Stmt:
         self.block = block_shape(body)
         self.facts = thread_facts(self.facts, self.block)
-        lowering = Spread(body, self.block, self._setting)
+        lowering = SpmdLowering(body, self.block, self._context)
         self.shared = lowering.storage
         return simplify(lowering.body, self.facts)
 
@@ -82,7 +83,7 @@ class KernelPlan:
         self._remote = outer - storage.keys()
         self._written = {name for name in outer if any(x.verb != "reads" for x in uses[name])}
         owned = {name: ownership.digits_of(uses[name], self.block) for name in self._written}
-        owned |= {name: None for name in storage if label_of(name) in self._setting.doubled}
+        owned |= {name: None for name in storage if label_of(name) in self._context.doubled}
         self.common = {name for name, digits in owned.items() if digits is None}
         private = {b: digits for n, b in storage.items() if (digits := owned.get(n)) is not None}
         self.shared = [buffer for buffer in storage.values() if buffer not in private]
@@ -94,7 +95,7 @@ class KernelPlan:
     def _double_buffer(self, body: Stmt) -> Stmt:
         self._runs = banks.runs(body)
         rows = {b: banks.aligned_rows(b, wide=b.name in self._runs) for b in self.shared}
-        pipeline = Pipeline(self._setting.homes, self._vectors())
+        pipeline = DoubleBuffering(self._context.doubled_in, self._vectors())
         body = pipeline.apply(replace_buffers(body, rows))
         self.shared = [pipeline.doubled.get(buffer, buffer) for buffer in rows.values()]
         self.registers += _words(pipeline.in_flight)
@@ -109,10 +110,13 @@ class KernelPlan:
         self.shared = [banks.padded(b, uses[b.name], self._runs, self.block) for b in used]
         return replace_buffers(body, dict(zip(used, self.shared, strict=True)))
 
-    def _vectors(self) -> Vectors:
+    def _declared(self, body: Stmt) -> Stmt:
+        return Shared(tuple(self.shared), allocated(self._private, body))
+
+    def _vectors(self) -> WideAccesses:
         memory = {*(buffer.name for buffer in self.shared), *self._remote}
-        return Vectors(
-            memory - self._setting.unaligned, self._remote, self.facts, self._setting.names
+        return WideAccesses(
+            memory - self._context.unaligned, self._remote, self.facts, self._context.names
         )
 
 
@@ -127,8 +131,8 @@ def _bounded(stmt: Stmt, facts: Facts) -> Stmt:
     return replace_buffers(stmt, larger) if larger else stmt
 
 
-def _by_name(stmt: Stmt, facts: Facts) -> dict[str, list[Access]]:
-    found: dict[str, list[Access]] = {}
+def _by_name(stmt: Stmt, facts: Facts) -> dict[str, list[ThreadAccess]]:
+    found: dict[str, list[ThreadAccess]] = {}
     for use in accesses(stmt, facts):
         found.setdefault(use.element.buffer.name, []).append(use)
     return found

@@ -1,4 +1,19 @@
-"""Double buffering: each iteration fetches the next one's tile while it works on its own."""
+"""Double buffering: each iteration fetches the next one's tile while it works on its own.
+
+Before `double_buffer`:
+    for (int k = 0; k < 8; k++) {
+      BarrierRegion() {
+        T#1[threadIdx_x] = X[k, threadIdx_x];
+After:
+    T#1[0, threadIdx_x] = X[0, threadIdx_x];
+    ...
+    for (int k = 0; k < 8; k++) {
+      tc::wait_copies<0>();
+      __syncthreads();
+      if (k < 7) {
+        BarrierRegion(ahead=True) {
+          T#1[(k + 1) % 2, threadIdx_x] = X[k + 1, threadIdx_x];
+"""
 
 from __future__ import annotations
 
@@ -8,8 +23,8 @@ from dataclasses import replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.banks import elements
-from tcsched.codegen.cuda.nodes import BARRIER, Intrinsic, Piece, label_of, stored_labels
-from tcsched.codegen.cuda.vectors import Vectors
+from tcsched.codegen.cuda.nodes import BARRIER, BarrierRegion, Intrinsic, label_of, stored_labels
+from tcsched.codegen.cuda.vectors import WideAccesses
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load
@@ -28,20 +43,22 @@ from tcsched.lower.traverse import (
 _MAX_IN_FLIGHT = 256  # elements that a thread holds in registers on their way
 
 
-class Pipeline:
-    """`homes` has the doubled tensors of each loop. Afterwards `doubled` has their new buffers,
-    and `in_flight` the registers that their copies pass through."""
+class DoubleBuffering:
+    """`doubled_in` has the doubled tensors of each loop.
 
-    def __init__(self, homes: Mapping[str, Set[str]], vectors: Vectors) -> None:
-        self._homes, self._vectors = homes, vectors
+    Afterwards `doubled` has their new buffers, and `in_flight` the registers that copies use.
+    """
+
+    def __init__(self, doubled_in: Mapping[str, Set[str]], vectors: WideAccesses) -> None:
+        self._doubled_in, self._vectors = doubled_in, vectors
         self.doubled: dict[Buffer, Buffer] = {}
         self.in_flight: list[Buffer] = []
 
     def apply(self, stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Piece):
+        if isinstance(stmt, BarrierRegion):
             return stmt
         stmt = map_statements(stmt, self.apply)
-        if isinstance(stmt, For) and (labels := self._homes.get(stmt.name)):
+        if isinstance(stmt, For) and (labels := self._doubled_in.get(stmt.name)):
             return self._pipelined(stmt, labels)
         return stmt
 
@@ -124,4 +141,8 @@ def _unwrapped(stmt: Stmt) -> Iterator[Stmt]:
 
 
 def _ahead(stmt: Stmt) -> Stmt:
-    return Piece(stmt.body, True) if isinstance(stmt, Piece) else map_statements(stmt, _ahead)
+    return (
+        BarrierRegion(stmt.body, True)
+        if isinstance(stmt, BarrierRegion)
+        else map_statements(stmt, _ahead)
+    )

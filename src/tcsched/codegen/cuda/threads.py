@@ -1,7 +1,14 @@
-"""Turns thread loops into the one program that every thread of a block runs.
+"""SPMD lowering: turns thread loops into the one program that every thread of a block runs.
 
-Conditions on threads sink into the `Piece`s. So all threads agree on the control flow around the
-pieces, and a barrier or a shuffle can stand between any two.
+Conditions on threads sink into `BarrierRegion`s. So all threads agree on the control flow around
+the regions, and a barrier or a shuffle can stand between any two.
+
+Before `lower_threads`:
+    threadIdx.x for (int i = 0; i < 32; i++) {
+      T#1[i] = X[b, i];
+After:
+    BarrierRegion() {
+      T#1[threadIdx_x] = X[b, threadIdx_x];
 """
 
 from __future__ import annotations
@@ -14,10 +21,10 @@ from itertools import groupby
 from tcsched.codegen.cuda.nodes import (
     THREAD_OF,
     THREADS,
-    Combine,
+    AllReduce,
+    BarrierRegion,
     Fold,
-    Piece,
-    Setting,
+    KernelContext,
     Shape,
     holds,
     label_of,
@@ -57,24 +64,24 @@ def block_shape(body: Stmt) -> Shape:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _ThreadScope:
     live: tuple[tuple[str, int], ...] = ()  # the axis and the extent of each thread loop around
     guard: tuple[Expr, ...] = ()
 
 
-class Spread:
-    """Afterwards `storage` has what is allocated around the pieces.
+class SpmdLowering:
+    """Afterwards `storage` has what is allocated around the regions.
 
-    The copy into a doubled tensor gets pieces of its own.
+    The copy into a doubled tensor gets regions of its own.
     """
 
-    def __init__(self, body: Stmt, block: Shape, setting: Setting) -> None:
-        self.block, self.names, self._setting = block, setting.names, setting
+    def __init__(self, body: Stmt, block: Shape, context: KernelContext) -> None:
+        self.block, self.names, self._context = block, context.names, context
         self.storage: list[Buffer] = []
         self._widths: dict[Node, tuple[int, bool]] = {}
         body = self._on_threads(body)
         self._plan_folds(body)
-        self.body = self._spread(body, _Place())
+        self.body = self._lowered(body, _ThreadScope())
 
     def _on_threads(self, body: Stmt) -> Stmt:
         def rule(item: Node) -> Node:
@@ -86,7 +93,7 @@ class Spread:
         return rewrite(body, rule)
 
     def _plan_folds(self, body: Stmt) -> None:
-        """Finds the folds that shuffles can combine, and whether one thread then owns the sum."""
+        """Finds the folds that shuffles can combine, and whether the total then needs no atomic."""
         folds = [item for item in walk(body) if isinstance(item, Fold)]
         inner = {
             loop.var
@@ -97,7 +104,7 @@ class Spread:
         }
         for fold in folds:
             if _X in fold.across and (width := self._run_width(fold.target)) > 1:
-                rivals = {
+                updates = {
                     (x.target, x.across) for x in folds if x.target.buffer == fold.target.buffer
                 }
                 # Different runs stay apart if one subscript moves with the run and no inner loop.
@@ -110,7 +117,7 @@ class Spread:
                     )
                     for index in fold.target.indices
                 )
-                self._widths[fold] = width, apart and rivals == {(fold.target, (_X,))}
+                self._widths[fold] = width, apart and updates == {(fold.target, (_X,))}
 
     def _run_width(self, target: Load) -> int:
         """How many consecutive threads are sure to name one element."""
@@ -128,54 +135,54 @@ class Spread:
 
         return 1 if THREADS[0] in rewrite(target, rule).variables else width
 
-    def _is_shared_work(self, stmt: Stmt) -> bool:
+    def _is_cooperative(self, stmt: Stmt) -> bool:
         return holds(stmt, lambda item: _is_thread_loop(item) or item in self._widths)
 
-    def _spread(self, stmt: Stmt, place: _Place) -> Stmt:
+    def _lowered(self, stmt: Stmt, place: _ThreadScope) -> Stmt:
         made: list[Stmt] = []
 
         def role(item: Stmt) -> tuple[bool, Set[str]]:
-            return self._is_shared_work(item), self._setting.doubled & stored_labels(item)
+            return self._is_cooperative(item), self._context.doubled & stored_labels(item)
 
-        for (together, _), run in groupby(items_of(stmt), role):
-            if together:
-                made += (self._together(item, place) for item in run)
+        for (cooperative, _), run in groupby(items_of(stmt), role):
+            if cooperative:
+                made += (self._cooperative(item, place) for item in run)
             else:
-                made.append(self._piece(sequence(run), place))
+                made.append(self._region(sequence(run), place))
         return sequence(made)
 
-    def _piece(self, body: Stmt, place: _Place) -> Stmt:
+    def _region(self, body: Stmt, place: _ThreadScope) -> Stmt:
         extents = dict(place.live)
         guard = [
             arith.less(THREAD_OF[axis], extents.get(axis, 1))
             for axis, size in zip(THREAD_AXES, self.block, strict=True)
             if extents.get(axis, 1) < size
         ]
-        return Piece(when([*guard, *place.guard], body))
+        return BarrierRegion(when([*guard, *place.guard], body))
 
-    def _together(self, stmt: Stmt, place: _Place) -> Stmt:
+    def _cooperative(self, stmt: Stmt, place: _ThreadScope) -> Stmt:
         match stmt:
             case For(kind=kind) if kind in THREAD_AXES:
                 live = (*place.live, (kind, int(stmt.stop)))
-                return self._spread(stmt.body, replace(place, live=live))
+                return self._lowered(stmt.body, replace(place, live=live))
             case For(var, start, stop, body, kind):
                 assert (start.variables | stop.variables).isdisjoint(THREADS)
                 kind = "unrolled" if kind in ("vector", "dot") else kind
-                inside = self._spread(body, place)
-                if isinstance(inside, Piece) and self._assigns_once(body):
-                    return Piece(For(var, start, stop, inside.body, kind))
+                inside = self._lowered(body, place)
+                if isinstance(inside, BarrierRegion) and self._assigns_once(body):
+                    return BarrierRegion(For(var, start, stop, inside.body, kind))
                 return For(var, start, stop, inside, kind)
             case If(condition, then, otherwise):
                 assert otherwise == EMPTY
                 parts = arith.operands("&&", condition)
                 own = [part for part in parts if not part.variables.isdisjoint(THREADS)]
-                inside = self._spread(then, replace(place, guard=(*place.guard, *own)))
+                inside = self._lowered(then, replace(place, guard=(*place.guard, *own)))
                 common = [part for part in parts if part not in own]
-                if isinstance(inside, Piece):
-                    return Piece(when(common, inside.body))
+                if isinstance(inside, BarrierRegion):
+                    return BarrierRegion(when(common, inside.body))
                 return when(common, inside)
             case Allocate(buffer, body):
-                return self._spread(self._per_thread(buffer, body, place), place)
+                return self._lowered(self._per_thread(buffer, body, place), place)
         assert isinstance(stmt, Fold)
         return self._combined(stmt, place)
 
@@ -185,10 +192,10 @@ class Spread:
             x for x in walk(body) if isinstance(x, Stmt) and not isinstance(x, For | If | Block)
         ]:
             case [Store(buffer, reducer=None)]:
-                return label_of(buffer.name) not in self._setting.rings
+                return label_of(buffer.name) not in self._context.rings
         return False
 
-    def _per_thread(self, buffer: Buffer, body: Stmt, place: _Place) -> Stmt:
+    def _per_thread(self, buffer: Buffer, body: Stmt, place: _ThreadScope) -> Stmt:
         """Gives each iteration of the thread loops around an allocation its own part of it."""
         shape = (*(arith.add(extent) for _, extent in place.live), *buffer.shape)
         whole = Buffer(buffer.name, buffer.dtype, shape)
@@ -202,7 +209,7 @@ class Spread:
             self._widths[map_accesses(fold, own_part)] = self._widths[fold]
         return map_accesses(body, own_part)
 
-    def _combined(self, fold: Fold, place: _Place) -> Stmt:
+    def _combined(self, fold: Fold, place: _ThreadScope) -> Stmt:
         width, alone = self._widths[fold]
         cell = Buffer(self.names("total"), fold.target.dtype, ())
         total, neutral = Load(cell, ()), arith.neutral(fold.reducer, cell.dtype)
@@ -214,7 +221,7 @@ class Spread:
             arith.less(THREADS[0] if width == self.block[0] else arith.mod(THREADS[0], width), 1),
             arith.compare("!=", total, neutral),
         ]
-        own = self._piece(Store(cell, (), fold.value), place)
-        last = Piece(when(leads, finish))
-        steps = [Store(cell, (), neutral), own, Combine(total, fold.reducer, width), last]
+        own = self._region(Store(cell, (), fold.value), place)
+        last = BarrierRegion(when(leads, finish))
+        steps = [Store(cell, (), neutral), own, AllReduce(total, fold.reducer, width), last]
         return Allocate(cell, sequence(steps))

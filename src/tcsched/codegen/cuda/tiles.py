@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcsched.bounds import region
-from tcsched.codegen.cuda.nodes import Piece, needs_whole_warps
+from tcsched.codegen.cuda.nodes import BarrierRegion, needs_whole_warps
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Expr
 from tcsched.expr.stmt import EMPTY, For, If, Stmt
 from tcsched.lower.likely import throughout
-from tcsched.lower.partition import Growth, Version, partition, trimmed
+from tcsched.lower.partition import Growth, LoopVersion, partition, trimmed
 from tcsched.lower.traverse import map_statements, when
 
 _TILE_KINDS = ("unrolled", "vector", "dot")
@@ -24,13 +24,22 @@ def tile_extent(loop: For) -> int | None:
 
 
 def partition_tiles(stmt: Stmt, facts: Facts) -> Stmt:
-    """Loop trimming and versioning, between barriers only: all threads must reach those.
+    """Loop trimming and versioning, only inside barrier regions, since those hold no barrier.
 
     A serial loop gets shorter. A register tile keeps its extents, and gets a second version with
     no guards, for when it is full.
 
+    Before `partition_tiles`:
+        vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+          if (i_inner < 126 - threadIdx_x * 4) {
+    After:
+        if (threadIdx_x < 31) {
+          vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+            Y[threadIdx_x * 4 + i_inner] = X[threadIdx_x * 4 + i_inner];
+        ...
+        } else {
     """
-    if isinstance(stmt, Piece):
+    if isinstance(stmt, BarrierRegion):
         return replace(stmt, body=_partitioned(stmt.body, facts))
     if isinstance(stmt, For):
         facts = facts.within(stmt.var, stmt.start, stmt.stop)
@@ -55,7 +64,7 @@ def _partitioned(loop: Stmt, facts: Facts, *, in_tile: bool = False) -> Stmt:
     full = _unguarded(loop, (), likely) if is_versioned else loop
     is_full = facts.simplify(arith.all_of(dict.fromkeys(likely)))
 
-    def finish(version: Version) -> Stmt:
+    def finish(version: LoopVersion) -> Stmt:
         chosen = full if version.meets(is_full) else version.loop
         return map_statements(chosen, lambda body: _partitioned(body, inside, in_tile=is_tile))
 

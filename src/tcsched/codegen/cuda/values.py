@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tcsched.codegen.cuda import library
 from tcsched.codegen.cuda.abi import Check
-from tcsched.codegen.cuda.checks import check_in, may_be_empty, may_stray
+from tcsched.codegen.cuda.checks import check_in, may_be_empty, may_leave_storage
 from tcsched.codegen.cuda.nodes import label_of
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.sharing import shared_parts
@@ -88,7 +88,7 @@ def type_name(dtype: DType) -> str:
 
 
 @dataclass(frozen=True)
-class Values:
+class Speller:
     """`facts` holds wherever the text is evaluated. `checked` grows by each kind of check."""
 
     facts: Facts
@@ -99,7 +99,7 @@ class Values:
     unrolled: frozenset[Var] = frozenset()
     shared: Mapping[Expr, Text] = field(default_factory=dict)  # the parts that have a variable
 
-    def within(self, loop: For, text: Text) -> Values:
+    def within(self, loop: For, text: Text) -> Speller:
         return replace(
             self,
             facts=self.facts.within(loop.var, loop.start, loop.stop),
@@ -132,7 +132,7 @@ class Values:
         """An element as a variable. It exists if `absent` gives None or a false condition."""
         indices = tuple(
             Binary("max", Binary("min", index, arith.sub(extent, 1)), arith.ZERO)
-            if may_stray(index, extent)
+            if may_leave_storage(index, extent)
             else index
             for index, extent in zip(element.indices, element.buffer.shape, strict=True)
         )

@@ -1,4 +1,15 @@
-"""Turns the contiguous, aligned accesses of a vector loop into wide loads and stores."""
+"""Load and store vectorization: a vector loop's contiguous, aligned accesses become wide ones.
+
+Before `widen_accesses`:
+    vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+      Y[threadIdx_x * 4 + i_inner] = X[threadIdx_x * 4 + i_inner];
+After:
+    tc::move<16>(&lanes#1[0], &X[threadIdx_x * 4]);
+    vector for (int i_inner = 0; i_inner < 4; i_inner++) {
+      lanes#2[i_inner] = lanes#1[i_inner];
+    }
+    tc::move<16>(&Y[threadIdx_x * 4], &lanes#2[0]);
+"""
 
 from __future__ import annotations
 
@@ -7,8 +18,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
-from tcsched.codegen.cuda.checks import needs_care
-from tcsched.codegen.cuda.nodes import Fold, Intrinsic, Names, Piece
+from tcsched.codegen.cuda.checks import needs_fallback
+from tcsched.codegen.cuda.nodes import BarrierRegion, Fold, Intrinsic, Names
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
@@ -25,7 +36,7 @@ _Read = tuple[Load, tuple[Expr, ...]]  # and the conditions under which it is ma
 
 
 @dataclass(frozen=True)
-class Vectors:
+class WideAccesses:
     """`memory` names the aligned buffers in global or shared memory, `remote` the global ones."""
 
     memory: Collection[str]
@@ -36,7 +47,7 @@ class Vectors:
     def width(self, element: Load, loop: For) -> int:
         """How many lanes of an access one instruction can move."""
         lanes = arith.constant(loop.stop)
-        if element.buffer.name not in self.memory or needs_care(element, self.facts):
+        if element.buffer.name not in self.memory or needs_fallback(element, self.facts):
             return 1
         is_shared = element.buffer.name not in self.remote
         if is_shared and any(loop.var in index.variables for index in element.indices[:-1]):
@@ -52,14 +63,14 @@ class Vectors:
         source, target = store.value, element_of(store)
         if not isinstance(source, Load) or source.buffer.name not in self.remote or store.reducer:
             return False
-        if needs_care(source, self.facts):
+        if needs_fallback(source, self.facts):
             return False
         widths = {1} if loop is None else {self.width(source, loop), self.width(target, loop)}
         return len(widths) == 1 and widths.pop() * source.dtype.size >= 4
 
     def widen(self, stmt: Stmt, *, ahead: bool = False) -> Stmt:
         match stmt:
-            case Piece(body, is_ahead):
+            case BarrierRegion(body, is_ahead):
                 return self.widen(body, ahead=is_ahead)
             case Store() if ahead and self.copies_async(stmt, None):
                 return move("copy_async", element_of(stmt), stmt.value, 1)

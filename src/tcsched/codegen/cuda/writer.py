@@ -11,14 +11,14 @@ from tcsched.codegen.cuda.nodes import (
     BARRIER,
     THREAD_OF,
     THREADS,
-    Combine,
+    AllReduce,
     Fold,
     Intrinsic,
     accesses,
     label_of,
 )
 from tcsched.codegen.cuda.passes import KernelPlan
-from tcsched.codegen.cuda.values import FAULT, FUNCTIONS, Text, Values, identifier, type_name
+from tcsched.codegen.cuda.values import FAULT, FUNCTIONS, Speller, Text, identifier, type_name
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -58,7 +58,7 @@ __device__ __forceinline__ void report(Failure* fault, const Failure& f) {
 """
 
 
-class Writer:
+class KernelWriter:
     """`text` is the kernel, and `launch` runs it."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Writer:
     ) -> None:
         self._plan, self._threads, self._count = plan, math.prod(plan.block), 0
         self._arrays: dict[str, str] = {}
-        self._scratch: dict[Combine, Buffer] = {}
+        self._scratch: dict[AllReduce, Buffer] = {}
         nodes = list(walk(plan.body))
         used = {item.name for item in nodes if isinstance(item, Buffer)}
         buffers = [buffer for buffer in remote if buffer.name in used]
@@ -88,7 +88,7 @@ class Writer:
         variables = {var: Text(self._name(short_name(var)), wide=True) for var in scalars}
         parameters += [f"long long {text.code}" for text in variables.values()]
         parameters += ["Failure* fault"] * checks
-        shared, dynamic = self._shared([item for item in nodes if isinstance(item, Combine)], gpu)
+        shared, dynamic = self._shared([item for item in nodes if isinstance(item, AllReduce)], gpu)
         lines = [*shared, *[f"Failure {FAULT} = {{}};"] * checks]
         labels = [short_name(loop.var) for loop in blocks]
         indices = [(x.var, self._name(y), x.kind) for x, y in zip(blocks, labels, strict=True)]
@@ -98,7 +98,7 @@ class Writer:
                 variables[var] = Text(label)
                 lines.append(f"const int {label} = {source};")
         pointers = self._remote | {buffer.name for buffer in plan.shared if dynamic}
-        values = Values(plan.facts, variables, self._arrays, checked, pointers)
+        values = Speller(plan.facts, variables, self._arrays, checked, pointers)
         lines += self._lines(plan.body, values, scoped=True)
         lines += [f"report(fault, {FAULT});"] * checks
 
@@ -128,10 +128,10 @@ class Writer:
             yield f"{const}{type_name(buffer.dtype)}*{alone} {self._array(buffer)}"
 
     def _bounds(self, dynamic: int, gpu: Gpu) -> str:
-        """Holds a tiled kernel to the registers with which a second block fits, if there is room.
+        """The arguments of `__launch_bounds__`: the threads, and for a tiled kernel the blocks.
 
-        Left alone, the compiler takes a few more, and half of the threads are lost. With no count
-        of blocks at all, it may spill a tile so that one more block fits.
+        If two blocks only just fit, the compiler would take a few registers too many and halve the
+        occupancy. With no count of blocks at all, it may spill a tile so that one more block fits.
         """
         threads, plan = self._threads, self._plan
         spare = REGISTER_FILE // (2 * threads) - plan.registers
@@ -141,7 +141,7 @@ class Writer:
         fit = threads == 256 and 2 * dynamic < gpu.shared_per_multiprocessor
         return f"{threads}, {2 if is_close and fit else 1}"
 
-    def _shared(self, combines: Collection[Combine], gpu: Gpu) -> tuple[list[str], int]:
+    def _shared(self, combines: Collection[AllReduce], gpu: Gpu) -> tuple[list[str], int]:
         """The declarations of shared memory, and the bytes that the launch must supply."""
         for combine in combines:
             if count := library.scratch_elements(combine.width, self._threads):
@@ -168,7 +168,7 @@ class Writer:
             )
         return lines, 0 if is_static else total
 
-    def _lines(self, stmt: Stmt, values: Values, *, scoped: bool = False) -> Iterator[str]:
+    def _lines(self, stmt: Stmt, values: Speller, *, scoped: bool = False) -> Iterator[str]:
         """`scoped` says that the statement has a pair of braces to itself."""
         match stmt:
             case Block(stmts):
@@ -194,7 +194,7 @@ class Writer:
                 yield "}"
             case Store() | Fold():
                 yield self._store(stmt, values)
-            case Combine(cell, reducer, width):
+            case AllReduce(cell, reducer, width):
                 scratch = self._arrays[self._scratch[stmt].name] if stmt in self._scratch else None
                 function = f"tc::reduce<tc::{REDUCERS[reducer].name}, {width}, {self._threads}>"
                 room = scratch or f"({type_name(cell.dtype)}*)nullptr"
@@ -207,7 +207,7 @@ class Writer:
             case _:
                 raise TypeError(f"cannot emit {type(stmt).__name__}")
 
-    def _loop(self, loop: For, values: Values) -> Iterator[str]:
+    def _loop(self, loop: For, values: Speller) -> Iterator[str]:
         name, wide = self._name(short_name(loop.var)), not values.fits(loop.start, loop.stop)
         count = arith.constant(arith.sub(loop.stop, loop.start))
         if loop.kind != "serial" and count is not None:
@@ -221,14 +221,14 @@ class Writer:
         yield from _indented(self._lines(loop.body, inside, scoped=True))
         yield "}"
 
-    def _prefetch(self, element: Load, values: Values) -> str:
-        """PTX does not promise that a prefetch of a stray address is harmless."""
+    def _prefetch(self, element: Load, values: Speller) -> str:
+        """PTX does not promise that a prefetch of an address outside its array is harmless."""
         dims = zip(element.indices, element.buffer.shape, strict=True)
         inside = arith.all_of(c for i, n in dims for c in arith.within(i, 0, n))
         condition = values(values.facts.simplify(inside))
         return f"if ({condition}) tc::prefetch(&{values.element(element)});"
 
-    def _store(self, stmt: Store | Fold, values: Values) -> str:
+    def _store(self, stmt: Store | Fold, values: Speller) -> str:
         element = stmt.target if isinstance(stmt, Fold) else element_of(stmt)
         target, value, kind = values.element(element), values(stmt.value), type_name(element.dtype)
         if isinstance(stmt, Fold):

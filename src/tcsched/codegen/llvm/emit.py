@@ -10,27 +10,26 @@ from itertools import groupby
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm import abi, float_mode, streaming
 from tcsched.codegen.llvm.expand import expand
-from tcsched.codegen.llvm.guarded import guarded_read
 from tcsched.codegen.llvm.ir import I1, I32, I64, PTR, VOID, Type, Value, Writer
 from tcsched.codegen.llvm.nodes import (
     LANE,
+    Define,
     Lanes,
-    Let,
     MarkedLoop,
     ReductionScope,
     is_parallel,
     parallel_nest,
 )
 from tcsched.codegen.llvm.polling import PollInsertion, iterations
-from tcsched.codegen.llvm.registers import Analysis, resident_cells
+from tcsched.codegen.llvm.reads import NOTHING, neighbours_in
+from tcsched.codegen.llvm.registers import UseAnalysis, resident_cells
 from tcsched.codegen.llvm.scratch import Scratch
-from tcsched.codegen.llvm.speculation import Hopes, is_hopeful
+from tcsched.codegen.llvm.speculation import NanSpeculation, can_speculate
 from tcsched.codegen.llvm.stores import Stores
 from tcsched.codegen.llvm.strides import name_strides
-from tcsched.codegen.llvm.values import NOTHING, Neighbours, Values
+from tcsched.codegen.llvm.values import Values
 from tcsched.expr import arith
-from tcsched.expr.arith import coefficient
-from tcsched.expr.nodes import Buffer, Expr, Load, Var
+from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stmt import (
     EMPTY,
     Allocate,
@@ -47,12 +46,10 @@ from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Tree
 from tcsched.hardware.cpu import Processor
 from tcsched.lower.flatten import flat, flatten_indexes
-from tcsched.lower.passes import Pass, Trace, lower_traced, run_passes
+from tcsched.lower.passes import Observer, Pass, lower_observed, run_passes, unobserved
 from tcsched.lower.traverse import (
     accesses,
     buffers_allocated,
-    certain_parts,
-    items_of,
     statements_in,
 )
 
@@ -63,11 +60,11 @@ _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 @dataclass
 class _Module:
     target: Processor
-    analysis: Analysis
+    analysis: UseAnalysis
     sizes: list[Var]
     in_bytes: frozenset[str]
     strided: frozenset[str]
-    has_hopes: bool
+    speculates: bool
     streamed: list[Buffer]
     declarations: dict[str, str] = field(default_factory=dict)
     checked: list[Fault] = field(default_factory=list)
@@ -81,7 +78,7 @@ def emit(
     *,
     polls: bool = True,
     expected: Mapping[str, int] | None = None,
-    trace: Trace | None = None,
+    observe: Observer = unobserved,
 ) -> abi.LlvmModule:
     """The strides of the buffers named in `in_bytes` count bytes, and must all be variables.
 
@@ -97,22 +94,24 @@ def emit(
         ("expand", lambda stmt: expand(stmt, target.vector_bytes, sizes)),
         ("insert_polls", insert_polls if polls else lambda stmt: stmt),
     ]
-    body = run_passes(function.body, passes, trace)
+    body = run_passes(function.body, passes, observe)
 
     inputs, outputs = list(map(flat, function.inputs)), list(map(flat, function.outputs))
     strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
     streamed = list(
         {x.buffer: 0 for x in statements_in(body) if isinstance(x, Store) and x.streamed}
     )
-    has_hopes = any(map(is_hopeful, nodes))
-    module = _Module(target, Analysis(set(inputs)), sizes, in_bytes, strided, has_hopes, streamed)
+    speculates = any(map(can_speculate, nodes))
+    module = _Module(
+        target, UseAnalysis(set(inputs)), sizes, in_bytes, strided, speculates, streamed
+    )
     writer = Writer(module.declarations)
     kernel = _Function(module, writer, Value(writer, PTR, "%report"), in_task=False)
     values = kernel.values
     kernel.may_poll = polls
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*inputs, *outputs], sizes)
-    if isinstance(body, Let):
+    if isinstance(body, Define):
         values.variables |= dict(zip(body.names, map(values.value, body.values), strict=True))
         body = body.body
     for buffer in streamed:
@@ -137,9 +136,13 @@ def emit(
 
 def dump(tree: Tree, target: Processor) -> list[tuple[str, str]]:
     """The name of each pass and the program after it."""
-    trace: Trace = []
-    emit(lower_traced(tree, trace), target, trace=trace)
-    return [(name, str(stmt)) for name, stmt in trace]
+    texts: list[tuple[str, str]] = []
+
+    def observe(name: str, stmt: Stmt) -> None:
+        texts.append((name, str(stmt)))
+
+    emit(lower_observed(tree, observe), target, observe=observe)
+    return texts
 
 
 class _Function:
@@ -151,7 +154,7 @@ class _Function:
         self.values.in_bytes, self.values.strided = module.in_bytes, module.strided
         self.values.sizes = frozenset(module.sizes)
         self.stores = Stores(self.values, module.streamed)
-        self.hopes = Hopes(self.stores, module.analysis, wanted=module.has_hopes)
+        self.speculation = NanSpeculation(self.stores, module.analysis, wanted=module.speculates)
         self.may_poll = False  # whether every loop around is long enough to poll
         self._scratch = Scratch(self.values)
 
@@ -194,7 +197,7 @@ class _Function:
             case Block(stmts):
                 self._block(stmts)
             case Lanes(_, count, body):
-                near = values.neighbours or _neighbours([stmt])
+                near = values.neighbours or neighbours_in([stmt])
                 facts = values.facts.within(LANE, 0, count)
                 with values.state(lanes=stmt, facts=facts, neighbours=near):
                     if not self.stores.interleave(body):
@@ -227,18 +230,22 @@ class _Function:
             self.statement(body)
 
     def _block(self, stmts: tuple[Stmt, ...]) -> None:
-        def sweeps(stmt: Stmt) -> bool:
+        def moves_through_memory(stmt: Stmt) -> bool:
             return isinstance(stmt, For) and None in self.module.analysis.uses(stmt, None).values()
 
-        runs = [] if self.values.lanes else [Block(run) for _, run in groupby(stmts, sweeps)]
+        runs = (
+            []
+            if self.values.lanes
+            else [Block(run) for _, run in groupby(stmts, moves_through_memory)]
+        )
         if len(runs) > 1:  # the ragged tile after a loop over tiles has registers of its own
             for part in runs:
                 self._iteration(part)
             return
-        with self.values.state(neighbours=_neighbours(stmts)):
-            for hopeful, run in groupby(stmts, self.hopes.apply_to):
-                if hopeful:
-                    self.hopes.run(Block(run), self.statement)
+        with self.values.state(neighbours=neighbours_in(stmts)):
+            for speculative, run in groupby(stmts, self.speculation.applies_to):
+                if speculative:
+                    self.speculation.run(Block(run), self.statement)
                     continue
                 for item in run:
                     self.statement(item)
@@ -264,8 +271,8 @@ class _Function:
                 runs = values.value(loop.start) < values.value(loop.stop)
                 stack.enter_context(self.writer.when(runs))
             stack.enter_context(self.stores.held(analysis.across(loop, values.lanes)))
-            if self.hopes.apply_to(loop):
-                self.hopes.run(loop, self.statement)
+            if self.speculation.applies_to(loop):
+                self.speculation.run(loop, self.statement)
             else:
                 self._iterations(loop)
 
@@ -336,8 +343,7 @@ class _Function:
         writer.line(writer.call_text(abi.PARALLEL, VOID, Value(writer, PTR, name), context, count))
         values.versions.update(used)
         with writer.when(writer.effect(I32, f"load i32, {values.status}").compare("!=", abi.OK)):
-            writer.line("br label %exit")
-            writer.label(writer.fresh("never"))
+            writer.jump("exit")
 
     def _task(
         self, name: str, loops: list[For], buffers: list[Buffer], variables: list[Var]
@@ -369,28 +375,7 @@ class _Function:
                     values.variables[loop.var] = values.value(loop.start) + place
                     values.facts = values.facts.within(loop.var, loop.start, loop.stop)
                 task._iteration(loops[-1].body)
-            writer.line("br label %claim")
-            writer.label(writer.fresh("never"))
+            writer.jump("claim")
         task._leave()
         writer.line("ret void")
         return writer.finish(f"internal void {name}({context}, {worker}) {_ATTRIBUTES}")
-
-
-def _neighbours(stmts: Sequence[Stmt]) -> Neighbours:
-    """The strided reads that a block makes under one condition, which can share their loads."""
-    found: Neighbours = {}
-    for lanes in (stmt for stmt in stmts if isinstance(stmt, Lanes)):
-        body = items_of(lanes.body)
-        count = arith.constant(lanes.count)
-        reads: list[tuple[Load, Expr]] = []
-        for item in (x for s in body if isinstance(s, Store) for x in certain_parts(s.value)):
-            if isinstance(item, Load):
-                reads.append((item, arith.TRUE))
-            elif count and (x := guarded_read(item, count)) and x.whole:
-                reads.append((x.read, x.uniform))
-        for load, condition in reads:
-            if coefficient(load.indices[0], LANE) not in (0, 1, None):
-                terms, offset = arith.terms_of(load.indices[0])
-                key = load.buffer, arith.from_terms(terms), lanes.count, condition
-                found.setdefault(key, set()).add(offset)
-    return found

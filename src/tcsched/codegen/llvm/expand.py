@@ -1,8 +1,16 @@
 """Unrolling and vectorization, with the loop partitioning that spares vectors their masks.
 
-It is one pass because each step needs the last: a copy of an unrolled body has conditions of its
+They are one pass because each needs the others: a copy of an unrolled body has conditions of its
 own, and a vector loop may hold unrolled ones.
 
+Before `expand`:
+    vector for (int i = 0; i < 65; i++) {
+      Y[i] = i >= 1 ? X[i - 1] : 0.0f;
+After:
+    Y[0] = 0.0f;
+    for (int i = 0; i < 4; i++) {
+      Lanes(width=16, count=16) {
+        Y[i * 16 + #lane + 1] = X[i * 16 + #lane];
 """
 
 from __future__ import annotations
@@ -19,7 +27,7 @@ from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stmt import EMPTY, For, If, Prefetch, Stmt, Store, sequence
 from tcsched.expr.traverse import map_children, substitute
 from tcsched.lower.likely import select_conditions, step_of, throughout
-from tcsched.lower.partition import Growth, Version, partition
+from tcsched.lower.partition import Growth, LoopVersion, partition
 from tcsched.lower.traverse import map_statements, stores_in
 
 _VECTOR_GROWTH = Growth(9, splits=True)
@@ -90,7 +98,7 @@ class _Expansion:
 
         return VectorLoop(loop, self._vector_bytes, at).expanded(start, count, facts)
 
-    def _within_vector(self, version: Version) -> list[Expr]:
+    def _within_vector(self, version: LoopVersion) -> list[Expr]:
         """The conditions to remove from a long vector loop, first those that all lanes share."""
         loop, (_, store) = version.loop, hints_and_work(version.loop.body)
         is_long = version.facts.upper(arith.sub(loop.stop, loop.start)) > self._tile
@@ -102,7 +110,7 @@ class _Expansion:
         uniform = [c for c in found if loop.var not in c.variables]
         return uniform + [c for c in found if is_long and step_of(c, loop.var)]
 
-    def _vector_version(self, version: Version) -> Stmt:
+    def _vector_version(self, version: LoopVersion) -> Stmt:
         loop, facts = version.loop, version.facts
         if any(loop.var in condition.variables for condition in version.decided):
             hints, store = hints_and_work(loop.body)
@@ -116,12 +124,12 @@ class _Expansion:
     def _over_tiles(self, loop: For, values: Bindings, facts: Facts) -> Stmt:
         """Where only the tiles at its ends need masks, the others get a body of their own."""
 
-        def likely(version: Version) -> list[Expr]:
+        def likely(version: LoopVersion) -> list[Expr]:
             if not self._has_borders or is_parallel(loop.body) or version.decided:
                 return []
             return [arith.all_of(self._interior(loop, values, version.inside))]
 
-        def finish(version: Version) -> Stmt:
+        def finish(version: LoopVersion) -> Stmt:
             part = version.loop
             if part.kind == "unrolled":
                 ends = range(int(part.start), int(part.stop))

@@ -169,6 +169,19 @@ class Value:
         return self.compare(">=", other)
 
 
+class Register(NamedTuple):
+    """A stack slot for values of one type, which LLVM turns into a register."""
+
+    slot: Value
+    type: Type
+
+    def load(self) -> Value:
+        return self.slot.writer.effect(self.type, f"load {self.type}, {self.slot}")
+
+    def store(self, value: Value) -> None:
+        self.slot.writer.line(f"store {value}, {self.slot}")
+
+
 def literal(number: float, scalar: str) -> str:
     if scalar == "float":
         number = struct.unpack("f", struct.pack("f", number))[0]
@@ -178,7 +191,7 @@ def literal(number: float, scalar: str) -> str:
 
 
 @dataclass(slots=True)
-class Region:
+class _Section:
     """The text of a function's, a loop's or a branch's body, while it is being written."""
 
     is_loop: bool
@@ -191,7 +204,7 @@ class Writer:
 
     def __init__(self, declarations: dict[str, str]) -> None:
         self.declarations = declarations
-        self.regions = [Region(is_loop=False)]
+        self.regions = [_Section(is_loop=False)]
         self._slots: list[str] = []
         self._count = 0
         self.pinned_bytes = 0  # the size of a vector register, if `in_step` is to have an effect
@@ -217,6 +230,11 @@ class Writer:
 
     def label(self, name: str) -> None:
         self.regions[-1].lines.append(f"{name}:")
+
+    def jump(self, label: str) -> None:
+        """What is written after it, up to the end of the region, never runs."""
+        self.line(f"br label %{label}")
+        self.label(self.fresh("never"))
 
     def effect(self, type: Type, text: str) -> Value:
         """An instruction that stays where it is written."""
@@ -275,6 +293,11 @@ class Writer:
         self._slots.append(f"  {name} = alloca {type}" + f", align {align}" * bool(align))
         return Value(self, PTR, name)
 
+    def register(self, start: Value) -> Register:
+        register = Register(self.slot(start.type), start.type)
+        register.store(start)
+        return register
+
     def shuffle(self, a: Value, b: Value | None, order: Sequence[int]) -> Value:
         """The listed lanes of `a` followed by `b`. A negative number leaves a lane undefined."""
         b = b or Value(self, a.type, "poison")
@@ -325,7 +348,7 @@ class Writer:
     @contextmanager
     def region(self, *, is_loop: bool) -> Iterator[list[str]]:
         """Collects lines apart, so that the enclosing region can still grow in front of them."""
-        self.regions.append(Region(is_loop))
+        self.regions.append(_Section(is_loop))
         yield self.regions[-1].lines
         lines = self.regions.pop().lines
         self.regions[-1].lines += lines

@@ -28,7 +28,7 @@ class _Displaced(Value):
 
 
 @dataclass(frozen=True)
-class Memory:
+class BufferMemory:
     """Accesses to one buffer. Loads of one `version` are shared, and hoisted as far as `floor`."""
 
     writer: Writer

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcsched.codegen.llvm.abi import Term
+from tcsched.expr import arith
 from tcsched.expr.nodes import Expr, Var, node
 from tcsched.expr.printer import ATOM, Printer
 from tcsched.expr.stmt import For, Stmt
 
 LANE = Var("#lane")
+
+
+def at_first_lane(index: Expr) -> Expr:
+    """An index without its linear term in the lane."""
+    terms, offset = arith.terms_of(index)
+    return arith.from_terms(terms | {LANE: 0}, offset)
 
 
 @node
@@ -29,7 +36,7 @@ class ReductionScope(Stmt):
 
 
 @node
-class Let(Stmt):
+class Define(Stmt):
     """Gives variables the values of formulas of the sizes. Only a whole kernel is in one."""
 
     names: tuple[Var, ...]

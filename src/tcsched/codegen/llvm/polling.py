@@ -1,18 +1,23 @@
-"""Cuts long loops into chunks, between which a kernel asks whether it should stop.
+"""Safepoint insertion: cuts long loops into chunks, between which a kernel polls for an interrupt.
 
-A loop that fits in one chunk never asks, and counts as a part of the loop around it. So there is
-one poll for so much work, and no count is kept.
+A loop that fits in one chunk never polls, and counts as a part of the loop around it. So there is
+one poll for a fixed amount of work, and no count is kept.
 
 Merely being cut slows a loop that turns out short, and a call near a hot loop takes registers from
 it. So an inner loop is left whole if it is short at usual sizes, and the module says at which sizes
-that is no longer good enough.
+it must be compiled again.
+
+Before `insert_polls`:
+    for (int i = 0; i < 16777216; i++) {
+After:
+    // polls; operations in an iteration: 6
+    for (int i = 0; i < 16777216; i++) {
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from tcsched.codegen.llvm import abi
 from tcsched.codegen.llvm.ir import I1, I64, PTR, Type, Value
@@ -23,7 +28,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.intervals import Box
 from tcsched.expr.nodes import Var
 from tcsched.expr.stmt import For, Stmt
-from tcsched.lower.traverse import map_statements
+from tcsched.lower.traverse import map_statements, nested
 
 CHUNK = 1 << 21  # operations, which take some tens of microseconds
 
@@ -59,8 +64,7 @@ class PollInsertion:
         if not self._cuts(times(work, *counts), is_outermost=not around):
             return stmt
         body = self._marked(loops[-1].body, inside, in_task=in_task or is_parallel(stmt))
-        for loop in reversed(loops[1:]):
-            body = replace(loop, body=body)
+        body = nested(loops[1:], body)
         once = isinstance(stmt, MarkedLoop) and stmt.at_most_once
         return MarkedLoop(stmt.var, stmt.start, stmt.stop, body, stmt.kind, once, (*work.items(),))
 

@@ -1,4 +1,4 @@
-"""Gives additions to the multiply-add units, on cores whose adders are apart from those.
+"""Port balancing: gives additions to idle multiply-add units, on cores with separate adders.
 
 `a * 1 + b` rounds exactly as `a + b` does.
 """

@@ -1,11 +1,10 @@
-"""Finds the elements of a buffer that can stay in registers while a statement runs."""
+"""Scalar replacement: finds the elements that can stay in registers while a statement runs."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
 
 from tcsched.codegen.llvm.nodes import LANE, Lanes, ReductionScope
 from tcsched.expr import arith
@@ -31,7 +30,8 @@ class Cell:
         return arith.add(self.base, self.offset)
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class CellUse:
     cell: Cell
     writes: bool
     reducer: str | None
@@ -40,7 +40,7 @@ class Use(NamedTuple):
 
 
 # None for a buffer that is accessed in some way that no fixed cells describe.
-Uses = dict[Buffer, list[Use] | None]
+Uses = dict[Buffer, list[CellUse] | None]
 
 
 def cell_of(index: Expr, lanes: Lanes | None) -> Cell | None:
@@ -53,7 +53,7 @@ def cell_of(index: Expr, lanes: Lanes | None) -> Cell | None:
     return Cell(arith.from_terms(terms), offset, 0, arith.ONE)
 
 
-class Analysis:
+class UseAnalysis:
     """Summarizes statements, each once. Read-only buffers are left out."""
 
     def __init__(self, read_only: Collection[Buffer]) -> None:
@@ -61,7 +61,7 @@ class Analysis:
         self._done: dict[object, tuple[Stmt, Uses]] = {}
 
     def uses(self, stmt: Stmt, lanes: Lanes | None) -> Uses:
-        # A store that does not use the lane is one object in all the pieces of its loop.
+        # A store that does not use the lane is one object in all the parts of its loop.
         key = id(stmt), None if lanes is None else (lanes.width, lanes.count)
         if key not in self._done:
             self._done[key] = stmt, self._summary(stmt, lanes)
@@ -111,7 +111,9 @@ class Analysis:
         cell = cell_of(access.indices[0], lanes)
         if cell is None or loads(cell.base):
             return {access.buffer: None}
-        return {access.buffer: [Use(cell, writes, reducer, lanes.width if lanes else 0, certain)]}
+        return {
+            access.buffer: [CellUse(cell, writes, reducer, lanes.width if lanes else 0, certain)]
+        }
 
 
 def _moves(cell: Cell, var: Var) -> bool:
@@ -129,12 +131,12 @@ def _joined(parts: list[Uses]) -> Uses:
 
 def _uncertain(summary: Uses) -> Uses:
     return {
-        buffer: uses and [use._replace(certain=False) for use in uses]
+        buffer: uses and [replace(use, certain=False) for use in uses]
         for buffer, uses in summary.items()
     }
 
 
-def resident_cells(uses: list[Use] | None, *, local: bool = False) -> dict[Cell, bool]:
+def resident_cells(uses: list[CellUse] | None, *, local: bool = False) -> dict[Cell, bool]:
     """The cells to keep in registers, each with whether it is written; empty if there are none.
 
     Cells of a buffer that is not `local` are loaded before and stored after, so their addresses
@@ -153,18 +155,18 @@ def resident_cells(uses: list[Use] | None, *, local: bool = False) -> dict[Cell,
     return cells
 
 
-def lie_inside(uses: list[Use], buffer: Buffer) -> bool:
+def lie_inside(uses: list[CellUse], buffer: Buffer) -> bool:
     """Whether the cells are at constant places in the buffer, and so valid even if never used."""
     size = arith.constant(buffer.shape[0]) or 0
     cells = (use.cell for use in uses)
     return all(c.base == arith.ZERO and 0 <= c.offset <= size - (c.width or 1) for c in cells)
 
 
-def lane_sums(uses: list[Use] | None) -> list[Use]:
+def lane_sums(uses: list[CellUse] | None) -> list[CellUse]:
     """The folds across lanes that can run lane by lane, and be combined once at the end."""
     if not uses or len({use.reducer for use in uses}) > 1 or uses[0].reducer is None:
         return []
     folds = [use for use in uses if use.lanes and not use.cell.width]
     valid = {use.cell for use in uses if use.certain}
-    sums = {use._replace(certain=True): None for use in folds if use.cell in valid}
+    sums = {replace(use, certain=True): None for use in folds if use.cell in valid}
     return list(sums) if len(sums) <= _MAX_SUMS else []

@@ -95,6 +95,14 @@ def absolute(value: Value, dtype: DType) -> Value:
     return (value < 0).select(-value, value) if dtype.kind == "i" else value
 
 
+def cast(value: Value, old: DType, new: DType, target: Processor) -> Value:
+    if old.is_short_float:
+        return short_floats.widen(value, old, target)
+    if new.is_short_float:
+        return short_floats.narrow(value, new, target)
+    return value if old is new else convert(value, old, new)
+
+
 def convert(value: Value, old: DType, new: DType) -> Value:
     scalar = scalar_of(new)
     if new is BOOL:

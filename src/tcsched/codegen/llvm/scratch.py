@@ -72,8 +72,7 @@ class Scratch:
             return
         block = is_caller.select(reserved, self._malloc(is_caller.select(0, self._room(heap))))
         with writer.when(block.compare("==", self._null)):
-            writer.line("br label %exit")
-            writer.label(writer.fresh("never"))
+            writer.jump("exit")
         for buffer in heap:
             self._place(buffer, block)
             block = self._offset(block, self._room([buffer]))

@@ -1,4 +1,10 @@
-"""Runs a reduction as if no term were NaN, and again with care if that may have been wrong."""
+"""NaN speculation: runs a reduction as if no term were NaN, and again if that may have been wrong.
+
+    for k: s += t == t ? t : careful      becomes      saved = s;  for k: s += t
+                                                       if (s != s) { s = saved;  <the original> }
+
+A long `min` or `max` on x86 is tried in the same way, with instructions that may drop a NaN.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ from operator import or_
 from tcsched.codegen.llvm.invalid_flag import InvalidFlag
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.nodes import Lanes, ReductionScope
-from tcsched.codegen.llvm.registers import Analysis
+from tcsched.codegen.llvm.registers import UseAnalysis
 from tcsched.codegen.llvm.stores import Stores
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -22,10 +28,10 @@ from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import rewrite, walk
 from tcsched.lower.traverse import inner_statements
 
-_LONG_EXTREME = 192  # vector steps of a min or max, which repay two looks at the flag
+_LONG_EXTREME = 192  # vector steps of a min or max, which pay for reading the flag twice
 
 
-def _has_plain_term(item: Node) -> bool:
+def _has_fast_path(item: Node) -> bool:
     return (
         isinstance(item, Store) and bool(item.reducer) and fast_path(item.value) is not item.value
     )
@@ -35,8 +41,8 @@ def _is_extreme(item: Node) -> bool:
     return isinstance(item, Store) and item.reducer in IDEMPOTENT and item.value.dtype.is_float
 
 
-def is_hopeful(item: Node) -> bool:
-    return _has_plain_term(item) or _is_extreme(item)
+def can_speculate(item: Node) -> bool:
+    return _has_fast_path(item) or _is_extreme(item)
 
 
 def _steps(stmt: Stmt, facts: Facts, vector_bytes: int, width: int = 0) -> float:
@@ -54,8 +60,8 @@ def _steps(stmt: Stmt, facts: Facts, vector_bytes: int, width: int = 0) -> float
     return 0
 
 
-class Hopes:
-    def __init__(self, stores: Stores, analysis: Analysis, *, wanted: bool) -> None:
+class NanSpeculation:
+    def __init__(self, stores: Stores, analysis: UseAnalysis, *, wanted: bool) -> None:
         self._stores, self._analysis, self._wanted = stores, analysis, wanted
 
     @cached_property
@@ -68,11 +74,11 @@ class Hopes:
             return False
         return _steps(stmt, values.facts, values.target.vector_bytes, values.width) >= _LONG_EXTREME
 
-    def apply_to(self, stmt: Stmt) -> bool:
-        """Whether `stmt` only folds such terms into registers, which can be undone."""
+    def applies_to(self, stmt: Stmt) -> bool:
+        """Whether `stmt` only folds terms with a fast path into registers, which can be undone."""
         if not self._wanted or not (effects := _effects(stmt)):
             return False
-        if not all(map(_has_plain_term, effects)) and not self._is_long_extreme(stmt, effects):
+        if not all(map(_has_fast_path, effects)) and not self._is_long_extreme(stmt, effects):
             return False
         uses = self._analysis.uses(stmt, self._stores.values.lanes)
         return all(self._stores.holds(item.buffer, uses[item.buffer]) for item in effects)
@@ -80,22 +86,22 @@ class Hopes:
     def run(self, stmt: Stmt, emit: Callable[[Stmt], None]) -> None:
         writer, values, effects = self._stores.writer, self._stores.values, _effects(stmt)
         buffers = dict.fromkeys(item.buffer for item in effects)
-        slots = [slot for buffer in buffers for slot in self._stores.slots(buffer)]
+        registers = [x for buffer in buffers for x in self._stores.registers(buffer)]
         flagged = self._is_long_extreme(stmt, effects)
         self._wanted = False
         with ExitStack() as stack:
             if flagged:
                 stack.enter_context(self._flag.watched())
-            before = [writer.effect(type, f"load {type}, {slot}") for slot, type in slots]
+            before = [register.load() for register in registers]
             with values.state(flagged=flagged):
                 emit(rewrite(stmt, _plain))
-            after = [writer.effect(type, f"load {type}, {slot}") for slot, type in slots]
+            after = [register.load() for register in registers]
             failed = self._flag.may_have_dropped_nan(after) if flagged else self._any_nan(after)
-            if flagged and any(map(_has_plain_term, effects)):
+            if flagged and any(map(_has_fast_path, effects)):
                 failed |= self._any_nan(after)  # a narrow fold keeps its NaN, and may do so quietly
             with writer.when(failed):
-                for (slot, _), value in zip(slots, before, strict=True):
-                    writer.line(f"store {value}, {slot}")
+                for register, value in zip(registers, before, strict=True):
+                    register.store(value)
                 emit(stmt)
         self._wanted = True
 
@@ -112,6 +118,6 @@ def _effects(stmt: Stmt) -> list[Store | Allocate]:
 
 
 def _plain(item: Node) -> Node:
-    if isinstance(item, Store) and _has_plain_term(item):
+    if isinstance(item, Store) and _has_fast_path(item):
         return replace(item, value=fast_path(item.value))
     return item

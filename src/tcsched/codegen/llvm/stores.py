@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 from tcsched.codegen.llvm import scalars, streaming
-from tcsched.codegen.llvm.ir import Type, Value
-from tcsched.codegen.llvm.nodes import LANE, Lanes
+from tcsched.codegen.llvm.ir import Register, Type, Value
+from tcsched.codegen.llvm.nodes import LANE, Lanes, at_first_lane
 from tcsched.codegen.llvm.registers import (
     Cell,
-    Use,
+    CellUse,
     Uses,
     cell_of,
     lane_sums,
@@ -30,7 +30,7 @@ class Stores:
     def __init__(self, values: Values, streamed: Collection[Buffer]) -> None:
         self.values, self.writer, self._streamed = values, values.writer, streamed
         # One partial result in each lane, for an element that a vector loop reduces into.
-        self._sums: dict[Buffer, dict[tuple[Cell, int], Value]] = {}
+        self._sums: dict[Buffer, dict[tuple[Cell, int], Register]] = {}
 
     def emit(self, store: Store) -> None:
         values = self.values
@@ -58,7 +58,7 @@ class Stores:
         buffer = stores[0].buffer
         vectors = [self.writer.splat(values.value(x.value), values.width) for x in stores]
         vectors = [x.convert("zext", "i8") if buffer.dtype is BOOL else x for x in vectors]
-        pointer = values.address(buffer, stores[0].indices[0] - LANE * len(stores))
+        pointer = values.address(buffer, at_first_lane(stores[0].indices[0]))
         values.memory(buffer).store_interleaved(pointer, vectors, count)
         values.versions[buffer] += 1
         values.forget_reads()
@@ -67,11 +67,10 @@ class Stores:
     def _fold_across(self, store: Store, reducer: str) -> None:
         values, dtype = self.values, store.buffer.dtype
         active, cell = values.active(), cell_of(store.indices[0], values.lanes)
-        type = Type(scalars.scalar_of(dtype), values.width)
-        if cell and (slot := self._sums.get(store.buffer, {}).get((cell, values.width))):
-            old = self.writer.effect(type, f"load {type}, {slot}")
+        if cell and (sums := self._sums.get(store.buffer, {}).get((cell, values.width))):
+            old = sums.load()
             new = values.fold(reducer, old, store.value)
-            self.writer.line(f"store {active.select(new, old) if active else new}, {slot}")
+            sums.store(active.select(new, old) if active else new)
             return
         terms = self.writer.splat(values.value(store.value), values.width)
         if active is not None:
@@ -120,11 +119,10 @@ class Stores:
             return
         value = writer.splat(value, values.width)
         if (register := values.register(buffer, index)) is not None:
-            slot, type = register
             if values.mask is not None:
-                old = writer.effect(type, f"load {type}, {slot}")
+                old = register.load()
                 value = writer.splat(values.mask, values.width).select(value, old)
-            writer.line(f"store {value}, {slot}")
+            register.store(value)
             return
         value = value.convert("zext", "i8") if buffer.dtype is BOOL else value
         memory = values.memory(buffer)
@@ -136,53 +134,45 @@ class Stores:
             assert active is not None
             memory.store(whole, active.select(value, memory.load(whole, values.width)))
         elif stride is None or count is None or values.mask is not None:
-            pointer = values.address(buffer, index - LANE if stride == 1 else index)
+            pointer = values.address(buffer, at_first_lane(index) if stride == 1 else index)
             active = values.active() or writer.const(1, value.type.of("i1"))
             memory.masked_store(pointer, value, active)
         elif stride == 1 and streamed and count == values.width:
             self._stream(buffer, index, value)
         elif stride == 1:
-            memory.store_leading(values.address(buffer, index - LANE), value, count)
+            memory.store_leading(values.address(buffer, at_first_lane(index)), value, count)
         else:
-            pointer = values.address(buffer, index - LANE * stride)
+            pointer = values.address(buffer, at_first_lane(index))
             for lane in range(count):
                 memory.store(memory.at(pointer, lane * stride), writer.extract(value, lane))
         values.versions[buffer] += 1
 
     def _stream(self, buffer: Buffer, index: Expr, value: Value) -> None:
         values, phase = self.values, streaming.phase(buffer)
-        pointer = values.address(buffer, index - LANE)
+        pointer = values.address(buffer, at_first_lane(index))
         if values.width * buffer.dtype.size < streaming.LEAST_BYTES:
             values.memory(buffer).store(pointer, value)
             return
-        # A long loop was cut where lines start. A tile fills its lines only in an aligned buffer.
+        # A long loop is peeled for alignment. A tile fills its lines only in an aligned buffer.
         wanted = None if phase in index.variables else values.value(phase).compare("==", 0)
         streaming.store(pointer, value, wanted, values.target)
 
-    def holds(self, buffer: Buffer, uses: list[Use] | None) -> bool:
-        """Whether these uses of a buffer all go to its `slots`."""
+    def holds(self, buffer: Buffer, uses: list[CellUse] | None) -> bool:
+        """Whether these uses of a buffer all go to its `registers`."""
         if buffer in self._sums:
             return bool(uses) and all((u.cell, u.lanes) in self._sums[buffer] for u in uses or ())
         return buffer in self.values.registers
 
-    def slots(self, buffer: Buffer) -> list[tuple[Value, Type]]:
-        scalar = scalars.scalar_of(buffer.dtype)
-        if buffer in self._sums:
-            return [(slot, Type(scalar, lanes)) for (_, lanes), slot in self._sums[buffer].items()]
-        cells = self.values.registers[buffer]
-        return [(slot, Type(scalar, cell.width)) for cell, slot in cells.items()]
+    def registers(self, buffer: Buffer) -> list[Register]:
+        return list((self._sums.get(buffer) or self.values.registers[buffer]).values())
 
     @contextmanager
     def local(self, buffer: Buffer, cells: dict[Cell, bool]) -> Iterator[None]:
         """Registers in place of a whole temporary."""
-        scalar = scalars.scalar_of(buffer.dtype)
-        slots = {}
-        for cell in cells:
-            type = Type(scalar, cell.width)
-            slots[cell] = self.writer.slot(type)
-            # Without this, a lane that is never written would seem to carry over between tiles.
-            self.writer.line(f"store {self.writer.const(0, type)}, {slots[cell]}")
-        with self.values.state(registers={**self.values.registers, buffer: slots}):
+        writer, scalar = self.writer, scalars.scalar_of(buffer.dtype)
+        # Without a start, a lane that is never written would seem to carry over between tiles.
+        own = {cell: writer.register(writer.const(0, Type(scalar, cell.width))) for cell in cells}
+        with self.values.state(registers={**self.values.registers, buffer: own}):
             yield
 
     @contextmanager
@@ -207,41 +197,34 @@ class Stores:
 
     @contextmanager
     def _resident(self, buffer: Buffer, cells: dict[Cell, bool]) -> Iterator[None]:
-        values, writer = self.values, self.writer
-        slots, types = {}, {}
+        values, own = self.values, {}
         for cell in cells:
             with self._lanes_of(cell) as index:
-                value = values.load(Load(buffer, (index,)))
-            slots[cell], types[cell] = writer.slot(value.type), value.type
-            writer.line(f"store {value}, {slots[cell]}")
-        with values.state(registers={**values.registers, buffer: slots}):
+                own[cell] = self.writer.register(values.load(Load(buffer, (index,))))
+        with values.state(registers={**values.registers, buffer: own}):
             yield
         for cell in (cell for cell, written in cells.items() if written):
             with self._lanes_of(cell) as index:
-                value = writer.effect(types[cell], f"load {types[cell]}, {slots[cell]}")
-                self._put(buffer, index, value, streamed=buffer in self._streamed)
+                self._put(buffer, index, own[cell].load(), streamed=buffer in self._streamed)
 
     @contextmanager
     def _lanes_of(self, cell: Cell) -> Iterator[Expr]:
         self.values.forget_reads()
         with self.values.state(lanes=Lanes(cell.width, cell.count, EMPTY) if cell.width else None):
-            yield cell.first + LANE if cell.width else cell.first
+            yield arith.add(cell.first, LANE) if cell.width else cell.first
         self.values.forget_reads()
 
     @contextmanager
     def _summed(self, buffer: Buffer, keys: list[tuple[Cell, int]], reducer: str) -> Iterator[None]:
         writer, dtype, target = self.writer, buffer.dtype, self.values.target
-        slots, types = {}, {}
-        for key in keys:
-            start = scalars.literal(writer, arith.neutral(reducer, dtype), key[1])
-            slots[key], types[key] = writer.slot(start.type), start.type
-            writer.line(f"store {start}, {slots[key]}")
-        self._sums[buffer] = slots
+        start = arith.neutral(reducer, dtype)
+        sums = {key: writer.register(scalars.literal(writer, start, key[1])) for key in keys}
+        self._sums[buffer] = sums
         yield
         del self._sums[buffer]
         for cell in dict.fromkeys(cell for cell, _ in keys):
             own = sorted((key for key in keys if key[0] == cell), key=lambda key: -key[1])
-            total, *rest = (writer.effect(types[k], f"load {types[k]}, {slots[k]}") for k in own)
+            total, *rest = (sums[key].load() for key in own)
             for part in rest:
                 total = scalars.halved(reducer, total, part.type.lanes, dtype, target)
                 total = scalars.operate(reducer, total, part, dtype, target)
@@ -254,6 +237,6 @@ def _interleaved(body: Stmt) -> list[Store]:
     if len(stores) < 2 or len(stores) < len(body.children()):
         return []
     buffer, (first,) = stores[0].buffer, stores[0].indices
-    wanted = [Store(buffer, (first + n,), store.value) for n, store in enumerate(stores)]
+    wanted = [Store(buffer, (arith.add(first, n),), store.value) for n, store in enumerate(stores)]
     is_run = stores == wanted and coefficient(first, LANE) == len(stores)
     return stores if is_run and all(read.buffer != buffer for read in loads(body)) else []

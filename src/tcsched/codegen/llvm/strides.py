@@ -1,11 +1,17 @@
-"""Names the strides that are long polynomials, so that each is computed once in a call.
+"""Common subexpression elimination for strides that are long polynomials in the sizes.
 
 An offset is a sum of products, so it would repeat such a stride for each term of its subscript.
+
+Before `name_strides`:
+    for (int i = 0; i < 3; i++) {
+After:
+    Define(names=[#stride0], values=[M * N + 1 - M - N]) {
+      for (int i = 0; i < 3; i++) {
 """
 
 from __future__ import annotations
 
-from tcsched.codegen.llvm.nodes import Let
+from tcsched.codegen.llvm.nodes import Define
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
 from tcsched.expr.stmt import Stmt, Store
@@ -28,7 +34,7 @@ def name_strides(stmt: Stmt) -> Stmt:
         b: Buffer(b.name, b.dtype, b.shape, tuple(map(named, strides_of(b)))) for b in wanted
     }
     return (
-        Let(tuple(names.values()), tuple(names), replace_buffers(stmt, changed))
+        Define(tuple(names.values()), tuple(names), replace_buffers(stmt, changed))
         if changed
         else stmt
     )

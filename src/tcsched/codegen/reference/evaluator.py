@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.reference import semantics as reference
+from tcsched.codegen.reference import semantics
 from tcsched.errors import BackendError
 from tcsched.expr.arith import COMPARISONS
 from tcsched.expr.nodes import (
@@ -172,7 +172,7 @@ class _Scope:
         storage, read = self.storage[buffer], self.reader(buffer)
         if storage.is_input:
             raise BackendError(f"{buffer.name!r} is an input and is read-only")
-        fold = reference.binary(stmt.reducer, buffer.dtype) if stmt.reducer else None
+        fold = semantics.binary(stmt.reducer, buffer.dtype) if stmt.reducer else None
 
         def run() -> None:
             result, point = value(), locate()
@@ -270,19 +270,19 @@ class _Scope:
                 fault = Fault(tensor, overflow)
                 return lambda: _checked(index(), extent(), fault)
             case Binary(op), _:
-                return _applied(reference.binary(op, expr.dtype), operands)
+                return _applied(semantics.binary(op, expr.dtype), operands)
             case Compare(op), _:
                 return _applied(COMPARISONS[op], operands)
             case Unary(op), _:
-                return _applied(reference.unary(op, expr.dtype), operands)
+                return _applied(semantics.unary(op, expr.dtype), operands)
             case Cast(dtype, source), _:
-                return _applied(reference.cast(source.dtype, dtype), operands)
+                return _applied(semantics.cast(source.dtype, dtype), operands)
             case Call(name), _:
-                return _applied(reference.builtin(name, expr.dtype), operands)
+                return _applied(semantics.builtin(name, expr.dtype), operands)
         raise BackendError(f"cannot evaluate a {type(expr).__name__}")
 
 
-def _applied(operation: reference.Operation, operands: list[Thunk]) -> Thunk:
+def _applied(operation: semantics.Operation, operands: list[Thunk]) -> Thunk:
     match operands:
         case [only]:
             return lambda: operation(only())

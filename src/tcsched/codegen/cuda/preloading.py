@@ -1,8 +1,16 @@
-"""Loads what an unrolled tile reads of global memory in a few wide pieces, ahead of the tile.
+"""Load hoisting: what an unrolled tile reads of global memory comes first, in a few wide loads.
 
 This serves the reads that no vector loop walks in order: strided windows, stencils and short rows.
 It also serves a tile that divides. A float division or square root has a branch to a slow path,
 which ptxas moves no load across, so each load would wait for the arithmetic before it.
+
+Before `preload_tiles`:
+    unrolled for (int j = 0; j < 4; j++) {
+      Y[threadIdx_x] += X[threadIdx_x, j];
+After:
+    tc::move<16>(&preloaded#1[0, 0], &X[threadIdx_x, 0]);
+    unrolled for (int j = 0; j < 4; j++) {
+      Y[threadIdx_x] += preloaded#1[0, j];
 """
 
 from __future__ import annotations
@@ -12,10 +20,10 @@ from collections.abc import Collection, Iterator
 from itertools import product
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
-from tcsched.codegen.cuda.checks import needs_care
-from tcsched.codegen.cuda.nodes import Intrinsic, Piece
+from tcsched.codegen.cuda.checks import needs_fallback
+from tcsched.codegen.cuda.nodes import BarrierRegion, Intrinsic
 from tcsched.codegen.cuda.tiles import tile_extent
-from tcsched.codegen.cuda.vectors import Vectors, move
+from tcsched.codegen.cuda.vectors import WideAccesses, move
 from tcsched.expr import arith
 from tcsched.expr.builtins import operator_of
 from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var
@@ -31,9 +39,9 @@ Point = tuple[int, ...]
 _Site = tuple[Load, tuple[For, ...]]  # a read, and the tile's loops around it
 
 
-def load_patches(stmt: Stmt, vectors: Vectors, written: Collection[str]) -> Stmt:
+def preload_tiles(stmt: Stmt, vectors: WideAccesses, written: Collection[str]) -> Stmt:
     """`written` names the buffers that the kernel writes."""
-    if isinstance(stmt, Piece) and stmt.ahead:
+    if isinstance(stmt, BarrierRegion) and stmt.ahead:
         return stmt
     if isinstance(stmt, For) and _is_tile(stmt):
         groups: dict[Load, list[_Site]] = {}
@@ -42,13 +50,13 @@ def load_patches(stmt: Stmt, vectors: Vectors, written: Collection[str]) -> Stmt
             is_ready = all(part.buffer not in stored for part in loads(read))
             name = read.buffer.name
             is_constant = name in vectors.memory and name in vectors.remote and name not in written
-            if is_constant and is_ready and not needs_care(read, vectors.facts):
+            if is_constant and is_ready and not needs_fallback(read, vectors.facts):
                 groups.setdefault(_base(read, loops), []).append((read, loops))
         for base, sites in groups.items():
-            if (patched := _patched(stmt, base, sites, vectors)) is not None:
-                arrays, moves, tile = patched
-                return allocated(arrays, sequence([*moves, load_patches(tile, vectors, written)]))
-    return map_statements(stmt, lambda item: load_patches(item, vectors, written))
+            if (found := _preloaded(stmt, base, sites, vectors)) is not None:
+                arrays, moves, tile = found
+                return allocated(arrays, sequence([*moves, preload_tiles(tile, vectors, written)]))
+    return map_statements(stmt, lambda item: preload_tiles(item, vectors, written))
 
 
 def _is_tile(stmt: Stmt) -> bool:
@@ -58,7 +66,7 @@ def _is_tile(stmt: Stmt) -> bool:
     return isinstance(stmt, Store)
 
 
-def _branches(item: Node) -> bool:
+def _has_slow_path(item: Node) -> bool:
     divides = operator_of(item) == "/" and isinstance(item, Expr) and item.dtype.is_float
     return divides or (isinstance(item, Call) and item.name == "sqrt")
 
@@ -101,13 +109,13 @@ def _points(read: Load, base: Load, loops: tuple[For, ...]) -> set[Point]:
     }
 
 
-def _patched(
-    tile: For, base: Load, sites: list[_Site], vectors: Vectors
+def _preloaded(
+    tile: For, base: Load, sites: list[_Site], vectors: WideAccesses
 ) -> tuple[list[Buffer], list[Stmt], Stmt] | None:
     own: set[Var] = {loop.var for _, loops in sites for loop in loops}
     is_large = any(math.prod(int(x.stop) for x in loops) > _MAX_POINTS for _, loops in sites)
     by_lanes = all(x[-1].kind == "vector" and vectors.width(read, x[-1]) > 1 for read, x in sites)
-    is_early = base.dtype in (FLOAT32, FLOAT64) and any(map(_branches, walk(tile)))
+    is_early = base.dtype in (FLOAT32, FLOAT64) and any(map(_has_slow_path, walk(tile)))
     is_plain = by_lanes and not (is_early and any(len(loops) > 1 for _, loops in sites))
     if is_large or is_plain or not base.indices or not base.variables.isdisjoint(own):
         return None
@@ -119,7 +127,7 @@ def _patched(
     shape[-1] += -shape[-1] % most
     if len(points) > _MAX_ELEMENTS or math.prod(shape) > _MAX_BOX:
         return None
-    patch = Buffer(vectors.names("patch"), base.dtype, shape)
+    box = Buffer(vectors.names("preloaded"), base.dtype, shape)
 
     def source(point: Point) -> Load:
         return Load(base.buffer, tuple(map(arith.add, base.indices, point)))
@@ -136,13 +144,13 @@ def _patched(
     while left:
         width = next(n for n in (16, 8, 4, 2, 1) if n <= most and fits(left[0], n))
         place = tuple(arith.add(x - start) for x, start in zip(left[0], low, strict=True))
-        whole = move("move", Load(patch, place), source(left[0]), width)
-        moves.append(whole if width > 1 else Store(patch, place, source(left[0])))
+        whole = move("move", Load(box, place), source(left[0]), width)
+        moves.append(whole if width > 1 else Store(box, place, source(left[0])))
         left = left[width:]
     if 3 * len(moves) > 2 * len(points):
         return None
     if is_early:
-        first, count = Load(patch, (arith.ZERO,) * len(shape)), math.prod(shape)
+        first, count = Load(box, (arith.ZERO,) * len(shape)), math.prod(shape)
         moves.append(Intrinsic(f"tc::loaded_by_now<{count}>(&{{}})", (first,), (), count))
     reads = {read for read, _ in sites}
 
@@ -150,12 +158,10 @@ def _patched(
         if not isinstance(item, Load) or item not in reads:
             return item
         spans = zip(item.indices, base.indices, low, strict=True)
-        return Load(
-            patch, tuple(arith.sub(index, arith.add(first, x)) for index, first, x in spans)
-        )
+        return Load(box, tuple(arith.sub(index, arith.add(first, x)) for index, first, x in spans))
 
-    # An equal read under a condition may lie in other loops, and outside the patch.
-    return ([patch], moves, rewrite(tile, rule)) if _only_at(tile, reads, len(sites)) else None
+    # An equal read under a condition may lie in other loops, and outside the box.
+    return ([box], moves, rewrite(tile, rule)) if _only_at(tile, reads, len(sites)) else None
 
 
 def _only_at(item: Node, reads: set[Load], count: int) -> bool:

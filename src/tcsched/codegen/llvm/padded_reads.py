@@ -1,4 +1,4 @@
-"""Reads of the form `condition ? X[i] : constant` that need no mask.
+"""Padded reads, of the form `condition ? X[i] : constant`, that need no mask.
 
 A condition that is the same in all lanes chooses the address: that of the row, or that of a table
 which holds only the constant. One that leaves a fixed run of lanes shortens the load.
@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 from tcsched.codegen.llvm import scalars
 from tcsched.codegen.llvm.ir import PTR, Value, Writer
-from tcsched.codegen.llvm.memory import Memory
+from tcsched.codegen.llvm.memory import BufferMemory
 from tcsched.codegen.llvm.nodes import LANE
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Cast, Checked, Const, Expr, Load, Select
-from tcsched.expr.traverse import walk
+from tcsched.expr.nodes import Cast, Const, Expr, Load, Select
+from tcsched.lower.traverse import depends_on_data
 
 ROW = 256  # offsets that share a chosen address
 _MAX_STRIDE = 4
 _MARGIN = 260 * _MAX_STRIDE  # elements that the longest vector, of 256 bytes, reaches
 
 
-class Guarded(NamedTuple):
+class PaddedRead(NamedTuple):
     """`read` where `uniform` holds, in the lanes from `first` up to `stop`; elsewhere `fill`."""
 
     read: Load
@@ -36,7 +36,7 @@ class Guarded(NamedTuple):
     whole: bool  # those are all the lanes
 
 
-def guarded_read(expr: Expr, count: int) -> Guarded | None:
+def padded_read(expr: Expr, count: int) -> PaddedRead | None:
     """What `expr` means in `count` lanes, but for the cast that may be around its read."""
     if not isinstance(expr, Select):
         return None
@@ -49,7 +49,7 @@ def guarded_read(expr: Expr, count: int) -> Guarded | None:
     stride = coefficient(read.indices[0], LANE)
     if stride is None or abs(stride) > _MAX_STRIDE or (stored := _stored(fill, read)) is None:
         return None
-    if any(isinstance(x, Load | Checked) for e in (condition, *read.indices) for x in walk(e)):
+    if any(map(depends_on_data, (condition, *read.indices))):
         return None
     tests = Facts().conjuncts(condition)
     lanes = [test for test in tests if LANE in test.variables]
@@ -59,18 +59,15 @@ def guarded_read(expr: Expr, count: int) -> Guarded | None:
     known = Facts(lanes).within(LANE, 0, count)
     first, stop = known.lower(LANE), known.upper(LANE) + 1
     uniform = arith.all_of(test for test in tests if test not in lanes)
-    usable = first < stop and (stride or not lanes)
-    return (
-        Guarded(read, stride, stored, uniform, first, stop, stop - first == count)
-        if usable
-        else None
-    )
+    if first >= stop or (lanes and not stride):
+        return None
+    return PaddedRead(read, stride, stored, uniform, first, stop, stop - first == count)
 
 
 def is_inside(read: Load, facts: Facts) -> bool:
     """Whether a read of a flat, row-major buffer surely stays inside it."""
     (index,), (size,) = read.indices, read.buffer.shape
-    if any(isinstance(item, Load | Checked) for item in walk(index)):
+    if depends_on_data(index):
         return False
     return bool(facts.lower(index) >= 0 and facts.upper(arith.sub(index, size)) < 0)
 
@@ -85,7 +82,9 @@ def _stored(fill: Const, read: Load) -> Const | None:
     return element if arith.const(element.value, fill.dtype) == fill else None
 
 
-def load_guarded(memory: Memory, pointer: Value, read: Guarded, width: int, near: range) -> Value:
+def load_padded(
+    memory: BufferMemory, pointer: Value, read: PaddedRead, width: int, near: range
+) -> Value:
     """`pointer` is to the element of the first lane that reads."""
     writer, first, count = memory.writer, read.first, read.stop - read.first
     wanted = [read.first <= n < read.stop for n in range(width)]
