@@ -16,7 +16,7 @@ import pytest
 import tcsched as tc
 from tcsched.bounds import effort, solver
 from tcsched.loopnest import state
-from tcsched.support.memo import tables
+from tcsched.support.memo import clear_tables
 from tests.loopnest.programs import BLUR, MATMUL
 
 CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
@@ -64,14 +64,9 @@ def work_of_steps():
     return spent
 
 
-def forget():
-    for table in tables():
-        table.cache_clear()
-
-
 @pytest.fixture(scope="module")
 def cold():
-    forget()
+    clear_tables()
     spent = work_of_steps()
     assert len(spent) > 20 and min(spent) > 0
     return spent
@@ -91,14 +86,14 @@ def test_tables_that_are_emptied_in_mid_proof_change_nothing(cold, monkeypatch):
             effort._remembered.cache_clear()
         return ask(*question)
 
-    forget()
+    clear_tables()
     monkeypatch.setattr(solver, "_ask", forgetful)
     assert work_of_steps() == cold
     assert next(calls) > 50
 
 
 def test_earlier_questions_and_other_threads_change_nothing(cold):
-    forget()
+    clear_tables()
     with ThreadPoolExecutor(1) as pool:
         tc.infer_bounds(shuffle(doubling(), (11, 3)).root_stmt)
         assert pool.submit(work_of_steps).result() == cold
@@ -114,7 +109,7 @@ def test_a_new_process_with_another_hash_seed_counts_the_same(cold):
 @pytest.mark.parametrize("tick", [0, 1000], ids=["frozen", "racing"])
 def test_the_clock_neither_refuses_a_step_nor_lets_a_proof_go_on(cold, monkeypatch, tick):
     readings = itertools.count(0, tick)
-    forget()
+    clear_tables()
     with monkeypatch.context() as patch:
         for name in CLOCKS:
             patch.setattr(time, name, lambda: next(readings))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.expr.nodes import Buffer, Cast, Load
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import loads
+from tcsched.support.memo import bounded_cache
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Phase:
         return (self.stage, *self.epilogues)
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def reads_of(stage: Stage) -> tuple[Load, ...]:
     return tuple(loads(stage))
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select
 from tcsched.expr.stage import Stage
+from tcsched.support.memo import bounded_cache
 
 Cases = tuple[tuple[Expr, ...], ...]  # all the conditions of at least one case hold
 ALWAYS: Cases = ((),)
@@ -48,7 +48,7 @@ def _operands(parent: Node) -> list[tuple[Node, tuple[Expr, ...]]]:
     return [(child, ()) for child in parent.children() if type(child) is not Buffer]
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def stage_reads(stage: Stage) -> dict[Buffer, dict[Load, Cases]]:
     """What a stage's value and left subscripts read, by buffer."""
     reads: dict[Buffer, dict[Load, Cases]] = {}

@@ -4,7 +4,7 @@ Work is counted and never timed, so that a schedule is accepted on every machine
 is about a microsecond. The count is that of a process whose memo tables start empty: a remembered
 answer costs what it took to find, and any answer is paid for once in an allowance.
 
-So a function that leads to `spend` is memoized with `metered`, never with `lru_cache`.
+So a function that leads to `spend` is memoized with `metered`, never with `bounded_cache`.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast
+
+from tcsched.support.memo import bounded_cache
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 # A function with its arguments. A set of one, since a frozenset is hashed only once.
@@ -79,7 +81,7 @@ class Allowance:
 _meter = ContextVar[Allowance]("meter")
 
 
-@lru_cache(maxsize=32768)
+@bounded_cache(32768)
 def _remembered(call: _Call) -> _Answer:
     return _meter.get().find(call)
 

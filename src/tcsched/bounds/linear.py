@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.expr.nodes import Affine, Binary, Checked, Compare, Const, Expr, Select, Unary, Var
 from tcsched.expr.types import BOOL, INDEX
+from tcsched.support.memo import bounded_cache
 
 # The levels: sizes, a stage's axes, and the loops of the two executions that a query compares.
 SIZE, POINT, FIRST, SECOND = "0123"
@@ -102,7 +102,7 @@ def row(form: Form, equal: bool = False) -> Formula:
     return (Row(terms, offset // common, equal),)
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def equal(a: Form, b: Form) -> Formula:
     return row(minus(a, b), equal=True)
 
@@ -126,7 +126,7 @@ def less(a: Form, b: Form) -> Formula:
     return nonnegative(minus(b, a, -1))
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def within(form: Form, start: Form, stop: Form) -> Formula:
     return nonnegative(minus(form, start)) + less(form, stop)
 
@@ -138,7 +138,7 @@ def either(options: Iterable[Formula]) -> Formula:
     return kept[0] if len(kept) == 1 else (Either(kept),)
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def negation(clause: Clause) -> Formula:
     if isinstance(clause, Either):
         return tuple(item for option in clause.options for item in negate(option))
@@ -158,7 +158,7 @@ def satisfied(clause: Clause, model: Model) -> bool:
     return value == 0 if clause.equal else value >= 0
 
 
-@lru_cache(maxsize=16384)
+@bounded_cache(16384)
 def names_in(clause: Clause) -> frozenset[str]:
     if isinstance(clause, Row):
         return frozenset([name for name, _ in clause.terms])
@@ -189,7 +189,7 @@ def _define(op: str, operands: tuple[Form, ...], condition: Formula = ()) -> Def
     return name
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def quotient(dividend: Form, divisor: int) -> Form:
     """Division by a positive constant, rounded down."""
     terms, offset = dividend
@@ -203,7 +203,7 @@ def quotient(dividend: Form, divisor: int) -> Form:
     return combine(((Form(whole, offset // divisor), 1), (variable(name), 1)))
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def _remainder(dividend: Form, divisor: int) -> Form:
     if all(name[0] != SECOND for name, coef in dividend.terms if coef % divisor):
         return combine(((dividend, 1), (quotient(dividend, divisor), -divisor)))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.bounds.effort import metered, spend
@@ -32,6 +31,7 @@ from tcsched.bounds.linear import (
 )
 from tcsched.bounds.solver import project_out
 from tcsched.bounds.system import Part, connect, convex_cases
+from tcsched.support.memo import bounded_cache
 
 LowerBounds = dict[Terms, int]
 
@@ -43,7 +43,7 @@ class Image(NamedTuple):
     unique: bool
 
 
-@lru_cache(maxsize=16384)
+@bounded_cache(16384)
 def _hidden(clause: Clause) -> frozenset[str]:
     return frozenset([name for name in names_in(clause) if name[0] == SECOND])
 

@@ -7,7 +7,6 @@ itself, so a step that changes one dimension asks isl nothing about the others.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.bounds.effort import metered, spend
@@ -29,6 +28,7 @@ from tcsched.bounds.linear import (
     with_definitions,
 )
 from tcsched.bounds.solver import point_of
+from tcsched.support.memo import bounded_cache
 
 
 class Part(NamedTuple):
@@ -54,7 +54,7 @@ def connect(parts: Iterable[Part], more: Iterable[Part]) -> tuple[Part, ...]:
     return tuple(result)
 
 
-@lru_cache(maxsize=16384)
+@bounded_cache(16384)
 def _parts(clause: Clause) -> tuple[Part, ...]:
     """A clause and the definitions that it rests on."""
     parts = []

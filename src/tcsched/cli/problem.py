@@ -51,7 +51,7 @@ class Problem(ABC):
         self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
         self.unscheduled = state_of(op.loop_nest(*shapes))
         self.program = self.unscheduled.program
-        self._given = given
+        self.given = given
 
     @cached_property
     def flops(self) -> int:
@@ -81,7 +81,7 @@ class Problem(ABC):
         self.require_memory()
         rng = np.random.default_rng(seed)
         return tuple(
-            self._given[buffer.name] if buffer.name in self._given else self._random(buffer, rng)
+            self.given[buffer.name] if buffer.name in self.given else self._random(buffer, rng)
             for buffer in self.program.inputs
         )
 

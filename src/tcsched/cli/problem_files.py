@@ -134,7 +134,7 @@ class _File(Problem):
         """Subscripts come from ever narrower ranges until they fit, as for `T(2 * I(i) - 1)`."""
         inputs, rng = list(super().inputs(seed)), np.random.default_rng(seed)
         limits = subscript_limits(self.program, {})
-        limits = {buffer: n for buffer, n in limits.items() if buffer.name not in self._given}
+        limits = {buffer: n for buffer, n in limits.items() if buffer.name not in self.given}
         if not limits:
             return tuple(inputs)
         for ranges in subscript_ranges(limits):

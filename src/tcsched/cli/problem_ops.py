@@ -130,7 +130,7 @@ class _Gemm(Problem):
     def __init__(self, *arguments: Any, layout: str) -> None:
         super().__init__(*arguments)
         self._layout = layout
-        if not self._given:
+        if not self.given:
             self.note = (
                 "the kernel is row-major: for BLAS's column-major C = op(A) op(B), "
                 "pass B first and A second"

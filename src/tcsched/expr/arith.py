@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from tcsched.expr.nodes import (
 )
 from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, round_short
+from tcsched.support.memo import bounded_cache
 
 Index = Expr | int
 Terms = dict[Expr, int]
@@ -96,14 +97,14 @@ def coefficient(index: Expr, var: Var) -> int | None:
     return terms.get(var, 0)
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def _rank(atom: Expr) -> tuple[bool, str]:
     return (False, atom.name) if isinstance(atom, Var) else (True, structure(atom))
 
 
 # Results that are one object compare at once, and share what is cached on them.
-_number = lru_cache(maxsize=4096, typed=True)(Const)
-_affine = lru_cache(maxsize=16384)(Affine)
+_number = bounded_cache(4096, typed=True)(Const)
+_affine = bounded_cache(16384)(Affine)
 
 
 def from_terms(terms: Terms, offset: int = 0) -> Expr:
@@ -287,7 +288,7 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
     return _joined(partial(binary, "||"), [*conditions] or [FALSE])
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def nonnegative(index: Index) -> Expr:
     """The condition `index >= 0`."""
     terms, offset = terms_of(index)
@@ -310,7 +311,7 @@ def at_least(a: Index, b: Index) -> Expr:
     return nonnegative(sub(a, b))
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def within(index: Expr, start: Index, stop: Index) -> tuple[Expr, Expr]:
     """The two conditions of `start <= index < stop`."""
     return at_least(index, start), less(index, stop)

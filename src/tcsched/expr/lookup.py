@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
 
 from tcsched.expr.derivation import Stages
 from tcsched.expr.facts import Facts
@@ -12,6 +11,7 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import GPU_AXES, TENSOR_KINDS
 from tcsched.expr.summary import summary, writing
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Tree, leaves, loops
+from tcsched.support.memo import bounded_cache
 
 LeafTest = Callable[[Leaf], bool]
 
@@ -29,7 +29,7 @@ def stages_of(tree: Tree) -> list[Stage]:
     return [by_name[name] for name in tree.order]
 
 
-@lru_cache(maxsize=4)
+@bounded_cache(4)
 def stages_by_name(items: Items) -> Mapping[str, Stage]:
     found: dict[str, Stage] = {}
     for item in items:
@@ -112,7 +112,7 @@ def facts_at(tree: Tree, path: Iterable[Loop]) -> Facts:
     return _facts(tree.assumptions, tuple((loop.var, loop.extent) for loop in path))
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def _facts(assumptions: tuple[Expr, ...], ranges: tuple[tuple[Var, Expr], ...]) -> Facts:
     if not ranges:
         return Facts(assumptions)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import field
-from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.expr.derivation import Derivation
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
 from tcsched.expr.stage import Stage, owner_name
 from tcsched.expr.traverse import loads, substitute
+from tcsched.support.memo import bounded_cache
 
 
 @node
@@ -50,7 +50,7 @@ class Leaf(Node):
         return _accesses(self)[1]
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def _accesses(leaf: Leaf) -> tuple[Load, tuple[Load, ...]]:
     stage = leaf.stage
     write = Load(stage.target, tuple(leaf.bind(index) for index in stage.indices))

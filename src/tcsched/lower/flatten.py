@@ -8,16 +8,15 @@ After:
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
 from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
 from tcsched.expr.traverse import N, rewrite
+from tcsched.support.memo import bounded_cache
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     if buffer.strides is not None:
         return buffer.strides
@@ -25,12 +24,12 @@ def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     return tuple(arith.product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def flat(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, buffer.dtype, (arith.product(arith.as_factors(buffer.shape)),))
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     """How many elements an access lies from element (0, ..., 0)."""
     total = arith.add(*map(arith.mul, indices, strides_of(buffer)))

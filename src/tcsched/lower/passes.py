@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 
 from tcsched.expr.lookup import facts_at
 from tcsched.expr.stmt import EMPTY, Function, Stmt, Store
@@ -12,6 +11,7 @@ from tcsched.lower.guards import hoist_guards, partition_loops
 from tcsched.lower.simplify import simplify
 from tcsched.lower.statements import StatementBuilder
 from tcsched.lower.wide import WideSumBuilder
+from tcsched.support.memo import bounded_cache
 
 Pass = tuple[str, Callable[[Stmt], Stmt]]
 Observer = Callable[[str, Stmt], None]  # is given each pass's name and result
@@ -38,7 +38,7 @@ def lower_observed(tree: Tree, observe: Observer) -> Function:
     return Function(tree.inputs, tree.outputs, run_passes(EMPTY, passes, observe))
 
 
-@lru_cache(maxsize=4)
+@bounded_cache(4)
 def lower(tree: Tree) -> Function:
     """The statements that the evaluator runs, and that the CPU's own passes start from."""
     return lower_observed(tree, unobserved)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from tcsched.autoschedule.nearest import Choices
 from tcsched.runtime.arrays.signature import Array
+from tcsched.support.memo import bounded_cache
 from tcsched.tune.db.records import Trial
 
 _MOST_TRIALS = 1000
@@ -51,7 +51,7 @@ def _features(changed: Choices, taken: Choices) -> dict[str, float]:
     return found
 
 
-@lru_cache(maxsize=1 << 14, typed=True)
+@bounded_cache(1 << 14, typed=True)
 def _encoded(name: str, value: Hashable) -> tuple[tuple[str, float], ...]:
     if isinstance(value, int):
         return ((name, _scaled(value)),)

@@ -6,10 +6,10 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping
-from functools import lru_cache
 from importlib import import_module
 
 from tcsched.autoschedule.nearest import Choices, distance
+from tcsched.support.memo import bounded_cache
 from tcsched.tune import ranking
 from tcsched.tune.db.records import Trial
 from tcsched.tune.measure.jobs import Result
@@ -222,7 +222,7 @@ class Evolution(Strategy):
         return found
 
 
-@lru_cache(maxsize=1 << 12)
+@bounded_cache(1 << 12)
 def _moves(options: tuple[Hashable, ...], now: Hashable) -> tuple[list[Hashable], list[float]]:
     """The other options, and a weight for each that favours the near ones."""
     others = [option for option in options if option != now]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from tcsched.bounds.accesses import ALWAYS, Cases, stage_reads
@@ -30,6 +29,7 @@ from tcsched.expr.nodes import Buffer, Expr, Node, Var, node
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Storage, Tree
+from tcsched.support.memo import bounded_cache
 
 CACHED = 4096
 
@@ -162,7 +162,7 @@ def collect_accesses(tree: Tree) -> tuple[list[PlacedLeaf], list[Instance]]:
     return places, [*stored_locally, *whole.values()]
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _points(
     point: tuple[Expr, ...],
     loops: tuple[Var, ...],
@@ -172,7 +172,7 @@ def _points(
     return AccessRelation(IterationDomain(loops, extents, guard), point)
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _relations(
     stage: Stage, points: AccessRelation, buffer: Buffer
 ) -> list[tuple[AccessRelation, str]]:
@@ -203,18 +203,18 @@ def _scope(first: Iterable[Var], second: Iterable[Var]) -> Scope:
     return {var: named(FIRST, var) for var in first} | {var: named(SECOND, var) for var in second}
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _test(condition: Expr, first: frozenset[Var], second: frozenset[Var]) -> Formula:
     return formula_of(condition, _scope(first, second))
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _loop(var: Var, extent: Expr, first: frozenset[Var], second: frozenset[Var]) -> Formula:
     scope = _scope(first, second)
     return within(variable(scope[var]), Form(()), form_of(extent, scope))
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def iterations(domain: IterationDomain, shared: int | None = None) -> Formula:
     """The constraints of a domain. Leaves share most loops, so those of each loop are cached."""
     first = frozenset(domain.loops[:shared])
@@ -228,12 +228,12 @@ def iterations(domain: IterationDomain, shared: int | None = None) -> Formula:
     return formula
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _system(domain: IterationDomain, shared: int | None) -> System:
     return System().given(iterations(domain, shared))
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def elements(
     relation: AccessRelation, shared: int | None = None
 ) -> tuple[System, tuple[Form, ...]]:
@@ -256,7 +256,7 @@ def ranges(domain: StageDomain, point: Iterable[Form]) -> Formula:
     )
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def points_of(domain: StageDomain) -> tuple[System, Formula, tuple[Form, ...]]:
     """A stage's points, the bounds on the element that a point writes, and that element."""
     scope = domain.scope

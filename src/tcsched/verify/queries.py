@@ -6,7 +6,6 @@ The answers are cached. `facts` is what every call guarantees of the sizes.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 from tcsched.bounds.effort import metered, spend
 from tcsched.bounds.linear import (
@@ -29,6 +28,7 @@ from tcsched.bounds.system import System, uncovered
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Storage
+from tcsched.support.memo import bounded_cache
 from tcsched.verify.domains import (
     CACHED,
     AccessRelation,
@@ -44,7 +44,7 @@ _QUESTION = 50  # the work of putting one together
 Ring = tuple[int, int, Expr]  # dimension, direction and extent
 
 
-@lru_cache(maxsize=256)
+@bounded_cache(256)
 def facts_of(assumptions: tuple[Expr, ...]) -> System:
     return System().given(all_hold(assumptions, {}, loose=True))
 
@@ -150,7 +150,7 @@ def undefined_reads(
     return uncovered(system.meet(facts), covers)
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _same_element(
     facts: System, a: AccessRelation, b: AccessRelation, shared: int, ring: Ring | None
 ) -> System:
@@ -165,7 +165,7 @@ def _same_element(
     return system
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def _ordered(var: Var, gap: int) -> Formula:
     first, second = variable(named(FIRST, var)), variable(named(SECOND, var))
     if gap == 0:

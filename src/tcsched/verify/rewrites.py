@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, partial, reduce
 from itertools import product, zip_longest
 from textwrap import shorten
 
@@ -35,6 +35,7 @@ from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var, memo
 from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import loads, replace_buffers, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
+from tcsched.support.memo import bounded_cache
 from tcsched.verify.domains import CACHED
 from tcsched.verify.structure import definition, malformed_stage
 from tcsched.verify.values import PathCondition, between, holds_exactly, without_exact_casts
@@ -240,7 +241,7 @@ def _reduction(witness: PartsOf, before: Stages, after: Stages) -> Stage | None:
     return whole if fits and are_new else None
 
 
-@lru_cache(maxsize=CACHED)
+@bounded_cache(CACHED)
 def term_tree(program: Program, rewrite: Rewrite) -> Tree | None:
     """A reduction with its parts as its loops. It is right if they take each term exactly once."""
     witness, after = rewrite.witness, rewrite.after

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import pairwise
 
 from tcsched.bounds.accesses import stage_reads
@@ -14,6 +13,7 @@ from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Item, Loop, Storage, Tree
+from tcsched.support.memo import bounded_cache
 from tcsched.verify.violation import Violation, Violations
 
 
@@ -121,7 +121,7 @@ def definition(stage: Stage) -> tuple[object, ...]:
     return stage.target, stage.axes, stage.indices, stage.reducer, stage.condition
 
 
-@lru_cache(maxsize=1024)
+@bounded_cache(1024)
 def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     """Why the points of a stage might not be free to run in any order."""
     name, target = stage.name, stage.target

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 
 from tcsched.autoschedule.accesses import AccessSummary, merged
 from tcsched.autoschedule.builder import ScheduleBuilder
@@ -15,6 +14,7 @@ from tcsched.autoschedule.cpu.tiled import Enclosure, TiledNest
 from tcsched.autoschedule.padded import padded_summary
 from tcsched.expr.stage import Stage
 from tcsched.hardware.host import Machine
+from tcsched.support.memo import bounded_cache
 
 
 def schedule_statement(
@@ -68,7 +68,7 @@ def _choose(
     return model, tiling.adjusted(model, option, builder.decisions, stage)
 
 
-@lru_cache(maxsize=64)
+@bounded_cache(64)
 def _tiles(
     summary: AccessSummary, machine: Machine, threads: int, serves: tuple[tuple[int, int], ...]
 ) -> dict[Hashable, tuple[float, TilingModel, Tiling]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.expr import arith
@@ -14,6 +13,7 @@ from tcsched.expr.stage import Role, Stage
 from tcsched.expr.tree import Loop, Tree
 from tcsched.expr.tree import loops as all_loops
 from tcsched.loopnest.refusal import Refusal
+from tcsched.support.memo import bounded_cache
 
 THREADS, VECTOR_BYTES = 256, 16
 BLOCK_X, THREAD_X, THREAD_Y = "blockIdx.x", "threadIdx.x", "threadIdx.y"
@@ -45,7 +45,7 @@ def unroll(builder: ScheduleBuilder, loops: Iterable[str], vector: str | None = 
         builder.do("vectorize" if name == vector else "unroll", name)
 
 
-@lru_cache(maxsize=4096)
+@bounded_cache(4096)
 def thread_box(
     extents: tuple[int, ...], threads: int, most: int = 1024, fewest: int = 8
 ) -> tuple[int, tuple[int, ...]]:

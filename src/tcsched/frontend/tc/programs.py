@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypedDict
@@ -31,6 +30,7 @@ from tcsched.frontend.tc.stages import StageWriter
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.values import MAX_DYNAMIC, Sizes
 from tcsched.frontend.widening import TermLimit, TermLimits, widened
+from tcsched.support.memo import bounded_cache
 
 Extents = tuple[Index, ...]
 _Values = tuple[tuple[str, int], ...]
@@ -151,7 +151,7 @@ class Template:
             for name, tensor in self.body.tensors.items()
         }
 
-    @lru_cache(maxsize=256)  # noqa: B019 (it keeps that many defs alive at most)
+    @bounded_cache(256)  # it keeps that many defs alive at most
     def infer(self, shapes: tuple[Extents, ...], values: _Values) -> Inference:
         """Range inference alone, with all its errors."""
         try:
@@ -161,7 +161,7 @@ class Template:
             raise fault.in_call(self.text) from None
         return Inference(sizes, [x.ranges for x in found], [c for x in found for c in x.conditions])
 
-    @lru_cache(maxsize=256)  # noqa: B019
+    @bounded_cache(256)
     def _guard(self, shapes: tuple[Extents, ...], values: _Values) -> RangeGuard:
         self.infer(shapes, values)  # raises if a range has no formula
         body, found = self.body, list[TermLimit]()

@@ -38,8 +38,9 @@ def _llvm() -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()  # without it, inline assembly aborts the process
-    hold_at_fork(llvm.ffi.lib._lock)  # any thread takes this one when it drops a Library
-    hold_at_exit(llvm.ffi.lib._lock)  # exit() destroys tables that a daemon thread may be using
+    lock = llvmlite.binding.ffi.lib._lock
+    hold_at_fork(lock)  # any thread takes this one when it drops a Library
+    hold_at_exit(lock)  # exit() destroys tables that a daemon thread may be using
     return llvm
 
 

@@ -6,16 +6,16 @@ import errno
 import fcntl
 import os
 import tempfile
-from functools import lru_cache
 from pathlib import Path
 
 from tcsched.errors import warn_user
+from tcsched.support.memo import bounded_cache
 
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _has_warned = False
 
 
-@lru_cache(maxsize=64)
+@bounded_cache(64)
 def can_lock(path: Path) -> bool:
     """Asks the system, since SQLite takes a lock that cannot be had for one that is held."""
     path = Path(os.path.realpath(path))
