@@ -57,9 +57,9 @@ def is_formula(name: str) -> bool:
 
 def function(name: str, dtype: DType) -> str:
     """The C++ name of a builtin, for float or double arguments."""
-    if _defines(name) or is_formula(name):
+    if _defines(name):
         return f"tc::{name}"
-    return name if dtype is FLOAT64 else f"{name}f"
+    return "tc::" * is_formula(name) + name + "f" * (dtype is not FLOAT64)
 
 
 def scratch_elements(width: int, threads: int) -> int:
