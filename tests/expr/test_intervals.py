@@ -92,7 +92,7 @@ def test_expressions_lie_within_their_formulas():
 def test_formulas_of_a_monotone_index_are_its_corners():
     box = {X: (arith.ZERO, arith.sub(N, 1))}
     halved = arith.div(arith.sub(Y, X), 2)
-    ends = intervals.enclose_symbolic(halved, box, is_nonnegative=lambda _: True)
+    ends = intervals.enclose_symbolic(halved, box)
     assert ends == (arith.div(arith.add(arith.sub(Y, N), 1), 2), arith.div(Y, 2))
 
 

@@ -214,13 +214,14 @@ class Facts:
         Programs are simplified with these ranges, and stored tuning keys hash those programs.
         """
         match atom:
-            case Binary("/" | "%" as op, left, right):
+            case Binary("%", _, right):
+                divisor = self._span(right)
+                return intervals.binary("%", UNBOUNDED, divisor) if divisor[0] >= 0 else UNBOUNDED
+            case Binary("/", left, right):
                 dividend, divisor = self._span(left), self._span(right)
-                if op == "/" and divisor[0] == divisor[1] > 0:
-                    return intervals.binary(op, dividend, divisor)
-                if divisor[0] < 0 or (op == "/" and dividend[0] < 0):
-                    return UNBOUNDED
-                return (0, dividend[1]) if op == "/" else intervals.binary(op, UNBOUNDED, divisor)
+                if divisor[0] == divisor[1] > 0:
+                    return intervals.binary("/", dividend, divisor)
+                return (0, dividend[1]) if dividend[0] >= 0 and divisor[0] >= 0 else UNBOUNDED
             case Checked(_, extent):
                 return 0, max(-self._bound(extent, -1) - 1, 0)
             case Cast(_, value) if value.dtype.bits < 64:

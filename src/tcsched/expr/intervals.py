@@ -140,12 +140,14 @@ def of_operation(index: Expr, of: Callable[[Expr], Interval]) -> Interval:
     return UNBOUNDED
 
 
-def enclose(index: Expr, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
+def enclose(index: Index, box: Box, known: dict[Expr, Interval] | None = None) -> Interval:
     """Numbers that bound `index` over a box of numbers that has all its variables.
 
     They are attained if the index is monotone in each variable. `known` keeps results from one
     call to the next, for one box.
     """
+    if isinstance(index, int):
+        return index, index
 
     def of(part: Expr) -> Interval:
         if type(part) is Var:
@@ -184,12 +186,17 @@ def _truths(condition: Expr, of: Callable[[Expr], Interval]) -> set[bool]:
     return {False, True}
 
 
+def _is_natural(index: Expr) -> bool:
+    return type(index) is Const and index.value >= 0
+
+
 def enclose_symbolic(
-    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test | None = None
+    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test = _is_natural
 ) -> Interval:
     """Formulas that bound `index` over a box, or infinities where there are none.
 
     A part that `is_fixed` stands for itself. By default that is one with no variable of the box.
+    `is_nonnegative` judges a fixed factor or divisor. By default only a constant passes.
     """
     fixed = is_fixed or (lambda part: part.variables.isdisjoint(box))
 
@@ -202,7 +209,7 @@ def enclose_symbolic(
             case Binary("*" | "/" | "%" as op, moving, operand):
                 if op == "*" and fixed(moving):
                     moving, operand = operand, moving
-                is_usable = fixed(operand) and is_nonnegative and is_nonnegative(operand)
+                is_usable = fixed(operand) and is_nonnegative(operand)
                 return _by_formula(op, of(moving), operand) if is_usable else UNBOUNDED
         return of_operation(part, of)
 
@@ -217,6 +224,6 @@ def box_around(ranges: Mapping[Var, tuple[Index, Index]], sizes: Box) -> dict[Va
     """
     box = dict(sizes)
     for var, (start, stop) in ranges.items():
-        least, last_start = enclose(arith.add(start), sizes)
-        box[var] = least, max(last_start, enclose(arith.add(stop), sizes)[1] - 1)
+        least, last_start = enclose(start, sizes)
+        box[var] = least, max(last_start, enclose(stop, sizes)[1] - 1)
     return box

@@ -6,8 +6,10 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 from tcsched.errors import ArgumentError
-from tcsched.expr.nodes import Affine, Buffer, Const, Expr, Var
+from tcsched.expr import intervals
+from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Var
 from tcsched.expr.traverse import substitute
+from tcsched.expr.types import INDEX
 
 MAX_SIZE = (1 << 63) - 1
 
@@ -22,6 +24,9 @@ def index_value(index: Expr, sizes: Mapping[Var, int]) -> int:
         case Affine(atoms, coefs, offset):
             terms = zip(atoms, coefs, strict=True)
             return offset + sum(coef * index_value(atom, sizes) for atom, coef in terms)
+        case Binary(op, left, right) if index.dtype is INDEX:
+            a, b = index_value(left, sizes), index_value(right, sizes)
+            return int(intervals.binary(op, (a, a), (b, b))[0])
     return int(substitute(index, {var: Const(sizes[var]) for var in index.variables}))
 
 

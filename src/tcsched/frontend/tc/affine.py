@@ -209,13 +209,16 @@ def symbolic_extremes(index: Expr, box: Box, effort: Effort, at: int) -> Extreme
     return Extremes(substitute(index, lowest), substitute(index, highest), True)
 
 
+def positions(extent: Index) -> Interval:
+    """The valid subscripts of a dimension."""
+    return 0, extent - 1 if isinstance(extent, int) else arith.sub(extent, 1)
+
+
 def solve(
     index: Expr, var: Var, box: Box, extent: Index, effort: Effort, at: int
 ) -> Interval | None:
     """The values of `var` that keep 0 <= index < extent all over the box, if it bounds them."""
-    last = extent - 1 if isinstance(extent, int) else arith.sub(extent, 1)
-    if index is var:
-        return 0, last
+    _, last = positions(extent)
     if var not in index.variables:
         return None
     if not isinstance(last, int) or not _are_numbers(index.variables - {var}, box):

@@ -1,9 +1,9 @@
 """Range inference: the range of each index of a statement, and the shape of a new target.
 
-    Y(i) +=! X(2 * i + k) * W(k)        with X of extent N and W of extent K
+    Y(i) +=! X(2 * i + k) * W(k)        with X of extent N and W of extent 3
 
-    ranges      k in 0:K, then i in 0:(N - K) / 2 + 1
-    conditions  (N - K) / 2 + 1 >= 0
+    ranges      k in 0:3, then i in 0:(N + 1) / 2 - 1
+    condition   N >= 1, so that the range of i does not end before it starts
 
 An index without a `where` gets the widest range that keeps its subscripts in bounds. Indices are
 resolved in rounds, each from the subscripts in which it is the only unresolved one.
@@ -171,7 +171,9 @@ class _RangeSolver:
     def _solve(self, candidates: Iterable[Subscript]) -> _Found:
         found: _Found = {}
         for name, subscript in subscripts.usable(candidates, self.ranges):
-            if self._is_affine(subscript, {name}):
+            if subscript.term.op == "index":
+                found.setdefault(name, []).append(affine.positions(self._extent(subscript)))
+            elif self._is_affine(subscript, {name}):
                 index, var = self.builder.value(subscript.term, INDEX), self.builder.var(name)
                 extent, at = self._extent(subscript), subscript.term.at
                 if allowed := affine.solve(index, var, self.box, extent, self.effort, at):
@@ -186,7 +188,7 @@ class _RangeSolver:
             if sum(isinstance(extent, int) for extent in extents) < 2:
                 for one, other in pairwise(extents):
                     self._require(one, "==", other)
-                found[name] = [(0, arith.plain(arith.sub(extent, 1))) for extent in extents]
+                found[name] = [*map(affine.positions, extents)]
         return found
 
     def _extent(self, subscript: Subscript) -> Index:
@@ -263,14 +265,17 @@ class _RangeSolver:
             is_open = not condition.scalars <= self.sizes.values.keys()
             if is_open or self.builder.value(condition, BOOL) != Const(needed, BOOL):
                 return  # decided only when the kernel runs, or ruled out
-        index, extent = self.builder.value(subscript.term, INDEX), int(self._extent(subscript))
+        term, extent = subscript.term, int(self._extent(subscript))
+        if term.op == "index" and self.ranges[term.value] == (0, extent):
+            return
+        index = self.builder.value(term, INDEX)
         least, greatest, attained = affine.extremes(index, self.box, self.effort, for_proof=True)
         if attained and (least < 0 or greatest >= extent):
             verb = "written" if subscript.written else "read"
             raise Diagnostic(
                 f"{subscript.tensor!r} is {verb} at {greatest if greatest >= extent else least} "
                 f"but dimension {subscript.dim} has extent {extent}",
-                subscript.term.at,
+                term.at,
             )
 
 
