@@ -99,8 +99,8 @@ class _Trees(Transformer[Token, Any]):
     def range(self, items: list[Any]) -> syntax.Range:
         return syntax.Range(_name(items[0]), items[1], items[2])
 
-    def let(self, items: list[Any]) -> syntax.Let:
-        return syntax.Let(_name(items[0]), items[2])
+    def let(self, items: list[Any]) -> syntax.LetClause:
+        return syntax.LetClause(_name(items[0]), items[2])
 
     def exists(self, items: list[Any]) -> syntax.Exists:
         return syntax.Exists(self.apply(items))

@@ -10,7 +10,15 @@ from tcsched.frontend.tc import limits, subscripts, terms
 from tcsched.frontend.tc.model import Statement
 from tcsched.frontend.tc.scope import Scope, already_defined
 from tcsched.frontend.tc.source import Diagnostic
-from tcsched.frontend.tc.syntax import Assignment, Exists, Expression, Let, Name, Number, Range
+from tcsched.frontend.tc.syntax import (
+    Assignment,
+    Exists,
+    Expression,
+    LetClause,
+    Name,
+    Number,
+    Range,
+)
 from tcsched.frontend.tc.terms import Term
 
 
@@ -77,7 +85,7 @@ def _clauses(tree: Assignment, scope: Scope) -> tuple[dict[str, tuple[Term, Term
         scope.require_new(clause.name)
         if clause.name.text in bounds:
             raise already_defined(clause.name)
-        if isinstance(clause, Let):
+        if isinstance(clause, LetClause):
             scope.lets[clause.name.text] = scope.term(clause.value)
         else:
             name = clause.name.text

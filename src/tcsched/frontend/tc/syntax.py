@@ -50,7 +50,7 @@ class Range(NamedTuple):
     stop: Expression
 
 
-class Let(NamedTuple):
+class LetClause(NamedTuple):
     name: Name
     value: Expression
 
@@ -64,7 +64,7 @@ class Assignment(NamedTuple):
     left: tuple[Expression, ...]
     operator: Name
     right: Expression
-    clauses: tuple[Range | Let | Exists, ...]
+    clauses: tuple[Range | LetClause | Exists, ...]
 
 
 class Declaration(NamedTuple):
