@@ -33,33 +33,6 @@ class Bulk(NamedTuple):
     operations: int
 
 
-def _operator(op: str, *, swapped: bool = False) -> Any:
-    def method(*operands: Any) -> Expr:
-        from tcsched.frontend.builder.expressions import expression, operate
-
-        given = [expression(x) if isinstance(x, Expr) else x for x in operands]
-        return operate(op, *(given[::-1] if swapped else given)).node
-
-    return method
-
-
-class Operators:
-    """For the passes that do not yet use `arith`."""
-
-    __slots__ = ()
-    __array_ufunc__ = None
-    __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", swapped=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
-    __and__, __or__ = _operator("&&"), _operator("||")
-    __lt__, __le__ = _operator("<"), _operator("<=")
-    __gt__, __ge__ = _operator(">"), _operator(">=")
-    __neg__, __invert__, __abs__ = _operator("neg"), _operator("!"), _operator("abs")
-
-
 class Node:
     """The base of all IR. Equality is by structure; what follows from it is cached."""
 
@@ -180,7 +153,7 @@ def memo(function: Callable[[_T], _R]) -> Callable[[_T], _R]:
     return remembered
 
 
-class Expr(Operators, Node):
+class Expr(Node):
     """A typed value. The operands of an operation already have one type: casts are explicit."""
 
     __slots__ = ()
