@@ -32,6 +32,11 @@ class StmtHandle(Handle):
             raise AttributeError(f"this statement has no attribute {name!r}")
         return handle_of(getattr(self.node, name))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "node":
+            raise AttributeError(f"a statement's {name!r} cannot change; build a new statement")
+        super().__setattr__(name, value)
+
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.node.__match_args__]
 

@@ -37,6 +37,8 @@ def test_the_parts_of_a_nest_make_new_statements():
     assert isinstance(var, tc.Var) and isinstance(target, tc.Buffer)
     assert (odd.name, odd.kind, odd.body.reducer) == ("square.n", "serial", None)
     assert tc.SimpleIREvaluator(odd)([1, 2, 3, 4]).tolist() == [0, -4, 7, -16]
+    with pytest.raises(AttributeError, match="cannot change"):
+        odd.kind = "vector"
 
 
 @pytest.mark.parametrize(
