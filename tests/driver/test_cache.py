@@ -9,6 +9,7 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,14 +17,16 @@ import pytest
 import tcsched as tc
 from tcsched.autoschedule import default
 from tcsched.driver import cache as entries
+from tcsched.driver.dispatch import CallOptions
 from tcsched.driver.kernel import executable_of
 from tcsched.errors import ScheduleError
 from tcsched.frontend.tc import programs
 from tcsched.hardware.host import host
 from tcsched.loopnest.state import ScheduledProgram
+from tcsched.op import operator_of
 from tcsched.runtime import cache
 from tcsched.runtime.cpu import jit
-from tcsched.targets import cpu
+from tcsched.targets import cpu, target_named
 from tests.helpers import is_stored, numbers
 from tests.tune.tuning import MATMUL, product, store
 
@@ -199,9 +202,77 @@ def test_a_compilation_that_warned_warns_again(monkeypatch):
         raise ScheduleError("no")
 
     monkeypatch.setattr(default, "apply_decisions", refuse)
-    for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="the default schedule was refused"):
-            tc.define(ADD)(X)
+    for was_stored in False, True:
+        with pytest.warns(RuntimeWarning, match="the default schedule was refused") as given:
+            kernel = tc.define(ADD).compile(X)
+        assert is_stored(kernel) == was_stored and [x.filename for x in given] == [__file__] * 2
+
+
+def test_a_database_that_was_busy_is_asked_again(monkeypatch):
+    def busy(path):
+        raise tc.ArgumentError("it is locked")
+
+    tuned = store(True, product(40, 50, 60), {"C.unroll": 4, "C.cut": 32})
+    with monkeypatch.context() as patch:
+        patch.setattr("tcsched.tune.db.store.opened", busy)
+        with pytest.warns(RuntimeWarning, match="it is locked. Using the default schedule"):
+            assert tc.define(MATMUL).compile((40, 50), (50, 60)).schedule != tuned
+    assert tc.define(MATMUL).compile((40, 50), (50, 60)).schedule == tuned
+
+
+def test_hazard_19_a_build_is_known_by_its_program_steps_and_target():
+    def nest(term=1.0, rows=6, dtype="float32", strides=None, name="Y"):
+        x = tc.Buffer("X", dtype, (rows, 8), strides)
+        return tc.LoopNest([tc.Compute(name, (rows, 8), lambda i, j: x[i, j] * term)])
+
+    changes = [{}, {"term": 0.0}, {"term": -0.0}, {"rows": 5}, {"dtype": "float64"}]
+    changes += [{"strides": (1, 6)}, {"name": "Z"}]
+    builds = [lambda change=change: tc.build(nest(**change)) for change in changes]
+    builds += [lambda n=n: tc.build(nest().split("Y.j", n)) for n in (2, 4)]
+    builds += [lambda x=x: tc.build(nest(), x) for x in ("cpu:znver3", "cuda:sm_80", "cuda:sm_90")]
+    builds += [lambda: tc.build(nest(), schedule=tc.Schedule())]
+    new, stored = ([build() for build in builds] for _ in range(2))
+    assert not any(map(is_stored, new)) and all(map(is_stored, stored))
+    assert [(x.schedule, x.source) for x in new] == [(x.schedule, x.source) for x in stored]
+    np.testing.assert_array_equal(np.signbit(stored[2](X)), np.signbit(X * np.float32(-0.0)))
+
+
+def test_hazard_19_gradients_and_injected_kernels_have_keys_of_their_own():
+    source = "def f(float(N) A, float(N) B) -> (P, Q) { P(i) = A(i) * B(i)  Q(i) = 3 * A(i) }"
+    a, b, g, h = X[:4]
+    offered = a, b, a * b, 3 * a, g, h
+    cases = [((0,), None, g * b + 3 * h), ((1,), None, g * a), ((0,), (1,), 3 * h)]
+    for was_stored in False, True:
+        operator = operator_of(tc.define(source))
+        forward, sizes = operator.forward(((8,), (8,)))
+        for wanted, seeded, expected in cases:
+            gradient = operator.gradient(forward, wanted, seeded)
+            values = tuple(offered[n] for n in gradient.sources)
+            np.testing.assert_array_equal(gradient.call(values, sizes, CallOptions())[0], expected)
+            assert [*map(is_stored, gradient.kernels.values())] == [was_stored]
+        for code, threads in ("// a", 1), ("// a", 2), ("// b", 1):
+            op = tc.define(ADD, inject_kernel="k", cuda_code=code)
+            kernel = op.compile(X, target="cuda:sm_90", grid=[1], block=[threads])
+            assert (is_stored(kernel), kernel.source) == (was_stored, code)
+
+
+def test_a_stored_backward_pass_gives_way_to_a_tuned_one():
+    def kernel():
+        operator = operator_of(tc.define(MATMUL))
+        gradient = operator.gradient(operator.forward(((40, 50), (50, 60)))[0], (0, 1))
+        shapes = tuple(tuple(map(int, buffer.shape)) for buffer in gradient.signature.inputs)
+        return gradient.kernel(shapes, None, CallOptions(), target_named("cpu"))
+
+    untuned = kernel().schedule
+    assert is_stored(kernel())
+    nest = tc.define(MATMUL).backward_nest((40, 50), (50, 60))
+    assert untuned != store(True, nest, {"A_grad.unroll": 4, "A_grad.cut": 32}) == kernel().schedule
+
+
+@pytest.mark.parametrize("content", [b"junk", b'[{"system":["true"]}]', b"[7]", b"[[1,2,3]]"])
+def test_an_entry_with_a_right_checksum_and_the_wrong_form_is_a_miss(monkeypatch, content):
+    monkeypatch.setattr(entries, "disk", SimpleNamespace(read=lambda _: content, write=cache.write))
+    np.testing.assert_array_equal(tc.define(ADD)(X), X + 1)
 
 
 def test_a_process_that_outlives_an_edit_stores_nothing(monkeypatch):

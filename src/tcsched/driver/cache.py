@@ -69,8 +69,9 @@ class CacheEntry:
         self._name = key and digest(_code(), key)
         self._content: Any = None
         if self._name and (data := disk.read(self._name)):
-            with suppress(ValueError):
-                self._content = decode(data, (*_RECORDS, *records))
+            with suppress(ValueError, TypeError):
+                value, warnings = decode(data, (*_RECORDS, *records))
+                self._content = value, warnings
 
     @property
     def is_stored(self) -> bool:

@@ -165,6 +165,23 @@ def test_bindings_follow_the_callers_device_and_streams(run):
     assert section(run(script), "foreign") == calls
 
 
+def test_a_new_process_makes_the_same_launches_with_no_compiler(run, tmp_path):
+    script = f"""
+    from tcsched.driver import cache
+    cache.fingerprint = lambda: cache.AT_IMPORT
+    os.environ["TCSCHED_CACHE_DIR"] = {str(tmp_path)!r}
+    op = tc.define("def f(float(N) X) -> (Y) {{ Y(i) = 2 * X(i) }}")
+    op(to_device(x), options="single_thread")
+    print(bool({{"lark", "islpy", "tcsched.codegen.cuda.emit"}} & {{*sys.modules}}))
+    """
+    cold, warm = (
+        [line for line in run(script) if line.startswith(("launch", "True", "False"))]
+        for _ in range(2)
+    )
+    assert cold[0].startswith("launch kernel0")
+    assert cold[1:] == ["True"] and warm == [cold[0], "False"]
+
+
 UNLOADING = """
     from tcsched.runtime.cuda import hardware
     hardware.MAX_UNUSED = 2
