@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".whl"
 SITE = ROOT / "build" / "gpu-site"
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
-SHOW_GPU = "from tcsched.runtime.cuda.devices import gpu_for; print(gpu_for('cuda'))"
+SHOW_GPU = "from tcsched.targets import target_named; print(target_named('cuda').hardware)"
 
 
 def package(text):

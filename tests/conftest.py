@@ -25,7 +25,7 @@ def own_stored_kernels(request):
 def real_gpu():
     """The current device, as a `Gpu`. Without one the test is skipped."""
     from tcsched.errors import BackendError
-    from tcsched.runtime.cuda.devices import gpu_for
+    from tests.devices import gpu_for
 
     try:
         return gpu_for("cuda")

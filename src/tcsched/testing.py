@@ -18,6 +18,7 @@ from tcsched.driver.kernel import kernel_for
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.lookup import bound_loops
 from tcsched.expr.nodes import Buffer, Expr, Var
+from tcsched.expr.sizes import shape_of
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, FLOAT16, FLOAT32
@@ -26,8 +27,9 @@ from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.lower.passes import lower
 from tcsched.op import Op
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import addressable, stand_in
-from tcsched.runtime.arrays.signature import Array, Signature, shape_of
+from tcsched.runtime.arrays.signature import Signature
 from tcsched.targets import target_named
 from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
 

@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.compat.inject import Injection
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 
 TEXT = "def f(float(M,N) A, float s) -> (B, C) { B(i,j) = A(i,j)  C(i) +=! s * A(i,j) }"
 CODE = """

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.loopnest.nest import nest_of
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 from tests.helpers import numbers
 
 ROWS = "def rows(float(M,K) X) -> (Y) { Y(m) +=! X(m,k) }"

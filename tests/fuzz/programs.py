@@ -11,12 +11,12 @@ import numpy as np
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
 from tcsched.expr.tree import leaves
-from tcsched.hardware.processors import check_runs_here, machine_for
+from tcsched.hardware.processors import check_runs_here
 from tcsched.loopnest.nest import state_of
-from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.gpu.points import some_gpu
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.codegen.cuda.random_kernels import gpu_steps, random_steps
+from tests.devices import gpu_for, machine_for
 from tests.fuzz import values
 from tests.fuzz.dtypes import FLOATS, NUMPY
 from tests.fuzz.features import features

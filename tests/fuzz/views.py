@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -20,7 +20,8 @@ optional-dependencies = { cuda = [], test = [] }
 FILES = {
     "pyproject.toml": PROJECT,
     "src/tcsched/__init__.py": "",
-    "src/tcsched/runtime/cuda/devices.py": "import os\ndef gpu_for(_): return os.environ['GPU']",
+    "src/tcsched/targets.py": "import os\ndef target_named(_):\n"
+    "    return type('Target', (), {'hardware': os.environ['GPU']})",
     "test_it.py": "import pytest, indirect\n@pytest.mark.gpu\ndef test(): 0\ndef test_b(): 1/0",
     "benchmarks/gpu.py": "import needed_one; print('measured')",
 }

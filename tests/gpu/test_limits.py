@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.runtime.cuda.devices import gpu_for
+from tests.devices import gpu_for
 
 ADD = tc.define("def add(float(A,B,C) X) -> (Y) { Y(a,b,c) = X(a,b,c) + 1 }")
 TURN = tc.define("def f(float(N,N) X) -> (Y) { Y(i,j) = X(j,i) }")

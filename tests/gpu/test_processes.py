@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 from tests.gpu.processes import run_script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
@@ -128,7 +128,8 @@ def test_threads_compile_while_another_captures_a_graph(torch):
 def test_a_forked_child_is_refused_the_gpu_and_keeps_the_cpu():
     succeeds("""
     import gc
-    from tcsched.runtime.cuda.arrays import to_device
+    from tcsched.targets import target_named
+    to_device = target_named("cuda").place
     kernel, held = op.compile(host, 1.0, target="cuda"), to_device(host)
     assert_array_equal(kernel(host, 1.0), kernel(held, 1.0).get())
     if not os.fork():
@@ -147,7 +148,8 @@ def test_a_forked_child_is_refused_the_gpu_and_keeps_the_cpu():
 
 def test_memory_does_not_grow_over_many_calls():
     succeeds(f"""{MEMORY}
-from tcsched.runtime.cuda.arrays import to_device
+from tcsched.targets import target_named
+to_device = target_named("cuda").place
 text = "def f(float(M,N) X, float a) -> (Y) {{ S() +=! X(i,j)  Y(i) = a * X(i,0) - S() }}"
 centre = tc.define(text)
 x = to_device(host)
@@ -195,7 +197,8 @@ def test_exit_is_clean_with_work_in_flight(library, request):
     move = "import torch; x = torch.tensor(host).cuda()" if library == "torch" else ""
     done = succeeds(f"""
     import threading
-    from tcsched.runtime.cuda.arrays import to_device
+    from tcsched.targets import target_named
+    to_device = target_named("cuda").place
     x = to_device(host)
     {move}
     results = [op(x, float(n)) for n in range(2000)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 from tests.runtime.cuda.views import DLPack, Interface
 
 torch = pytest.importorskip("torch")

@@ -6,8 +6,9 @@ import pytest
 import tcsched as tc
 from tcsched.hardware.cpu import pinned
 from tcsched.hardware.host import host
-from tcsched.hardware.processors import CPUID_BITS, NAMES, machine_for
+from tcsched.hardware.processors import CPUID_BITS, NAMES
 from tcsched.runtime.cpu import jit
+from tests.devices import machine_for
 
 MATMUL = tc.define("def f(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }")
 

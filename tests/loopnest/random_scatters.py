@@ -11,9 +11,9 @@ from tcsched.expr import arith
 from tcsched.loopnest.nest import state_of
 from tcsched.lower import long_sums, wide
 from tcsched.lower.passes import lower
-from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.machines import MACHINES, RandomDecisions
 from tests.codegen.cuda import random_kernels
+from tests.devices import gpu_for
 from tests.helpers import nest_for
 from tests.loopnest import random_steps as steps
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.runtime.cuda.arrays import to_device
+from tests.devices import to_device
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 TYPES = ["bool", *INTEGERS, "float32", "float64"]

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.runtime.cuda.arrays import to_device
-from tcsched.runtime.cuda.devices import default_device, driver_for
+from tcsched.runtime.cuda.devices import driver_for
+from tests.devices import default_device, to_device
 from tests.runtime.cpu.modules import run_script
 from tests.targets.export.programs import needs_gcc
 

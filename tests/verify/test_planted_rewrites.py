@@ -21,10 +21,10 @@ from tcsched.loopnest.construct import loop_nests
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.primitives import caching, inline, partials, separation
 from tcsched.loopnest.schedule import Step
-from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.verify import rewrites
 from tcsched.verify.verifier import verify
 from tests.autoschedule.machines import MACHINES
+from tests.devices import gpu_for
 from tests.helpers import nest_for
 
 PRODUCT = "(float(8,8) A, float(8,8) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"

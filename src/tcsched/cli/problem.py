@@ -20,8 +20,8 @@ from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.loopnest.nest import state_of
 from tcsched.op import Op
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import allocator
-from tcsched.runtime.arrays.signature import Array
 from tcsched.tune.measure.inputs import count_points
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

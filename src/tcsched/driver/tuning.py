@@ -12,13 +12,13 @@ from tcsched.driver.compile import scheduled
 from tcsched.driver.dispatch import CallOptions, forget
 from tcsched.driver.gradients import adapted
 from tcsched.driver.operator import Operator
-from tcsched.driver.specialization import on_host, size_value
+from tcsched.driver.specialization import on_host
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.foreign import device_name
-from tcsched.runtime.arrays.layout import as_input
+from tcsched.runtime.arrays.layout import as_input, stand_in
 from tcsched.runtime.call import Values
 from tcsched.tune.db.location import backward_cache
 from tcsched.tune.search import tune
@@ -114,7 +114,5 @@ def _samples(operator: Operator, inputs: Values) -> dict[str, Any]:
         if not isinstance(value, tuple):
             value = as_input(on_host(value), parameter.name, parameter.dtype)
         samples[parameter.name] = value
-    shapes = [x if isinstance(x, tuple) else x.shape for x in samples.values()]
-    values = {p.name: size_value(samples[p.name], p) for p in definition.parameters if p.is_size}
-    sizes = definition.template.sizes_of(shapes, values)
-    return samples | {name: sizes[name] for name in operator.dynamic}
+    arrays = [stand_in(samples[p.name], p.name, p.dtype) for p in definition.parameters]
+    return samples | operator.forward(operator.described(arrays))[1]

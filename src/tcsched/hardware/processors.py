@@ -70,11 +70,6 @@ CPUID_BITS = {
 }
 
 
-def machine_for(target: str) -> Machine:
-    """This computer for "cpu", and a typical one for "cpu:NAME"."""
-    return host() if target == "cpu" else named_machine(target.removeprefix("cpu:"))
-
-
 def named_machine(name: str) -> Machine:
     """A typical computer with the processor of that name."""
     if name not in _PROCESSORS:

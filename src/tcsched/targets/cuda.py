@@ -88,14 +88,17 @@ class Cuda(Target):
         return CudaModule, Launch, Repeat, Fault
 
     def gpus_alike(self, among: Sequence[int] = ()) -> list[int]:
-        from tcsched.runtime.cuda.devices import devices_like
+        from tcsched.runtime.cuda.devices import device_count, driver_for
 
-        return devices_like(self._gpu, among) if self.is_present and not self.is_simulated else []
+        if self.is_simulated or not self.is_present:
+            return []
+        gpu = self._gpu
+        return [n for n in among or range(device_count()) if driver_for(n).gpu == gpu]
 
     def place(self, array: Array) -> Any:
-        from tcsched.runtime.cuda.arrays import on_device
+        from tcsched.runtime.cuda.device_array import upload
 
-        return on_device(array, self.current_device())
+        return upload(array, self.current_device())
 
     def fetch(self, array: DeviceArray) -> Array:
         return array.get()

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from tcsched.autoschedule.nearest import Choices
-from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.support.memo import bounded_cache
 from tcsched.tune.db.records import Trial
 

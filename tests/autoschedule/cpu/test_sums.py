@@ -12,9 +12,9 @@ from tcsched.autoschedule.summation import MAX_ROW
 from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
 from tcsched.lower import long_sums
-from tcsched.runtime.cuda.devices import gpu_for
 from tcsched.tune.measure.summation import longest_serial_sum
 from tests.autoschedule.machines import MACHINES
+from tests.devices import gpu_for
 from tests.helpers import nest_for, numbers
 
 CASES = cases(10**7)

@@ -10,8 +10,8 @@ from benchmarks.operators import OPERATORS
 from tcsched.autoschedule.builder import Decisions
 from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
-from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.machines import RandomDecisions
+from tests.devices import gpu_for
 from tests.helpers import nest_for
 from tests.loopnest.random_programs import LARGE_SIZES, draw_case
 from tests.loopnest.random_steps import assert_same, compiled

@@ -10,8 +10,8 @@ from tcsched.autoschedule.builder import Decisions
 from tcsched.codegen.cuda.emit import emit
 from tcsched.hardware.gpu import named_gpu
 from tcsched.loopnest.nest import state_of
-from tcsched.runtime.cuda.devices import gpu_for
 from tests.autoschedule.gpu.points import H100
+from tests.devices import gpu_for
 from tests.helpers import nest_for
 
 MATMUL = "def f({0}(M,K) A, {0}(K,N) B) -> C {{ C(m,n) +=! A(m,k) * B(k,n) }}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.hardware.processors import machine_for
+from tests.devices import machine_for
 from tests.fuzz.large.runs import way_to_run
 from tests.helpers import default_nest, numbers, run
 

@@ -9,9 +9,10 @@ import warnings
 import numpy as np
 
 import tcsched as tc
-from tcsched.hardware.processors import NAMES, check_runs_here, machine_for
+from tcsched.hardware.processors import NAMES, check_runs_here
 from tcsched.loopnest.nest import state_of
 from tests.autoschedule.machines import RandomDecisions
+from tests.devices import machine_for
 from tests.fuzz.large import emulator
 from tests.fuzz.large.cases import draw_case
 from tests.fuzz.views import Placed

@@ -10,9 +10,9 @@ import tcsched as tc
 from tcsched.codegen.llvm import polling
 from tcsched.codegen.llvm.emit import emit
 from tcsched.hardware.host import host
-from tcsched.hardware.processors import machine_for
 from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cpu.entry import NativeCode
+from tests.devices import machine_for
 from tests.runtime.cpu.modules import HAS_MALLINFO, run_script
 
 # Each kernel here would run for hours, so one that is not stopped ends its process by an alarm.

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tcsched.codegen.cuda.formulas import with_definitions
-from tcsched.runtime.cuda.devices import default_device, driver_for
+from tcsched.runtime.cuda.devices import driver_for
+from tests.devices import default_device
 
 
 def kernel(parameters, body, before=""):

@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 import tcsched as tc
 from tcsched.expr.types import ELEMENT_TYPES
 from tcsched.runtime.cuda import dlpack
-from tcsched.runtime.cuda.arrays import describe, device_of, inspect, to_device
+from tcsched.runtime.cuda.arrays import describe, device_of, inspect
+from tests.devices import to_device
 from tests.runtime.cuda.views import DLPack, Interface, view
 
 HOST = np.arange(120, dtype=np.float32).reshape(4, 5, 6)

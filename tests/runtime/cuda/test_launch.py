@@ -13,9 +13,9 @@ from tcsched.codegen.cuda.abi import CudaModule, Launch, Repeat
 from tcsched.compat import debug
 from tcsched.expr.nodes import Const, Var
 from tcsched.runtime.cuda import plan
-from tcsched.runtime.cuda.arrays import to_device
 from tcsched.runtime.cuda.device_array import DeviceArray
-from tcsched.runtime.cuda.devices import default_device, driver_for
+from tcsched.runtime.cuda.devices import driver_for
+from tests.devices import default_device, to_device
 from tests.runtime.cuda.views import DLPack, Interface, view
 
 FLIP = tc.define("""

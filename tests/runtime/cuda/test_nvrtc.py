@@ -9,6 +9,7 @@ import tcsched as tc
 from tcsched.runtime import cache
 from tcsched.runtime.cuda import devices, nvrtc
 from tcsched.runtime.cuda.nvrtc import compile_cuda
+from tcsched.targets import target_named
 
 pytest.importorskip("cuda.bindings")
 
@@ -130,7 +131,7 @@ def test_no_gpu_is_an_error_and_not_a_run_on_the_cpu(monkeypatch):
 
 @pytest.mark.parametrize("target", ["cuda:0", "cuda:sm_", "cuda-simulator"])
 def test_a_bad_target_is_refused(target):
-    with pytest.raises(tc.ArgumentError, match="sm_90"):
-        devices.gpu_for(target)
+    with pytest.raises(tc.ArgumentError, match=r"sm_90|sm_NN"):
+        target_named(target)
     with pytest.raises(tc.ArgumentError):
         TWICE(np.ones(3, np.float32), target=target)

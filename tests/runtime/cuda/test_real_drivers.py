@@ -19,8 +19,9 @@ import numpy as np
 import pytest
 import tcsched as tc
 from tcsched.runtime.cuda import devices
-from tcsched.runtime.cuda.arrays import describe, to_device
+from tcsched.runtime.cuda.arrays import describe
 from tcsched.runtime.cuda.device_array import upload
+from tcsched.targets import target_named
 
 if sys.argv[1] == "pycuda":
     devices.has_bindings = lambda: False
@@ -30,6 +31,7 @@ def injected(name="twice", text="def f(float(N) X) -> (Y) { Y(i) = 2 * X(i) }", 
     op = tc.define(text, inject_kernel=name, cuda_code=code)
     return op.compile((24,), target=target, grid=[2, 3], block=[4])
 
+to_device = target_named("cuda").place
 x = np.arange(24, dtype=np.float32)
 """
 
@@ -77,9 +79,10 @@ def test_a_driver_runs_times_and_fails(run, library):
     script = """
     from tcsched.hardware.gpu import Gpu
     assert devices.device_count() == 2
-    assert devices.gpu_for("cuda", 1) == Gpu(80, 132, 232448, 233472, 2048, 32, 1000, "Fake 1")
+    gpu = target_named("cuda", 1).hardware
+    assert gpu == Gpu(80, 132, 232448, 233472, 2048, 32, 1000, "Fake 1")
     with pytest.raises(tc.BackendError, match="no GPU 2"):
-        devices.gpu_for("cuda", 2)
+        target_named("cuda", 2).hardware
     kernel = injected()
     print("made")
     assert (kernel(x) == 2 * x).all()
@@ -283,7 +286,7 @@ def test_hazard_46_limits_are_those_of_the_device_that_holds_the_arrays(run, mon
     script = """
     from tcsched.driver import tuning
     from tcsched.autoschedule.gpu.timing import resident_blocks
-    assert [resident_blocks(devices.gpu_for("cuda", n), 32, 8, 0) for n in (0, 1)] == [16, 20]
+    assert [resident_blocks(target_named("cuda", n).hardware, 32, 8, 0) for n in (0, 1)] == [16, 20]
     op = tc.define("def mm(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }")
     a = upload(np.zeros((1024, 1024), np.float16), 1)
     schedule = op.compile(a, a).schedule

@@ -9,7 +9,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.hardware.host import host
-from tcsched.hardware.processors import machine_for
+from tests.devices import machine_for
 from tests.targets.export import programs as c
 from tests.targets.export.programs import loaded, numbers
 

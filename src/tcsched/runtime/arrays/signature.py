@@ -10,15 +10,13 @@ import numpy as np
 
 from tcsched.errors import ArgumentError, counted, suggestion, warn_user
 from tcsched.expr.nodes import Buffer, Var
-from tcsched.expr.sizes import MAX_SIZE, index_value, shape_of, solve
+from tcsched.expr.sizes import MAX_SIZE, shape_of, solve
 from tcsched.runtime.arrays.arguments import Array, as_array, checked_output
 from tcsched.runtime.arrays.layout import allocator, stand_in
 from tcsched.runtime.arrays.overlap import may_overlap
 
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
-
-__all__ = ["Array", "Signature", "index_value", "shape_of"]
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,9 @@ from tcsched.expr.types import ELEMENT_TYPES
 from tcsched.runtime.arrays.foreign import host_view
 from tcsched.runtime.arrays.layout import Shape, row_major
 from tcsched.runtime.cuda import dlpack
-from tcsched.runtime.cuda.device_array import DeviceArray, upload
+from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.devices import (
-    check_target,
-    default_device,
+    current_device,
     device_at,
     device_name,
     pycuda_driver,
@@ -60,22 +59,6 @@ def device_of(values: Iterable[Any]) -> int | None:
         found = " and ".join(map(device_name, devices))
         raise ArgumentError(f"the arrays of a call must be on one device, but are on {found}")
     return devices[0] if devices else None
-
-
-def to_device(array: Any, target: str = "cuda") -> DeviceArray:
-    """A copy of a host array on the current device, or a view of an array that is on one."""
-    check_target(target)
-    return on_device(array, default_device(target))
-
-
-def on_device(array: Any, device: int) -> DeviceArray:
-    """A copy of a host array on a device, or a view of an array that is on one."""
-    if (described := describe(array)) is not None:
-        return described
-    view = host_view(array, "the array")
-    view = np.asarray(array) if view is None else view
-    _element_type(view.dtype)
-    return upload(view, device)
 
 
 @lru_cache(maxsize=256)
@@ -199,7 +182,7 @@ def _describe_interface(value: Any, interface: dict[str, Any]) -> DeviceArray:
     steps = interface.get("strides")
     strides = row_major(shape) if steps is None else _in_elements(shape, steps, dtype)
     address = int(address or 0)
-    device = device_at(address) if address else default_device("cuda")
+    device = device_at(address) if address else current_device()
     if device is None:
         raise ArgumentError(f"a {type(value).__name__} points to memory that no GPU has")
     stream = int(interface.get("stream") or 0)

@@ -1,17 +1,16 @@
-"""The CUDA targets, and the driver of each device."""
+"""The driver of each CUDA device."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tcsched.errors import ArgumentError, BackendError
-from tcsched.hardware.gpu import Gpu, named_gpu
-from tcsched.runtime.arrays.foreign import SIMULATOR as SIMULATOR
+from tcsched.errors import BackendError
+from tcsched.runtime.arrays.foreign import SIMULATOR
 from tcsched.runtime.cuda.driver import Driver
 from tcsched.runtime.cuda.hardware import FORKED, NO_GPU
 from tcsched.runtime.cuda.nvrtc import INSTALL, has_bindings
@@ -20,42 +19,13 @@ from tcsched.support.lock import COMPILING
 _drivers: dict[Hashable, Any] = {}
 
 
-def check_target(target: str) -> None:
-    if target.startswith("cuda:"):
-        named_gpu(target.removeprefix("cuda:"))
-    elif target not in ("cuda", "cuda-sim"):
-        raise ArgumentError(
-            f"{target!r} is not a target; those for CUDA are 'cuda', 'cuda-sim' "
-            "and the likes of 'cuda:sm_90'"
-        )
-
-
-def gpu_for(target: str, device: int | None = None) -> Gpu:
-    """What to schedule and emit for. `device` is the caller's current one unless it is given."""
-    check_target(target)
-    if target.startswith("cuda:"):
-        return named_gpu(target.removeprefix("cuda:"))
-    if target == "cuda-sim" or device is None:
-        device = default_device(target)
-    return driver_for(device).gpu
-
-
 def device_count() -> int:
     """How many GPUs are visible. Having none is a BackendError."""
     return int(_library().device_count())
 
 
-def devices_like(gpu: Gpu, among: Sequence[int] = ()) -> list[int]:
-    """The devices of that model, of `among` or else of all."""
-    return [number for number in among or range(device_count()) if driver_for(number).gpu == gpu]
-
-
-def default_device(target: str) -> int:
-    """Where a call runs if none of its arrays is on a device."""
-    return SIMULATOR if target == "cuda-sim" else current_device()
-
-
 def current_device() -> int:
+    """The GPU on which a call runs if none of its arrays is on a device."""
     return int(_library().current_device())
 
 
@@ -100,7 +70,7 @@ def device_at(address: int) -> int | None:
     """The device whose memory is at an address, if there is one."""
     if SIMULATOR in _drivers and _drivers[SIMULATOR].holds(address):
         return SIMULATOR
-    driver: Any = driver_for(default_device("cuda"))
+    driver: Any = driver_for(current_device())
     found: int | None = driver.device_at(address)
     return found
 

@@ -16,7 +16,7 @@ from tcsched.expr.stage import Program, Stage
 from tcsched.expr.traverse import rewrite, substitute
 from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.targets import target_named
 from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
 from tcsched.tune.measure.inputs import count_points, perturbed

@@ -11,7 +11,7 @@ from tcsched.expr.nodes import Expr, Load, Var
 from tcsched.expr.sizes import shape_of
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
-from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.arrays.arguments import Array
 
 # By the least precise float in the program. A reordered sum stays well within these.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-11}

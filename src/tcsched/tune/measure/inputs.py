@@ -13,8 +13,9 @@ from tcsched.expr.nodes import Buffer, Checked, Load, Node, Var
 from tcsched.expr.sizes import index_value, shape_of
 from tcsched.expr.stage import Axis, Program
 from tcsched.expr.traverse import walk
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import row_major, stand_in
-from tcsched.runtime.arrays.signature import Array, Signature
+from tcsched.runtime.arrays.signature import Signature
 
 _PERIOD = 1_000_003  # of a large array's values: a prime, so that no stride is in step with it
 # By a float's bytes, the bits that rounding may cost. A double keeps more than a float ever has.

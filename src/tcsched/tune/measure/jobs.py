@@ -14,7 +14,7 @@ from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.artifact import Artifact
 from tcsched.targets import Target
 from tcsched.tune.db.identity import Hardware

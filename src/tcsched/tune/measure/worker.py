@@ -24,7 +24,7 @@ from tcsched.codegen.faults import BAD_DATA
 from tcsched.errors import ArgumentError, ScheduleError
 from tcsched.hardware.host import Machine
 from tcsched.loopnest.schedule import Schedule
-from tcsched.runtime.arrays.signature import Array
+from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.artifact import Artifact
 from tcsched.tune.db.identity import digest, steps_key
 from tcsched.tune.measure.audit import Audit

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tcsched.expr.nodes import Var
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.runtime.arrays.signature import Array, Signature
+from tcsched.runtime.arrays.arguments import Array
+from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.artifact import Artifact, Variant
 from tcsched.runtime.executable import Executable
 from tcsched.targets import Target
