@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
@@ -48,6 +49,10 @@ class Dimension:
     steps: tuple[tuple[int, int], ...]  # (axis, how far one iteration moves the subscript)
     spread: int  # between the least and the greatest of a stencil's offsets
     linear: bool
+
+    def reach(self, spans: Sequence[int]) -> int:
+        """How far a linear subscript ranges while each axis runs through its span."""
+        return 1 + self.spread + sum([abs(step) * (spans[n] - 1) for n, step in self.steps])
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,13 @@ class AccessSummary:
     needs_blocking: bool  # a float32 sum, whose chains of additions must stay short
     factors: tuple[DType, ...]  # of a sum of products of small integers, which some CPUs group
     scatter: bool
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    def points(self, axes: Iterable[int]) -> int:
+        return math.prod(self.extents[n] for n in axes)
 
     @cached_property
     def work(self) -> float:
@@ -249,6 +261,12 @@ def summarize(
         tuple(x.dtype for x in factors) if factors and factors[0] != factors[1] else (),
         stage.is_scatter,
     )
+
+
+def summary_of(builder: ScheduleBuilder, stage: Stage, around: Sequence[str] = ()) -> AccessSummary:
+    """The summary of a statement's loops inside those `around`."""
+    path, leaf = builder.place(stage.name)
+    return summarize(builder, leaf, [loop for loop in path if loop.name not in around], {})
 
 
 def _outside_subscripts(value: Expr) -> frozenset[Var]:

@@ -19,6 +19,7 @@ from tcsched.loopnest.edit import Outcome
 from tcsched.loopnest.limits import MAX_FACTOR
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import perform
+from tcsched.lower.flatten import strides_of
 
 T = TypeVar("T", bound=Hashable)
 
@@ -52,6 +53,9 @@ class Decisions:
         )
         self.options[name], self.taken[name] = known, chosen
         return chosen
+
+    def wants(self, name: str, preferred: bool) -> bool:
+        return self.pick(name, (False, True), preferred)
 
 
 def _degree(extent: Expr) -> int:
@@ -144,6 +148,11 @@ class ScheduleBuilder:
     def count(self, extents: Iterable[Expr]) -> int:
         """The estimate of their product, which would have 2^rank terms if multiplied out."""
         return math.prod(map(self.estimate, extents))
+
+    def memory_order(self, buffer: Buffer) -> list[int]:
+        """A tensor's dimensions, the most contiguous first, as `Operand.dimensions` has them."""
+        strides = [abs(self.estimate(stride)) for stride in strides_of(buffer)]
+        return sorted(range(len(strides)), key=strides.__getitem__)
 
     def bytes_of(self, buffer: Buffer) -> int:
         return self.count(buffer.shape) * buffer.dtype.size

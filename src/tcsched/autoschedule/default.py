@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+
+from tcsched.autoschedule.builder import Decisions, ScheduleBuilder, T
 from tcsched.errors import ScheduleError, warn_user
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.lower.long_sums import long_scatters
+
+
+class _ByKind(Decisions):
+    """Gives one answer to all decisions of a kind, such as `C.pack.A` and `C.pack.B`."""
+
+    def __init__(self, answers: Mapping[str, Hashable]) -> None:
+        super().__init__()
+        self._answers = answers
+
+    def pick(self, name: str, options: Iterable[T], preferred: T) -> T:
+        known, kind = tuple(options), name.partition(".")[2].partition(".")[0]
+        wanted = self._answers.get(kind, preferred)
+        return super().pick(name, known, next((x for x in known if x == wanted), preferred))
 
 
 def apply_decisions(
@@ -34,8 +50,18 @@ def apply_decisions(
     return unscheduled.adopt(builder.history)
 
 
-def apply_default(unscheduled: ScheduledProgram, hardware: Machine | Gpu) -> ScheduledProgram:
-    """A refusal here is a gap in the scheduler, not the user's mistake, so the call goes on."""
+def apply_default(
+    unscheduled: ScheduledProgram,
+    hardware: Machine | Gpu,
+    answers: Mapping[str, Hashable] | None = None,
+) -> ScheduledProgram:
+    """A preset's `answers` overrule the cost model in some kinds of decision, if they are accepted.
+
+    Any other refusal is a gap in the scheduler, not the user's mistake, so the call goes on.
+    """
+    if answers:
+        with suppress(ScheduleError):
+            return apply_decisions(unscheduled, hardware, _ByKind(answers))
     for fuse in (True, False):
         try:
             return apply_decisions(unscheduled, hardware, Decisions(), fuse=fuse)

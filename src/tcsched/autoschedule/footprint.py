@@ -41,7 +41,7 @@ def footprint(
     run, runs, gap = 1, 1, 0
     for dim in operand.dimensions:
         if dim.linear:
-            count = 1 + dim.spread + sum([abs(step) * (spans[a] - 1) for a, step in dim.steps])
+            count = dim.reach(spans)
         else:
             count = math.prod([spans[axis] for axis, _ in dim.steps])
         count, stride = min(count, dim.extent), abs(dim.stride)

@@ -36,7 +36,7 @@ def inline(builder: ScheduleBuilder) -> None:
             worth = _is_cheap(builder, formula, readers)
             if several:
                 worth = worth and _feeds_a_sum(builder, own, formula, [s for s, _ in readers])
-            if builder.decisions.pick(f"{buffer.name}.inline", (False, True), worth):
+            if builder.decisions.wants(f"{buffer.name}.inline", worth):
                 builder.do("compute_inline", buffer.name)
 
 

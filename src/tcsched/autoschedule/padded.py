@@ -43,7 +43,7 @@ def padded_summary(
         cheap = all(_is_cheap(site.node, stage) for site in padding.sites)
         reuse = _HEAVY_REUSE * (4 if size <= _THIN * bare_size else 1) if cheap else _REUSE
         worth = points(builder, stage) >= reuse * size and bool(stage.reduction_axes)
-        if builder.decisions.pick(f"{stage.name}.pad.{buffer.name}", (False, True), worth):
+        if builder.decisions.wants(f"{stage.name}.pad.{buffer.name}", worth):
             stage, sources[copy] = padding.apply(stage, copy), buffer
         elif cheap:
             in_place.append(buffer)

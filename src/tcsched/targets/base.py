@@ -75,13 +75,9 @@ class Target(ABC):
         """The default schedule. `answers` overrule the cost model in some kinds of decision."""
         if (hardware := self.hardware) is None:
             return state
-        if answers:
-            from tcsched.autoschedule.preset import apply_preset
-
-            return apply_preset(state, hardware, answers)
         from tcsched.autoschedule.default import apply_default
 
-        return apply_default(state, hardware)
+        return apply_default(state, hardware, answers)
 
     def cache_key(self) -> tuple[Any, ...] | None:
         """Plain data for all that its code depends on but tcsched's own files. With None, its

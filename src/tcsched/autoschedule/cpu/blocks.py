@@ -22,7 +22,7 @@ def block_tiles(
     builder: ScheduleBuilder, stage: str, summary: AccessSummary, traffic: Traffic
 ) -> GroupTiles | None:
     """None if the statement is one block, or if even the smallest block does not fit."""
-    machine, extents = builder.machine, [axis.extent for axis in summary.axes]
+    machine, extents = builder.machine, summary.extents
     large = [operand for operand in summary.operands if operand.buffer in traffic.large]
     if len({operand.buffer for operand in large}) < len(large):
         return None  # a tensor that is read in two ways forms no box to prefetch
@@ -69,7 +69,7 @@ def _spans(
     line: int,
 ) -> list[int] | None:
     """Doubles the shortest run, until all are long enough or the block is full."""
-    extents = [axis.extent for axis in summary.axes]
+    extents = summary.extents
     spans = [
         axis.extent
         if axis.reduces or (axis.extent <= _SHORT and any(n not in op.strides for op in large))

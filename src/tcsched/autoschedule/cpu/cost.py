@@ -67,7 +67,7 @@ class TilingModel:
     ):
         self.summary, self.machine, self.threads, self.serves = summary, machine, threads, serves
         self.tiles = TileCosts(summary, machine)
-        self.extents = tuple(axis.extent for axis in summary.axes)
+        self.extents = summary.extents
         self._costs: dict[Tiling, float] = {}
         self._footprints: dict[tuple[int, bool, Spans], Footprint] = {}
         sizes = [

@@ -98,7 +98,7 @@ def _join(
     ]
     heaviest = max((builder.bytes_of(b) for b in weights if b not in (buffer, root)), default=0)
     worth = worth and heaviest <= max(builder.machine.l2 / 2, size / 2)
-    joins = footprints and builder.decisions.pick(f"{buffer.name}.fuse", (False, True), worth)
+    joins = footprints and builder.decisions.wants(f"{buffer.name}.fuse", worth)
     return joined if joins else group
 
 

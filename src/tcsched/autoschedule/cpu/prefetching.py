@@ -81,7 +81,7 @@ def prefetch_operands(builder: ScheduleBuilder, stage: str, traffic: Traffic) ->
         # With little arithmetic, the rows of a register tile already keep memory busy.
         pays = traffic.past_l3 and 0.5 < traffic.intensity < _INTENSITY
         pays = pays and len(runs_of(buffer, box[1])) == 1
-        if builder.decisions.pick(f"{stage}.ahead.{buffer.name}", (False, True), pays):
+        if builder.decisions.wants(f"{stage}.ahead.{buffer.name}", pays):
             _spread(builder, buffer.name, size, path[depth - 1], 1)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tcsched.autoschedule.accesses import AccessSummary, summarize
+from tcsched.autoschedule.accesses import summary_of
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.cpu import streaming
 from tcsched.autoschedule.cpu.blocks import block_tiles, reused_axes
@@ -47,7 +47,11 @@ def schedule_program(builder: ScheduleBuilder, *, fuse: bool = True) -> None:
             tiles = _blocks(builder, root, traffic, streamed=streamed)
         enclosure = _tile_loops(builder, group, tiles) if tiles else Enclosure()
         phases = [root]
-        if streamed and tiles and streaming.needs_copy(_summary(builder, root, enclosure.around)):
+        if (
+            streamed
+            and tiles
+            and streaming.needs_copy(summary_of(builder, root.stage, enclosure.around))
+        ):
             with suppress(Refusal):
                 phases = _staged(builder, root, enclosure.around[-1])
         for phase in reversed(phases):
@@ -99,11 +103,6 @@ def _starts_late(builder: ScheduleBuilder, buffer: Buffer, around: Sequence[str]
     )
 
 
-def _summary(builder: ScheduleBuilder, phase: Phase, around: Sequence[str] = ()) -> AccessSummary:
-    path, leaf = builder.place(phase.stage.name)
-    return summarize(builder, leaf, [loop for loop in path if loop.name not in around], {})
-
-
 def _blocks(
     builder: ScheduleBuilder, phase: Phase, traffic: Traffic, *, streamed: bool
 ) -> GroupTiles | None:
@@ -112,7 +111,7 @@ def _blocks(
     gathers = any(map(is_gather, reads_of(stage)))
     if stage.is_scatter or gathers or traffic.written < 1 / 16 or traffic.intensity > 4:
         return None
-    summary = _summary(builder, phase)
+    summary = summary_of(builder, stage)
     if streaming.writes_lines(summary) or not summary.spatial:
         return None
     if traffic.intensity > _INTENSITY / 2 and reused_axes(summary, traffic):
@@ -122,7 +121,7 @@ def _blocks(
     row = summary.axes[summary.spatial[-1]].extent * traffic.target.dtype.size
     if summary.reducing and row >= PAGE and traffic.intensity < _INTENSITY / 5:
         wanted = False
-    if not builder.decisions.pick(f"{stage.name}.blocks", (False, True), wanted):
+    if not builder.decisions.wants(f"{stage.name}.blocks", wanted):
         return None
     return block_tiles(builder, stage.name, summary, traffic)
 

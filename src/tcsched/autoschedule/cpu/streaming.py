@@ -36,7 +36,7 @@ def wants_streaming(builder: ScheduleBuilder, phase: Phase, traffic: Traffic) ->
     pays = traffic.past_l3 and traffic.written >= 1 / 8 and traffic.intensity < _INTENSITY
     # Arm cores switch to streaming by themselves when they see whole lines written.
     preferred = pays and evicted and machine.target.is_x86
-    return builder.decisions.pick(f"{target.name}.stream", (False, True), preferred)
+    return builder.decisions.wants(f"{target.name}.stream", preferred)
 
 
 def is_transposed(summary: AccessSummary) -> bool:
@@ -59,7 +59,7 @@ def writes_lines(summary: AccessSummary) -> bool:
 
 def needs_copy(summary: AccessSummary) -> bool:
     """Whether a tile's stores would not fill whole lines, but those of a copy of it would."""
-    run = footprint(summary.operands[0], [axis.extent for axis in summary.axes], LINE).run
+    run = footprint(summary.operands[0], summary.extents, LINE).run
     return run >= _LONG and not writes_lines(summary)
 
 

@@ -187,7 +187,7 @@ class TiledNest:
         summary, vector = self.summary, self.tiling.vector
         if not summary.reducing or summary.scatter:
             return False
-        terms = math.prod(summary.axes[n].extent for n in summary.reducing)
+        terms = summary.points(summary.reducing)
         if summary.needs_blocking and passes and (terms > MAX_CHAIN or not self.exact):
             return True
         if vector is None or self.costs.is_across(self.tiling):

@@ -176,7 +176,7 @@ class DirectKernel:
 
     def _wants_to_hold(self, buffer: Buffer) -> bool:
         name = f"{self.parts.root.stage.name}.hold.{buffer.name}"
-        return self.builder.decisions.pick(name, (False, True), True)
+        return self.builder.decisions.wants(name, True)
 
     def _read_before_branches(self) -> list[Buffer]:
         """The tensors of which a thread needs a small box. No load moves up past a branch, so if
@@ -191,7 +191,7 @@ class DirectKernel:
             if sites := region.read_sites(home.body, buffer):
                 box = region.storage_for(builder.tree, (*outer, home), sites).extent
                 size = arith.constant(arith.product(box)) or math.inf
-                read = sum(math.prod(builder.estimate(x.extent) for x in s.loops) for s in sites)
+                read = sum(builder.count(x.extent for x in s.loops) for s in sites)
                 written_out = all(x.kind != "serial" for site in sites for x in site.loops)
                 is_vector = size == arith.constant(box[-1]) and size * buffer.dtype.size <= 16
                 if size <= min(room, read) and written_out and not is_vector:

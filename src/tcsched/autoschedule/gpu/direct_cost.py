@@ -45,7 +45,7 @@ class ThreadLayout:
         if not all(part.summary.axes[n].exact for n in part.columns):
             return False
         rows = math.prod(self.tile[r.dim] * r.scale + r.halo for r in part.rows.values())
-        turns = ceil_div(part.size(part.columns), self.lanes * self.vector)
+        turns = ceil_div(part.summary.points(part.columns), self.lanes * self.vector)
         return rows * turns * (self.vector if part.columns else 1) <= HELD
 
     def writes_out(self, part: KernelStage) -> bool:
@@ -111,7 +111,7 @@ class DirectEstimate:
         return total + splitting.cycles(self.gpu, root.summary, splits)
 
     def _loops(self, part: KernelStage) -> _ThreadLoops:
-        layout, extents = self.layout, [axis.extent for axis in part.summary.axes]
+        layout, extents = self.layout, list(part.summary.extents)
         if self.splits > 1 and (part is self.parts.root or part.host):
             shares, _ = splitting.shares([extents[n] for n in part.columns], self.splits)
             for n, share in zip(part.columns, shares, strict=True):

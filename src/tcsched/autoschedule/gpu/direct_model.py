@@ -44,9 +44,11 @@ class DirectModel:
         parts, root = self.parts.all, self.parts.root
         widest = VECTOR_BYTES // min(x.buffer.dtype.size for p in parts for x in p.summary.operands)
         spread = [part for part in parts if part.columns and not part.host]
-        columns = max((part.size(part.columns) for part in spread), default=1)
+        columns = max((part.summary.points(part.columns) for part in spread), default=1)
         lasts = [part.summary.axes[part.columns[-1]] for part in spread]
-        is_light = all(part.size(part.columns) <= HELD for part in spread if part is not root)
+        is_light = all(
+            part.summary.points(part.columns) <= HELD for part in spread if part is not root
+        )
         may_split = may_split and root.combines and is_light
         options: dict[str, list[int]] = {
             "parts": splitting.options(self.summary) if may_split else [1],

@@ -117,13 +117,13 @@ def _spans(stage: Stage) -> list[tuple[Expr, Expr]]:
 
 
 def is_large_product(builder: ScheduleBuilder, stage: Stage) -> bool:
-    sizes = (math.prod(map(builder.estimate, load.buffer.shape)) for load in reads_of(stage))
+    sizes = (builder.count(load.buffer.shape) for load in reads_of(stage))
     least = max(_LARGE_PRODUCT, _REUSE * max(sizes, default=0))
     return reuses(builder, stage) and points(builder, stage) > least
 
 
 def _terms(builder: ScheduleBuilder, stage: Stage) -> int:
-    return math.prod(builder.estimate(axis.extent) for axis in stage.reduction_axes)
+    return builder.count(axis.extent for axis in stage.reduction_axes)
 
 
 def host_of(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> Stage | None:
@@ -139,7 +139,7 @@ def host_of(builder: ScheduleBuilder, kernel: KernelGroup, buffer: Buffer) -> St
     inner = [a for a in user.axes if a.var not in rows and a.extent != arith.ONE]
     apart = [a for a in user.axes if a.var in rows and a.var not in read.variables]
     repeats = points(builder, user) / math.prod(max(builder.estimate(a.extent), 1) for a in apart)
-    repeats /= max(math.prod(map(builder.estimate, buffer.shape)), 1)
+    repeats /= max(builder.count(buffer.shape), 1)
     short = all(
         all(arith.constant(axis.extent) for axis in stage.reduction_axes)
         and _terms(builder, stage) <= _SHORT
@@ -198,7 +198,7 @@ def _join(
     combines = any(load.buffer.name in partials for stage in own for load in reads_of(stage))
     name = f"{kernel.root.stage.name}.{'combine' if combines else 'fuse'}.{buffer.name}"
     if name not in builder.decisions.taken:
-        builder.decisions.pick(name, (False, True), bool(good))
+        builder.decisions.wants(name, bool(good))
     return (good or possible)[0] if builder.decisions.taken[name] else kernel
 
 

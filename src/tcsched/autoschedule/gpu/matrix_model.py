@@ -90,7 +90,7 @@ class _NarrowModel(StagedModel):
     def _terms(self) -> tuple[list[int], int]:
         whole: list[int] = []
         for n in reversed(self.summary.reducing):
-            fits = self.summary.axes[n].exact and self.points([n, *whole]) <= _WINDOW
+            fits = self.summary.axes[n].exact and self.summary.points([n, *whole]) <= _WINDOW
             if n != self.covered[-1] and fits:
                 whole.insert(0, n)
         return whole, self.covered[-1]
@@ -123,7 +123,12 @@ class DotModel(_NarrowModel):
     def _step(self, point: Point, step: list[int]) -> tuple[float, float, float, float]:
         words = sum(timing.distinct(operand, step) for operand in self.operands) / DOT_TERMS
         results = math.prod(step[n] for n in self.axes)
-        return math.prod(step) / 2 + words, words, 2 * words / self.points(self.whole), results
+        return (
+            math.prod(step) / 2 + words,
+            words,
+            2 * words / self.summary.points(self.whole),
+            results,
+        )
 
 
 class MatrixModel(_NarrowModel):
@@ -166,4 +171,9 @@ class MatrixModel(_NarrowModel):
         for operand in self.operands:
             moved += math.prod(step[n] for n in {*operand.strides, *self.whole}) * self.bytes
         results = math.prod(step[n] for n in self.axes) / WARP
-        return _SLOTS * products, moved / 128, 1.5 * moved / 128 / self.points(self.whole), results
+        return (
+            _SLOTS * products,
+            moved / 128,
+            1.5 * moved / 128 / self.summary.points(self.whole),
+            results,
+        )

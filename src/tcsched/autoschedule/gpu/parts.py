@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 
-from tcsched.autoschedule.accesses import AccessSummary, Operand, merged, summarize
+from tcsched.autoschedule.accesses import AccessSummary, Operand, merged, summary_of
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.dataflow import reads_of
 from tcsched.autoschedule.fusion import TileFootprint
@@ -52,9 +51,6 @@ class KernelStage:
         """Whether the threads of a row each have a share of one result."""
         return bool(self.columns) and self.summary.axes[self.columns[0]].reduces
 
-    def size(self, axes: list[int]) -> int:
-        return math.prod(self.summary.axes[n].extent for n in axes)
-
 
 class KernelStages:
     """A kernel's statements: the root, and then those of its members, consumers first."""
@@ -71,7 +67,9 @@ class KernelStages:
             stage, (target, *reads) = part.stage, part.summary.operands
             part.work, part.branches = timing.work_of(builder.gpu, stage), timing.branches(stage)
             guests = (guest for guest in self.all if guest.host == stage)
-            part.hosted_work = sum(guest.work * guest.size(guest.private) for guest in guests)
+            part.hosted_work = sum(
+                guest.work * guest.summary.points(guest.private) for guest in guests
+            )
             part.is_stored = part in firsts.values() and stage.target not in kernel.kept
             held = {*self.rereads, *(() if part.private else in_rows)}
             writes = stage.target in firsts and not part.combines
@@ -88,11 +86,6 @@ def is_coarse(summary: AccessSummary, axis: int) -> bool:
         if runs and steps.get(axis, 0) >= max(*runs, _COARSE):
             return True
     return False
-
-
-def summary_of(builder: ScheduleBuilder, stage: Stage) -> AccessSummary:
-    path, leaf = builder.place(stage.name)
-    return summarize(builder, leaf, path, {})
 
 
 def _parts_of(builder: ScheduleBuilder, kernel: KernelGroup) -> list[KernelStage]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 from contextlib import suppress
 
-from tcsched.autoschedule.accesses import summarize, work_of
+from tcsched.autoschedule.accesses import summary_of, work_of
 from tcsched.autoschedule.builder import ScheduleBuilder
 from tcsched.autoschedule.dataflow import Phase, points, reads_of
 from tcsched.autoschedule.gpu import plain, splitting, steps, transposes
@@ -93,7 +93,7 @@ class _Space:
             return False
         cheap = work_of(stage.value) * (repeats - 1) <= _RECOMPUTED_WORK
         worth = cheap and fetched * (repeats - 1) <= repeats + 1
-        if builder.decisions.pick(f"{stage.name}.recompute", (False, True), worth):
+        if builder.decisions.wants(f"{stage.name}.recompute", worth):
             with suppress(Refusal):  # its inputs may change before it is read
                 builder.do("compute_inline", stage.target.name)
                 return True
@@ -137,15 +137,14 @@ class _Space:
 
     def build(self, kernel: KernelGroup) -> None:
         builder, stage = self.builder, kernel.root.stage
-        path, leaf = builder.place(stage.name)
         if stage.is_scatter:
             threads = builder.decisions.pick(f"{stage.name}.threads", (64, 128, 256, 512), 256)
             plain.schedule_statement(builder, stage, threads)
             return
         if not stage.reduction_axes and not kernel.members:
-            summary = summarize(builder, leaf, path, {})
+            summary = summary_of(builder, stage)
             crosses = transposes.crossed_operands(summary)
-            if crosses and builder.decisions.pick(f"{stage.name}.turn", (False, True), True):
+            if crosses and builder.decisions.wants(f"{stage.name}.turn", True):
                 transposes.schedule_transpose(builder, kernel.root, summary)
                 return
         if not (models := self._models_of(kernel)):

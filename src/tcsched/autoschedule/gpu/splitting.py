@@ -26,7 +26,7 @@ _MANY_TERMS = 50_000  # past this, waiting for atomic updates costs more than an
 
 def options(summary: AccessSummary) -> list[int]:
     """The numbers of parts that make sense."""
-    terms = math.prod(summary.axes[n].extent for n in summary.reducing)
+    terms = summary.points(summary.reducing)
     if not all(summary.axes[n].exact for n in summary.spatial):
         return [1]  # the partial results could be of any size
     return [
@@ -36,10 +36,7 @@ def options(summary: AccessSummary) -> list[int]:
 
 
 def _bytes(summary: AccessSummary) -> int:
-    return (
-        math.prod(summary.axes[n].extent for n in summary.spatial)
-        * summary.operands[0].buffer.dtype.size
-    )
+    return summary.points(summary.spatial) * summary.operands[0].buffer.dtype.size
 
 
 def shares(extents: Sequence[int], parts: int) -> tuple[list[int], int]:

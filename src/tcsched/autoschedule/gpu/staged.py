@@ -13,17 +13,10 @@ from tcsched.autoschedule.gpu.knobs import Point
 from tcsched.autoschedule.gpu.staged_model import StagedModel
 from tcsched.autoschedule.gpu.steps import THREAD_X, THREAD_Y, VECTOR_BYTES
 from tcsched.autoschedule.summation import add_levels, block_fused, is_unbounded
-from tcsched.expr.nodes import Buffer, Load
+from tcsched.expr.nodes import Load
 from tcsched.hardware.gpu import WARP
-from tcsched.lower.flatten import strides_of
 
 _UNROLLED = (256, 512, 1024, 2048)  # instructions in the body of the innermost loop
-
-
-def memory_order(builder: ScheduleBuilder, buffer: Buffer) -> list[int]:
-    """A tensor's dimensions, the most contiguous first, as `Operand.dimensions` has them."""
-    strides = [abs(builder.estimate(stride)) for stride in strides_of(buffer)]
-    return sorted(range(len(strides)), key=lambda dim: strides[dim])
 
 
 def which_read(uncopied: list[Load], operand: Operand, phase: Phase) -> dict[str, object]:
@@ -148,7 +141,7 @@ class StagedKernel:
         wide = self.step[last] * model.summary.element >= VECTOR_BYTES and not model.units
         if not (sharing and wide):
             return list(threads.values())
-        if not self.builder.decisions.pick(f"{self.name}.paired_lanes", (False, True), True):
+        if not self.builder.decisions.wants(f"{self.name}.paired_lanes", True):
             return list(threads.values())
         outer, pair = self.builder.split(threads[sharing[-1]], 2)
         return [*(threads | {sharing[-1]: outer}).values(), pair]
@@ -167,7 +160,7 @@ class StagedKernel:
 
     def _stage(self, operand: Operand, loop: str, shape: tuple[int, int]) -> str:
         builder, model, buffer = self.builder, self.model, operand.source
-        order = memory_order(builder, operand.buffer)
+        order = builder.memory_order(operand.buffer)
         last = order[operand.dimensions.index(model.stored_last(operand, self.point))]
         layout = (*(dim for dim in reversed(order) if dim != last), last)
         options = which_read(self._uncopied, operand, self.phase)
@@ -184,7 +177,7 @@ class StagedKernel:
         width = model.copy_width(operand, self.block)
         if width > 1 and last != order[0] and not model.units:
             # Single elements can be transposed by cp.async, which needs no registers.
-            wide = builder.decisions.pick(f"{self.name}.wide.{operand.label}", (False, True), True)
+            wide = builder.decisions.wants(f"{self.name}.wide.{operand.label}", True)
             width = width if wide else 1
         loops = [names[dim] for dim in reversed(order)]
         steps.share(

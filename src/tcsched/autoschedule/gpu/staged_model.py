@@ -32,7 +32,7 @@ def can_stage(summary: AccessSummary) -> bool:
     operands = summary.operands[1:]
     if summary.scatter or not summary.reducing or not summary.spatial:
         return False
-    extents = [axis.extent for axis in summary.axes]
+    extents = summary.extents
     touched = sum(timing.distinct(x, extents) for x in operands)
     staged = [x for x in operands if x.dimensions]
     plain = bool(staged) and all(x.packable for x in staged)
@@ -41,11 +41,6 @@ def can_stage(summary: AccessSummary) -> bool:
 
 def moved_by(operand: Operand, axis: int) -> Dimension | None:
     return next((dim for dim in operand.dimensions if axis in dict(dim.steps)), None)
-
-
-def _reach(dim: Dimension, block: Sequence[int]) -> int:
-    """The extent of a block's copy along a dimension."""
-    return 1 + dim.spread + sum(abs(step) * (block[n] - 1) for n, step in dim.steps)
 
 
 class _Copy(NamedTuple):
@@ -99,13 +94,12 @@ class StagedModel:
         *outer, chunked = self.summary.reducing
         whole: list[int] = []
         while (
-            outer and self.summary.axes[chunked].exact and self.points([*whole, chunked]) <= _SHORT
+            outer
+            and self.summary.axes[chunked].exact
+            and self.summary.points([*whole, chunked]) <= _SHORT
         ):
             whole, chunked = [chunked, *whole], outer.pop()
         return whole, chunked
-
-    def points(self, axes: Sequence[int]) -> int:
-        return math.prod(self.summary.axes[n].extent for n in axes)
 
     def is_stencil(self, axis: int) -> bool:
         dims = (moved_by(operand, axis) for operand in self.operands)
@@ -126,7 +120,7 @@ class StagedModel:
         return sorted(set(counts))
 
     def _chunks(self, axis: LoopAxis) -> list[int]:
-        inner = self.points(self.whole)
+        inner = self.summary.points(self.whole)
         sizes = {1 << n for n in range(8) if 1 << n < axis.extent}
         sizes |= {n for n in range(1, 129) if axis.extent % n == 0 and (n % 4 == 0 or n < 8)}
         fitting = [n for n in sorted({*sizes, axis.extent}) if n * inner <= _MAX_CHUNK]
@@ -143,7 +137,10 @@ class StagedModel:
         for tile, threads, chunk in self._shapes():
             # A side with several axes can have its tile along one of them, or along two.
             for second in (1, 4) if max(map(len, sides)) > 1 else (1,):
-                point = {"double_buffer": 1, "chunk": max(chunk // self.points(self.whole), 1)}
+                point = {
+                    "double_buffer": 1,
+                    "chunk": max(chunk // self.summary.points(self.whole), 1),
+                }
                 blocks = self._seed(
                     point, sides, [max(2 * tile // (second + 1), 2), second], threads
                 )
@@ -153,7 +150,7 @@ class StagedModel:
 
     def _seed(self, point: Point, sides: list[list[int]], tiles: list[int], threads: int) -> int:
         """Gives each side `tiles` and about so many threads. Returns the number of blocks."""
-        blocks, room = self.points(self.summary.spatial), threads**2
+        blocks, room = self.summary.points(self.summary.spatial), threads**2
         for side in sides:
             left = room if side is sides[-1] else threads
             order = sorted(side, key=lambda n: (n not in self.units, -side.index(n)))
@@ -196,7 +193,7 @@ class StagedModel:
         ]
         strides = [dim.stride for dim in others if dim.extent > 1]
         widest = VECTOR_BYTES // operand.buffer.dtype.size
-        return math.gcd(widest, _reach(row, block), *starts, *strides)
+        return math.gcd(widest, row.reach(block), *starts, *strides)
 
     def row_threads(self, operand: Operand, point: Point, width: int) -> int:
         """How many threads may copy one row. If it is stored as a column, more would conflict."""
@@ -240,7 +237,7 @@ class StagedModel:
         return instructions, wavefronts, 1.5 * registers, results * max(self.summary.element / 4, 1)
 
     def _copy(self, operand: Operand, point: Point, block: list[int], threads: int) -> _Copy:
-        reaches = {dim: _reach(dim, block) for dim in operand.dimensions}
+        reaches = {dim: dim.reach(block) for dim in operand.dimensions}
         run, *rows = reaches.values()
         last, size = self.stored_last(operand, point), self.stored_size(operand)
         width, crossed = self.copy_width(operand, block), last is not operand.dimensions[0]
@@ -274,7 +271,7 @@ class StagedModel:
 
     def _cost(self, point: Point) -> float:
         summary, (step, block) = self.summary, self.spans(point)
-        extents = [axis.extent for axis in summary.axes]
+        extents = summary.extents
         threads = self.lanes * math.prod(point[self.threads(n)] for n in self.axes)
         is_large = math.prod(step[n] for n in self.axes) > _MAX_TILE * self.lanes
         overhangs = any(block[n] >= 2 * max(extents[n], self.units.get(n, 1)) for n in self.axes)

@@ -109,16 +109,11 @@ def branches(stage: Stage) -> bool:
 
 def distinct(operand: Operand, spans: Sequence[int]) -> int:
     """How many elements a box of points reads."""
-    count, points = 1, operand.taps
+    count = 1
     for dim in operand.dimensions:
-        reach, product = 1 + dim.spread, 1
-        for axis, step in dim.steps:
-            reach += abs(step) * (spans[axis] - 1)
-            product *= spans[axis]
-        count *= min(reach, product * (1 + dim.spread)) if dim.linear else product
-    for axis in operand.strides:
-        points *= spans[axis]
-    return min(count, points)
+        product = math.prod([spans[n] for n, _ in dim.steps])
+        count *= min(dim.reach(spans), product * (1 + dim.spread)) if dim.linear else product
+    return min(count, operand.taps * math.prod([spans[n] for n in operand.strides]))
 
 
 def store_waste(operand: Operand, width: float, gap: float, run: float) -> float:
@@ -149,7 +144,7 @@ def load_width(operand: Operand, spans: Sequence[int], extents: Sequence[int]) -
     if not operand.dimensions or not all(dim.linear for dim in operand.dimensions):
         return 1
     row, *others = operand.dimensions
-    run = 1 + row.spread + sum(abs(step) * (spans[n] - 1) for n, step in row.steps)
+    run = row.reach(spans)
     if row.stride != 1 or run > (1 + row.spread) * math.prod(spans[n] for n, _ in row.steps):
         return 1
     starts = [step * spans[n] for n, step in row.steps if spans[n] != extents[n]]

@@ -9,7 +9,7 @@ from tcsched.autoschedule.accesses import AccessSummary, Operand
 from tcsched.autoschedule.builder import ScheduleBuilder, ceil_div
 from tcsched.autoschedule.dataflow import Phase, reads_of
 from tcsched.autoschedule.gpu import steps, timing
-from tcsched.autoschedule.gpu.staged import memory_order, which_read
+from tcsched.autoschedule.gpu.staged import which_read
 
 _MAX_OPERANDS = 3
 _MAX_BYTES = 40 << 10  # of the copies
@@ -53,7 +53,7 @@ def schedule_transpose(builder: ScheduleBuilder, phase: Phase, summary: AccessSu
     axes = [n for n in summary.spatial if summary.axes[n].extent > 1]
     size = sum(operand.buffer.dtype.size for operand in crossed)
     room = min(_MAX_BYTES, builder.gpu.shared_per_block / 4)  # they will be padded
-    total = math.prod(axis.extent for axis in summary.axes)
+    total = math.prod(summary.extents)
 
     def box_for(run: int, elements: int) -> list[int]:
         box = [1] * len(summary.axes)
@@ -83,13 +83,13 @@ def schedule_transpose(builder: ScheduleBuilder, phase: Phase, summary: AccessSu
     builder.reorder(name, [*blocks, *inner])
     home = builder.fuse(*blocks)
     steps.launch(builder, home, 1)
-    wide = builder.decisions.pick(f"{name}.wide", (False, True), True)
+    wide = builder.decisions.wants(f"{name}.wide", True)
     vector = timing.vector_width(summary.operands[0], box) if wide else 1
     uncopied = list(reads_of(phase.stage))
     for operand in crossed:
         layout: list[int | tuple[int, int]] = []
         for dim, along in zip(
-            memory_order(builder, operand.buffer), operand.dimensions, strict=True
+            builder.memory_order(operand.buffer), operand.dimensions, strict=True
         ):
             # Lanes read rows a vector apart. Groups of that many can be padded into other banks.
             is_grouped = vector > 1 and axes[-1] in dict(along.steps)
