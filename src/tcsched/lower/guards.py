@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from tcsched.bounds import region
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Const, Expr, Var, node
+from tcsched.expr.printer import Printer
 from tcsched.expr.stmt import Block, For, If, Stmt, sequence
 from tcsched.lower.likely import throughout
 from tcsched.lower.partition import Growth, partition, trimmed
@@ -28,6 +29,9 @@ class Guard(Stmt):
 
     conditions: tuple[Expr, ...]
     body: Stmt
+
+    def lines(self, out: Printer, indent: str) -> Iterator[str]:
+        return Stmt.lines(self, out, indent) if self.conditions else self.body.lines(out, indent)
 
 
 class _Hoisted(NamedTuple):

@@ -64,39 +64,33 @@ def partition(
     """
 
     def versions(version: LoopVersion, budget: int, *, in_body: bool = False) -> tuple[Stmt, int]:
-        found = _undecided(version, likely(version)) if budget > 1 else None
-        if found is None:
+        if budget < 2 or (found := _undecided(version, likely(version))) is None:
             return finish(version), 1
         (condition, test), loop, facts = found, version.loop, version.facts
-        met, unmet = (
-            LoopVersion(loop, facts, (*version.decided, side))
-            for side in (condition, arith.unary("!", condition))
-        )
-
-        def both(
-            met: LoopVersion, unmet: LoopVersion, *, in_body: bool = False
-        ) -> tuple[Stmt, Stmt, int]:
-            then, count = versions(met, budget - 1, in_body=in_body)
-            otherwise, more = versions(unmet, budget - count, in_body=in_body)
-            return then, otherwise, count + more
-
         opposite = arith.unary("!", test)
-        if not in_body and loop.var not in condition.variables:
-            then, otherwise, count = both(
-                replace(met, facts=facts.assume(test)), replace(unmet, facts=facts.assume(opposite))
-            )
-            return If(test, then, otherwise), count
-        if not in_body and growth.splits and (step := step_of(test, loop.var)):
-            then, otherwise, count = both(
-                replace(met, loop=clip(loop, test)), replace(unmet, loop=clip(loop, opposite))
-            )
-            return sequence([then, otherwise] if step < 0 else [otherwise, then]), count
-        if not in_body and (parts := _peeled(met, test, growth.peeled)):
+        met = LoopVersion(loop, facts, (*version.decided, condition))
+        unmet = LoopVersion(loop, facts, (*version.decided, arith.unary("!", condition)))
+        is_invariant = not in_body and loop.var not in condition.variables
+        step = step_of(test, loop.var) if growth.splits and not in_body else None
+        if is_invariant:
+            met = replace(met, facts=facts.assume(test))
+            unmet = replace(unmet, facts=facts.assume(opposite))
+        elif step:
+            met = replace(met, loop=_clipped(loop, test))
+            unmet = replace(unmet, loop=_clipped(loop, opposite))
+        elif not in_body and (parts := _peeled(met, test, growth.peeled)):
             sides = zip((unmet, met, unmet), parts, strict=True)
             return sequence(finish(replace(side, loop=part)) for side, part in sides), len(parts)
-        then, otherwise, count = both(met, unmet, in_body=True)
+        else:
+            in_body = True
+        then, count = versions(met, budget - 1, in_body=in_body)
+        otherwise, more = versions(unmet, budget - count, in_body=in_body)
+        if is_invariant:
+            return If(test, then, otherwise), count + more
+        if step:
+            return sequence([then, otherwise] if step < 0 else [otherwise, then]), count + more
         assert isinstance(then, For) and isinstance(otherwise, For)
-        return replace(then, body=If(test, then.body, otherwise.body)), count
+        return replace(then, body=If(test, then.body, otherwise.body)), count + more
 
     return versions(LoopVersion(loop, facts), growth.versions)
 
@@ -126,15 +120,14 @@ def _peeled(met: LoopVersion, test: Expr, most: int) -> list[For] | None:
     return [For(loop.var, start, stop, loop.body, kind) for start, stop, kind in ranges]
 
 
-def clip(loop: For, condition: Expr) -> For:
+def _clipped(loop: For, condition: Expr) -> For:
     """The iterations of `loop` that meet a condition that is linear in its variable."""
     slack, step = arith.slack(condition), step_of(condition, loop.var)
     assert slack is not None and step
     rest = arith.sub(slack, arith.mul(loop.var, step))
     if step > 0:
-        return replace(
-            loop, start=arith.maximum(loop.start, arith.ceil_div(arith.mul(rest, -1), step))
-        )
+        first = arith.ceil_div(arith.mul(rest, -1), step)
+        return replace(loop, start=arith.maximum(loop.start, first))
     return replace(loop, stop=arith.minimum(loop.stop, arith.add(arith.div(rest, -step), 1)))
 
 
@@ -147,4 +140,4 @@ def trimmed(
     """
     bounds = [c for c in guard if step_of(c, loop.var) and c.variables.isdisjoint(lanes)]
     body = when([c for c in guard if c not in bounds], loop.body)
-    return reduce(clip, bounds, replace(loop, body=body)), bounds
+    return reduce(_clipped, bounds, replace(loop, body=body)), bounds

@@ -204,13 +204,11 @@ class Counts:
             set_to(count, long_sums.HOT),
             self._each(slot, bucket, lambda x, total: Block([added(total, x), set_to(x, 0)])),
         ]
+        so_far = arith.cast(INT32, count)
         body = [
             set_to(bucket, arith.div(key, self._buckets.size)),
-            set_to(count, operated("+", arith.cast(INT32, count), wide.sample)),
-            If(
-                compared("==", operated("%", arith.cast(INT32, count), long_sums.HOT), 0),
-                Block(full),
-            ),
+            set_to(count, operated("+", so_far, wide.sample)),
+            If(compared("==", operated("%", so_far, long_sums.HOT), 0), Block(full)),
         ]
         row = {loop.var for loop in wide.rows}
         guard = [c for c in wide.leaf.guard if c.variables.isdisjoint(row)]
@@ -264,10 +262,8 @@ class WideSumBuilder(StatementBuilder):
         for wide in self.optional:
             if [((*path, *x), leaf) for x, leaf in leaves([item])] == [wide.place]:
                 long = replace(self, optional=tuple(x for x in self.optional if x is not wide))
-                short = replace(
-                    long, started={k: v for k, v in self.started.items() if k is not wide}
-                )
-                arms = (builder.item(item, path, storages) for builder in (long, short))
+                others = {x: version for x, version in self.started.items() if x is not wide}
+                arms = (x.item(item, path, storages) for x in (long, replace(long, started=others)))
                 return If(self.started[wide].used, *arms)
         return super().item(item, path, storages)
 
@@ -292,20 +288,15 @@ class WideSumBuilder(StatementBuilder):
         later = replace(self, waiting=[wide for wide in self.waiting if wide not in sums])
         long = arith.any_of(dict.fromkeys(long_sums.is_long(wide.leaf.stage) for wide in sums))
 
-        def version(
-            kind: type[Copy | Counts], used: Expr, optional: Sequence[WideSum] = ()
-        ) -> Stmt:
+        def version(kind: type[Copy | Counts], used: Expr, outer: WideSumBuilder = later) -> Stmt:
             chosen = {wide: kind(wide, used, inner) for wide in sums}
-            builder = replace(
-                later, started={**self.started, **chosen}, optional=(*self.optional, *optional)
-            )
-            return reduce(
-                lambda x, y: y.around(x), chosen.values(), builder.loop(loop, path, storages)
-            )
+            stmt = replace(outer, started={**self.started, **chosen}).loop(loop, path, storages)
+            return reduce(lambda body, each: each.around(body), chosen.values(), stmt)
 
         if not any(wide.leaf.stage.is_scatter for wide in sums):
             # These loops may hold much else, so only the statement itself gets two versions.
-            yield version(Copy, long, sums if long != arith.TRUE else ())
+            optional = self.optional if long == arith.TRUE else (*self.optional, *sums)
+            yield version(Copy, long, replace(later, optional=optional))
             return
         sparse = arith.all_of(wide.is_sparse() for wide in sums)
         if long != arith.TRUE:

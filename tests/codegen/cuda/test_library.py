@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from tcsched.codegen.cuda import library
 from tcsched.codegen.cuda.formulas import with_definitions
 from tcsched.codegen.cuda.values import TYPES
-from tcsched.codegen.reference import semantics as reference
+from tcsched.codegen.reference import semantics
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
 from tests.builtin_truths import ARITY
@@ -41,9 +41,9 @@ def test_arithmetic_matches_the_evaluator(gpu_target, name):
     pairs = list(itertools.product(x.tolist(), repeat=2))
     for op, found in zip(operators, y, strict=True):
         if op in ("neg", "abs"):
-            expected = [reference.unary(op.replace("neg", "-"), dtype)(a) for a, _ in pairs]
+            expected = [semantics.unary(op.replace("neg", "-"), dtype)(a) for a, _ in pairs]
         else:
-            expected = [reference.binary(op, dtype)(a, b) for a, b in pairs]
+            expected = [semantics.binary(op, dtype)(a, b) for a, b in pairs]
         assert_same(found, np.array(expected, name), op, zero_signs=op not in ("min", "max"))
 
 
@@ -83,7 +83,7 @@ def test_casts_between_all_types(gpu_target, name):
         if target in SHORT:
             assert_same(found.astype(float), [nearest_short(v, target) for v in values], target)
         else:
-            convert = reference.cast(as_dtype(source), as_dtype(target))
+            convert = semantics.cast(as_dtype(source), as_dtype(target))
             assert_same(found, np.array([convert(value) for value in values], target), target)
 
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.codegen.reference import semantics as reference
+from tcsched.codegen.reference import semantics
 from tcsched.expr.types import as_dtype
 from tests.builtin_truths import ARITY, TRUTHS
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges
@@ -56,7 +56,7 @@ def test_builtins(gpu_target, dtype, count):
     found = results(gpu_target, dtype, [f"{name}({listed})" for name in names], *arguments)
     wrong = {}
     for name, values in zip(names, found, strict=True):
-        function, x = reference.builtin(name, as_dtype(dtype)), arguments[0]
+        function, x = semantics.builtin(name, as_dtype(dtype)), arguments[0]
         # SciPy's error grows with the argument; near their zeros only an absolute error is small.
         ulps = 0 if TRUTHS[name].ulps < 1 else 16 if dtype == "float32" else 1000
         slack = 32 * info.eps if name in (*OSCILLATING, "lgamma") else info.tiny * (ulps > 0)

@@ -21,7 +21,7 @@ from benchmarks.accuracy import (
     write_loop,
 )
 from tcsched.codegen.llvm.ir import Type
-from tcsched.codegen.reference import semantics as reference
+from tcsched.codegen.reference import semantics
 from tcsched.expr.types import as_dtype
 from tcsched.hardware.cpu import Processor
 from tests.builtin_truths import ARITY, TRUTHS
@@ -39,7 +39,7 @@ both_widths = pytest.mark.parametrize("dtype", SCALARS)
 
 
 def evaluated(name, dtype, args):
-    function = reference.builtin(name, as_dtype(dtype))
+    function = semantics.builtin(name, as_dtype(dtype))
     with np.errstate(all="ignore"):
         return np.array([function(*map(float, point)) for point in zip(*args, strict=True)], dtype)
 

@@ -115,9 +115,8 @@ class KernelPlan:
 
     def _vectors(self) -> WideAccesses:
         memory = {*(buffer.name for buffer in self.shared), *self._remote}
-        return WideAccesses(
-            memory - self._context.unaligned, self._remote, self.facts, self._context.names
-        )
+        aligned = memory - self._context.unaligned
+        return WideAccesses(aligned, self._remote, self.facts, self._context.names)
 
 
 def _bounded(stmt: Stmt, facts: Facts) -> Stmt:

@@ -26,12 +26,12 @@ from tcsched.codegen.cuda.tiles import tile_extent
 from tcsched.codegen.cuda.vectors import WideAccesses, move
 from tcsched.expr import arith
 from tcsched.expr.builtins import operator_of
-from tcsched.expr.nodes import Binary, Buffer, Call, Expr, Load, Node, Select, Var
+from tcsched.expr.nodes import Buffer, Call, Expr, Load, Node, Var
 from tcsched.expr.stmt import For, Stmt, Store, allocated, sequence
-from tcsched.expr.traverse import loads, rewrite, walk
+from tcsched.expr.traverse import loads, walk
 from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.lower.flatten import offset
-from tcsched.lower.traverse import items_of, map_statements
+from tcsched.lower.traverse import certain_parts, items_of, map_accesses, map_statements, stores_in
 
 _MAX_ELEMENTS, _MAX_BOX, _MAX_POINTS = 64, 256, 4096
 
@@ -46,16 +46,19 @@ def preload_tiles(stmt: Stmt, vectors: WideAccesses, written: Collection[str]) -
     if isinstance(stmt, For) and _is_tile(stmt):
         groups: dict[Load, list[_Site]] = {}
         stored = {item.buffer for item in walk(stmt) if isinstance(item, Store)}
-        for read, loops in _sites(stmt, ()):
-            is_ready = all(part.buffer not in stored for part in loads(read))
+        reads = list(_sites(stmt))
+        for read, loops, is_certain in reads:
+            is_ready = is_certain and all(part.buffer not in stored for part in loads(read))
             name = read.buffer.name
             is_constant = name in vectors.memory and name in vectors.remote and name not in written
             if is_constant and is_ready and not needs_fallback(read, vectors.facts):
                 groups.setdefault(_base(read, loops), []).append((read, loops))
+        # A read under a condition may lie in other loops than an equal one, and outside its box.
+        uncertain = {read for read, _, is_certain in reads if not is_certain}
         for base, sites in groups.items():
-            if (found := _preloaded(stmt, base, sites, vectors)) is not None:
-                arrays, moves, tile = found
-                return allocated(arrays, sequence([*moves, preload_tiles(tile, vectors, written)]))
+            is_safe = uncertain.isdisjoint(read for read, _ in sites)
+            if is_safe and (found := _preloaded(stmt, base, sites, vectors, written)) is not None:
+                return found
     return map_statements(stmt, lambda item: preload_tiles(item, vectors, written))
 
 
@@ -71,19 +74,11 @@ def _has_slow_path(item: Node) -> bool:
     return divides or (isinstance(item, Call) and item.name == "sqrt")
 
 
-def _sites(item: Node, loops: tuple[For, ...]) -> Iterator[_Site]:
-    """The reads that are made whatever the values are."""
-    children = item.children()
-    match item:
-        case For():
-            loops = (*loops, item)
-        case Load():
-            yield item, loops
-        case Select() | Binary("&&" | "||"):
-            children = children[:1]
-    for child in children:
-        if not isinstance(child, Buffer):
-            yield from _sites(child, loops)
+def _sites(tile: For) -> Iterator[tuple[Load, tuple[For, ...], bool]]:
+    """Each read, the loops around it, and whether it is made whatever the values are."""
+    for loops, store in stores_in(tile):
+        certain = {x for part in (*store.indices, store.value) for x in certain_parts(part)}
+        yield from ((read, loops, read in certain) for read in loads(store))
 
 
 def _base(read: Load, loops: tuple[For, ...]) -> Load:
@@ -95,23 +90,20 @@ def _base(read: Load, loops: tuple[For, ...]) -> Load:
 
 
 def _points(read: Load, base: Load, loops: tuple[For, ...]) -> set[Point]:
+    """The offsets from `base` at which a read is made."""
     shifts = [arith.terms_of(x) for x in map(arith.sub, read.indices, base.indices)]
     moving = [loop for loop in loops if loop.var in read.variables]
+    ranges = product(*([(loop.var, n) for n in range(int(loop.stop))] for loop in moving))
     return {
-        tuple(
-            start
-            + sum(
-                terms.get(loop.var, 0) * value for loop, value in zip(moving, values, strict=True)
-            )
-            for terms, start in shifts
-        )
-        for values in product(*(range(int(loop.stop)) for loop in moving))
+        tuple(start + sum(terms.get(var, 0) * n for var, n in values) for terms, start in shifts)
+        for values in ranges
     }
 
 
 def _preloaded(
-    tile: For, base: Load, sites: list[_Site], vectors: WideAccesses
-) -> tuple[list[Buffer], list[Stmt], Stmt] | None:
+    tile: For, base: Load, sites: list[_Site], vectors: WideAccesses, written: Collection[str]
+) -> Stmt | None:
+    """The tile after loads of the box that holds `sites`, if that takes far fewer loads."""
     own: set[Var] = {loop.var for _, loops in sites for loop in loops}
     is_large = any(math.prod(int(x.stop) for x in loops) > _MAX_POINTS for _, loops in sites)
     by_lanes = all(x[-1].kind == "vector" and vectors.width(read, x[-1]) > 1 for read, x in sites)
@@ -154,19 +146,11 @@ def _preloaded(
         moves.append(Intrinsic(f"tc::loaded_by_now<{count}>(&{{}})", (first,), (), count))
     reads = {read for read, _ in sites}
 
-    def rule(item: Node) -> Node:
-        if not isinstance(item, Load) or item not in reads:
-            return item
-        spans = zip(item.indices, base.indices, low, strict=True)
-        return Load(box, tuple(arith.sub(index, arith.add(first, x)) for index, first, x in spans))
+    def in_box(read: Load) -> Load | None:
+        spans = zip(read.indices, base.indices, low, strict=True)
+        place = (arith.sub(index, arith.add(first, x)) for index, first, x in spans)
+        return Load(box, tuple(place)) if read in reads else None
 
-    # An equal read under a condition may lie in other loops, and outside the box.
-    return ([box], moves, rewrite(tile, rule)) if _only_at(tile, reads, len(sites)) else None
-
-
-def _only_at(item: Node, reads: set[Load], count: int) -> bool:
-    def occurrences(part: Node) -> int:
-        inner = sum(occurrences(x) for x in part.children() if not isinstance(x, Buffer))
-        return inner + (isinstance(part, Load) and part in reads)
-
-    return occurrences(item) == count
+    return allocated(
+        [box], sequence([*moves, preload_tiles(map_accesses(tile, in_box), vectors, written)])
+    )

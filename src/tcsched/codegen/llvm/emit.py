@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -47,11 +47,7 @@ from tcsched.expr.tree import Tree
 from tcsched.hardware.cpu import Processor
 from tcsched.lower.flatten import flat, flatten_indexes
 from tcsched.lower.passes import Observer, Pass, lower_observed, run_passes, unobserved
-from tcsched.lower.traverse import (
-    accesses,
-    buffers_allocated,
-    statements_in,
-)
+from tcsched.lower.traverse import accesses, buffers_allocated, statements_in
 
 # A frame that is larger than the stack's guard page must not step over it.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
@@ -98,17 +94,15 @@ def emit(
 
     inputs, outputs = list(map(flat, function.inputs)), list(map(flat, function.outputs))
     strided = frozenset(x.name for x in nodes if isinstance(x, Buffer) and x.strides is not None)
-    streamed = list(
-        {x.buffer: 0 for x in statements_in(body) if isinstance(x, Store) and x.streamed}
-    )
-    speculates = any(map(can_speculate, nodes))
-    module = _Module(
-        target, UseAnalysis(set(inputs)), sizes, in_bytes, strided, speculates, streamed
-    )
+    stores = (stmt for stmt in statements_in(body) if isinstance(stmt, Store))
+    streamed = list(dict.fromkeys(store.buffer for store in stores if store.streamed))
+    analysis, speculates = UseAnalysis(set(inputs)), any(map(can_speculate, nodes))
+    module = _Module(target, analysis, sizes, in_bytes, strided, speculates, streamed)
+
     writer = Writer(module.declarations)
     kernel = _Function(module, writer, Value(writer, PTR, "%report"), in_task=False)
     values = kernel.values
-    kernel.may_poll = polls
+    values.may_poll = polls
     writer.line(f"store i32 {abi.OK}, {values.status}")
     kernel.unpack(Value(writer, PTR, "%arguments"), [*inputs, *outputs], sizes)
     if isinstance(body, Define):
@@ -127,10 +121,8 @@ def emit(
         *module.tasks,
         *module.declarations.values(),
     ]
-    names, unpolled = (
-        tuple(v.name for v in sizes),
-        tuple([*x.items()] for x in insert_polls.unpolled),
-    )
+    names = tuple(var.name for var in sizes)
+    unpolled = tuple([*work.items()] for work in insert_polls.unpolled)
     return abi.LlvmModule("\n".join(text) + "\n", names, tuple(module.checked), unpolled)
 
 
@@ -155,7 +147,6 @@ class _Function:
         self.values.sizes = frozenset(module.sizes)
         self.stores = Stores(self.values, module.streamed)
         self.speculation = NanSpeculation(self.stores, module.analysis, wanted=module.speculates)
-        self.may_poll = False  # whether every loop around is long enough to poll
         self._scratch = Scratch(self.values)
 
     def _word(self, words: Value, number: int) -> Value:
@@ -210,7 +201,7 @@ class _Function:
             case If(condition, then, otherwise):
                 self._branch(condition, then)
                 self._branch(arith.unary("!", condition), otherwise)
-            case For() if stmt.kind == "parallel" and not self.in_task:
+            case For() if is_parallel(stmt) and not self.in_task:
                 self._parallel(stmt)
             case For():
                 self._loop(stmt)
@@ -230,14 +221,10 @@ class _Function:
             self.statement(body)
 
     def _block(self, stmts: tuple[Stmt, ...]) -> None:
-        def moves_through_memory(stmt: Stmt) -> bool:
+        def is_sweep(stmt: Stmt) -> bool:  # a loop that moves through a buffer
             return isinstance(stmt, For) and None in self.module.analysis.uses(stmt, None).values()
 
-        runs = (
-            []
-            if self.values.lanes
-            else [Block(run) for _, run in groupby(stmts, moves_through_memory)]
-        )
+        runs = [Block(run) for _, run in groupby(() if self.values.lanes else stmts, is_sweep)]
         if len(runs) > 1:  # the ragged tile after a loop over tiles has registers of its own
             for part in runs:
                 self._iteration(part)
@@ -286,24 +273,18 @@ class _Function:
             fixed = values.pointers.keys() - written if innermost else ()
             invariant = dict.fromkeys(fixed, self.writer.depth)
             values.versions.update(written)
-            counter = stack.enter_context(self._counted(loop, start, stop))
+            counter = stack.enter_context(iterations(values, loop, start, stop))
             stack.enter_context(
                 values.state(
                     variables={**values.variables, loop.var: counter},
                     facts=values.facts.within(loop.var, loop.start, loop.stop),
                     invariant=invariant,
+                    may_poll=isinstance(loop, MarkedLoop) and bool(loop.work),
                     neighbours={},
                 )
             )
             self._iteration(loop.body)
         values.versions.update(written)
-
-    @contextmanager
-    def _counted(self, loop: For, start: Value, stop: Value) -> Iterator[Value]:
-        outer, self.may_poll = self.may_poll, isinstance(loop, MarkedLoop) and bool(loop.work)
-        with iterations(self.values, loop, start, stop) as counter:
-            yield counter
-        self.may_poll = outer
 
     def _iteration(self, body: Stmt) -> None:
         with self.stores.held(self.module.analysis.uses(body, self.values.lanes), once=True):
@@ -357,8 +338,7 @@ class _Function:
             task._read_word(context, len(buffers) + len(variables) + n, PTR) for n in (0, 1)
         )
         values.facts = self.values.facts
-        task.may_poll = self.may_poll
-        if self.may_poll:
+        if self.values.may_poll:
             writer.line(f"store {values.status}, {task._word(worker, 1)}")
         is_caller = task._read_word(worker, 0, I64).compare("==", 0)
         task._scratch.for_task(buffers_allocated(loops[0]), reserved, is_caller)
@@ -367,7 +347,7 @@ class _Function:
         writer.label("claim")
         with writer.when(writer.effect(I1, writer.call_text(abi.CLAIM, I1, worker, claimed))):
             begin, end = (task._read_word(claimed, n, I64) for n in (0, 1))
-            with task._counted(loops[0], begin, end) as rest:
+            with iterations(values, loops[0], begin, end) as rest:
                 for loop in reversed(loops):
                     place, extent = rest, values.value(arith.sub(loop.stop, loop.start))
                     if loop is not loops[0]:

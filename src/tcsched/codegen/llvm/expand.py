@@ -19,7 +19,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tcsched.codegen.llvm.nodes import MarkedLoop, is_parallel
-from tcsched.codegen.llvm.unrolling import Around, pays_to_unroll, runs_at_most_once
+from tcsched.codegen.llvm.unrolling import pays_to_unroll, runs_at_most_once
 from tcsched.codegen.llvm.vectorizing import TILE_VECTORS, VectorLoop, hints_and_work
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
@@ -30,7 +30,7 @@ from tcsched.lower.likely import select_conditions, step_of, throughout
 from tcsched.lower.partition import Growth, LoopVersion, partition
 from tcsched.lower.traverse import map_statements, stores_in
 
-_VECTOR_GROWTH = Growth(9, splits=True)
+_GROWTH = Growth(9, splits=True)  # of a long vector loop
 _MAX_PEELED = 2  # iterations at each end of a loop over tiles
 
 Bindings = Mapping[Var, Expr]  # the values of the variables of loops that have been written out
@@ -44,7 +44,7 @@ def expand(stmt: Stmt, vector_bytes: int, sizes: Collection[Var]) -> Stmt:
 class _Expansion:
     def __init__(self, vector_bytes: int, sizes: Collection[Var], *, has_borders: bool) -> None:
         self._vector_bytes, self._sizes, self._has_borders = vector_bytes, sizes, has_borders
-        self._serial: Var | None = None  # the innermost loop that is being expanded
+        self._serial: Var | None = None  # the innermost loop around that stays a loop of many steps
         self._tile = TILE_VECTORS * vector_bytes // 4  # elements, if they are floats
 
     def run(self, stmt: Stmt, values: Bindings, facts: Facts) -> Stmt:
@@ -70,26 +70,21 @@ class _Expansion:
             return EMPTY
         if kind == "vector" and self._has_borders and 2 * most > self._tile:
             loop = For(var, start, stop, substitute(body, values), kind)
-            return partition(
-                loop, facts, self._within_vector, _VECTOR_GROWTH, self._vector_version
-            )[0]
+            stmt, _ = partition(loop, facts, self._within_vector, _GROWTH, self._vector_version)
+            return stmt
         if kind == "vector":
             return self._vector(loop, start, count, values, facts)
-        around = Around(values, self._serial)
-        if kind == "unrolled" and pays_to_unroll(loop, count, around, self._sizes, facts):
-            return sequence(
-                self.run(
-                    If(arith.less(n, count), body), {**values, var: arith.add(start, n)}, facts
-                )
-                for n in range(most)
-            )
+        serial = self._serial
+        if kind == "unrolled" and pays_to_unroll(loop, count, values, serial, self._sizes, facts):
+            copies = ((If(arith.less(n, count), body), arith.add(start, n)) for n in range(most))
+            return sequence(self.run(copy, {**values, var: at}, facts) for copy, at in copies)
         stop = arith.add(start, count) if count.variables <= stop.variables else stop
         loop = For(var, start, stop, body, "parallel" if kind == "parallel" else "serial")
         if once := runs_at_most_once(loop, facts):
             loop = MarkedLoop(var, start, stop, body, loop.kind, at_most_once=True)
         self._serial = None if once else var
         made = self._over_tiles(loop, values, facts)
-        self._serial = around.serial
+        self._serial = serial
         return made
 
     def _vector(self, loop: For, start: Expr, count: Expr, values: Bindings, facts: Facts) -> Stmt:
@@ -114,9 +109,8 @@ class _Expansion:
         loop, facts = version.loop, version.facts
         if any(loop.var in condition.variables for condition in version.decided):
             hints, store = hints_and_work(loop.body)
-            loop = replace(
-                loop, body=sequence([*hints, map_children(store, version.inside.simplify)])
-            )
+            store = map_children(store, version.inside.simplify)
+            loop = replace(loop, body=sequence([*hints, store]))
         start = facts.value(loop.start)
         count = facts.value(arith.sub(facts.value(loop.stop), start))
         return self._vector(loop, start, count, {}, facts) if facts.upper(count) > 0 else EMPTY
@@ -132,10 +126,8 @@ class _Expansion:
         def finish(version: LoopVersion) -> Stmt:
             part = version.loop
             if part.kind == "unrolled":
-                ends = range(int(part.start), int(part.stop))
-                return sequence(
-                    self.run(loop.body, {**values, loop.var: arith.add(n)}, facts) for n in ends
-                )
+                peeled = map(arith.add, range(int(part.start), int(part.stop)))
+                return sequence(self.run(loop.body, {**values, loop.var: n}, facts) for n in peeled)
             if part.start == part.stop:
                 return EMPTY
             return replace(part, body=self.run(loop.body, values, version.inside))

@@ -15,13 +15,7 @@ from tcsched.codegen.llvm.unrolling import MAX_SPANNED
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import (
-    Buffer,
-    Checked,
-    Expr,
-    Load,
-    Select,
-)
+from tcsched.expr.nodes import Buffer, Checked, Expr, Load, Select
 from tcsched.expr.stmt import Stmt, Store
 from tcsched.expr.traverse import substitute, walk
 from tcsched.expr.types import BOOL

@@ -14,12 +14,7 @@ from tcsched.codegen.llvm.nodes import LANE, Lanes
 from tcsched.codegen.llvm.registers import Cell
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import (
-    Buffer,
-    Expr,
-    Load,
-    Var,
-)
+from tcsched.expr.nodes import Buffer, Expr, Load, Var
 from tcsched.hardware.cpu import Processor
 
 _FAIL = f"""\
@@ -64,6 +59,7 @@ class FunctionState(ABC):
         self.maybe_none = False  # in an arm of `?:`, which perhaps no lane takes
         self.branched = False  # the mask is a statement's, so `facts` hold only in its lanes
         self.flagged = False  # a fold may drop a NaN, if it raises the processor's flag
+        self.may_poll = False  # the kernel has polls, and so has every loop around
         # Buffers that the innermost loop leaves alone, and where their loads can be hoisted to.
         self.invariant: dict[Buffer, int] = {}
         # The offsets at which this block reads each strided pattern.

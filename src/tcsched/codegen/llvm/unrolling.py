@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
@@ -17,21 +16,17 @@ _MAX_GUARDED = 64  # iterations of an unrolled loop whose count is known only at
 _MAX_TILE = 512  # iterations of a vector loop that is part of a tile
 
 
-class Around(NamedTuple):
-    """The loops around one: those that were written out, and the innermost that was not.
-
-    A loop that runs at most once has no steps to keep a sum across, and gives no `serial`.
-    """
-
-    gone: Collection[Var]
-    serial: Var | None
-
-
 def pays_to_unroll(
-    loop: For, count: Expr, around: Around, sizes: Collection[Var], facts: Facts
+    loop: For,
+    count: Expr,
+    gone: Collection[Var],
+    serial: Var | None,
+    sizes: Collection[Var],
+    facts: Facts,
 ) -> bool:
+    """Of the loops around, `gone` were written out, and `serial` is the innermost that was not."""
     is_guarded = arith.constant(count) is None
-    if facts.upper(count) > 1 and any(_gathers(loop, around.gone, facts, is_guarded=is_guarded)):
+    if facts.upper(count) > 1 and any(_gathers(loop, gone, facts, is_guarded=is_guarded)):
         return False
     if is_guarded and facts.upper(count) > _MAX_GUARDED:
         return False
@@ -39,16 +34,14 @@ def pays_to_unroll(
     counts = (facts.value(arith.sub(x.stop, x.start)) for x in _loops(loop, "unrolled", "vector"))
     if all(x.variables.isdisjoint(sizes) or facts.upper(x) > _MAX_TILE for x in counts):
         return True
-    return around.serial is not None and any(
-        isinstance(store, Store)
-        and store.reducer
-        and around.serial not in store.indices[0].variables
+    return serial is not None and any(
+        isinstance(store, Store) and store.reducer and serial not in store.indices[0].variables
         for store in walk(loop.body)
     )
 
 
 def runs_at_most_once(loop: For, facts: Facts) -> bool:
-    """As the loop over the last, ragged tile does."""
+    """Whether a loop has no second iteration, like that over the last, ragged tile."""
     if loop.kind != "serial" or not loop.start.variables:
         return False
     started = facts.assume(arith.at_least(loop.var, loop.start))

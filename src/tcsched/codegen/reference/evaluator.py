@@ -29,17 +29,7 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.stmt import (
-    Allocate,
-    Block,
-    For,
-    Function,
-    If,
-    Prefetch,
-    Stmt,
-    Store,
-    allocations,
-)
+from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Stmt, Store, allocations
 from tcsched.expr.traverse import walk
 
 Array = NDArray[Any]

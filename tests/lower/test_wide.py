@@ -5,8 +5,8 @@ import pytest
 
 import tcsched as tc
 from tests.helpers import TARGETS, refusal, run
-from tests.loopnest.random_scatters import check_point, check_scatter
 from tests.loopnest.random_steps import Tally
+from tests.lower.random_scatters import check_point, check_scatter
 
 TERM = np.float32(0.1)
 SCATTER = tc.define("def f(float(N) X, int(N) G) -> (float(5000) S) { S(G(n)) +=! X(n) }")
