@@ -5,7 +5,9 @@ import statistics
 from dataclasses import asdict, dataclass, field, replace
 
 from benchmarks.pages import figure, heading, line
+from benchmarks.work import binding, limits_from
 from tcsched.cli import chart
+from tcsched.cli.bench_report import Measurement
 from tcsched.cli.roofline import Limits, Work
 
 DEFAULT, TUNED = OURS = "tcsched", "tcsched tuned"
@@ -49,7 +51,7 @@ class Run:
         if data.pop("version", None) != VERSION:
             raise ValueError(f"these are not results of version {VERSION}")
         rows = [Row(**row | {"work": Work(**row["work"])}) for row in data["rows"]]
-        return cls(**data | {"limits": Limits.from_dict(data["limits"]), "rows": rows})
+        return cls(**data | {"limits": limits_from(data["limits"]), "rows": rows})
 
     def raise_limits(self, other):
         """Keeps the better of two measurements of each limit."""
@@ -90,7 +92,7 @@ class Run:
             row.name,
             *map(time, self.contenders),
             " / ".join(figure(row.ratio(name)) for name in self.ours),
-            self.limits.binding(row.work),
+            binding(self.limits, row.work),
             " / ".join(figure(self.share(row, name), 0) for name in self.ours),
             figure(row.first_call),
         )
@@ -134,7 +136,7 @@ class Run:
         return f"{self.summary()}\n\n{table}\n\n{self.notes()}"
 
     def plot(self, path):
-        cases = [chart.Case(row.name, row.work, row.seconds) for row in self.rows]
+        cases = [Measurement(row.name, row.work, row.seconds) for row in self.rows]
         chart.save(path, cases, self.limits, self.system.partition(" threads")[0] + " threads")
 
 

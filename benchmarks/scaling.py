@@ -21,7 +21,7 @@ from benchmarks.harness import Worker
 from benchmarks.operators import OPERATORS
 from benchmarks.pages import figure
 from benchmarks.peers import mismatch
-from benchmarks.work import program_of, work_of
+from benchmarks.work import binding, program_of, work_of
 from tcsched.cli import roofline
 from tcsched.hardware.host import host
 
@@ -94,7 +94,7 @@ def threads(names, stack, check):
     yield pages.heading("operator", "1 thread, ms", f"{count} threads, ms", "speed-up")
     shapes = {name: grown_shapes(name, 1) for name in names}
     works = {name: work_of(program_of(BY_NAME[name].source, shapes[name])) for name in names}
-    passes = {name: [] for name in names if limits[count].binding(works[name]) == "compute"}
+    passes = {name: [] for name in names if binding(limits[count], works[name]) == "compute"}
     # A host may put two virtual CPUs on one core for seconds, so each operator is visited again.
     for name in [*passes] * PASSES:
         for worker in workers.values():
@@ -126,7 +126,7 @@ def size(names, stack, check):
             *[figure(1e3 * time, 3) for time in seconds],
             figure(growth, 1),
             figure(after / before / growth),
-            " to ".join(dict.fromkeys(map(limits.binding, (usual, large)))),
+            " to ".join(dict.fromkeys(binding(limits, x) for x in (usual, large))),
             " to ".join(figure(share, 0) for share in shares),
         )
     yield f"\nMeasured limits: {limits}."

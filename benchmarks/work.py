@@ -3,7 +3,7 @@
 import math
 
 import tcsched as tc
-from tcsched.cli.roofline import Work
+from tcsched.cli.roofline import Limits, Work
 from tcsched.expr.nodes import Binary, Call, Load
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import INDEX
@@ -42,3 +42,16 @@ def work_of(program):
         for buffer in (*program.inputs, *program.outputs)
     )
     return Work(sum(map(operations, program.stages)), size, program.inputs[0].dtype.label)
+
+
+def limits_from(data):
+    """The inverse of `dataclasses.asdict`."""
+    return Limits(data["peaks"], tuple(map(tuple, data["bandwidths"])), data["caches"])
+
+
+def binding(limits, work):
+    """What sets the least time of the work: "compute", the name of a cache, or "memory"."""
+    if work.operations / limits.peaks[work.dtype] == limits.seconds(work):
+        return "compute"
+    measured = limits.measured_below(work.bytes)
+    return next((name for name, size in limits.caches.items() if measured <= size), "memory")

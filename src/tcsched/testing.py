@@ -17,11 +17,10 @@ from tcsched.driver.compile import scheduled
 from tcsched.driver.kernel import kernel_for
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.lookup import bound_loops
-from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.expr.sizes import shape_of
+from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
-from tcsched.expr.types import BOOL, FLOAT16, FLOAT32
+from tcsched.expr.types import FLOAT16, FLOAT32
 from tcsched.loopnest.nest import LoopNest, state_of
 from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
@@ -31,7 +30,7 @@ from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import addressable, stand_in
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.targets import target_named
-from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
+from tcsched.tune.measure.inputs import input_sets, random_array, subscript_limits
 
 __all__ = ["check"]
 
@@ -89,7 +88,7 @@ def check(
             isinstance(x, Expr) and x.dtype.widened is FLOAT32 for x in walk(state.program)
         )
         rtol = 1e-4 if single else 1e-10
-    case = _Case(tried, inputs, named, np.random.default_rng(seed), rtol, atol)
+    case = _Case(tried, inputs, named, int(seed), rtol, atol)
     for each in dict.fromkeys(["reference", target]):
         if (fault := next(case.faults(each), None)) is not None:
             sizes = "".join(f", {var.name}={value}" for var, value in case.sizes.items())
@@ -104,47 +103,28 @@ class _Case:
         state: ScheduledProgram,
         given: Sequence[Any],
         named: Mapping[str, Any],
-        rng: np.random.Generator,
+        seed: int,
         rtol: float,
         atol: float,
     ) -> None:
         self.state, self.program = state, state.program
-        self.rng, self.rtol, self.atol = rng, rtol, atol
+        self.rng, self.rtol, self.atol = np.random.default_rng(seed), rtol, atol
         known, self.sizes = _bind(self.program, given, named)
         state.check_sizes(self.sizes)
         self._unscheduled = lower(ScheduledProgram.of(self.program).tree)
-        self._starts = [self._draw(buffer, None) for buffer in self.program.outputs]
-        limits = {
-            buffer: limit
-            for buffer, limit in subscript_limits(self.program, self.sizes).items()
-            if buffer.name not in known and buffer.dtype is not BOOL
-        }
-        for spans in subscript_ranges(limits):
-            self.inputs = [
-                known[buffer.name]
-                if buffer.name in known
-                else self._draw(buffer, spans.get(buffer))
-                for buffer in self.program.inputs
-            ]
+        self._starts = [random_array(x, self.sizes, self.rng) for x in self.program.outputs]
+        drawn = [x.name for x in subscript_limits(self.program, self.sizes) if x.name not in known]
+        for inputs in input_sets(self.program, self.sizes, known, seed=seed + 1):
+            pairs = zip(self.program.inputs, inputs, strict=True)
+            self.inputs = [known.get(buffer.name, array) for buffer, array in pairs]
             try:
                 self.expected = self._truth(self.inputs)
                 return
             except BAD_DATA:
-                if not limits:
+                if not drawn:
                     raise
-        names = ", ".join(repr(buffer.name) for buffer in limits)
+        names = ", ".join(map(repr, drawn))
         raise ArgumentError(f"no random values of {names} keep subscripts in range; pass arrays")
-
-    def _draw(self, buffer: Buffer, span: tuple[int, int] | None) -> Array:
-        shape, dtype = shape_of(buffer, self.sizes), buffer.dtype
-        if dtype.is_float and span is None:
-            # With so few bits, sums of products are exact, and no order of them flips a comparison.
-            values = self.rng.integers(1, 129, shape) * self.rng.choice([-1 / 64, 1 / 64], shape)
-        else:
-            low, high = span or (-100, 101)
-            least, greatest = dtype.limits
-            values = self.rng.integers(int(max(low, least)), int(min(high, greatest + 1)), shape)
-        return np.asarray(values, dtype.numpy)
 
     def _truth(self, inputs: Sequence[Array]) -> list[Array]:
         outputs = [start.copy() for start in self._starts]

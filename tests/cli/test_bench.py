@@ -8,10 +8,11 @@ import pytest
 import tcsched as tc
 from tcsched.cli import bench as module
 from tcsched.cli import bench_timing
+from tcsched.cli.parser import parse
 from tcsched.cli.problems import load
+from tcsched.cli.schedules import Chooser
 from tcsched.cli.suites import DEEPBENCH
 from tcsched.support import timing
-from tcsched.targets import target_named
 
 CONV = "1,1,5,2,1,2,1,1,3,0,0,0,1,1,1"
 
@@ -20,11 +21,17 @@ def evaluated(problem):
     return problem.op.compile(*problem.shapes, target="reference")
 
 
+def parsed(what, **flags):
+    return parse(
+        ["bench", what, *[f"--{k}" if v is True else f"--{k}={v}" for k, v in flags.items()]]
+    )
+
+
 @pytest.fixture
 def bench(monkeypatch, capsys):
     """Runs the command as if tcsched took 1 us, and the vendor each of `theirs` in turn."""
 
-    def run(what, *theirs, compile=evaluated, target="cpu", **flags):
+    def run(what, *theirs, compile=evaluated, **flags):
         times = iter(theirs)
 
         def race(calls, wait=None):
@@ -32,7 +39,8 @@ def bench(monkeypatch, capsys):
             return {name: 1e-6 * (1 if name == "tcsched" else next(times)) for name in calls}
 
         monkeypatch.setattr(module, "race", race)
-        status = module.compare(what, compile=compile, target=target_named(target), **flags)
+        monkeypatch.setattr(Chooser, "kernel", lambda _, problem: compile(problem))
+        status = module.bench(parsed(what, **flags))
         return status, capsys.readouterr().out
 
     return run
@@ -62,7 +70,7 @@ def test_a_name_is_no_emphasis_in_markdown(bench, tmp_path):
 
 
 def test_the_json_keeps_the_fields_of_the_first_release(bench):
-    found = json.loads(bench("gemm", 2, shape="2,3,4", metric="us", as_json=True)[1])
+    found = json.loads(bench("gemm", 2, shape="2,3,4", metric="us", json=True)[1])
     head = {"format": "tcsched.bench", "version": 1, "metric": "us", "limits": None}
     assert found.items() >= head.items() and "gemm" in found["title"]
     row = {"case": "NT 2,3,4", "operations": 48, "bytes": 104, "dtype": "float32", "note": ""}
@@ -73,7 +81,7 @@ def test_the_json_keeps_the_fields_of_the_first_release(bench):
 
 def test_json_beside_pytorch(bench):
     pytest.importorskip("torch")
-    (row,) = json.loads(bench("conv", 0.5, shape=CONV, as_json=True)[1])["rows"]
+    (row,) = json.loads(bench("conv", 0.5, shape=CONV, json=True)[1])["rows"]
     assert (row["operations"], row["winner"], row["correct"]) == (72, "PyTorch", True)
     assert row["values"] == pytest.approx({"tcsched": 72e-6, "PyTorch": 144e-6})
 
@@ -98,7 +106,7 @@ def test_a_gpu(gpu_target, bench):
     def compile(problem):
         return problem.op.compile(*problem.shapes, target=gpu_target)
 
-    _, text = bench("gemm", 1, shape="2,3,4", target=gpu_target, compile=compile, as_json=True)
+    _, text = bench("gemm", 1, shape="2,3,4", device=gpu_target, compile=compile, json=True)
     (row,) = json.loads(text)["rows"]
     assert row["correct"] and ("simulator" in row["note"]) == (gpu_target == "cuda-sim")
 
@@ -111,9 +119,10 @@ def test_a_gpu(gpu_target, bench):
         ({"plot": "chart.bmp"}, ".svg or .png"),
     ],
 )
-def test_refusals_come_before_any_compilation(flags, message):
+def test_refusals_come_before_any_compilation(flags, message, monkeypatch):
+    monkeypatch.delattr(Chooser, "kernel")
     with pytest.raises(tc.ArgumentError, match=message):
-        module.compare("gemm", compile=None, target=target_named("cpu"), **flags)
+        module.bench(parsed("gemm", **flags))
 
 
 def test_every_case_of_the_suites_loads():

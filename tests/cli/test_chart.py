@@ -5,6 +5,7 @@ import pytest
 
 import tcsched as tc
 from tcsched.cli import chart
+from tcsched.cli.bench_report import Measurement
 from tcsched.cli.roofline import Limits, Work
 
 pytest.importorskip("matplotlib")
@@ -13,9 +14,9 @@ LIMITS = Limits(
     {"float32": 1e11, "int8": 4e11}, ((1 << 15, 2e11), (1 << 27, 2e10)), {"L1": 1 << 16}
 )
 CASES = [
-    chart.Case("costs $1 & <$2^>", Work(10**9, 10**7, "float32"), {"tcsched": 0.02, "peer": 0.04}),
-    chart.Case("no arithmetic", Work(0, 10**6, "float32"), {"tcsched": 1e-4}),
-    chart.Case("failed", Work(10**6, 10**6, "int8"), {}),
+    Measurement("costs $1 & <$2^>", Work(10**9, 10**7, "float32"), {"tcsched": 0.02, "peer": 0.04}),
+    Measurement("no arithmetic", Work(0, 10**6, "float32"), {"tcsched": 1e-4}),
+    Measurement("failed", Work(10**6, 10**6, "int8"), {}),
 ]
 
 

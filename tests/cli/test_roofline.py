@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 import pytest
 
 import tcsched as tc
+from benchmarks.work import binding, limits_from
 from tcsched.cli import roofline
 from tcsched.cli.roofline import Limits, Work
 from tcsched.hardware.cpu import Processor
@@ -20,7 +21,7 @@ LIMITS = Limits(
 
 
 @pytest.mark.parametrize(
-    ("work", "seconds", "binding"),
+    ("work", "seconds", "limit"),
     [
         (Work(1000, 40, "float32"), 10, "compute"),
         (Work(1000, 40, "int8"), 2.5, "compute"),
@@ -31,12 +32,12 @@ LIMITS = Limits(
         (Work(1000, 500_000, "float32"), 50_000, "memory"),
     ],
 )
-def test_the_slower_limit_binds(work, seconds, binding):
-    assert (LIMITS.seconds(work), LIMITS.binding(work)) == (seconds, binding)
+def test_the_slower_limit_binds(work, seconds, limit):
+    assert (LIMITS.seconds(work), binding(LIMITS, work)) == (seconds, limit)
 
 
 def test_limits_survive_json():
-    assert Limits.from_dict(json.loads(json.dumps(asdict(LIMITS)))) == LIMITS
+    assert limits_from(json.loads(json.dumps(asdict(LIMITS)))) == LIMITS
 
 
 def test_every_dtype_and_level_is_measured(monkeypatch):
@@ -75,7 +76,7 @@ def test_a_library_gives_limits_too():
     pytest.importorskip("torch")
     limits = roofline.library_limits("cpu", lambda: None, cache=4096, side=32)
     assert tuple(limits.peaks) == roofline.DTYPES
-    assert limits.binding(Work(0, 3000, "int8")) == "L2"
+    assert binding(limits, Work(0, 3000, "int8")) == "L2"
     assert limits.bandwidths[-1][0] == 8 * 4096
 
 

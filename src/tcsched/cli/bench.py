@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,7 +20,7 @@ from tcsched.cli.bench_timing import race, settle
 from tcsched.cli.problem import Problem, Vendor
 from tcsched.cli.problem_ops import READY
 from tcsched.cli.problems import load
-from tcsched.cli.schedules import Chooser, wanted
+from tcsched.cli.schedules import Chooser
 from tcsched.cli.suites import DEEPBENCH
 from tcsched.codegen.faults import BAD_DATA
 from tcsched.driver.kernel import Kernel
@@ -34,38 +34,13 @@ _COPIES = 3  # a second result, and room for the check or for the vendor's works
 
 
 def bench(flags: Namespace) -> int:
-    chooser = Chooser.of(flags)
-    return compare(
-        flags.operator,
-        **wanted(flags),
-        suite=flags.suite,
-        metric=flags.metric,
-        target=chooser.target,
-        compile=chooser.kernel,
-        as_json=flags.json,
-        markdown=flags.markdown,
-        plot=flags.plot,
-    )
-
-
-def compare(
-    what: str,
-    *,
-    shape: str | None = None,
-    layout: str | None = None,
-    dtype: str | None = None,
-    name: str | None = None,
-    suite: str = "custom",
-    metric: str = "tflops",
-    target: Target,
-    compile: Callable[[Problem], Kernel],
-    as_json: bool = False,
-    markdown: bool = False,
-    plot: str | None = None,
-) -> int:
     """Prints the report. The exit status is 1 if a result is wrong."""
-    cases = _cases(what, suite, layout, shape)
-    problems = [load(what, shape=x, layout=order, dtype=dtype, name=name) for order, x in cases]
+    chooser, what, plot = Chooser.of(flags), flags.operator, flags.plot
+    target = chooser.target
+    problems = [
+        load(what, shape=shape, layout=layout, dtype=flags.dtype, name=flags.name)
+        for layout, shape in _cases(what, flags.suite, flags.layout, flags.shape)
+    ]
     for problem in problems:
         problem.require_memory(_COPIES)
     title, limits = f"{problems[0].label} on {_hardware(target)}", None
@@ -87,14 +62,14 @@ def compare(
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
         for number, (label, problem) in enumerate(zip(labels, problems, strict=True), 1):
             progress.update(Text(f"{number}/{len(problems)}  {problem.label}"), refresh=True)
-            rows.append(_measured(label, problem, compile(problem), target))
-    report = Report(title, heading, metric, rows, limits)
-    if as_json or markdown:
-        print(report.json() if as_json else report.markdown())
+            rows.append(_measured(label, problem, chooser.kernel(problem), target))
+    report = Report(title, heading, flags.metric, rows, limits)
+    if flags.json or flags.markdown:
+        print(report.json() if flags.json else report.markdown())
     else:
         report.print_table()
     if plot is not None and limits is not None:
-        chart.save(plot, [chart.Case(x.case, x.work, x.seconds) for x in rows], limits, title)
+        chart.save(plot, rows, limits, title)
     return int(any(row.fault for row in rows))
 
 

@@ -29,8 +29,8 @@ class Measurement:
     case: str
     work: Work
     seconds: dict[str, float]
-    fault: str
-    note: str
+    fault: str = ""
+    note: str = ""
 
     @property
     def vendor(self) -> str | None:

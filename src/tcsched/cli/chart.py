@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tcsched.cli.roofline import Limits, Work
+from tcsched.cli.bench_report import Measurement
+from tcsched.cli.roofline import Limits
 from tcsched.errors import ArgumentError, BackendError
 from tcsched.support.writing import write_whole
 
@@ -28,15 +28,6 @@ _ROOFLINE_INCHES = 4.6
 _METADATA = {".svg": {"Date": None, "Creator": None}, ".png": {"Software": None}}
 
 
-@dataclass(frozen=True)
-class Case:
-    """One workload. `seconds` goes by contender, and lacks those that have no time."""
-
-    name: str
-    work: Work
-    seconds: dict[str, float]
-
-
 def check(path: str | os.PathLike[str]) -> None:
     """Refuses, before anything is measured, a chart that could not be saved."""
     file = Path(path)
@@ -51,7 +42,7 @@ def check(path: str | os.PathLike[str]) -> None:
 
 
 def save(
-    path: str | os.PathLike[str], cases: Sequence[Case], limits: Limits, title: str = ""
+    path: str | os.PathLike[str], cases: Sequence[Measurement], limits: Limits, title: str = ""
 ) -> None:
     """Writes the chart as SVG or PNG, by the suffix. The same figures give the same bytes."""
     check(path)
@@ -92,7 +83,7 @@ def _colour(number: int) -> str:
 
 
 def _bars(
-    axes: Axes, cases: Sequence[Case], shown: range, contenders: list[str], limits: Limits
+    axes: Axes, cases: Sequence[Measurement], shown: range, contenders: list[str], limits: Limits
 ) -> None:
     thickness = 1 / (len(contenders) + 1)
     for number, name in enumerate(contenders):
@@ -103,7 +94,7 @@ def _bars(
         }
         middles = [row - 0.5 + (number + 1) * thickness for row in shares]
         axes.barh(middles, list(shares.values()), thickness, color=_colour(number))
-    names = [cases[n].name for n in shown]
+    names = [cases[n].case for n in shown]
     names = [name[: _LONGEST_NAME - 1] + "…" if name[_LONGEST_NAME:] else name for name in names]
     labels = [f"{name} [{n + 1}]" for n, name in zip(shown, names, strict=True)]
     axes.set_yticks(range(len(shown)), labels)
@@ -113,7 +104,9 @@ def _bars(
     axes.set_xlabel("speed, % of the measured limit")
 
 
-def _roofline(axes: Axes, cases: Sequence[Case], contenders: list[str], limits: Limits) -> None:
+def _roofline(
+    axes: Axes, cases: Sequence[Measurement], contenders: list[str], limits: Limits
+) -> None:
     # A case with no arithmetic, such as a transpose, has no place on logarithmic axes.
     placed = {n: case for n, case in enumerate(cases) if case.work.operations and case.seconds}
     intensity = {n: case.work.operations / case.work.bytes for n, case in placed.items()}

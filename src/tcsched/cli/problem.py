@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tcsched.errors import ArgumentError, counted
-from tcsched.expr.nodes import Binary, Buffer, Call, Compare, Node, Unary
+from tcsched.expr.nodes import Binary, Call, Compare, Node, Unary
 from tcsched.expr.sizes import shape_of
 from tcsched.expr.traverse import walk
 from tcsched.expr.types import BOOL, INDEX
@@ -22,10 +22,10 @@ from tcsched.loopnest.nest import state_of
 from tcsched.op import Op
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import allocator
+from tcsched.tune.measure.expected import chunks
 from tcsched.tune.measure.inputs import count_points
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_CHUNK = 1 << 20
 
 
 class Vendor(NamedTuple):
@@ -79,11 +79,10 @@ class Problem(ABC):
     def inputs(self, seed: int = 0) -> tuple[Any, ...]:
         """The inputs that were given, and random ones for the rest."""
         self.require_memory()
-        rng = np.random.default_rng(seed)
-        return tuple(
-            self.given[buffer.name] if buffer.name in self.given else self._random(buffer, rng)
-            for buffer in self.program.inputs
-        )
+        names = [buffer.name for buffer in self.program.inputs]
+        if self.given.keys() >= set(names):
+            return tuple(self.given[name] for name in names)
+        return self._drawn(seed)
 
     def fault(self, inputs: Sequence[Any], outputs: Any) -> str:
         """What is wrong with these results, or nothing."""
@@ -101,19 +100,17 @@ class Problem(ABC):
     @abstractmethod
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str: ...
 
-    def _random(self, buffer: Buffer, rng: np.random.Generator) -> Array:
-        if buffer.dtype.is_float:
-            return filled(buffer, lambda count: rng.uniform(-1, 1, count))
-        return filled(buffer, lambda count: rng.integers(-128, 128, count, np.int8))
-
-
-def filled(buffer: Buffer, draw: Callable[[int], Array]) -> Array:
-    """A new array, drawn a piece at a time so that it takes no more memory than its own."""
-    array = allocator(buffer.name, shape_of(buffer, {}), buffer.dtype.numpy)()
-    flat = array.reshape(-1)
-    for start in range(0, flat.size, _CHUNK):
-        flat[start : start + _CHUNK] = draw(min(_CHUNK, flat.size - start))
-    return array
+    def _drawn(self, seed: int) -> tuple[Any, ...]:
+        """Values of full precision, drawn a piece at a time so that they need no second copy."""
+        rng, arrays = np.random.default_rng(seed), []
+        for buffer in self.program.inputs:
+            arrays.append(allocator(buffer.name, shape_of(buffer, {}), buffer.dtype.numpy)())
+            for piece in chunks(arrays[-1]):
+                if buffer.dtype.is_float:
+                    piece[...] = rng.uniform(-1, 1, piece.size)
+                else:
+                    piece[...] = rng.integers(-128, 128, piece.size, np.int8)
+        return tuple(arrays)
 
 
 def _operations(item: Node) -> int:

@@ -6,34 +6,21 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tcsched.cli.files import read_text
-from tcsched.cli.problem import Problem, by_name, filled
+from tcsched.cli.problem import Problem, by_name
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.driver.kernel import kernel_for
-from tcsched.errors import ArgumentError, ScheduleError, SourceError, suggestion
+from tcsched.errors import ArgumentError, SourceError, suggestion
 from tcsched.expr.builtins import Trait, has_trait
-from tcsched.expr.nodes import Buffer
-from tcsched.expr.stage import Program
 from tcsched.expr.traverse import walk
 from tcsched.frontend.tc import Definition, choose, parse
 from tcsched.frontend.tc.limits import ELEMENTS
-from tcsched.loopnest.nest import nest_of, state_of
-from tcsched.loopnest.state import ScheduledProgram
 from tcsched.op import define
 from tcsched.runtime.arrays.arguments import Array, as_array
-from tcsched.runtime.call import as_tuple
-from tcsched.targets import target_named
-from tcsched.tune.measure.audit import in_doubles
-from tcsched.tune.measure.expected import ExpectedOutputs, blank_outputs
-from tcsched.tune.measure.inputs import subscript_limits, subscript_ranges
-
-_SLOW_FLOPS = 2e8  # unscheduled loops take about a second for this many
+from tcsched.tune.measure.audit import Audit
+from tcsched.tune.measure.inputs import input_sets, subscript_limits
 
 
 def file_problem(
@@ -130,52 +117,16 @@ def _shapes(definition: Definition, values: dict[str, Any]) -> list[Any]:
 class _File(Problem):
     """Results are checked against the def's own loops, as written and on the CPU."""
 
-    def inputs(self, seed: int = 0) -> tuple[Any, ...]:
-        """Subscripts come from ever narrower ranges until they fit, as for `T(2 * I(i) - 1)`."""
-        inputs, rng = list(super().inputs(seed)), np.random.default_rng(seed)
-        limits = subscript_limits(self.program, {})
-        limits = {buffer: n for buffer, n in limits.items() if buffer.name not in self.given}
-        if not limits:
-            return tuple(inputs)
-        for ranges in subscript_ranges(limits):
-            for buffer, (low, high) in ranges.items():
-                array = inputs[self.program.inputs.index(buffer)]
-                array[...] = rng.integers(low, high, array.shape)
+    def _drawn(self, seed: int) -> tuple[Any, ...]:
+        program = self.program
+        drawn = [x.name for x in subscript_limits(program, {}) if x.name not in self.given]
+        signed = not any(has_trait(x, Trait.POSITIVE) for x in walk(program))
+        for inputs in input_sets(program, {}, self.given, signed=signed, seed=seed):
             with suppress(*BAD_DATA):
-                self._run_in_order(self.program, inputs)
-                return tuple(inputs)
-        names = ", ".join(repr(buffer.name) for buffer in limits)
+                if not drawn or Audit(program, inputs, {}, vectorized=True).expected:
+                    return tuple(inputs)
+        names = ", ".join(map(repr, drawn))
         raise ArgumentError(f"found no random values of {names} that are valid as subscripts")
 
-    def _random(self, buffer: Buffer, rng: np.random.Generator) -> Array:
-        least, greatest = buffer.dtype.limits
-        if not buffer.dtype.is_float:
-            low, high = int(max(least, -100)), int(min(greatest, 100))
-            return filled(buffer, lambda count: rng.integers(low, high + 1, count, np.int8))
-        # With so few bits, sums of products are exact, and no order of them flips a comparison.
-        values = np.array([x / 64 for x in range(1 if self._is_partial else -64, 65) if x])
-        return filled(buffer, lambda count: rng.choice(values, count))
-
-    @cached_property
-    def _is_partial(self) -> bool:
-        return any(has_trait(x, Trait.POSITIVE) for x in walk(self.program))
-
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str:
-        def fault(program: Program) -> str:
-            return ExpectedOutputs(self.program, self._run_in_order(program, inputs)).fault(results)
-
-        # A long float32 sum, taken in order, may itself be what is off.
-        return fault(self.program) and fault(in_doubles(self.program))
-
-    def _run_in_order(self, program: Program, inputs: Sequence[Any]) -> Sequence[Array]:
-        """Runs the loops with no tiles, copies or fusion, so that each sum keeps its order."""
-        nest = nest_of(ScheduledProgram.of(program))
-        for stage in program.stages if self.flops > _SLOW_FLOPS else ():
-            summed = [axis.var.name for axis in stage.reduction_axes]
-            kept = [axis.var.name for axis in stage.axes if axis.var.name not in summed]
-            if kept and summed and not stage.is_scatter:
-                with suppress(ScheduleError):
-                    nest.reorder(*summed, kept[-1]).vectorize(kept[-1])
-                    nest.parallel(kept[0])
-        kernel = kernel_for(state_of(nest), target_named("cpu"))
-        return as_tuple(kernel(*inputs, outputs=blank_outputs(program, {})))
+        return Audit(self.program, inputs, {}, vectorized=True).verdict(results)[1]

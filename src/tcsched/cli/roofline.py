@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -47,37 +45,24 @@ class Limits:
     bandwidths: tuple[tuple[int, float], ...]
     caches: dict[str, int]
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Limits:
-        """The inverse of `dataclasses.asdict`."""
-        pairs = tuple((size, rate) for size, rate in data["bandwidths"])
-        return cls(data["peaks"], pairs, data["caches"])
-
     @property
     def levels(self) -> dict[str, int]:
         """A working set that is typical of each cache, and of memory."""
         typical = {name: size // 2 for name, size in self.caches.items()}
         return typical | {"memory": self.bandwidths[-1][0]}
 
-    def _measured_below(self, nbytes: int) -> int:
+    def measured_below(self, nbytes: int) -> int:
         return max((size for size, _ in self.bandwidths if size <= nbytes), default=0)
 
     def bandwidth(self, nbytes: int) -> float:
         """The best rate of any working set from the one measured just below `nbytes` upwards."""
-        start = self._measured_below(nbytes)
+        start = self.measured_below(nbytes)
         return max(rate for size, rate in self.bandwidths if size >= start)
 
     def seconds(self, work: Work) -> float:
         """The least time that the work can take."""
         moving = work.bytes / self.bandwidth(work.bytes)
         return max(work.operations / self.peaks[work.dtype], moving)
-
-    def binding(self, work: Work) -> str:
-        """What sets that time: "compute", the name of a cache, or "memory"."""
-        if work.operations / self.peaks[work.dtype] == self.seconds(work):
-            return "compute"
-        measured = self._measured_below(work.bytes)
-        return next((name for name, size in self.caches.items() if measured <= size), "memory")
 
     def __str__(self) -> str:
         peaks = [f"{rate / 1e9:,.0f} {dtype}" for dtype, rate in self.peaks.items()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -98,12 +99,9 @@ class Chooser:
         return steps, None
 
 
-def problem_of(flags: Namespace, **arrays: Any) -> Problem:
-    return load(flags.operator, **wanted(flags), **arrays)
-
-
-def wanted(flags: Namespace) -> dict[str, Any]:
-    return {name: getattr(flags, name) for name in ("shape", "layout", "dtype", "name")}
+def problem_of(flags: Namespace, arrays: Sequence[tuple[str | None, Any]] | None = None) -> Problem:
+    given = {name: getattr(flags, name) for name in ("shape", "layout", "dtype", "name")}
+    return load(flags.operator, **given, arrays=arrays)
 
 
 def _read(kernel: str) -> Schedule | Params:

@@ -13,7 +13,6 @@ from tcsched.support.memo import bounded_cache
 from tcsched.tune.db.records import Trial
 
 _MOST_TRIALS = 1000
-_ABSENT = -1.0  # below every feature's values
 
 Point = tuple[Choices, Choices]  # the answers that depart from the default, and all of them
 
@@ -21,10 +20,11 @@ Point = tuple[Choices, Choices]  # the answers that depart from the default, and
 def speeds(trials: Sequence[Trial], points: Sequence[Point], seed: int) -> Array:
     """Each point's predicted speed, as a share of that of the fastest trial."""
     from sklearn.ensemble import GradientBoostingRegressor
+    from sklearn.feature_extraction import DictVectorizer
 
     trials = trials[-_MOST_TRIALS:]
     rows = [_features(trial.changed, trial.taken) for trial in trials]
-    columns = {name: n for n, name in enumerate(dict.fromkeys(k for row in rows for k in row))}
+    encoder = DictVectorizer(dtype=np.float32, sparse=False, sort=False)
     least = min(trial.ratio for trial in trials)
     measured = np.array([least / trial.ratio for trial in trials])
     model = GradientBoostingRegressor(
@@ -36,8 +36,8 @@ def speeds(trials: Sequence[Trial], points: Sequence[Point], seed: int) -> Array
         random_state=seed,
     )
     # Only the order of the fast ones matters.
-    model.fit(_matrix(rows, columns), measured**2, sample_weight=0.2 + measured)
-    predicted: Array = model.predict(_matrix([_features(*point) for point in points], columns))
+    model.fit(encoder.fit_transform(rows), measured**2, sample_weight=0.2 + measured)
+    predicted: Array = model.predict(encoder.transform([_features(*point) for point in points]))
     return np.sqrt(np.maximum(predicted, 0))
 
 
@@ -48,7 +48,7 @@ def _features(changed: Choices, taken: Choices) -> dict[str, float]:
         found.update(features)
         if name in changed:
             found.update((f"changed {key}", number) for key, number in features)
-    return found
+    return {name: number + 1 for name, number in found.items()}  # 0 is for a missing feature
 
 
 @bounded_cache(1 << 14, typed=True)
@@ -80,11 +80,3 @@ def _flat(value: Hashable) -> Iterator[Hashable]:
             yield from _flat(item)
     else:
         yield value
-
-
-def _matrix(rows: Sequence[dict[str, float]], columns: dict[str, int]) -> Array:
-    matrix = np.full((len(rows), len(columns)), _ABSENT, np.float32)
-    for number, row in enumerate(rows):
-        shared = [name for name in row if name in columns]
-        matrix[number, [columns[name] for name in shared]] = [row[name] for name in shared]
-    return matrix

@@ -47,28 +47,25 @@ class ExpectedOutputs:
         return arrays
 
     def fault(self, outputs: Sequence[Array]) -> str:
-        for buffer, scale, right, got in zip(
-            self._program.outputs, self._scales, self.outputs, outputs, strict=True
-        ):
-            for a, b in zip(_chunks(got), _chunks(right), strict=True):
-                if np.array_equal(a, b):
-                    continue
-                # Terms can cancel, so the error is also allowed in proportion to a typical element.
-                rtol, atol = self.tolerance, self.tolerance * scale
-                if not buffer.dtype.is_float or not np.allclose(
-                    a.astype(float), b.astype(float), rtol, atol, equal_nan=True
-                ):
-                    return f"gave a wrong result for {buffer.name!r}"
+        for buffer, error in zip(self._program.outputs, self.errors(outputs), strict=True):
+            if error > self.tolerance * buffer.dtype.is_float:
+                return f"gave a wrong result for {buffer.name!r}"
         return ""
 
     def errors(self, outputs: Sequence[Array]) -> Array:
-        """For each output the greatest error, in the measure of `tolerance`, and at most 1."""
+        """For each output the greatest relative error, and at most 1.
+
+        Terms can cancel, so an error is relative to its element plus a typical one.
+        """
         found = np.zeros(len(outputs))
         for n, (right, got) in enumerate(zip(self.outputs, outputs, strict=True)):
-            for a, b in zip(_chunks(got), _chunks(right), strict=True):
+            for a, b in zip(chunks(got), chunks(right), strict=True):
+                if np.array_equal(a, b):
+                    continue
                 differs = (a != b) & ((a == a) | (b == b))
                 a, b = a[differs].astype(float), b[differs].astype(float)
-                error = np.fmin(np.abs(a - b) / (np.abs(b) + self._scales[n]), 1)
+                with np.errstate(all="ignore"):
+                    error = np.fmin(np.abs(a - b) / (np.abs(b) + self._scales[n]), 1)
                 # Large integers can differ and yet be one float.
                 found[n] = np.maximum(error, np.finfo(float).tiny).max(initial=found[n])
         return found
@@ -81,14 +78,14 @@ def blank_outputs(program: Program, sizes: Mapping[Var, int]) -> list[Array]:
     ]
 
 
-def _chunks(array: Array) -> Iterator[Array]:
+def chunks(array: Array) -> Iterator[Array]:
     flat = array.reshape(-1)
     return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
 
 def _summary(array: Array) -> tuple[int, float]:
     """How many elements are finite, and a typical size, which a few huge ones do not sway."""
-    count = sum(int(np.isfinite(chunk).sum()) for chunk in _chunks(array))
+    count = sum(int(np.isfinite(chunk).sum()) for chunk in chunks(array))
     sample = np.abs(array.reshape(-1)[:: array.size // 4099 | 1].astype(float))
     sample = sample[np.isfinite(sample) & (sample > 0)]
     return count, float(np.median(sample)) if sample.size else 0.0

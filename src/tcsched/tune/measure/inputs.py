@@ -1,4 +1,4 @@
-"""The arrays that candidates run on. Most are random: zeros or ones would hide a wrong result."""
+"""Inputs to check and time kernels on. They are random: zeros or ones would hide a wrong result."""
 
 from __future__ import annotations
 
@@ -42,7 +42,6 @@ def bind(program: Program, arrays: Any) -> tuple[dict[Var, int], dict[str, Array
     subscripts = subscript_limits(program, sizes)
     kept = {}
     for buffer, array in zip(program.inputs, bound, strict=True):
-        sizes |= _stride_values(buffer, array.shape, sizes)
         if isinstance(given[buffer.name], tuple) or not array.size:
             continue
         is_mask = not buffer.dtype.is_float and array.min() != array.max()
@@ -53,15 +52,6 @@ def bind(program: Program, arrays: Any) -> tuple[dict[Var, int], dict[str, Array
 
 def count_points(axes: Sequence[Axis], sizes: Mapping[Var, int]) -> int:
     return math.prod(max(index_value(axis.extent, sizes), 0) for axis in axes)
-
-
-def _stride_values(
-    buffer: Buffer, shape: tuple[int, ...], sizes: Mapping[Var, int]
-) -> dict[Var, int]:
-    """Symbolic strides are taken to be row-major."""
-    pairs = zip(buffer.strides or (), row_major(shape), strict=False)
-    found = {var: step for stride, step in pairs for var in stride.variables}
-    return {var: step for var, step in found.items() if var not in sizes}
 
 
 def subscript_limits(program: Program, sizes: Mapping[Var, int]) -> dict[Buffer, int]:
@@ -84,27 +74,30 @@ def subscript_limits(program: Program, sizes: Mapping[Var, int]) -> dict[Buffer,
     return limits
 
 
-def subscript_ranges(limits: Mapping[Buffer, int]) -> Iterator[dict[Buffer, tuple[int, int]]]:
-    """Ranges to draw subscripts from: whole dimensions, then less, as `T(2 * I(i) - 1)` needs."""
+def input_sets(
+    program: Program,
+    sizes: Mapping[Var, int],
+    kept: Mapping[str, Any],
+    *,
+    signed: bool = True,
+    seed: int = 0,
+) -> Iterator[list[Array]]:
+    """Inputs that are random but for the values in `kept`, until the caller finds valid ones.
+
+    Subscripts first span whole dimensions and then ever less, as `T(2 * I(i) - 1)` needs.
+    """
+    limits = {b: n for b, n in subscript_limits(program, sizes).items() if b.name not in kept}
+    rng = np.random.default_rng(seed)
+    arrays = {b: random_array(b, sizes, rng, signed=signed) for b in program.inputs}
+    for buffer, array in arrays.items():
+        if buffer.name in kept:
+            array[...] = kept[buffer.name]
     for shift in range(max([1, *limits.values()]).bit_length()):
         for low in (0, 1) if limits else (0,):
-            yield {
-                buffer: (low, int(min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1)))
-                for buffer, limit in limits.items()
-            }
-
-
-def input_sets(
-    program: Program, sizes: Mapping[Var, int], kept: Mapping[str, Array], *, signed: bool
-) -> Iterator[list[Array]]:
-    """Random inputs, once for each of `subscript_ranges`. `kept` has the user's own."""
-    limits = {b: n for b, n in subscript_limits(program, sizes).items() if b.name not in kept}
-    rng = np.random.default_rng(0)
-    arrays = {b: _random_array(b, sizes, kept, rng, signed) for b in program.inputs}
-    for ranges in subscript_ranges(limits):
-        for buffer, (low, high) in ranges.items():
-            arrays[buffer][...] = rng.integers(low, high, arrays[buffer].shape)
-        yield list(arrays.values())
+            for buffer, limit in limits.items():
+                high = min(low + max(limit >> shift, 1), buffer.dtype.limits[1] + 1)
+                arrays[buffer][...] = rng.integers(low, int(high), arrays[buffer].shape)
+            yield list(arrays.values())
 
 
 def perturbed(
@@ -132,16 +125,14 @@ def _strided(shape: Sequence[int], strides: Sequence[int], buffer: Buffer) -> tu
     return block, np.ndarray(shape, dtype.numpy, block, offset, [s * dtype.size for s in strides])
 
 
-def _random_array(
-    buffer: Buffer,
-    sizes: Mapping[Var, int],
-    kept: Mapping[str, Array],
-    rng: np.random.Generator,
-    signed: bool,
+def random_array(
+    buffer: Buffer, sizes: Mapping[Var, int], rng: np.random.Generator, *, signed: bool = True
 ) -> Array:
-    """An array with the buffer's own strides."""
+    """An array with the buffer's own strides. Symbolic ones are taken to be row-major."""
     shape, dtype = shape_of(buffer, sizes), buffer.dtype
-    strides = [index_value(x, sizes) for x in buffer.strides or ()] or row_major(shape)
+    pairs = zip(buffer.strides or (), row_major(shape), strict=False)
+    values_of = {var: step for stride, step in pairs for var in stride.variables} | dict(sizes)
+    strides = [index_value(x, values_of) for x in buffer.strides or ()] or row_major(shape)
     block, array = _strided(shape, strides, buffer)
     least, greatest = dtype.limits
     low, high = int(max(least, -100) if signed else 1), int(min(greatest, 100))
@@ -152,6 +143,4 @@ def _random_array(
         values /= 64
     for start in range(0, len(block), _PERIOD):
         block[start : start + _PERIOD] = values[: len(block) - start]
-    if buffer.name in kept:
-        array[...] = kept[buffer.name]
     return array
