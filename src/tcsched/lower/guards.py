@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ def partition_loops(stmt: Stmt, facts: Facts) -> Stmt:
 def _partitioned(loop: Stmt, facts: Facts, lanes: frozenset[Var]) -> _Hoisted:
     """`lanes` has the variables of the vector loops around."""
     if not isinstance(loop, For):
-        return _joined(loop, lambda inner: _partitioned(inner, facts, lanes))
+        return _joined(loop, partial(_partitioned, facts=facts, lanes=lanes))
     var, start, stop, kind = loop.var, loop.start, loop.stop, loop.kind
     inside = facts.within(var, start, stop)
     inner = _partitioned(loop.body, inside, lanes | {var} if kind == "vector" else lanes)
@@ -116,8 +117,7 @@ def _joined(stmt: Stmt, visit: Callable[[Stmt], _Hoisted]) -> _Hoisted:
     """Takes the conditions that all its parts share out of a statement that is not a loop."""
     if isinstance(stmt, Guard):
         return _Hoisted(stmt.body, stmt.conditions)
-    inner = inner_statements(stmt)
-    parts = [visit(item) for item in inner]
+    parts = list(map(visit, inner_statements(stmt)))
     if not (guards := [part.guard for part in parts if part.guard is not None]):
         return _Hoisted(stmt, None)
     shared = tuple(c for c in guards[0] if all(c in guard for guard in guards))

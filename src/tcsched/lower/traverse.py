@@ -7,7 +7,18 @@ from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Checked, Expr, Load, Node, Select, memo
-from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Stmt, Store, allocated, allocations
+from tcsched.expr.stmt import (
+    EMPTY,
+    Allocate,
+    Block,
+    For,
+    If,
+    Stmt,
+    Store,
+    allocated,
+    allocations,
+    sequence,
+)
 from tcsched.expr.traverse import N, map_children, rewrite, walk
 
 
@@ -45,6 +56,8 @@ def map_statements(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     if isinstance(stmt, Allocate):
         buffers, body = allocations(stmt)
         return allocated(buffers, function(body))
+    if isinstance(stmt, Block):
+        return sequence(list(map(function, stmt.stmts)))
     return map_children(stmt, lambda child: function(child) if isinstance(child, Stmt) else child)
 
 

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tcsched.codegen.llvm.nodes import MarkedLoop, is_parallel
 from tcsched.codegen.llvm.unrolling import pays_to_unroll, runs_at_most_once
@@ -60,7 +61,7 @@ class _Expansion:
                 return If(condition, then, otherwise)
             case For():
                 return self._loop(stmt, values, facts)
-        return map_statements(stmt, lambda inner: self.run(inner, values, facts))
+        return map_statements(stmt, partial(self.run, values=values, facts=facts))
 
     def _loop(self, loop: For, values: Bindings, facts: Facts) -> Stmt:
         var, body, kind = loop.var, loop.body, loop.kind
@@ -117,11 +118,10 @@ class _Expansion:
 
     def _over_tiles(self, loop: For, values: Bindings, facts: Facts) -> Stmt:
         """Where only the tiles at its ends need masks, the others get a body of their own."""
-
-        def likely(version: LoopVersion) -> list[Expr]:
-            if not self._has_borders or is_parallel(loop.body) or version.decided:
-                return []
-            return [arith.all_of(self._interior(loop, values, version.inside))]
+        inside = facts.within(loop.var, loop.start, loop.stop)
+        has_tiles = self._has_borders and not is_parallel(loop.body)
+        if not (likely := self._interior(loop, values, inside) if has_tiles else []):
+            return replace(loop, body=self.run(loop.body, values, inside))
 
         def finish(version: LoopVersion) -> Stmt:
             part = version.loop
@@ -133,7 +133,7 @@ class _Expansion:
             return replace(part, body=self.run(loop.body, values, version.inside))
 
         growth = Growth(2, peeled=_MAX_PEELED if loop.kind == "serial" else 0)
-        return partition(loop, facts, likely, growth, finish)[0]
+        return partition(loop, facts, lambda _: [arith.all_of(likely)], growth, finish)[0]
 
     def _interior(self, loop: For, values: Bindings, inside: Facts) -> list[Expr]:
         """What spares an iteration's vectors their masks, if `loop` steps from tile to tile.
