@@ -125,7 +125,7 @@ def test_a_jump_needs_a_selection():
 
 def test_a_fold_is_a_load_and_a_store():
     total = buffer("total")
-    stmt = Allocate(total, For(i, 0, 5, [Prefetch(b, (i,)), Store(total, (), a[i], "+")]))
+    stmt = Allocate((total,), For(i, 0, 5, [Prefetch(b, (i,)), Store(total, (), a[i], "+")]))
     assert list(spans(stmt).items()) == [
         (("total", "load"), []),
         (("total", "store"), []),

@@ -127,7 +127,7 @@ def definition(program):
         stmts.append(stmt)
     body = Block(stmts)
     for buffer in {stage.target for stage in program.stages} - set(program.outputs):
-        body = Allocate(buffer, body)
+        body = Allocate((buffer,), body)
     return body
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import tcsched as tc
-from tcsched.expr.stmt import Allocate
-from tcsched.expr.traverse import walk
 from tcsched.loopnest.nest import state_of
+from tcsched.lower.traverse import buffers_allocated
 
 H, W = tc.Var("H"), tc.Var("W")
 SIZES = pytest.mark.parametrize("sizes", [(10, 11), (H, W)], ids=["constant", "symbolic"])
@@ -44,7 +43,7 @@ def check(nest, inputs, expected):
 
 
 def stored(nest):
-    buffers = (item.buffer for item in walk(nest.root_stmt.node) if isinstance(item, Allocate))
+    buffers = buffers_allocated(nest.root_stmt.node)
     return {buffer.name: ", ".join(map(str, buffer.shape)) for buffer in buffers}
 
 

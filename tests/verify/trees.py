@@ -24,7 +24,7 @@ def stage(name, target, ranges, value, reducer=None, left=None):
     """`ranges` maps axis names to extents; `value` and `left` take the axes."""
     axes = tuple(Axis(Var(f"{name}.{n}"), arith.ZERO, as_index(e)) for n, e in ranges.items())
     names = [handle_of(axis.var) for axis in axes]
-    indices = target.subscripts(plain(left(*names) if left else names[: len(target.shape)]))
+    indices = tuple(map(as_index, plain(left(*names) if left else names[: len(target.shape)])))
     stored = plain(tc.cast(target.dtype, value(*names)))
     return Stage(name, target, axes, indices, stored, reducer)
 

@@ -18,7 +18,7 @@ from tcsched.autodiff.zeros import Risk, weakened
 from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.formula import Formula
-from tcsched.expr.limits import MAX_OPERATIONS, operations_in
+from tcsched.expr.limits import MAX_OPERATIONS
 from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select
 from tcsched.expr.speculation import has_rare_arm, unless_nan
 from tcsched.expr.stage import Stage
@@ -56,9 +56,9 @@ def guarded(site: ReadSite, value: Expr, inputs: Container[Buffer]) -> Expr:
         has_limit = keeps_nan != TRUE and any(map(has_rare_arm, walk(value)))
         counts = is_kept if has_limit else keeps_nan
         speculated = unless_nan(plain, lambda _: or_zero(value, counts))
-        if operations_in(speculated) <= _MAX_SPECULATED:
+        if speculated.bulk.operations <= _MAX_SPECULATED:
             return speculated
-    is_costly = site.all_used and (plain != value or operations_in(value) > _MAX_SHORT)
+    is_costly = site.all_used and (plain != value or value.bulk.operations > _MAX_SHORT)
     return value if keeps_nan == TRUE or is_costly else or_zero(value, is_kept)
 
 

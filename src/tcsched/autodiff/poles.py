@@ -21,7 +21,6 @@ from tcsched.autodiff.zeros import Risk, risk_of, weakened
 from tcsched.expr import arith
 from tcsched.expr.builtins import Trait, has_trait, operator_of
 from tcsched.expr.formula import Formula, call, where
-from tcsched.expr.limits import operations_in
 from tcsched.expr.nodes import Binary, Const, Expr, Load, Node, Select
 from tcsched.expr.speculation import fast_path, unless_nan
 from tcsched.expr.traverse import loads, map_children
@@ -47,7 +46,7 @@ def with_limit(
     value: Expr, cotangent: Expr, operation: Expr, operand: Expr, writer: ProgramWriter
 ) -> Expr:
     """`value` is `cotangent` times the partial derivative of `operation` by `operand`."""
-    if (pole := _pole(operation, operand)) is None or operations_in(value) > _MAX_OPERATIONS:
+    if (pole := _pole(operation, operand)) is None or value.bulk.operations > _MAX_OPERATIONS:
         return value
     read = {load.buffer for load in loads(value)}
     # Quotients are too common to pay for following a cotangent that far.
@@ -63,7 +62,7 @@ def with_limit(
     if beside(cotangent, 1) == beside(cotangent, _FURTHER):
         return value
     near, far = beside(value, 1), beside(value, _FURTHER)
-    if operations_in(near) > _MAX_OPERATIONS or not all(map(is_free, loads(near))):
+    if near.bulk.operations > _MAX_OPERATIONS or not all(map(is_free, loads(near))):
         return value
     near_size, far_size = abs(Formula(near)), abs(Formula(far))
     finite = where(far_size <= _GROWTH * near_size, Formula(near), 0)

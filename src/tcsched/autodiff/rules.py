@@ -14,7 +14,6 @@ from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.builtins import Trait, builtin
 from tcsched.expr.formula import Formula, Partial, strong, where
-from tcsched.expr.limits import operations_in
 from tcsched.expr.nodes import Binary, Call, Cast, Const, Expr, Select, Unary
 
 # These operators have the partial derivatives of a builtin.
@@ -126,7 +125,7 @@ def _shared(a: Expr, b: Expr, risk: Risk, cotangent: Expr) -> Expr:
     """Operands that tie get half each. A literal takes all of an infinite cotangent, so a clamp
     like that in `sqrt(max(x, 0))` is flat at its corner."""
     is_clamp, is_tie = isinstance(a, Const) or isinstance(b, Const), Formula(a) == Formula(b)
-    if not (is_clamp and risk is Risk.POLE) or operations_in(cotangent) > _MAX_TESTED:
+    if not (is_clamp and risk is Risk.POLE) or cotangent.bulk.operations > _MAX_TESTED:
         return arith.binary("*", cotangent, where(is_tie, 0.5, 1).expr)
     half = where(abs(Formula(zeros.weakened(cotangent))) < math.inf, 0.5, 0)
     return strong("*", cotangent, where(is_tie, half, 1).expr)

@@ -39,7 +39,7 @@ from tcsched.bounds.solver import extremes
 from tcsched.bounds.system import System, convex_cases
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, structure
-from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
+from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import walk
 
 _SUBSCRIPT = f"{POINT}subscript"
@@ -69,9 +69,7 @@ def infer_bounds(stmt: Stmt) -> list[Bounds]:
     sizes = frozenset().union(*[extent.variables for extent in extents])
     tests = [arith.nonnegative(size) for size in (*extents, *sorted(sizes, key=structure))]
     facts = System().given(all_hold(tests, {}, loose=True))
-    writer = ExprWriter(
-        {named(SIZE, var): var for var in allocations(stmt)[1].variables | sizes}, facts
-    )
+    writer = ExprWriter({named(SIZE, var): var for var in stmt.variables | sizes}, facts)
     groups: dict[tuple[Buffer, str], dict[_Reference, None]] = {}
     for buffer, kind, reference in _references(stmt, _Context({})):
         if _may_run(facts.given(reference.when)):
@@ -96,8 +94,8 @@ def _references(stmt: Stmt, context: _Context) -> Iterator[tuple[Buffer, str, _R
         case Block(stmts):
             for inner in stmts:
                 yield from _references(inner, context)
-        case Allocate():
-            yield from _references(allocations(stmt)[1], context)
+        case Allocate(_, body):
+            yield from _references(body, context)
         case For(_, start, stop, body):
             yield from _loads([start, stop], context)
             yield from _references(body, _enter(stmt, context))

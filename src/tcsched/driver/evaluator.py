@@ -9,7 +9,7 @@ from typing import Any
 from tcsched.codegen.reference.evaluator import evaluate
 from tcsched.errors import ArgumentError
 from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var
-from tcsched.expr.stmt import Allocate, For, Function, Stmt, Store, allocations
+from tcsched.expr.stmt import Allocate, For, Function, Stmt, Store
 from tcsched.expr.traverse import excess, walk
 from tcsched.frontend.builder.statements import StmtHandle
 from tcsched.loopnest.nest import LoopNest, state_of
@@ -72,7 +72,7 @@ def _as_function(stmt: Stmt) -> Function:
     if problem := excess(stmt):
         raise ArgumentError(f"the statement {problem}")
     nodes = list(walk(stmt))
-    local = {item.buffer for item in nodes if isinstance(item, Allocate)}
+    local = {buffer for item in nodes if isinstance(item, Allocate) for buffer in item.buffers}
     stored = [item.buffer for item in nodes if isinstance(item, Store)]
     loaded = [item.buffer for item in nodes if isinstance(item, Load)]
     outputs = tuple(dict.fromkeys(buffer for buffer in stored if buffer not in local))
@@ -93,9 +93,6 @@ def _free_variables(item: Node) -> frozenset[Var]:
     match item:
         case For(var, start, stop, body):
             return start.variables | stop.variables | (_free_variables(body) - {var})
-        case Allocate():
-            buffers, body = allocations(item)
-            return frozenset().union(*map(_free_variables, (*buffers, body)))
         case Buffer(shape=shape):
             return frozenset().union(*[extent.variables for extent in shape])
         case Expr():

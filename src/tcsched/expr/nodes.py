@@ -40,7 +40,6 @@ class Node:
     __match_args__: ClassVar[tuple[str, ...]] = ()
     _key: ClassVar[attrgetter[Any]]
     _values: ClassVar[attrgetter[Any]]
-    is_link: ClassVar[bool] = False  # whether its last child may start a long chain of its kind
     _bulk: Bulk
     _hash: int
     _children: tuple[Node, ...]
@@ -214,6 +213,7 @@ class Var(_Weak):
     """A symbolic size or a loop variable. Two with one name are the same variable."""
 
     name: str
+    dtype = INDEX
 
     # There is one object for each name in use, because these are the keys of the busiest tables.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -228,10 +228,6 @@ class Var(_Weak):
 
     def __init__(self, name: str) -> None:
         pass
-
-    @property
-    def dtype(self) -> DType:
-        return INDEX
 
     def spell(self, out: Printer) -> Spelling:
         return out.variable(self.name), ATOM
@@ -256,10 +252,7 @@ class Affine(Expr):
     atoms: tuple[Expr, ...]
     coefs: tuple[int, ...]
     offset: int
-
-    @property
-    def dtype(self) -> DType:
-        return INDEX
+    dtype = INDEX
 
     def spell(self, out: Printer) -> Spelling:
         return out.sum(zip(self.atoms, self.coefs, strict=True), self.offset)
@@ -290,10 +283,7 @@ class Compare(Expr):
     op: str
     left: Expr
     right: Expr
-
-    @property
-    def dtype(self) -> DType:
-        return BOOL
+    dtype = BOOL
 
     def spell(self, out: Printer) -> Spelling:
         op, left, right = self.balanced()
@@ -400,10 +390,7 @@ class Checked(Expr):
     extent: Expr
     tensor: str
     overflow: str = ""
-
-    @property
-    def dtype(self) -> DType:
-        return INDEX
+    dtype = INDEX
 
     def spell(self, out: Printer) -> Spelling:
         return out.call("checked", self.index)
@@ -434,7 +421,7 @@ def as_index(value: Expr | SupportsIndex) -> Expr:
 
 @node
 class Buffer(Node):
-    """A named array. `buffer[i, j]` reads an element.
+    """A named array.
 
     `strides` count elements; None means row-major. They affect addresses, never meaning.
     """
@@ -456,18 +443,6 @@ class Buffer(Node):
             raise SourceError(f"the shape of {name!r} has a negative extent")
         steps = None if strides is None else tuple(map(as_index, strides))
         assign(self, name=name, dtype=as_dtype(dtype), shape=extents, strides=steps)
-
-    def __getitem__(self, subscripts: Any) -> Expr:
-        read = Load(self, self.subscripts(subscripts))
-        return Cast(self.dtype.widened, read) if self.dtype.is_short_float else read
-
-    __iter__ = None  # or Python would iterate with `__getitem__`, for ever
-
-    def subscripts(self, given: Any) -> tuple[Expr, ...]:
-        """One subscript or a sequence of them, as one index for each dimension."""
-        items = given if isinstance(given, tuple | list) else (given,)
-        assert len(items) == len(self.shape), f"{len(items)} subscripts for {self}"
-        return tuple(map(as_index, items))
 
     def declaration(self, out: Printer) -> str:
         return f"{self.dtype} {out.element(self.name, self.shape)}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Node, Var, as_index, assign, node
@@ -90,12 +89,13 @@ class Store(Stmt):
     def __init__(
         self,
         buffer: Buffer,
-        indices: Any,
+        indices: Iterable[Expr | int],
         value: Expr | float,
         reducer: str | None = None,
         streamed: bool = False,
     ) -> None:
-        indices, dtype = buffer.subscripts(indices), buffer.dtype
+        indices, dtype = tuple(map(as_index, indices)), buffer.dtype
+        assert len(indices) == len(buffer.shape), f"{len(indices)} subscripts for {buffer}"
         value = arith.cast(dtype, value) if isinstance(value, Expr) else arith.const(value, dtype)
         assign(
             self, buffer=buffer, indices=indices, value=value, reducer=reducer, streamed=streamed
@@ -147,8 +147,6 @@ class For(Stmt):
 
 @node
 class If(Stmt):
-    """Runs one of two statements."""  # without this, dataclass prints EMPTY to make a docstring
-
     condition: Expr
     then: Stmt
     otherwise: Stmt = EMPTY
@@ -164,49 +162,25 @@ class If(Stmt):
 
 @node
 class Allocate(Stmt):
-    """Fresh, unwritten storage for `buffer` while `body` runs. Its shape holds only sizes."""
+    """Fresh, unwritten storage for `buffers` while `body` runs. Their shapes hold only sizes.
 
-    buffer: Buffer
+    One directly inside another is merged into it, so many temporaries make no deep recursion.
+    """
+
+    buffers: tuple[Buffer, ...]
     body: Stmt
 
-    # A program's temporaries form one long chain, so nothing here recurses along it.
-    is_link: ClassVar[bool] = True
-    __hash__ = Stmt.__hash__
-
     def __post_init__(self) -> None:
-        if isinstance(self.body, Allocate):
-            _ = hash(self.body), self.body.variables  # both are cached
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, Allocate)
-            and hash(self) == hash(other)
-            and allocations(self) == allocations(other)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return allocated, allocations(self)
+        if isinstance(inner := self.body, Allocate):
+            assign(self, buffers=self.buffers + inner.buffers, body=inner.body)
 
     def lines(self, out: Printer, indent: str) -> Iterator[str]:
-        buffers, body = allocations(self)
-        yield from (f"{indent}{buffer.declaration(out)};" for buffer in buffers)
-        yield from body.lines(out, indent)
-
-
-def allocations(stmt: Stmt) -> tuple[list[Buffer], Stmt]:
-    """The buffers of a chain of `Allocate`s, outermost first, and the statement inside it."""
-    buffers = []
-    while isinstance(stmt, Allocate):
-        buffers.append(stmt.buffer)
-        stmt = stmt.body
-    return buffers, stmt
+        yield from (f"{indent}{buffer.declaration(out)};" for buffer in self.buffers)
+        yield from self.body.lines(out, indent)
 
 
 def allocated(buffers: Iterable[Buffer], body: Stmt) -> Stmt:
-    """The inverse of `allocations`."""
-    for buffer in reversed([*buffers]):
-        body = Allocate(buffer, body)
-    return body
+    return Allocate(own, body) if (own := tuple(buffers)) else body
 
 
 @node

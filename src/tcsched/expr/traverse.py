@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from operator import is_
 from typing import Any, TypeVar, cast
@@ -57,23 +57,12 @@ def map_children(parent: N, function: Callable[[Any], Any]) -> N:
     return made(*fields)  # type: ignore[no-any-return]
 
 
-def _inner_links(link: Node, done: Container[int]) -> list[Node]:
-    """The chain below a link, innermost first. Visiting it so keeps the recursion shallow."""
-    found = []
-    while (link := link.children()[-1]).is_link and id(link) not in done:
-        found.append(link)
-    return found[::-1]
-
-
 def rewrite(root: N, rule: Callable[[Any], Any]) -> N:
     """Applies `rule` to every node, children first. A buffer counts as a leaf."""
     done: dict[int, Any] = {}
 
     def visit(old: Node) -> Any:
         if id(old) not in done:
-            if old.is_link:
-                for link in _inner_links(old, done):
-                    visit(link)
             done[id(old)] = rule(old if isinstance(old, Buffer) else map_children(old, visit))
         return done[id(old)]
 
@@ -92,9 +81,6 @@ def substitute(root: N, values: Mapping[Var, Expr]) -> N:
         if type(old) is Buffer or old.variables.isdisjoint(values):
             return old
         if id(old) not in done:
-            if old.is_link:
-                for link in _inner_links(old, done):
-                    visit(link)
             done[id(old)] = map_children(old, visit)
         return done[id(old)]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Cast, Const, Expr, node
-from tcsched.expr.traverse import N, rewrite
+from tcsched.expr.traverse import N, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, DType
 
 
@@ -43,7 +43,8 @@ def written(result: Expr, operand: DType) -> Expr:
 
 def resolved(root: N) -> N:
     """`root` as plain IR."""
-    return rewrite(root, _resolved)
+    is_plain = not any(isinstance(item, Wrap | Narrowing) for item in walk(root))
+    return root if is_plain else rewrite(root, _resolved)
 
 
 def _resolved(item: Any) -> Any:

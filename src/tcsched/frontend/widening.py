@@ -25,14 +25,7 @@ from tcsched.expr.limits import MAX_ELEMENTS
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var
 from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.sizes import index_value
-from tcsched.expr.stage import (
-    Program,
-    Role,
-    Stage,
-    conversion_for,
-    initializer,
-    stage_name,
-)
+from tcsched.expr.stage import Program, Role, Stage, conversion_for, initializer, stage_name
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend import casts
@@ -191,7 +184,7 @@ class _Widening:
                 stage, exact = self._split_sum(stage), True
                 self._held[target] = _Contents(limits_of(target.dtype), Lineage.SUM)
             if target in self._wide:
-                wide = self._storage[target] = self._wide_buffer(target, INT64)
+                wide = self._storage[target] = self._wide_buffer(target)
                 if continues:
                     self.stages.append(conversion_for(target.name, Role.START, wide, target, stage))
         self._stage(stage, exact=exact, is_first=is_first, is_final=is_final)
@@ -222,10 +215,10 @@ class _Widening:
         self._names.add(name)
         return name
 
-    def _wide_buffer(self, tensor: Buffer, dtype: DType) -> Buffer:
+    def _wide_buffer(self, tensor: Buffer) -> Buffer:
         is_result = tensor in self._program.outputs
-        name = self._unused(f"{tensor.name}_{dtype}") if is_result else tensor.name
-        return Buffer(name, dtype, tensor.shape)
+        name = self._unused(f"{tensor.name}_int64") if is_result else tensor.name
+        return Buffer(name, INT64, tensor.shape)
 
     def _read(self, read: Load) -> Bounded:
         tensor, dtype = read.buffer, read.dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tcsched.errors import ScheduleError, suggestion
 from tcsched.expr.lookup import loop_names, stages_of
 from tcsched.expr.printer import highlighted
 from tcsched.expr.stage import Program
-from tcsched.expr.stmt import For, Function, Stmt, Store, allocations
+from tcsched.expr.stmt import For, Function, Stmt, Store
 from tcsched.expr.tree import Tree
 from tcsched.frontend.builder.buffers import ArrayHandle
 from tcsched.frontend.builder.compute import TensorHandle
@@ -124,7 +124,7 @@ class LoopNest:
     @property
     def root_stmt(self) -> StmtHandle:
         """The nest as plain statements: what `print` shows."""
-        return handle_of(for_printing(self._state.tree)[0])
+        return cast(StmtHandle, handle_of(for_printing(self._state.tree)[0]))
 
     def __str__(self) -> str:
         return str(self.root_stmt)
@@ -154,7 +154,7 @@ class LoopNest:
 
     def get_loop_body_for(self, tensor: Named) -> StoreHandle:
         """The store of a tensor's first statement, or of a statement such as `C#2`."""
-        return handle_of(self._locate(tensor)[1])
+        return cast(StoreHandle, handle_of(self._locate(tensor)[1]))
 
     def get_loop_stmts_for(self, tensor: Named) -> list[ForHandle]:
         """The loops around that store, outermost first. Primitives take them in place of names."""
@@ -190,8 +190,8 @@ def nest_of(state: ScheduledProgram) -> LoopNest:
     return nest
 
 
-def _loops_around(stmt: Any, store: Store) -> list[For] | None:
-    if (stmt := allocations(stmt)[1]) is store:
+def _loops_around(stmt: Stmt, store: Store) -> list[For] | None:
+    if stmt is store:
         return []
     for child in stmt.children():
         if isinstance(child, Stmt) and (inner := _loops_around(child, store)) is not None:

@@ -51,8 +51,8 @@ def flatten_indexes(stmt: N) -> N:
                 return Prefetch(flat(buffer), (offset(buffer, indices),))
             case Store(buffer, indices, value, reducer, streamed):
                 return Store(flat(buffer), (offset(buffer, indices),), value, reducer, streamed)
-            case Allocate(buffer, body):
-                return Allocate(flat(buffer), body)
+            case Allocate(buffers, body):
+                return Allocate(tuple(map(flat, buffers)), body)
             case Function(inputs, outputs, body):
                 return Function(tuple(map(flat, inputs)), tuple(map(flat, outputs)), body)
         return item

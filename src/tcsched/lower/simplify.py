@@ -20,8 +20,6 @@ from tcsched.expr.stmt import (
     For,
     If,
     Stmt,
-    allocated,
-    allocations,
     sequence,
 )
 from tcsched.expr.traverse import map_children, substitute
@@ -32,10 +30,9 @@ def simplify(stmt: Stmt, facts: Facts) -> Stmt:
     match stmt:
         case Block(stmts):
             return sequence([simplify(item, facts) for item in stmts])
-        case Allocate():
-            buffers, body = allocations(stmt)
+        case Allocate(buffers, body):
             body = simplify(body, facts)
-            return EMPTY if body == EMPTY else allocated(buffers, body)
+            return EMPTY if body == EMPTY else Allocate(buffers, body)
         case If(condition, then, otherwise):
             condition = facts.simplify(condition)
             if condition in (arith.TRUE, arith.FALSE):

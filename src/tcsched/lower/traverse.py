@@ -7,18 +7,7 @@ from dataclasses import replace
 
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Checked, Expr, Load, Node, Select, memo
-from tcsched.expr.stmt import (
-    EMPTY,
-    Allocate,
-    Block,
-    For,
-    If,
-    Stmt,
-    Store,
-    allocated,
-    allocations,
-    sequence,
-)
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Stmt, Store, sequence
 from tcsched.expr.traverse import N, map_children, rewrite, walk
 
 
@@ -42,20 +31,12 @@ def items_of(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def inner_statements(stmt: Stmt) -> list[Stmt]:
-    """The statements directly inside `stmt`.
-
-    A chain of allocations counts as one statement, since it may be too long to recurse through.
-    """
-    if isinstance(stmt, Allocate):
-        return [allocations(stmt)[1]]
+    """The statements directly inside `stmt`."""
     return [child for child in stmt.children() if isinstance(child, Stmt)]
 
 
 def map_statements(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     """`stmt` with `function` applied to its `inner_statements`."""
-    if isinstance(stmt, Allocate):
-        buffers, body = allocations(stmt)
-        return allocated(buffers, function(body))
     if isinstance(stmt, Block):
         return sequence(list(map(function, stmt.stmts)))
     return map_children(stmt, lambda child: function(child) if isinstance(child, Stmt) else child)
@@ -79,8 +60,9 @@ def statements_in(stmt: Stmt, enters: Callable[[Stmt], bool] = lambda _: True) -
                 pending += reversed(item.children())
 
 
-def buffers_allocated(stmt: Stmt) -> list[Buffer]:
-    return list({x.buffer: None for x in statements_in(stmt) if isinstance(x, Allocate)})
+def buffers_allocated(stmt: Stmt, enters: Callable[[Stmt], bool] = lambda _: True) -> list[Buffer]:
+    found = (item for item in statements_in(stmt, enters) if isinstance(item, Allocate))
+    return list({buffer: None for item in found for buffer in item.buffers})
 
 
 def accesses(root: Node) -> Iterator[Load | Store]:

@@ -8,10 +8,9 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions
-from tcsched.expr.stmt import Allocate
-from tcsched.expr.traverse import walk
 from tcsched.hardware.host import host
 from tcsched.loopnest.nest import state_of
+from tcsched.lower.traverse import buffers_allocated
 from tcsched.tune.db.identity import problem_of
 from tcsched.tune.db.location import database_path
 from tcsched.tune.db.records import Best
@@ -159,7 +158,7 @@ def test_hazard_30_the_tuner_refuses_a_seed_that_adds_in_a_row():
 def test_a_sparse_scatter_takes_little_memory(source, shape):
     plain = tc.define(source).loop_nest(shape, shape[:1])
     nest = nest_for(plain, replace(MACHINES["avx2"], threads=1), Decisions())
-    buffers = [x.buffer for x in walk(nest.prepare_for_codegen()) if isinstance(x, Allocate)]
+    buffers = buffers_allocated(nest.prepare_for_codegen().body)
     target, *sizes = (
         np.prod([*map(int, x.shape)]) * x.dtype.size
         for x in (*state_of(nest).program.outputs, *buffers)

@@ -11,10 +11,11 @@ from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
 from tcsched.autoschedule.cpu.copies import finish_pack
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
-from tcsched.expr.stmt import Allocate, For
+from tcsched.expr.stmt import For
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import leaves, loops
 from tcsched.loopnest.nest import nest_of, state_of
+from tcsched.lower.traverse import buffers_allocated
 from tests.autoschedule.machines import MACHINES, NEON
 from tests.helpers import nest_for, numbers
 
@@ -174,7 +175,7 @@ def test_the_temporaries_of_small_dynamic_sizes_are_small(source, dynamic, shape
     op = tc.define(source, dynamic=[*dynamic])
     nest = nest_for(op.loop_nest(*shapes), MACHINES["avx2"], Decisions())
     sizes = {Var("N"): 50, Var("H"): 8, Var("W"): 8}
-    stored = [x.buffer for x in walk(nest.root_stmt.node) if isinstance(x, Allocate)]
+    stored = buffers_allocated(nest.root_stmt.node)
     assert 0 < max(math.prod(shape_of(buffer, sizes)) for buffer in stored) < 100_000
     inputs = [numbers(*shapes[0]) / 4, np.arange(50, dtype=np.int32) % 10][: len(shapes)]
     expected = op(*inputs, target="reference")

@@ -119,8 +119,8 @@ def test_the_operand_not_chosen_is_not_read():
 def test_a_shared_operation_runs_once_for_each_point():
     value = X[i]
     for _ in range(60):
-        value = value + value
-    assert run(For(i, 0, N, Store(Y, i, value))) == [2**60, 2**61, 3 * 2**60]
+        value = Binary("+", value, value)
+    assert run(For(i, 0, N, lifted(stmt.Store)(Y, [i], value))) == [2**60, 2**61, 3 * 2**60]
 
 
 def test_a_gather_out_of_range_is_an_index_error():
@@ -142,7 +142,7 @@ def test_a_gather_out_of_range_is_an_index_error():
         (For(i, 0, N, Store(Y, i, X[i], "+")), r"Y\[0\] is read before it is written"),
         (For(i, 0, N - 1, Store(Y, i, 0)), r"Y\[2\] is never written"),
         (
-            For(i, 0, N, Allocate(T, Block([If(i < 1, Store(T, 0, 1)), Store(Y, i, T[0])]))),
+            For(i, 0, N, Allocate((T,), Block([If(i < 1, Store(T, 0, 1)), Store(Y, i, T[0])]))),
             r"T\[0\] is read before it is written",
         ),
         (Store(Y, 0, T[0]), "'T' is read where it has no storage"),
@@ -176,7 +176,7 @@ def test_an_output_may_overlap_an_input():
 def test_a_statement_has_its_buffers_and_free_variables_as_arguments():
     total = Buffer("total", "float", ())
     steps = [Store(T, i, X[i] * 2), Store(Y, i, T[i]), Store(total, (), T[i], "+")]
-    evaluator = SimpleIREvaluator(Allocate(T, For(i, k, N, steps)))
+    evaluator = SimpleIREvaluator(Allocate((T,), For(i, k, N, steps)))
     y, result = evaluator(floats(1, 2, 3), k=1)
     assert (y.tolist(), result.shape, result) == ([0, 4, 6], (), 10)
     y, result = evaluator(X=floats(1, 2, 3), k=2, outputs=[y, result])
@@ -209,4 +209,4 @@ def test_what_cannot_be_evaluated():
     for _ in range(5000):
         deep = Binary("+", deep, X[0])
     with pytest.raises(ArgumentError, match="nested more than"):
-        SimpleIREvaluator(lifted(stmt.Store)(Y, 0, deep))
+        SimpleIREvaluator(lifted(stmt.Store)(Y, [0], deep))

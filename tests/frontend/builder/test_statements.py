@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import tcsched as tc
 from tcsched.expr import arith
-from tcsched.expr.stmt import allocated, allocations
+from tcsched.expr.stmt import allocated
 from tcsched.expr.traverse import specialize, substitute
 from tests.helpers import numbers
 from tests.ir import plain
@@ -68,7 +68,7 @@ def test_a_long_chain_of_allocations_needs_no_deep_recursion():
 
     n = tc.Var("N")
     general = chain(n, n - 1)
-    assert [buffer.name for buffer in allocations(general)[0][:2]] == ["T0", "T1"]
+    assert [buffer.name for buffer in general.buffers[:2]] == ["T0", "T1"]
     assert specialize(general, {n.node: 3}) == chain(3, 2) != chain(3, 1)
     assert substitute(general, {n.node: arith.ONE}) == chain(n, 0)
     assert pickle.loads(pickle.dumps(general)) == general

@@ -27,7 +27,7 @@ def test_a_reduction_and_its_epilogue():
     n, m, k, last = (axis.var for axis in product.axes)
     assert [n, m, k, last] == [Var(f"C.{name}") for name in "nmkl"]
     a, b = made.inputs
-    assert product.value == Binary("*", a[m, k, last], b[last, k, n])
+    assert product.value == Binary("*", Load(a, (m, k, last)), Load(b, (last, k, n)))
     assert (product.indices, product.reducer) == ((n, m), "+")
     assert (clamp.reducer, clamp.value) == ("max", Const(0.0, FLOAT32))
     assert clamp.indices == (Var("C#2.i"), Var("C#2.j"))
@@ -69,14 +69,20 @@ i = Var("Y.i")
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("X(I(i))", lambda x, ids, s: x[Checked(Cast(INDEX, ids[i]), Const(4), "X")]),
-        ("X(i % 3)", lambda x, ids, s: x[Checked(arith.mod(i, 3), Const(4), "X")]),
-        ("I(i) + 2 * i", lambda x, ids, s: Binary("+", ids[i], Cast(INT32, arith.mul(i, 2)))),
-        ("I(i) * s", lambda x, ids, s: Binary("*", ids[i], Load(s, ()))),
-        ("N > 3 ? X(i) : X(i + 9)", lambda x, ids, s: x[i]),
-        ("X(i) * (1.0 / N)", lambda x, ids, s: Binary("*", x[i], Const(0.25, FLOAT32))),
-        ("fabs(X(i))", lambda x, ids, s: Call("fabs", (x[i],))),
-        ("abs(X(i))", lambda x, ids, s: Unary("abs", x[i])),
+        (
+            "X(I(i))",
+            lambda x, ids, s: Load(x, (Checked(Cast(INDEX, Load(ids, (i,))), Const(4), "X"),)),
+        ),
+        ("X(i % 3)", lambda x, ids, s: Load(x, (Checked(arith.mod(i, 3), Const(4), "X"),))),
+        (
+            "I(i) + 2 * i",
+            lambda x, ids, s: Binary("+", Load(ids, (i,)), Cast(INT32, arith.mul(i, 2))),
+        ),
+        ("I(i) * s", lambda x, ids, s: Binary("*", Load(ids, (i,)), Load(s, ()))),
+        ("N > 3 ? X(i) : X(i + 9)", lambda x, ids, s: Load(x, (i,))),
+        ("X(i) * (1.0 / N)", lambda x, ids, s: Binary("*", Load(x, (i,)), Const(0.25, FLOAT32))),
+        ("fabs(X(i))", lambda x, ids, s: Call("fabs", (Load(x, (i,)),))),
+        ("abs(X(i))", lambda x, ids, s: Unary("abs", Load(x, (i,)))),
     ],
 )
 def test_the_form_of_values(text, expected):

@@ -73,7 +73,7 @@ class Barriers:
                 item, pending = If(item.condition, body), after | pending
             elif isinstance(item, Allocate):
                 body, pending = self._place(item.body, pending)
-                item = Allocate(item.buffer, body)
+                item = Allocate(item.buffers, body)
             made.append(item)
         return sequence(made), pending
 

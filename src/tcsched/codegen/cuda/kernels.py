@@ -21,7 +21,7 @@ from itertools import groupby
 
 from tcsched.codegen.cuda.nodes import Names, holds
 from tcsched.expr.nodes import Buffer, Expr, Node
-from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, For, If, Stmt, allocations, sequence
+from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, For, If, Stmt, sequence
 from tcsched.expr.traverse import replace_buffers
 from tcsched.lower.traverse import items_of, map_statements, when
 
@@ -43,8 +43,10 @@ class HostLoop:
 def _distinct_storage(stmt: Stmt, names: Names) -> Stmt:
     """Gives each allocation a buffer of its own, since copies of a loop allocate equal ones."""
     stmt = map_statements(stmt, lambda inner: _distinct_storage(inner, names))
-    own = {old: Buffer(names(old.name), old.dtype, old.shape) for old in allocations(stmt)[0]}
-    return replace_buffers(stmt, own) if own else stmt
+    if not isinstance(stmt, Allocate):
+        return stmt
+    own = {old: Buffer(names(old.name), old.dtype, old.shape) for old in stmt.buffers}
+    return replace_buffers(stmt, own)
 
 
 def _has_blocks(stmt: Stmt) -> bool:
@@ -56,10 +58,10 @@ def _has_blocks(stmt: Stmt) -> bool:
 
 def cut(program: Stmt, names: Names) -> tuple[list[Grid | HostLoop], list[Buffer]]:
     """The kernels in order, and the temporaries in global memory."""
-    stmt, temporaries, guard = _distinct_storage(program, names), [], []
+    stmt, temporaries, guard = _distinct_storage(program, names), list[Buffer](), []
     while isinstance(stmt, Allocate | If):
         if isinstance(stmt, Allocate):
-            temporaries.append(stmt.buffer)
+            temporaries += stmt.buffers
             stmt = stmt.body
         else:
             guard.append(stmt.condition)
@@ -81,8 +83,8 @@ def _cut(
             continue
         for item in run:
             match item:
-                case Allocate(buffer, body):
-                    temporaries.append(buffer)
+                case Allocate(buffers, body):
+                    temporaries += buffers
                     steps += _cut(body, temporaries, blocks, guard)
                 case If(condition, then, otherwise):
                     assert otherwise == EMPTY

@@ -17,7 +17,7 @@ from tcsched.expr import arith
 from tcsched.expr.lookup import facts_at, owner_depth, reads, stored_names
 from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stage import Stage
-from tcsched.expr.stmt import EMPTY, GPU_AXES, For, Stmt, Store, allocated, allocations, sequence
+from tcsched.expr.stmt import EMPTY, GPU_AXES, Allocate, For, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.warp_tile import WarpTile
@@ -43,7 +43,10 @@ class _GpuBuilder(StatementBuilder):
     is_long: bool | None = None
 
     def build(self) -> Stmt:
-        buffers, stmt = allocations(super().build())
+        stmt, buffers = super().build(), []
+        if isinstance(stmt, Allocate):
+            buffers = [*stmt.buffers]
+            stmt = stmt.body
         for path, leaf in leaves(self.tree.body) if self.tree.widened else ():
             if self._is_widened(leaf) and not leaf.stage.is_scatter:
                 wide = Compensated(self.tree, path, leaf)

@@ -34,7 +34,18 @@ from tcsched.codegen.cuda.nodes import (
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Binary, Buffer, Const, Expr, Load, Node, Var
-from tcsched.expr.stmt import EMPTY, THREAD_AXES, Allocate, Block, For, If, Stmt, Store, sequence
+from tcsched.expr.stmt import (
+    EMPTY,
+    THREAD_AXES,
+    Allocate,
+    Block,
+    For,
+    If,
+    Stmt,
+    Store,
+    allocated,
+    sequence,
+)
 from tcsched.expr.traverse import rewrite, substitute, walk
 from tcsched.hardware.gpu import MAX_THREADS, WARP
 from tcsched.lower.traverse import assigned, depends_on_data, items_of, map_accesses, when
@@ -181,8 +192,8 @@ class SpmdLowering:
                 if isinstance(inside, BarrierRegion):
                     return BarrierRegion(when(common, inside.body))
                 return when(common, inside)
-            case Allocate(buffer, body):
-                return self._lowered(self._per_thread(buffer, body, place), place)
+            case Allocate((first, *rest), body):
+                return self._lowered(self._per_thread(first, allocated(rest, body), place), place)
         assert isinstance(stmt, Fold)
         return self._combined(stmt, place)
 
@@ -224,4 +235,4 @@ class SpmdLowering:
         own = self._region(Store(cell, (), fold.value), place)
         last = BarrierRegion(when(leads, finish))
         steps = [Store(cell, (), neutral), own, AllReduce(total, fold.reducer, width), last]
-        return Allocate(cell, sequence(steps))
+        return Allocate((cell,), sequence(steps))

@@ -176,12 +176,8 @@ class KernelWriter:
                     yield from self._lines(item, values)
             case Allocate() if not scoped:
                 yield from ("{", *_indented(self._lines(stmt, values, scoped=True)), "}")
-            case Allocate(buffer, body):
-                count = max(math.prod(max(int(extent), 0) for extent in buffer.shape), 1)
-                # Work past a tensor's edge may read elements that nothing wrote.
-                start = " = {}" if count * buffer.dtype.size <= _ZEROED_BYTES else ""
-                kind, name = type_name(buffer.dtype), self._array(buffer)
-                yield f"alignas(16) {kind} {name}[{count}]{start};"
+            case Allocate(buffers, body):
+                yield from map(self._declaration, buffers)
                 yield from self._lines(body, values, scoped=True)
             case For():
                 yield from self._loop(stmt, values)
@@ -206,6 +202,13 @@ class KernelWriter:
                     yield self._prefetch(Load(buffer, indices), values)
             case _:
                 raise TypeError(f"cannot emit {type(stmt).__name__}")
+
+    def _declaration(self, buffer: Buffer) -> str:
+        count = max(math.prod(max(int(extent), 0) for extent in buffer.shape), 1)
+        # Work past a tensor's edge may read elements that nothing wrote.
+        start = " = {}" if count * buffer.dtype.size <= _ZEROED_BYTES else ""
+        kind, name = type_name(buffer.dtype), self._array(buffer)
+        return f"alignas(16) {kind} {name}[{count}]{start};"
 
     def _loop(self, loop: For, values: Speller) -> Iterator[str]:
         name, wide = self._name(short_name(loop.var)), not values.fits(loop.start, loop.stop)

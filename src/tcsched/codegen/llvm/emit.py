@@ -40,7 +40,6 @@ from tcsched.expr.stmt import (
     Prefetch,
     Stmt,
     Store,
-    allocations,
 )
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Tree
@@ -111,7 +110,7 @@ def emit(
     for buffer in streamed:
         phase = streaming.phase_value(writer, buffer, values.pointers.get(buffer))
         values.variables[streaming.phase(buffer)] = phase
-    kernel.run(body, {item.buffer for item in nodes if isinstance(item, Allocate)})
+    kernel.run(body, buffers_allocated(function.body))
     writer.line(f"ret {writer.effect(I32, f'load i32, {values.status}')}")
 
     text = [
@@ -161,9 +160,9 @@ class _Function:
         for number, var in enumerate(variables, len(buffers)):
             self.values.variables[var] = self._read_word(words, number, I64)
 
-    def run(self, body: Stmt, temporaries: set[Buffer]) -> None:
-        outside = list(statements_in(body, enters=lambda stmt: not is_parallel(stmt)))
-        own = list({stmt.buffer: None for stmt in outside if isinstance(stmt, Allocate)})
+    def run(self, body: Stmt, temporaries: list[Buffer]) -> None:
+        own = buffers_allocated(body, enters=lambda stmt: not is_parallel(stmt))
+        outside = statements_in(body, enters=lambda stmt: not is_parallel(stmt))
         tasks = [buffers_allocated(stmt) for stmt in outside if is_parallel(stmt)]
         self._scratch.for_kernel(own, tasks, temporaries)
         self.statement(body)
@@ -196,8 +195,8 @@ class _Function:
             case ReductionScope(body):
                 with self.stores.held(analysis.uses(body, None)):
                     self.statement(body)
-            case Allocate():
-                self._with_scratch(*allocations(stmt))
+            case Allocate(buffers, body):
+                self._with_scratch(buffers, body)
             case If(condition, then, otherwise):
                 self._branch(condition, then)
                 self._branch(arith.unary("!", condition), otherwise)
@@ -267,7 +266,8 @@ class _Function:
         values = self.values
         start, stop = values.value(loop.start), values.value(loop.stop)
         inner = list(statements_in(loop.body))
-        written = {stmt.buffer for stmt in inner if isinstance(stmt, Store | Allocate)}
+        written = {stmt.buffer for stmt in inner if isinstance(stmt, Store)}
+        written.update(buffers_allocated(loop.body))
         with ExitStack() as stack:
             innermost = not any(isinstance(stmt, For) for stmt in inner)
             fixed = values.pointers.keys() - written if innermost else ()

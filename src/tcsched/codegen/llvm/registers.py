@@ -9,7 +9,7 @@ from itertools import pairwise
 from tcsched.codegen.llvm.nodes import LANE, Lanes, ReductionScope
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store, allocations
+from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
 from tcsched.expr.traverse import loads
 from tcsched.lower.traverse import certain_parts, element_of
 
@@ -86,8 +86,7 @@ class UseAnalysis:
                 return self.uses(body, stmt)
             case ReductionScope(body):
                 return self.uses(body, lanes)
-            case Allocate():
-                own, body = allocations(stmt)
+            case Allocate(own, body):
                 return {b: uses for b, uses in self.uses(body, lanes).items() if b not in own}
             case If(_, then, otherwise):
                 return _uncertain(_joined([self.uses(then, lanes), self.uses(otherwise, lanes)]))

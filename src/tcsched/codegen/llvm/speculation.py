@@ -24,9 +24,9 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Node
 from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.speculation import fast_path
-from tcsched.expr.stmt import Allocate, Block, For, If, Stmt, Store
+from tcsched.expr.stmt import Block, For, If, Stmt, Store
 from tcsched.expr.traverse import rewrite, walk
-from tcsched.lower.traverse import inner_statements
+from tcsched.lower.traverse import buffers_allocated, inner_statements
 
 _LONG_EXTREME = 192  # vector steps of a min or max, which pay for reading the flag twice
 
@@ -68,7 +68,7 @@ class NanSpeculation:
     def _flag(self) -> InvalidFlag:
         return InvalidFlag(self._stores.writer, self._stores.values.target)
 
-    def _is_long_extreme(self, stmt: Stmt, effects: list[Store | Allocate]) -> bool:
+    def _is_long_extreme(self, stmt: Stmt, effects: list[Store]) -> bool:
         values = self._stores.values
         if not values.target.is_x86 or not all(map(_is_extreme, effects)):
             return False
@@ -76,7 +76,7 @@ class NanSpeculation:
 
     def applies_to(self, stmt: Stmt) -> bool:
         """Whether `stmt` only folds terms with a fast path into registers, which can be undone."""
-        if not self._wanted or not (effects := _effects(stmt)):
+        if not self._wanted or not (effects := _effects(stmt)) or buffers_allocated(stmt):
             return False
         if not all(map(_has_fast_path, effects)) and not self._is_long_extreme(stmt, effects):
             return False
@@ -113,8 +113,8 @@ class NanSpeculation:
         return reduce(or_, map(self._stores.values.any, tests))
 
 
-def _effects(stmt: Stmt) -> list[Store | Allocate]:
-    return [item for item in walk(stmt) if isinstance(item, Store | Allocate)]
+def _effects(stmt: Stmt) -> list[Store]:
+    return [item for item in walk(stmt) if isinstance(item, Store)]
 
 
 def _plain(item: Node) -> Node:

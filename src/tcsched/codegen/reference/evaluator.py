@@ -29,7 +29,7 @@ from tcsched.expr.nodes import (
     Unary,
     Var,
 )
-from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Stmt, Store, allocations
+from tcsched.expr.stmt import Allocate, Block, For, Function, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 
 Array = NDArray[Any]
@@ -142,7 +142,7 @@ class _Scope:
         return run
 
     def _allocate(self, stmt: Allocate) -> Thunk:
-        buffers, inside = allocations(stmt)
+        buffers, inside = stmt.buffers, stmt.body
         own = {buffer: _Storage(np.empty(0), None) for buffer in buffers}
         extents = {buffer: [self.value(extent) for extent in buffer.shape] for buffer in buffers}
         body = _Scope(self.cells, {**self.storage, **own}, self.trace).statement(inside)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tcsched.errors import SourceError
-from tcsched.expr.nodes import Buffer, Expr
+from tcsched.expr import arith
+from tcsched.expr.nodes import Buffer, Expr, Load
 from tcsched.expr.types import INDEX, DType
 from tcsched.frontend import casts, typecheck
 from tcsched.frontend.builder.expressions import ExprHandle, Handle, expression, subscript
@@ -66,7 +67,7 @@ class BufferHandle(ArrayHandle):
 
     def __getitem__(self, subscripts: Any) -> ExprHandle:
         known = typecheck.element(self.dtype)._replace(reads=not is_integer_parameter(self.node))
-        return expression(self.node[self.subscripts(subscripts)], known)
+        return expression(arith.widen(Load(self.node, self.subscripts(subscripts))), known)
 
 
 def is_integer_parameter(buffer: Buffer) -> bool:

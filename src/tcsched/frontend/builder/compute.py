@@ -13,7 +13,7 @@ from tcsched.expr.limits import MAX_AXES
 from tcsched.expr.nodes import Buffer, Expr, Load, node
 from tcsched.expr.reducers import ARITHMETIC, Reducer
 from tcsched.expr.stage import Axis, Stage, conversion, loop_var
-from tcsched.expr.traverse import excess, loads
+from tcsched.expr.traverse import loads
 from tcsched.expr.types import BOOL, FLOAT32, arithmetic_type, as_dtype
 from tcsched.frontend import typecheck
 from tcsched.frontend.builder.buffers import ArrayHandle, extents_of, is_integer_parameter
@@ -117,9 +117,6 @@ def _define(
     extents = kept + extents_of(name, over)
     if len(extents) > MAX_AXES:
         raise SourceError(f"{name!r} has {len(extents)} axes; the limit is {MAX_AXES}")
-    for extent in extents:
-        if problem := excess(extent):
-            raise SourceError(f"an extent of {name!r} {problem}")
     labels = _axis_names(name, body, len(extents))
     axes = tuple(
         Axis(loop_var(name, label), arith.ZERO, extent)
@@ -127,8 +124,6 @@ def _define(
     )
     result = _run(name, body, [axis.var for axis in axes])
     value = stored(result, name, None if declared is None else as_dtype(declared))
-    if problem := excess(value):
-        raise SourceError(f"the body of {name!r} {problem}")
     dtype = value.dtype
     if reducer in ARITHMETIC and (declared is None or dtype is BOOL):
         dtype = arithmetic_type(dtype)

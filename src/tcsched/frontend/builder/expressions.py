@@ -15,8 +15,9 @@ import numpy as np
 from tcsched.errors import SourceError
 from tcsched.expr import arith
 from tcsched.expr.builtins import BUILTINS
-from tcsched.expr.limits import MAX_DEPTH, MAX_OPERATIONS
+from tcsched.expr.limits import MAX_DEPTH
 from tcsched.expr.nodes import Call, Const, Expr, Node, Var, as_index
+from tcsched.expr.traverse import excess
 from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, as_dtype
 from tcsched.frontend import casts, typecheck
 from tcsched.frontend.typecheck import ValueType
@@ -186,7 +187,8 @@ def expression(
 def operand(value: Any, *, beside_float: bool = False) -> ExprHandle:
     """An expression or a number as an expression. A Python number is a literal."""
     if isinstance(value, ExprHandle):
-        _require_small(value.node)
+        if problem := excess(value.node):  # the constructors recurse on it
+            raise SourceError(f"the expression {problem}")
         return value
     if isinstance(value, np.generic):
         return expression(arith.const(value.item(), as_dtype(value.dtype).widened))
@@ -285,15 +287,6 @@ def _build(op: str, *args: Expr) -> Expr:
 def _is_even(dividend: Any, divisor: Any) -> bool:
     a, b = (arith.constant(operand(x).node) for x in (dividend, divisor))
     return a is not None and b is not None and b != 0 and a % b == 0
-
-
-def _require_small(node: Expr) -> None:
-    """Refuses an operand that the constructors, which recurse, could not work through."""
-    depth, operations = node.bulk
-    if depth > MAX_DEPTH:
-        raise SourceError(f"the expression is nested more than {MAX_DEPTH} deep")
-    if operations > MAX_OPERATIONS and node.dtype is INDEX:
-        raise SourceError(f"the index has more than {MAX_OPERATIONS} operations")
 
 
 def _require_small_product(a: Expr, b: Expr) -> None:

@@ -77,8 +77,7 @@ def _check_extents(name: str, extents: Sequence[Expr]) -> None:
 
 def _check_overflow(stage: Stage) -> None:
     """The simplifier takes index arithmetic to be exact, so it must stay within int64."""
-    ranges = [x for a in stage.axes for x in (arith.nonnegative(a.var), arith.less(a.var, a.stop))]
-    facts = Facts(ranges)
+    facts = Facts().over(stage.axes)
     for item in reversed([*walk(stage)]):  # the parts of an index come before it
         if isinstance(item, Affine | Binary | Const) and item.dtype is INDEX:
             terms, offset = arith.terms_of(item)

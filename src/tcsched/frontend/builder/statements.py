@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, overload
+from typing import Any
 
 from tcsched.errors import SourceError
 from tcsched.expr.nodes import Buffer, Expr
@@ -124,14 +124,6 @@ _HANDLES: dict[type, type[Handle]] = {
 }
 
 
-@overload
-def handle_of(value: For) -> ForHandle: ...
-@overload
-def handle_of(value: Store) -> StoreHandle: ...
-@overload
-def handle_of(value: Stmt) -> StmtHandle: ...
-@overload
-def handle_of(value: object) -> Any: ...
 def handle_of(value: object) -> Any:
     """IR as users see it. A tuple goes item by item, and plain data stays as it is."""
     if isinstance(value, Expr):
