@@ -39,7 +39,7 @@ CHOICES += ["parallel", "parallel", "unroll", "prefetch", "cache_read", "rfactor
 
 
 def _bucket_size(keys, terms):
-    return arith.select(arith.less(terms, 2 * keys), arith.add(4), arith.ONE)
+    return arith.select(arith.less(terms, arith.mul(keys, 2)), arith.add(4), arith.ONE)
 
 
 @contextmanager
