@@ -3,7 +3,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.compat.inject import Injection
 from tests.devices import to_device
 
 TEXT = "def f(float(M,N) A, float s) -> (B, C) { B(i,j) = A(i,j)  C(i) +=! s * A(i,j) }"
@@ -20,6 +19,10 @@ SHAPE = {"grid": [1, 3, 1], "block": [4]}
 
 def define(name="mine", code=CODE):
     return tc.define(TEXT, inject_kernel=name, cuda_code=code)
+
+
+def compiled(name, code, grid, block):
+    return define(name, code).compile(A, 1.0, target="cuda:sm_90", grid=grid, block=block)
 
 
 def test_it_gets_row_major_outputs_and_then_inputs(gpu_target):
@@ -68,16 +71,16 @@ def test_a_mistake_in_the_code_is_a_backend_error(gpu_target, name, code, messag
 )
 def test_limits_are_checked_before_the_launch(grid, block, message):
     with pytest.raises(tc.BackendError, match=message):
-        Injection("mine", CODE, grid, block)
+        compiled("mine", CODE, grid, block)
 
 
-@pytest.mark.parametrize("grid", [None, 4, [], [0], [1.0], [True], [1, 1, 1, 1], "111"])
+@pytest.mark.parametrize("grid", [(), 4, [], [0], [1.0], [True], [1, 1, 1, 1], "111"])
 def test_a_bad_grid_is_refused(grid):
     with pytest.raises(tc.ArgumentError, match="grid= must be a list of 1 to 3"):
-        Injection("mine", CODE, grid, [1])
+        compiled("mine", CODE, grid, [1])
 
 
 @pytest.mark.parametrize(("name", "code"), [("a b", CODE), ("", CODE), ("mine", CODE + "\0")])
 def test_a_bad_name_or_text_is_refused(name, code):
     with pytest.raises(tc.ArgumentError, match="must be"):
-        Injection(name, code, [1], [1])
+        compiled(name, code, [1], [1])

@@ -39,7 +39,7 @@ class StackMachine(Target):
         code = postfix(stage.value, state.program.inputs)
         return Artifact.of(state, None, code, " ".join(name for name, _ in code))
 
-    def load(self, artifact, recompile=None):
+    def load(self, artifact, recompile):
         def run(inputs, outputs, spans=b""):
             stack = []
             for name, operand in artifact.code:

@@ -74,13 +74,15 @@ class Planted(Cpu):
         assert pids
         return [pid for pid in pids if _lives(pid)]
 
-    def load(self, artifact, recompile=None):
+    def load(self, artifact, recompile):
         (self.folder / f"pid {os.getpid()}").touch()
         code, fault = artifact.code
         _loaded.append(artifact.schedule)
         is_slow = self.slow_default and artifact.schedule == _loaded[0]
         seconds = 1e-6 if fault else 2e-3 if is_slow else 1e-3
-        return PlantedExecutable(self, super().load(replace(artifact, code=code)), fault, seconds)
+        return PlantedExecutable(
+            self, super().load(replace(artifact, code=code), recompile), fault, seconds
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,50 +21,30 @@ if TYPE_CHECKING:
     from tcsched.loopnest.state import ScheduledProgram
 
 
-@dataclass(frozen=True)
-class Injection:
-    """The `extern "C"` kernel `name` of `text`. It takes pointers to outputs and then to inputs.
+@dataclass(frozen=True, kw_only=True)
+class InjectedCuda(Cuda):
+    """A target whose artifact for any program is one launch of the `extern "C"` `kernel` of `text`.
 
-    `grid` and `block` may be given as lists of one to three integers.
+    That takes pointers to the outputs and then to the inputs.
     """
 
-    name: str
+    kernel: str
     text: str
     grid: Dim3
     block: Dim3
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z_]\w*", self.name, re.ASCII):
-            raise ArgumentError(f"inject_kernel= must be a kernel's name, not {self.name!r}")
-        if not isinstance(self.text, str) or re.search("[\0\ud800-\udfff]", self.text):
-            raise ArgumentError("cuda_code= must be a string of CUDA C++")
-        object.__setattr__(self, "grid", _dim3("grid", self.grid))
-        object.__setattr__(self, "block", _dim3("block", self.block))
-        check_launch(self.name, self.grid, self.block)
-
-
-@dataclass(frozen=True)
-class InjectedCuda(Cuda):
-    """A target whose artifact for any program is one launch of the user's kernel."""
-
-    injection: Injection = field(kw_only=True)
-
-    @property
-    def is_scheduled(self) -> bool:
-        return False
-
     def compile(self, state: ScheduledProgram, variant: Variant = AS_DECLARED) -> Artifact:
-        own, program = self.injection, state.program
+        program = state.program
         names = tuple([buffer.name for buffer in program.outputs + program.inputs])
-        x, y, z = map(Const, own.grid)
-        launch = Launch(own.name, (x, y, z), own.block, 0, names, (), False)
-        artifact = Artifact.of(state, self.hardware, CudaModule(own.text, (launch,), (), ()))
+        x, y, z = map(Const, self.grid)
+        launch = Launch(self.kernel, (x, y, z), self.block, 0, names, (), False)
+        artifact = Artifact.of(state, self.hardware, CudaModule(self.text, (launch,), (), ()))
         # The kernel starts its outputs as it likes, so there is no missing `!` to warn of.
         signature = replace(artifact.signature, unreset={})
         return replace(artifact, signature=signature, precheck=None, is_injected=True)
 
     def cache_key(self) -> tuple[Any, ...]:
-        return *super().cache_key(), self.injection
+        return *super().cache_key(), self.kernel, self.text, self.grid, self.block
 
     def export(self, state: ScheduledProgram, path: Any, name: Any) -> tuple[Path, Path]:
         raise ArgumentError("an injected kernel is not exported; build its cuda_code= itself")
@@ -82,8 +62,14 @@ def injected(target: Target, name: str, text: str, grid: Any, block: Any) -> Tar
         )
     if grid is None or block is None:
         raise ArgumentError(f"the injected kernel {name!r} needs grid= and block=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ArgumentError(f"inject_kernel= must be a kernel's name, not {name!r}")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ArgumentError("cuda_code= must be a string of CUDA C++")
+    grid, block = _dim3("grid", grid), _dim3("block", block)
+    check_launch(name, grid, block)
     kind = InjectedSimulation if target.is_simulated else InjectedCuda
-    return kind(target.name, target.device, injection=Injection(name, text, grid, block))
+    return kind(target.name, target.device, kernel=name, text=text, grid=grid, block=block)
 
 
 def _dim3(name: str, value: Any) -> Dim3:

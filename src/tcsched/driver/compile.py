@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tcsched.compat.debug import dump
@@ -15,7 +16,7 @@ from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
 from tcsched.hardware.host import Machine
 from tcsched.loopnest.schedule import Schedule, Step, origin_of
-from tcsched.runtime.artifact import Artifact, Variant
+from tcsched.runtime.artifact import Artifact, Hardware, Variant
 from tcsched.runtime.executable import Executable
 from tcsched.support.lock import COMPILING, compiled_property
 from tcsched.support.table import remember
@@ -74,27 +75,24 @@ class Compilation:
 
     def __init__(self, lazy: LazyProgram, target: Target, choice: Choice, cache: Any) -> None:
         self.lazy, self.target = lazy, target
+        self._variants: dict[Hashable, Artifact] = {}
         self._checked: dict[Hashable, None] = {}
         with COMPILING:
             self.artifact = self._find(choice, cache)
         dump(target, self.artifact)
 
     def _find(self, choice: Choice, cache: Any) -> Artifact:
-        lazy, target = self.lazy, self.target
-        is_tunable = target.is_scheduled and is_open(choice) and not lazy.steps
-        path = database_path(cache) if is_tunable else None
+        lazy, target, hardware = self.lazy, self.target, self.target.hardware
+        path = database_path(cache) if hardware and is_open(choice) and not lazy.steps else None
         # The digest is taken before the look-up, so a tuning between the two is not missed later.
-        database: str | None = ""
-        if path and os.path.exists(path):
-            family = CacheEntry(("family", lazy.key, target.is_gpu)).get(self._family)
-            database = database_digest(path, family)
+        database = _database_digest(lazy, hardware, path) if hardware and path else ""
         how = (choice.steps, origin_of(choice)) if isinstance(choice, Schedule) else choice
         entry = self._entry(target, None if database is None else ("kernel", how, database))
         self.was_stored, tuned = entry.is_stored, None
-        if path and not entry.is_stored:
-            start = lazy.start  # outside the `try`, as bad shapes are an ArgumentError too
+        if hardware and path and not entry.is_stored:
+            program = lazy.program  # outside the `try`, as bad shapes are an ArgumentError too
             try:
-                tuned = _tuned(start, target, path)
+                tuned = look_up(program, hardware, path, simulated=target.is_simulated)
             except ArgumentError as error:
                 report_unusable(error, cache)
                 entry = CacheEntry(None)  # the database may only have been busy
@@ -104,13 +102,6 @@ class Compilation:
             return target.compile(self.state)
 
         return entry.get(compile)
-
-    def _family(self) -> str:
-        from tcsched.tune.db.identity import family_key
-
-        hardware = self.target.hardware
-        assert hardware is not None
-        return family_key(self.lazy.program, hardware)
 
     def _entry(self, target: Target, key: tuple[Any, ...] | None) -> CacheEntry:
         own = target.cache_key()
@@ -123,9 +114,7 @@ class Compilation:
 
     @compiled_property
     def schedule(self) -> Schedule:
-        return (
-            Schedule.from_json(self.artifact.schedule) if self.was_stored else self.state.schedule
-        )
+        return Schedule.from_json(self.artifact.schedule)
 
     @compiled_property
     def source(self) -> str:
@@ -145,22 +134,19 @@ class Compilation:
         target = self.target.on(variant.hardware or self.artifact.hardware)
 
         def compile() -> Artifact:
-            state = self._precheck(target) if variant.is_precheck else self.state
-            return target.compile(state, variant)
+            from tcsched.loopnest.state import ScheduledProgram
+            from tcsched.runtime.precheck import precheck_of
 
-        with COMPILING:
+            if variant.is_precheck and (checks := precheck_of(self.lazy.program)):
+                return target.compile(target.autoschedule(ScheduledProgram.of(checks)), variant)
+            return target.compile(self.state, variant)
+
+        def find() -> Artifact:
             entry = self._entry(target, ("variant", self.artifact.schedule, variant))
-            artifact = entry.get(compile)
-        dump(target, artifact)
-        return artifact
+            dump(target, artifact := entry.get(compile))
+            return artifact
 
-    def _precheck(self, target: Target) -> ScheduledProgram:
-        from tcsched.loopnest.state import ScheduledProgram
-        from tcsched.runtime.precheck import precheck_of
-
-        program = precheck_of(self.lazy.program)
-        assert program is not None
-        return target.autoschedule(ScheduledProgram.of(program))
+        return remember(self._variants, variant, find)
 
     def _check_sizes(self, sizes: Sizes) -> None:
         """Raises if the program's guard refuses the sizes, or the proof fails at them."""
@@ -180,20 +166,25 @@ class Compilation:
         remember(self._checked, frozenset(sizes.items()), check)
 
 
+def _database_digest(lazy: LazyProgram, hardware: Hardware, path: Path) -> str | None:
+    def family() -> str:
+        from tcsched.tune.db.identity import family_key
+
+        return family_key(lazy.program, hardware)
+
+    if not os.path.exists(path):
+        return ""
+    return database_digest(path, CacheEntry(("family", lazy.key, hardware)).get(family))
+
+
 def scheduled(
     state: ScheduledProgram, target: Target, choice: Choice, cache: Any = True
 ) -> ScheduledProgram:
     """The loops that a `Compilation` compiles."""
-    tuned = _tuned(state, target, cache) if is_open(choice) else None
+    tuned = None
+    if (hardware := target.hardware) and is_open(choice) and not state.steps:
+        tuned = look_up(state.program, hardware, cache, simulated=target.is_simulated)
     return _scheduled(state, target, choice, tuned)
-
-
-def _tuned(state: ScheduledProgram, target: Target, cache: Any) -> Schedule | Choices | None:
-    if state.steps or not target.is_scheduled:
-        return None
-    hardware = target.hardware
-    assert hardware is not None
-    return look_up(state.program, hardware, cache, simulated=target.is_simulated)
 
 
 def _scheduled(
@@ -204,9 +195,8 @@ def _scheduled(
     hardware = target.hardware
     if isinstance(choice, Schedule):
         return apply_given(state, choice, hardware)
-    if state.steps or not target.is_scheduled:
+    if state.steps or hardware is None:
         return state
-    assert hardware is not None
     if choice == SINGLE_THREAD:
         if not isinstance(hardware, Machine):
             return state  # with no loop bound to a GPU axis, one thread does it all

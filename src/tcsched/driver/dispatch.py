@@ -48,6 +48,8 @@ class Dispatcher(ABC):
     also holds its call's schedules, since `choice` may have their ids.
     """
 
+    injected: tuple[str, str] | None = None  # the name and the text of a CUDA kernel to run instead
+
     def __init__(self, parameters: Sequence[Parameter], tuned: Tuned) -> None:
         self.names = [parameter.name for parameter in parameters]
         self.size_positions = [n for n, parameter in enumerate(parameters) if parameter.is_size]
@@ -73,7 +75,7 @@ class Dispatcher(ABC):
             lazy = self.program_for(inputs, outputs, target)
 
         def make() -> Kernel:
-            wanted = choice
+            wanted = Schedule() if self.injected else choice  # a user's kernel has no loops
             if self.tuned and is_open(choice) and how.cache is True:
                 wanted = self.tuned.get((lazy.program, target.name), choice)
             return Kernel(Compilation(lazy, target, wanted, how.cache))
@@ -129,16 +131,14 @@ class Dispatcher(ABC):
         def prepare() -> tuple[Any, Any]:
             return executable(arrays).prepare(arrays, sizes)[1], held
 
-        if not all(into or ()):
-            given, runner = runner_for(prepare()[0], inputs, arrays)
-        elif is_keyed and all(own := layouts(inputs)):
-            given, runner = runner_for(prepare()[0], inputs, arrays)
+        own, is_kept = layouts(inputs), all(into or ())
+        is_direct = is_keyed and all(own)
+        # Inputs with no layout, such as lists, find their call by the arrays that they became.
+        key = layouts(arrays), choice, into, *[arrays[n].tobytes() for n in self.size_positions]
+        call, _ = remember(self.runners, key, prepare) if is_kept and not is_direct else prepare()
+        given, runner = runner_for(call, inputs, arrays)
+        if is_kept and is_direct:
             remember(self.runners, (own, choice, into), lambda: (runner, held))
-        else:
-            # Inputs with no layout, such as lists, find their call by the arrays that they became.
-            values = [arrays[n].tobytes() for n in self.size_positions]
-            call, _ = remember(self.runners, (layouts(arrays), choice, into, *values), prepare)
-            given, runner = runner_for(call, inputs, arrays)
         if outputs is None:
             return runner.fresh(given)
         return runner.into(given, as_tuple(outputs), into)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from tcsched.codegen.reference.evaluator import evaluate
@@ -31,21 +30,17 @@ class SimpleIREvaluator:
 
     def __init__(self, nest_or_stmt: LoopNest | StmtHandle | Function) -> None:
         self._state: ScheduledProgram | None = None
-        self._accumulated: tuple[Buffer, ...] = ()
-        self._neutral: Mapping[str, Any] = {}
         if isinstance(nest_or_stmt, Function):
             self._function = nest_or_stmt
-            self._signature = _signature_of(self._function)
+            self._signature = _signature_of(self._function, {})
         elif isinstance(nest_or_stmt, StmtHandle):
             self._function = _as_function(nest_or_stmt.node)
-            self._signature = _signature_of(self._function)
-            self._accumulated = self._function.outputs
+            zeros = {buffer.name: 0 for buffer in self._function.outputs}
+            self._signature = _signature_of(self._function, zeros)
         elif isinstance(nest_or_stmt, LoopNest):
             self._state = state_of(nest_or_stmt)
-            program = self._state.program
             self._function = nest_or_stmt.prepare_for_codegen()
-            self._signature = Signature.of(program)
-            self._accumulated, self._neutral = program.accumulated, program.neutral
+            self._signature = Signature.of(self._state.program)
         else:
             found = type(nest_or_stmt).__name__
             raise ArgumentError(f"SimpleIREvaluator takes a LoopNest or a statement, not {found}")
@@ -58,12 +53,10 @@ class SimpleIREvaluator:
             self._state.check_sizes(sizes)
         if outputs is None:
             results = self._signature.allocate(sizes)
-            for buffer, array in zip(self._function.outputs, results, strict=True):
-                array.fill(self._neutral.get(buffer.name, 0))
         else:
             results = self._signature.check_outputs(outputs, sizes)
             inputs = unaliased(inputs, results)
-        starts, restore = self._accumulated, outputs is not None
+        starts, restore = self._signature.accumulated, outputs is not None
         evaluate(self._function, inputs, results, sizes, accumulated=starts, restore=restore)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -83,9 +76,9 @@ def _as_function(stmt: Stmt) -> Function:
     return Function(inputs, outputs, stmt)
 
 
-def _signature_of(function: Function) -> Signature:
+def _signature_of(function: Function, neutral: dict[str, int]) -> Signature:
     sizes = sorted(_free_variables(function), key=lambda var: var.name)
-    return Signature(function.inputs, function.outputs, tuple(sizes))
+    return Signature(function.inputs, function.outputs, tuple(sizes), neutral=neutral)
 
 
 def _free_variables(item: Node) -> frozenset[Var]:

@@ -15,7 +15,7 @@ from tcsched.expr.nodes import Buffer
 from tcsched.expr.traverse import replace_buffers
 from tcsched.frontend.tc import Parameter
 from tcsched.runtime.arrays.kinds import refuse_recorded
-from tcsched.runtime.arrays.layout import layouts, row_major, same_addresses
+from tcsched.runtime.arrays.layout import layouts
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.call import Values, as_tuple
 from tcsched.targets import Target
@@ -76,16 +76,12 @@ class Gradient(Dispatcher):
     def restrided(self, inputs: Sequence[Any]) -> dict[Buffer, Buffer]:
         """A new buffer for each input that is not row-major. None stands for one that is."""
         changed = {}
-        for buffer, parameter, array in zip(
-            self.signature.inputs, self._parameters, inputs, strict=True
-        ):
-            if array is None:
-                continue
-            layout = input_layout(array, parameter)
-            if not same_addresses(layout.shape, layout.strides, row_major(layout.shape)):
+        for n, (buffer, array) in enumerate(zip(self.signature.inputs, inputs, strict=True)):
+            if array is not None:
+                layout = input_layout(array, self._parameters[n])
                 extents = [x if arith.constant(x) is None else int(x) for x in buffer.shape]
-                strides = declared_strides(buffer.name, layout, tuple(extents))
-                changed[buffer] = Buffer(buffer.name, buffer.dtype, buffer.shape, strides)
+                if strides := declared_strides(buffer.name, layout, tuple(extents)):
+                    changed[buffer] = Buffer(buffer.name, buffer.dtype, buffer.shape, strides)
         return changed
 
 

@@ -115,6 +115,9 @@ class Kernel:
         """
         runner = self._runners.get(layouts(inputs)) if self._runners and not named else None
         if runner is None:
+            if named or len(inputs) != len(self._names):
+                inputs, named = self._artifact.signature.in_order(inputs, named)
+            refuse_recorded(inputs, self._names, "input")
             return self._executable.call(inputs, named, outputs)
         if type(runner) is not ArrayCall:
             refuse_recorded(inputs, self._names, "input")
@@ -137,7 +140,7 @@ class Kernel:
 
         On a GPU, they are the seconds that the device spends, with no copies and no Python.
         """
-        return self._executable.profile(inputs, named)
+        return self._executable.profile(*self._artifact.signature.in_order(inputs, named))
 
 
 def compilation_of(kernel: Kernel) -> Compilation:

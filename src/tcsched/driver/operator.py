@@ -47,10 +47,7 @@ def definitions_of(text: str) -> dict[str, Definition]:
 
 
 class Operator(Dispatcher):
-    """`backward` is a hand-written backward def, and `order` its `reorder_function`, as positions.
-
-    `injected` has the name and the text of a CUDA kernel that runs in place of the def.
-    """
+    """`backward` is a hand-written def, and `order` is its `reorder_function` as positions."""
 
     def __init__(
         self,
@@ -86,7 +83,13 @@ class Operator(Dispatcher):
         self._gradients: dict[Hashable, Gradient] = {}
 
     def target_for(self, inputs: Values, outputs: Any, how: CallOptions) -> Target:
-        target = self.placed(inputs, outputs, how.target)
+        given, names = () if outputs is None else as_tuple(outputs), self.definition.results
+        results = {f"output {y!r}": x for y, x in zip(names, given, strict=False)}
+        for subject, value in results.items():
+            if len(given) == len(names) and device_name(value) == "cpu":
+                output_view(value, subject)
+        values, subjects = (*inputs, *results.values()), [*map(repr, self.names), *results]
+        target = target_for(values, subjects, how.target, "cuda" if self.injected else "cpu")
         if self.injected:
             from tcsched.compat.inject import injected
 
@@ -94,15 +97,6 @@ class Operator(Dispatcher):
         if how.grid is not None or how.block is not None:
             raise ArgumentError("grid= and block= are for an operator with inject_kernel=")
         return target
-
-    def placed(self, inputs: Values, outputs: Any, name: Any) -> Target:
-        given, names = () if outputs is None else as_tuple(outputs), self.definition.results
-        results = {f"output {y!r}": x for y, x in zip(names, given, strict=False)}
-        for subject, value in results.items():
-            if len(given) == len(names) and device_name(value) == "cpu":
-                output_view(value, subject)
-        values, subjects = (*inputs, *results.values()), [*map(repr, self.names), *results]
-        return target_for(values, subjects, name, "cuda" if self.injected else "cpu")
 
     def program_for(self, inputs: Values, outputs: Any, target: Target | None) -> LazyProgram:
         return self._lazy(self._specialize(inputs, outputs))

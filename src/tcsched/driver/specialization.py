@@ -66,9 +66,9 @@ def specialize(
         if found and len(found.shape) == definition.ranks[name] and not _repeats(found):
             layouts[name] = found
     strides = [
-        (name, declared_strides(name, layout, shapes.get(name, layout.shape)))
+        (name, declared)
         for name, layout in layouts.items()
-        if not same_addresses(layout.shape, layout.strides, row_major(layout.shape))
+        if (declared := declared_strides(name, layout, shapes.get(name, layout.shape)))
     ]
     own = tuple([shapes[parameter.name] for parameter in definition.parameters])
     return Specialization(own, tuple(strides), tuple(values.items()))
@@ -139,9 +139,11 @@ def _repeats(layout: ArrayLayout) -> bool:
     return any(extent > 1 and not stride for extent, stride in zip(*layout, strict=True))
 
 
-def declared_strides(name: str, layout: ArrayLayout, extents: Extents) -> Extents:
-    """The strides to compile for. Those that step over a dynamic extent vary with it."""
+def declared_strides(name: str, layout: ArrayLayout, extents: Extents) -> Extents | None:
+    """The strides to compile for, or None if row-major. One over a dynamic extent varies too."""
     shape, actual = layout
+    if same_addresses(shape, actual, row_major(shape)):
+        return None
     strides: list[Index] = list(row_major(shape))
     if any(isinstance(extent, Expr) for extent in extents):
         extents = tuple(arith.as_factors(extents))

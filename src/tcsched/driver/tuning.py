@@ -76,7 +76,7 @@ def tune_passes(
         raise ArgumentError("an injected kernel has no schedule to tune")
     if "arrays" in settings:
         raise ArgumentError("an operator is tuned on its inputs, so it takes no arrays=")
-    target = operator.placed(inputs, outputs, how.target)
+    target = operator.target_for(inputs, outputs, how)
     samples, found = _samples(operator, inputs), []
     whole = checked(settings)
     if target.device is not None and not whole.gpus and whole.cluster is None:

@@ -39,22 +39,16 @@ def spans_of(arrays: Arrays) -> bytes:
     return struct.pack(f"{len(ends)}q", *ends)
 
 
-class Runner(Protocol):
-    """Its methods trust that the inputs have the `layouts` of those that it was made from."""
-
-    def fresh(self, inputs: Values) -> Any:
-        """Runs the kernel into new arrays."""
-
-    def into(self, inputs: Values, outputs: Values, key: Hashable) -> Any:
-        """Runs the kernel into the caller's `outputs=`, whose `layouts` are `key`."""
-
-
 def as_tuple(outputs: Any) -> Values:
     return tuple(outputs) if isinstance(outputs, _SEQUENCES) else (outputs,)
 
 
 class ArrayCall:
-    """The runner for NumPy arrays of the declared types."""
+    """The runner for NumPy arrays of the declared types.
+
+    A runner's `fresh` writes new arrays, and its `into` the caller's `outputs=`, whose `layouts`
+    are `key`. Both trust that the inputs have the `layouts` of those that it was made from.
+    """
 
     def __init__(
         self,

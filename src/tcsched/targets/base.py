@@ -35,6 +35,7 @@ class Target(ABC):
     name_pattern: ClassVar[str] = ""  # of names with a colon, if it takes any
     is_gpu: ClassVar[bool] = False  # whether its arrays are in a GPU's memory
     is_simulated: ClassVar[bool] = False
+    is_exported: ClassVar[bool] = False  # whether `targets.export` writes its code
     is_tunable: ClassVar[bool] = False  # whether the tuner can compare its times
     patience: ClassVar[float] = 1.0  # seconds before the tuner may take a call to have hung
     compiler_modules: ClassVar[tuple[str, ...]] = ()  # which the tuner's workers import ahead
@@ -44,12 +45,12 @@ class Target(ABC):
         """Code for the loops as they are scheduled."""
 
     @abstractmethod
-    def load(self, artifact: Artifact, recompile: Recompile | None = None) -> Executable:
-        """Without `recompile`, the executable takes only aligned arrays of the declared strides."""
+    def load(self, artifact: Artifact, recompile: Recompile) -> Executable:
+        """The executable calls `recompile` for arguments that the artifact does not suit."""
 
     @property
     def hardware(self) -> Hardware | None:
-        """What schedules and code are made for."""
+        """What schedules and code are made for. With None, loops run as they are written."""
         return self.given_hardware or self.find_hardware()
 
     def find_hardware(self) -> Hardware | None:
@@ -63,11 +64,6 @@ class Target(ABC):
     def is_present(self) -> bool:
         """False if its hardware is a typical one of some name, such as that of "cpu:znver4"."""
         return ":" not in self.name
-
-    @property
-    def is_scheduled(self) -> bool:
-        """Whether loops with no steps get a tuned schedule or the default one."""
-        return self.hardware is not None
 
     def autoschedule(
         self, state: ScheduledProgram, answers: Mapping[str, Hashable] | None = None
@@ -105,7 +101,12 @@ class Target(ABC):
 
     def export(self, state: ScheduledProgram, path: Any, name: Any) -> tuple[Path, Path]:
         """Writes a header and the code for a C program, and returns their paths."""
-        raise ArgumentError(f"a kernel for {self.name!r} has no code to export; compile for 'cpu'")
+        if not self.is_exported or (hardware := self.hardware) is None:
+            message = f"a kernel for {self.name!r} has no code to export; compile for 'cpu'"
+            raise ArgumentError(message)
+        from tcsched.targets.export import export
+
+        return export(state, hardware, path, name)
 
     def source(self, artifact: Artifact) -> str | None:
         """The generated text. With None, the program is compiled again for it."""

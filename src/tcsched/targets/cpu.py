@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tcsched.codegen.faults import Fault
@@ -29,7 +28,7 @@ class Cpu(Target):
     computer's, it is LLVM IR, which is compiled when it is first called."""
 
     name_pattern = "cpu:NAME"
-    is_tunable = True
+    is_exported = is_tunable = True
     compiler_modules = (
         "llvmlite.binding",
         "tcsched.codegen.llvm.emit",
@@ -62,7 +61,7 @@ class Cpu(Target):
         module = replace(module, text=pinned(module.text, machine.target))
         return Artifact.of(state, machine, module, module.text)
 
-    def load(self, artifact: Artifact, recompile: Recompile | None = None) -> HostExecutable:
+    def load(self, artifact: Artifact, recompile: Recompile) -> HostExecutable:
         bind = NativeVariants(artifact, recompile).bind
         return HostExecutable(artifact.signature, bind, takes_addresses=True)
 
@@ -71,11 +70,6 @@ class Cpu(Target):
 
     def record_types(self) -> Sequence[type]:
         return ObjectFile, LlvmModule, Fault
-
-    def export(self, state: ScheduledProgram, path: Any, name: Any) -> tuple[Path, Path]:
-        from tcsched.targets.export import export
-
-        return export(state, self._machine, path, name)
 
     def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
         from tcsched.codegen.llvm.emit import dump

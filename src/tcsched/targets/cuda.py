@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tcsched.codegen.faults import Fault
@@ -26,7 +25,7 @@ class Cuda(Target):
     """An artifact's code is CUDA C++ with its launches. A driver compiles that when it loads it."""
 
     name_pattern = "cuda:sm_NN"
-    is_gpu = is_tunable = True
+    is_gpu = is_exported = is_tunable = True
     patience = 3.0
     compiler_modules = "tcsched.codegen.cuda.emit", "tcsched.autoschedule.gpu.space"
 
@@ -59,7 +58,7 @@ class Cuda(Target):
     def source(self, artifact: Artifact) -> str:
         return str(artifact.code.text)
 
-    def load(self, artifact: Artifact, recompile: Recompile | None = None) -> Executable:
+    def load(self, artifact: Artifact, recompile: Recompile) -> Executable:
         from tcsched.runtime.cuda.executable import DeviceExecutable
 
         return DeviceExecutable(artifact, recompile, self.current_device, self._check_place)
@@ -105,11 +104,6 @@ class Cuda(Target):
 
     def precompile(self, artifact: Artifact) -> None:
         _compiled(artifact)
-
-    def export(self, state: ScheduledProgram, path: Any, name: Any) -> tuple[Path, Path]:
-        from tcsched.targets.export import export
-
-        return export(state, self._gpu, path, name)
 
     def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
         from tcsched.codegen.cuda.emit import dump

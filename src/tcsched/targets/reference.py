@@ -27,11 +27,10 @@ class Reference(Target):
     def source(self, artifact: Artifact) -> str:
         return str(artifact.code.body)
 
-    def load(self, artifact: Artifact, recompile: Recompile | None = None) -> HostExecutable:
+    def load(self, artifact: Artifact, recompile: Recompile) -> HostExecutable:
         from tcsched.codegen.reference.evaluator import evaluate
 
-        function, signature = artifact.code, artifact.signature
-        starts = [buffer for buffer in signature.outputs if buffer.name in signature.neutral]
+        function, starts = artifact.code, artifact.signature.accumulated
 
         def bind(sizes: Mapping[Var, int], strides: Sequence[Shape], safeguard: bool) -> Run:
             def run(inputs: Arrays, outputs: Arrays, spans: bytes = b"") -> bool:
@@ -42,4 +41,4 @@ class Reference(Target):
 
             return run
 
-        return HostExecutable(signature, bind)
+        return HostExecutable(artifact.signature, bind)

@@ -29,8 +29,8 @@ from tcsched.loopnest.schedule import Origin, Schedule, Step, origin_of, with_or
 from tcsched.op import Op, define, operator_of
 from tcsched.runtime.arrays.tracing import is_traced
 from tcsched.runtime.call import as_tuple
+from tcsched.runtime.cpu.tensors import torch_type
 from tcsched.torch import autograd
-from tcsched.torch.gradients import as_keywords, backward_options, run_hand_written, torch_type
 from tcsched.torch.seeds import Gradients, dense, pulled_back
 from tcsched.torch.shapes import general_signature, result_layouts
 
@@ -128,7 +128,7 @@ class _GraphCall:
         op, self.kinds, keywords = fields
         self.op = _op(op)
         self.choices = {name: _thawed(value) for name, value in keywords}
-        self.run, self.backward_options = Op(self.op), backward_options(self.choices)
+        self.run, self.backward_options = Op(self.op), autograd.backward_options(self.choices)
         self.positions = [n for n, kind in enumerate(self.kinds) if type(kind) is str]
 
     def spread(self, items: Sequence[Any]) -> list[Any]:
@@ -144,6 +144,10 @@ class _GraphCall:
         """Each input's shape or value, from the extents of all the tensors in a row."""
         rest, parameters = iter(extents), self.op.definition.parameters
         return self.spread([tuple(islice(rest, parameters[n].rank)) for n in self.positions])
+
+    def derived(self, extents: Sequence[int], wanted: Sequence[int]) -> autograd.Derived:
+        shapes = self.shapes(extents)
+        return autograd.Derived.of(self.op, shapes, self.backward_options, tuple(wanted))
 
 
 _call = lru_cache(maxsize=1024)(_GraphCall)
@@ -175,11 +179,8 @@ def _derived(
 ) -> list[Tensor]:
     """`known` has the inputs, the results and their gradients, where they are needed."""
     found = _call(key)
-    op, how = found.op, found.backward_options
-    forward, sizes = op.forward(tuple(found.shapes(extents)))
-    gradient = op.gradient(forward, tuple(wanted))
-    values = [found.unwrapped(position, known[position]) for position in gradient.sources]
-    return list(autograd.call_derived(op, gradient, values, sizes, how, _placed(known)))
+    derived = found.derived(extents, wanted)
+    return list(derived.call(lambda n: found.unwrapped(n, known[n]), _placed(known)))
 
 
 def _run_backward(
@@ -210,9 +211,8 @@ def _setup(ctx: Any, inputs: tuple[str, list[Tensor]], output: list[Tensor]) -> 
     else:
         found.op.check_derivable()
         if all(type(extent) is int for extent in ctx.extents):
-            forward, _ = found.op.forward(tuple(found.shapes(ctx.extents)))
             has_floats = any(result.is_floating_point() for result in output)
-            needed = found.op.gradient(forward, tuple(ctx.wanted)).sources if has_floats else ()
+            needed = found.derived(ctx.extents, ctx.wanted).gradient.sources if has_floats else ()
     ctx.positions = [position for position in offered if position in needed]
     ctx.save_for_backward(*[offered[position] for position in ctx.positions])
 
@@ -233,13 +233,14 @@ def _formula(run: CustomOp, ctx: Any, seeds: Gradients) -> Gradients:
             run = _derived  # which autograd records, as it does not the custom operator
         results = dict(zip(ctx.wanted, run(ctx.key, ctx.wanted, known, ctx.extents), strict=True))
         return [results.get(position) for position in found.positions]
-    backward, shapes = op.backward, found.shapes(ctx.extents)
+    shapes = found.shapes(ctx.extents)
     offered = [*[saved.get(position, found.kinds[position]) for position in range(count)], *seeds]
-    every = run_hand_written(
+    every = autograd.run_hand_written(
         op,
         [offered[n] for n in found.op.order(found.choices["reorder_function"])],
         {position: shapes[position] for position in ctx.wanted},
-        lambda values: call(backward, values, as_keywords(found.backward_options)),
+        found.backward_options,
+        call,
     )
     return [every[position] for position in found.positions]
 

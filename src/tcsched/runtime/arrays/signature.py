@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,20 +49,21 @@ class Signature:
             program.guard,
         )
 
+    @property
+    def accumulated(self) -> list[Buffer]:
+        return [buffer for buffer in self.outputs if buffer.name in self.neutral]
+
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Array], dict[Var, int]]:
         """The inputs as arrays, and the value of every size."""
-        given = self.by_name(args, kwargs)
-        if missing := [repr(buffer.name) for buffer in self.inputs if buffer.name not in given]:
-            raise ArgumentError(f"missing {counted(len(missing), 'input')}: {', '.join(missing)}")
-        arrays = [as_array(given[b.name], b.name, b.dtype) for b in self.inputs]
+        values, given = self.in_order(args, kwargs)
+        arrays = [as_array(x, b.name, b.dtype) for x, b in zip(values, self.inputs, strict=True)]
         for buffer, array in zip(self.inputs, arrays, strict=True):
             if array.ndim != len(buffer.shape):
                 needed = counted(len(buffer.shape), "dimension")
                 raise ArgumentError(f"{buffer.name!r} needs {needed}, got {array.ndim}")
-        names = given.keys() - {buffer.name for buffer in self.inputs}
-        named = {var: _size(var, given[var.name]) for var in self.sizes if var.name in names}
+        named = {Var(name): size for name, size in given.items()}
         sizes = solve(self.inputs, [array.shape for array in arrays], named)
         for var in self.sizes:
             if var not in sizes:
@@ -73,6 +75,16 @@ class Signature:
         for buffer in self.outputs:
             shape_of(buffer, sizes)
         return arrays, sizes
+
+    def in_order(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, int]]:
+        """The inputs by position, and the sizes that are given by name."""
+        given = self.by_name(args, kwargs)
+        if missing := [repr(buffer.name) for buffer in self.inputs if buffer.name not in given]:
+            raise ArgumentError(f"missing {counted(len(missing), 'input')}: {', '.join(missing)}")
+        inputs = tuple([given.pop(buffer.name) for buffer in self.inputs])
+        return inputs, {name: _size(name, value) for name, value in given.items()}
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs and sizes that a call gives."""
@@ -92,8 +104,8 @@ class Signature:
             given[name] = value
         return given
 
-    def check_fixed(self, arrays: Sequence[Array]) -> None:
-        given = {buffer.name: array for buffer, array in zip(self.inputs, arrays, strict=True)}
+    def check_fixed(self, inputs: Sequence[Any]) -> None:
+        given = {buffer.name: value for buffer, value in zip(self.inputs, inputs, strict=True)}
         for name, value in self.fixed:
             if int(given[name]) != value:
                 raise ArgumentError(
@@ -132,7 +144,7 @@ class Signature:
         for buffer in self.outputs:
             make = allocator(buffer.name, shape_of(buffer, sizes), buffer.dtype.numpy)
             start = self.neutral.get(buffer.name)
-            makers.append(make if start is None else _filling(make, start))
+            makers.append(make if start is None else partial(_filled, make, start))
         return makers
 
     def allocate(self, sizes: Mapping[Var, int]) -> list[Array]:
@@ -147,18 +159,15 @@ class Signature:
                 )
 
 
-def _filling(make: Callable[[], Array], value: Any) -> Callable[[], Array]:
-    def filled() -> Array:
-        array = make()
-        array.fill(value)
-        return array
-
-    return filled
+def _filled(make: Callable[[], Array], value: Any) -> Array:
+    array = make()
+    array.fill(value)
+    return array
 
 
-def _size(var: Var, value: Any) -> int:
+def _size(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise ArgumentError(f"size {var.name!r} must be an integer, not {type(value).__name__}")
+        raise ArgumentError(f"size {name!r} must be an integer, not {type(value).__name__}")
     if not 0 <= int(value) <= MAX_SIZE:
-        raise ArgumentError(f"size {var.name!r} must be at least 0 and less than 2**63")
+        raise ArgumentError(f"size {name!r} must be at least 0 and less than 2**63")
     return int(value)

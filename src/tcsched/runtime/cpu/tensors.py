@@ -12,6 +12,7 @@ import torch
 from tcsched.codegen.faults import REFUSALS
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.sizes import shape_of
+from tcsched.expr.types import DType
 from tcsched.runtime.arrays.layout import LAYOUT_OF, Shape, as_input, row_major
 from tcsched.runtime.arrays.overlap import is_allocated, is_mapped_twice
 from tcsched.runtime.call import ArrayCall, Converting, Run
@@ -34,14 +35,14 @@ def _layout(tensor: torch.Tensor) -> Hashable:
 LAYOUT_OF[torch.Tensor] = LAYOUT_OF[torch.nn.Parameter] = _layout
 
 
-def _dtype(buffer: Buffer) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, buffer.dtype.label)
-    return dtype
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.label)
+    return found
 
 
 def _allocator(buffer: Buffer, shape: Shape, start: Any) -> Callable[[], torch.Tensor]:
     """PyTorch's own allocator, so that results can be resized and its profiler counts them."""
-    dtype = _dtype(buffer)
+    dtype = torch_type(buffer.dtype)
     strides = row_major(tuple([max(extent, 1) for extent in shape]))
     empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
 
@@ -64,7 +65,8 @@ class TensorCall(Converting):
     @staticmethod
     def takes(call: ArrayCall, values: Sequence[Any]) -> bool:
         return all(
-            type(value) in (int, float) or (_is_plain(value) and value.dtype is _dtype(buffer))
+            type(value) in (int, float)
+            or (_is_plain(value) and value.dtype is torch_type(buffer.dtype))
             for value, buffer in zip(values, call.signature.inputs, strict=True)
         )
 

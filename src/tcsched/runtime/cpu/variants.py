@@ -27,7 +27,7 @@ class NativeVariants:
     """
 
     def __init__(
-        self, artifact: Artifact, recompile: Recompile | None, base: Variant = AS_DECLARED
+        self, artifact: Artifact, recompile: Recompile, base: Variant = AS_DECLARED
     ) -> None:
         assert isinstance(artifact.hardware, Machine)
         self._artifact, self._machine = artifact, artifact.hardware
@@ -43,7 +43,7 @@ class NativeVariants:
         return NativeCode(self._artifact.code)
 
     def bind(self, sizes: Mapping[Var, int], strides: Sequence[Shape], safeguard: bool) -> Run:
-        """A `Bind`."""
+        """The `Bind` of a `HostExecutable`."""
         run, artifact = self._bound(sizes, strides), self._artifact
         if not safeguard:
             return run
@@ -54,13 +54,13 @@ class NativeVariants:
         if not self._declared.object.checked:
             return run  # it takes all its memory before it writes
         precheck = artifact.precheck
-        if not (precheck and self._recompile and precheck.beats_a_copy(outputs, sizes)):
+        if not (precheck and precheck.beats_a_copy(outputs, sizes)):
             return restored
         check = self._checker.bind(sizes, [*strides[:count], ()], False)
         return prechecked(run, check, None if precheck.is_final else restored)
 
     def _bound(self, sizes: Mapping[Var, int], strides: Sequence[Shape]) -> Run:
-        code, signature, recompile = self._declared, self._artifact.signature, self._recompile
+        code, signature = self._declared, self._artifact.signature
         buffers, steps, in_bytes = signature.inputs + signature.outputs, [], []
         for buffer, actual in zip(buffers, strides, strict=True):
             if whole_elements(shape_of(buffer, sizes), actual, buffer.dtype.size):
@@ -73,15 +73,14 @@ class NativeVariants:
         variant = self._base._replace(restrided=changed, unaligned=tuple(in_bytes))
 
         def make() -> NativeCode:
-            assert recompile is not None
             expected = tuple(sorted(values.items()))
-            return NativeCode(recompile(variant._replace(expected=expected)).code)
+            return NativeCode(self._recompile(variant._replace(expected=expected)).code)
 
         # Take the first that polls often enough. One that is made for these sizes does.
         number = 0
         if changed:
             code = remember(self._variants, (variant, number), make)
-        while recompile and not code.object.polls_enough(values):
+        while not code.object.polls_enough(values):
             number += 1
             code = remember(self._variants, (variant, number), make)
         return code.bind(values)
@@ -89,7 +88,6 @@ class NativeVariants:
     @compiled_property
     def _checker(self) -> NativeVariants:
         """The precheck, which starts no threads unless the kernel does."""
-        assert self._recompile is not None
         machine = self._machine
         if not self._declared.object.uses_pool:
             machine = replace(machine, threads=1)

@@ -17,15 +17,17 @@ from tcsched.errors import ArgumentError, BackendError
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded
-from tcsched.runtime.arrays.layout import Shape, as_input, row_major, stand_in
+from tcsched.runtime.arrays.layout import Shape, as_input, row_major
 from tcsched.runtime.arrays.overlap import addresses_meet
+from tcsched.runtime.arrays.strides import restrided
+from tcsched.runtime.artifact import Artifact, Recompile, Variant
 from tcsched.runtime.call import Values, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
 from tcsched.runtime.cuda.device_array import DeviceArray
 from tcsched.runtime.cuda.devices import device_name
 from tcsched.runtime.cuda.driver import Stream
 from tcsched.runtime.cuda.places import Allocator, Place, in_step
-from tcsched.runtime.cuda.plan import CudaVariants, LaunchPlan
+from tcsched.runtime.cuda.plan import LaunchPlan
 from tcsched.support.lock import compiled_property
 from tcsched.support.table import remember
 
@@ -64,15 +66,17 @@ class DeviceCall:
 
     def __init__(
         self,
-        variants: CudaVariants,
+        artifact: Artifact,
+        recompile: Recompile,
         place: Place,
         arrays: Sequence[DeviceArray | None],
         sizes: Mapping[Var, int],
     ) -> None:
-        self._variants, self._place, self._sizes = variants, place, sizes
-        self._signature = signature = variants.artifact.signature
+        self._artifact, self._recompile = artifact, recompile
+        self._place, self._sizes = place, sizes
+        self._signature = signature = artifact.signature
         self._driver, self._stream = place.driver, place.stream_getter()
-        self._inputs = [_facts(array, place) for array in arrays]
+        self._inputs = [array and replace(array, owner=None) for array in arrays]  # not kept alive
         self._output_names = [buffer.name for buffer in signature.outputs]
         self._shapes = [shape_of(buffer, sizes) for buffer in signature.outputs]
         self._word = place.allocator((REPORT.size,), _BYTE)  # or for a scalar
@@ -86,7 +90,7 @@ class DeviceCall:
         stream, words = self._stream(), addresses.copy()
         if outputs is None:
             layout, given = self._layouts.get(None) or self._fresh(), ()
-            results = self._allocate(words, stream)
+            results = self.allocate(words, stream)
         else:
             results = given = as_tuple(outputs)
             key, written = inspect(given)
@@ -113,7 +117,7 @@ class DeviceCall:
         if self._driver.is_capturing(stream):
             raise BackendError("profile() must wait for the GPU, so a graph cannot capture it")
         self._check_fixed(inputs)
-        held = [self._allocate(words, stream)]
+        held = [self.allocate(words, stream)]
         with in_step(self._driver, stream, _on_device(inputs)):
             held.append(self._run(layout, inputs, (), words, stream))
             return self._driver.time(partial(layout.plan.run, words), stream, _PROFILE_SECONDS)
@@ -165,11 +169,11 @@ class DeviceCall:
         self, precheck: _CallLayout, inputs: Values, words: list[int], stream: Stream
     ) -> bool:
         """Raises if the kernel is sure to fail."""
-        assert self._variants.precheck is not None
+        assert self._artifact.precheck is not None
         try:
             self._run(precheck, inputs, (), words[: len(inputs)], stream)
         except REFUSALS:
-            if self._variants.precheck.is_final:
+            if self._artifact.precheck.is_final:
                 raise
             return False
         return True
@@ -187,7 +191,8 @@ class DeviceCall:
             saved.append((words[position] + start, address, stop - start))
         return saved
 
-    def _allocate(self, words: list[int], stream: Stream) -> Values:
+    def allocate(self, words: list[int], stream: Stream) -> Values:
+        """New outputs, with any starting values. Their addresses are added to `words`."""
         results = []
         for allocate, start, count in self._makers:
             array, address = allocate()
@@ -213,35 +218,44 @@ class DeviceCall:
         return self._place.allocator(shape, dtype)
 
     def _fresh(self) -> _CallLayout:
-        outputs = [_Facts(row_major(shape)) for shape in self._shapes]
-        return remember(self._layouts, None, partial(self._layout, self._variants, outputs))
+        return remember(self._layouts, None, partial(self._layout, self._artifact, None))
 
     def _layout_into(self, given: Values, *, restore: bool) -> _CallLayout:
-        arrays = self._checked_outputs(given)
+        artifact, arrays = self._artifact, self._checked_outputs(given)
         for name, array in zip(self._output_names, arrays, strict=True):
-            if self._variants.artifact.is_injected and not array.is_row_major:
+            if artifact.is_injected and not array.is_row_major:
                 raise ArgumentError(f"output {name!r} of an injected kernel must be row-major")
-        layout = self._layout(self._variants, [_facts(array, self._place) for array in arrays])
+        layout = self._layout(artifact, arrays)
         if not (restore and layout.plan.checked):
             return layout
         spans = list(enumerate(layout.spans))[len(self._inputs) :]
         layout = replace(layout, restored=[n for n, (start, stop) in spans if start < stop])
-        precheck = self._variants.precheck
+        precheck = artifact.precheck
         if precheck is None or not precheck.beats_a_copy(self._signature.outputs, self._sizes):
             return layout
-        first = self._layout(self._variants.checker(self._driver.gpu), [_Facts(())])
+        checker = self._recompile(Variant(hardware=self._driver.gpu, is_precheck=True))
+        first = self._layout(checker, None)
         return replace(layout, precheck=replace(first, scratch=[self._word, *first.scratch]))
 
-    def _layout(self, variants: CudaVariants, outputs: list[_Facts]) -> _CallLayout:
-        facts, names = self._inputs + outputs, variants.arguments
-        unaligned = tuple(n for n, f in zip(names, facts, strict=True) if not f.is_aligned)
-        strides = [f.strides for f in facts]
-        plan = variants.plan(self._driver, self._stream(), self._sizes, strides, unaligned)
-        scalars = [i for i, f in enumerate(facts) if f.is_on_host and names[i] in plan.used]
+    def _layout(self, artifact: Artifact, outputs: list[DeviceArray] | None) -> _CallLayout:
+        """For the kernel's artifact or its precheck's. With no `outputs`, they are new ones."""
+        signature, gpu = artifact.signature, self._driver.gpu
+        buffers, arrays = signature.inputs + signature.outputs, [*self._inputs, *(outputs or ())]
+        names, strides = [b.name for b in buffers], [x.strides if x else () for x in arrays]
+        strides += [row_major(shape_of(b, self._sizes)) for b in buffers[len(arrays) :]]
+        changed, values = restrided(buffers, strides, self._sizes)
+        unaligned = tuple(names[n] for n, x in enumerate(arrays) if x and x.address % ALIGNMENT)
+        if (changed or unaligned or gpu != artifact.hardware) and not artifact.is_injected:
+            is_precheck = artifact is not self._artifact
+            artifact = self._recompile(Variant(changed, unaligned, (), gpu, is_precheck))
+        code = self._driver.load(artifact.code.text, self._stream())
+        plan = LaunchPlan(artifact.code, code, names, values)
+        scalars = [n for n, x in enumerate(arrays) if x is None and names[n] in plan.used]
         scratch = [self._allocator(name, (size,), _BYTE) for name, size in plan.temporaries]
         scratch += [self._word] if plan.checked else []
-        spans = [f.span for f in facts]
-        return _CallLayout(plan, scalars, scratch, spans, any(f.is_guest for f in facts))
+        spans = [x.span if x else (0, 0) for x in arrays]
+        has_guests = any(x and x.library != self._place.library for x in arrays)
+        return _CallLayout(plan, scalars, scratch, spans, has_guests)
 
     def _checked_outputs(self, given: Values) -> list[DeviceArray]:
         if len(given) != len(self._output_names):
@@ -273,33 +287,12 @@ class DeviceCall:
                 words[position] = address + offset - start
 
     def _check_fixed(self, inputs: Values) -> None:
-        fixed, arrays = dict(self._signature.fixed), []
-        for buffer, value in zip(self._signature.inputs, inputs, strict=True):
-            if buffer.name not in fixed:
-                arrays.append(stand_in((), buffer.name, buffer.dtype))
-            elif (array := describe(value)) is not None:
-                arrays.append(array.get())
-            else:
-                arrays.append(as_input(value, buffer.name, buffer.dtype))
-        self._signature.check_fixed(arrays)
-
-
-@dataclass(frozen=True)
-class _Facts:
-    """What is kept of an argument, which must not be the argument itself."""
-
-    strides: Shape
-    span: tuple[int, int] = (0, 0)
-    is_aligned: bool = True
-    is_guest: bool = False
-    is_on_host: bool = False
-
-
-def _facts(array: DeviceArray | None, place: Place) -> _Facts:
-    if array is None:
-        return _Facts((), is_on_host=True)
-    is_aligned = not array.address % ALIGNMENT
-    return _Facts(array.strides, array.span, is_aligned, array.library != place.library)
+        fixed, values = dict(self._signature.fixed), list(inputs)
+        for n, buffer in enumerate(self._signature.inputs):
+            if buffer.name in fixed:
+                array = describe(inputs[n])
+                values[n] = array.get() if array else as_input(inputs[n], buffer.name, buffer.dtype)
+        self._signature.check_fixed(values)
 
 
 def _may_alias(spans: list[tuple[int, int]], words: list[int], inputs: int) -> bool:

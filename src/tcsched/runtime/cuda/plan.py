@@ -1,20 +1,15 @@
-"""From an artifact to the launches of one call."""
+"""The launches of one call, worked out from a module and the values of its variables."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from tcsched.codegen.cuda.abi import REPORT, CudaModule, Repeat, Step
 from tcsched.expr.nodes import Buffer, Var
 from tcsched.expr.sizes import index_value
-from tcsched.hardware.gpu import Gpu
-from tcsched.runtime.arrays.layout import Shape
-from tcsched.runtime.arrays.strides import restrided
-from tcsched.runtime.artifact import AS_DECLARED, Artifact, Recompile, Variant
-from tcsched.runtime.cuda.driver import Dim3, Driver, Launcher, LoadedCode, Stream, check_launch
-from tcsched.support.table import remember
+from tcsched.runtime.cuda.driver import Dim3, Launcher, LoadedCode, Stream, check_launch
 
 # A call with more launches than this works them out as it goes.
 _MAX_LISTED = 1 << 14
@@ -22,51 +17,6 @@ _MAX_LISTED = 1 << 14
 # A launcher, its grid and block, where its addresses are among the call's, its scalars, and
 # whether it takes the report.
 _Ready = tuple[Launcher, Dim3, Dim3, list[int], list[int], bool]
-
-
-class CudaVariants:
-    """A kernel's code: for the declared layouts, and for each other pattern of them or other GPU.
-
-    `artifact` is itself the variant `base`.
-    """
-
-    def __init__(
-        self, artifact: Artifact, recompile: Recompile | None, base: Variant = AS_DECLARED
-    ) -> None:
-        self.artifact, self._recompile, self._base = artifact, recompile, base
-        self.precheck = artifact.precheck if recompile else None
-        self._buffers = artifact.signature.inputs + artifact.signature.outputs
-        self.arguments = [buffer.name for buffer in self._buffers]
-        self._others: dict[Hashable, CudaVariants] = {}
-
-    def checker(self, gpu: Gpu) -> CudaVariants:
-        """The code of the precheck."""
-        return self._other(Variant(hardware=gpu, is_precheck=True))
-
-    def _other(self, variant: Variant) -> CudaVariants:
-        def make() -> CudaVariants:
-            assert self._recompile is not None
-            return CudaVariants(self._recompile(variant), self._recompile, variant)
-
-        return remember(self._others, variant, make)
-
-    def plan(
-        self,
-        driver: Driver,
-        stream: Stream,
-        sizes: Mapping[Var, int],
-        strides: Sequence[Shape],
-        unaligned: tuple[str, ...],
-    ) -> LaunchPlan:
-        """The launches for arguments of these sizes and element strides, inputs first."""
-        changed, values = restrided(self._buffers, strides, sizes)
-        artifact, gpu = self.artifact, driver.gpu
-        if (changed or unaligned or gpu != artifact.hardware) and not artifact.is_injected:
-            variant = self._base._replace(restrided=changed, unaligned=unaligned, hardware=gpu)
-            artifact = self._other(variant).artifact
-        return LaunchPlan(
-            artifact.code, driver.load(artifact.code.text, stream), self.arguments, values
-        )
 
 
 class LaunchPlan:
