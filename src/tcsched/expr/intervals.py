@@ -4,7 +4,7 @@
     (i + o) / 2    with i in [0, N - 1] and o held fixed     lies in [o / 2, (N + o - 1) / 2]
 
 Both ends of an interval are included. An end is an int, an infinity or a formula. Formulas cannot
-be ordered, so with them `*`, `/` and `%` need a factor or a divisor that is fixed and not negative.
+be ordered, so with them `*`, `/` and `%` need a factor or a divisor that is not negative.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from tcsched.expr.types import INDEX, DType
 End = Any  # an int, an infinity or an Expr
 Interval = tuple[End, End]
 Box = Mapping[Var, Interval]
-Test = Callable[[Expr], bool]
 
 UNBOUNDED: Interval = (-math.inf, math.inf)
 _NUMBERS = frozenset([int, float])
@@ -77,12 +76,21 @@ def binary(op: str, a: Interval, b: Interval) -> Interval:
     return min(corners), max(corners)
 
 
-def _by_formula(op: str, a: Interval, operand: Expr) -> Interval:
-    """`*`, `/` or `%` by one value that is not negative, which keeps the order of the ends."""
+def by_positive(op: str, a: Interval, b: Interval) -> Interval:
+    """`*`, `/` or `%` where ends may be formulas and `b` is not negative.
+
+    Unless `b` is a single value, `a` must not be negative either.
+    """
+    low, high = b
     if op == "%":
-        return 0, arith.maximum(arith.sub(operand, 1), 0)
+        return 0, _pick("max", _add(-1, high, 1), 0)
+    if op == "/" and low != high:
+        low, high = high, _pick("max", low, 1)  # the greatest quotient has the least divisor
     scale = arith.mul if op == "*" else arith.div
-    least, greatest = (end if is_infinite(end) else scale(end, operand) for end in a)
+    least, greatest = (
+        unknown if is_infinite(x) or is_infinite(y) else scale(x, y)
+        for x, y, unknown in zip(a, (low, high), UNBOUNDED, strict=True)
+    )
     return least, greatest
 
 
@@ -191,26 +199,28 @@ def _is_natural(index: Expr) -> bool:
 
 
 def enclose_symbolic(
-    index: Expr, box: Box, is_fixed: Test | None = None, is_nonnegative: Test = _is_natural
+    index: Expr, box: Box, is_nonnegative: Callable[[Expr], bool] = _is_natural
 ) -> Interval:
     """Formulas that bound `index` over a box, or infinities where there are none.
 
-    A part that `is_fixed` stands for itself. By default that is one with no variable of the box.
-    `is_nonnegative` judges a fixed factor or divisor. By default only a constant passes.
+    A part with no variable of the box is fixed, and stands for itself. A factor or a divisor must
+    be fixed and pass `is_nonnegative`, which by default only a constant does.
     """
-    fixed = is_fixed or (lambda part: part.variables.isdisjoint(box))
+
+    def fixed(part: Expr) -> bool:
+        return part.variables.isdisjoint(box)
 
     def of(part: Expr) -> Interval:
         if fixed(part):
             return part, part
         match part:
             case Var():
-                return box.get(part, UNBOUNDED)
+                return box[part]
             case Binary("*" | "/" | "%" as op, moving, operand):
                 if op == "*" and fixed(moving):
                     moving, operand = operand, moving
                 is_usable = fixed(operand) and is_nonnegative(operand)
-                return _by_formula(op, of(moving), operand) if is_usable else UNBOUNDED
+                return by_positive(op, of(moving), of(operand)) if is_usable else UNBOUNDED
         return of_operation(part, of)
 
     least, greatest = (arith.add(end) if type(end) is int else end for end in of(index))

@@ -9,6 +9,10 @@ import pytest
 import tcsched as tc
 from tcsched.codegen.llvm import polling
 from tcsched.codegen.llvm.emit import emit
+from tcsched.codegen.llvm.work import Meter
+from tcsched.expr import arith
+from tcsched.expr.nodes import Var
+from tcsched.expr.stmt import Block, For
 from tcsched.hardware.host import host
 from tcsched.loopnest.nest import state_of
 from tcsched.runtime.cpu.entry import NativeCode
@@ -218,3 +222,21 @@ def test_small_kernels_and_inner_loops_do_not_poll():
         return emit(state_of(nest).lower_for_cpu(), target).text.count(".poll:")
 
     assert (sites(40), sites(1000), sites(40, ["M", "K"])) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("dynamic", [(), ("N",)])
+@pytest.mark.parametrize("mask", ["k < i * j", "k < i / (j + 1)", "k >= i % (j + 1)"])
+def test_a_loop_that_ends_at_a_product_or_a_quotient_of_indices_does_not_poll(mask, dynamic):
+    body = f"Y(i, j, k) = {mask} ? X(k) : 0 where i in 0:N, j in 0:200, k in 0:N"
+    op = tc.define(f"def f(float(N) X) -> Y {{ {body} }}", dynamic=dynamic)
+    nest = op.loop_nest((300,)).vectorize("Y.k")
+    code = emit(state_of(nest).lower_for_cpu(), machine_for("cpu:haswell").target)
+    assert code.text.count(".poll:") == 1
+
+
+@pytest.mark.parametrize(("op", "most"), [("*", 900 * 30), ("/", 900), ("%", 29)])
+def test_the_meter_counts_every_iteration_up_to_a_product_or_a_quotient(op, most):
+    i, j, k = map(Var, "ijk")
+    meter, around = Meter(frozenset()), {i: (0, 900), j: (0, 30)}
+    loop = For(k, arith.ZERO, arith.binary(op, i, j), Block(()))
+    assert int(meter.trips(loop, around)) == most

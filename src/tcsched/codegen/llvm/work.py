@@ -73,8 +73,18 @@ class Meter:
 
     def _enclose(self, index: Expr, around: Box) -> Interval:
         """Takes factors and divisors to be positive, as extents are."""
-        index = self._distributed(index)
-        return intervals.enclose_symbolic(index, around, self._is_of_sizes, lambda _: True)
+
+        def of(part: Expr) -> Interval:
+            match part:
+                case _ if self._is_of_sizes(part):
+                    return part, part
+                case Var():
+                    return around.get(part, intervals.UNBOUNDED)
+                case Binary("*" | "/" | "%" as op, left, right):
+                    return intervals.by_positive(op, of(left), of(right))
+            return intervals.of_operation(part, of)
+
+        return of(self._distributed(index))
 
     def _is_of_sizes(self, index: Expr) -> bool:
         """A compiled kernel stores such formulas as data, which has no form for a `?:`."""
