@@ -7,6 +7,7 @@ from scipy import special
 
 import tcsched as tc
 from benchmarks import accuracy
+from tcsched.codegen.cuda.library import function
 from tcsched.expr.builtins import BUILTINS, STRONG, Builtin, Trait
 from tcsched.expr.formula import Formula, call, where
 from tcsched.expr.types import FLOAT32
@@ -121,9 +122,9 @@ def test_only_the_builtins_of_the_first_release_reserve_their_names():
 def test_every_record_has_a_truth_and_code_for_every_target():
     assert {name: record.arity for name, record in BUILTINS.items()} == ARITY
     records = [*BUILTINS.values(), *STRONG.values()]
-    assert [x.name for x in records if not (x.formula or Trait.IN_CUDA in x.traits)] == []
+    assert [x.name for x in records if not (x.formula or function(x.name, FLOAT32))] == []
 
 
 def test_a_formula_refuses_pythons_if():
     with pytest.raises(TypeError, match="use where"):
-        max(Formula(LOGISTIC.parameters(FLOAT32)[0]), 0)
+        max(Formula(LOGISTIC.expansion(FLOAT32)[1]), 0)

@@ -63,7 +63,7 @@ def _add(
 ) -> None:
     """Adds values of the element alone, as many in one pass as a statement can hold."""
     if not values and not writer.has_written(target):
-        writer.fill(target, 0)
+        writer.write(target, whole(target), point(whole(target)), arith.const(0, target.dtype))
     while values:
         count = _TERMS_PER_STATEMENT
         while excess(value := _sum(values[:count])) and count > 1:

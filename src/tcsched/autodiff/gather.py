@@ -12,11 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcsched.autodiff.chain import operands_read, or_zero
-from tcsched.autodiff.contributions import (
-    Contribution,
-    extent_of_sum,
-    reads_in_bounds,
-)
+from tcsched.autodiff.contributions import Contribution, extent_of_sum, reads_in_bounds
 from tcsched.autodiff.writer import ProgramWriter, labels_of, point, whole
 from tcsched.autodiff.zeros import unless_zero
 from tcsched.expr import arith

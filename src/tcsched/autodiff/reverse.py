@@ -6,8 +6,7 @@ after:   T(i) = exp(X(i))    T_grad(i) = Y_grad * W(i)    X_grad(i) = T_grad(i) 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tcsched.autodiff import nan_guards, reductions
@@ -126,10 +125,16 @@ class _Sweep:
         seeds = reductions.stage_seeds(version, gradient, writer, buffer in self._used)
         for stage, seed in zip(version.stages, seeds, strict=True):
             is_stored = stage.reducer is None and stage is version.stages[-1]
-            with _naming(stage):
-                self._pull_back(
-                    stage, Load(buffer, stage.indices) if is_stored else stage.value, seed
-                )
+            result = Load(buffer, stage.indices) if is_stored else stage.value
+            try:
+                self._pull_back(stage, result, seed)
+            except TooLargeError as problem:
+                place = f" in line {stage.line}" if stage.line else ""
+                raise ArgumentError(
+                    f"cannot derive the gradient of statement {stage.name!r}{place}: its "
+                    f"derivative {problem}; split the statement, or write the gradient as a def "
+                    "and pass backward="
+                ) from None
 
     def _pull_back(self, stage: Stage, result: Expr, seed: Guarded) -> None:
         read = loads(seed[0])[0]
@@ -165,16 +170,6 @@ class _Sweep:
             total = writer.buffer(f"{result.name}_float", result.dtype.widened, result.shape)
         gradient = accumulate(total, terms, writer)
         if gradient != result:
-            writer.copy(result, gradient, labels_of(terms[0].indices) if terms else ())
-
-
-@contextmanager
-def _naming(stage: Stage) -> Iterator[None]:
-    try:
-        yield
-    except TooLargeError as problem:
-        place = f" in line {stage.line}" if stage.line else ""
-        raise ArgumentError(
-            f"cannot derive the gradient of statement {stage.name!r}{place}: its derivative "
-            f"{problem}; split the statement, or write the gradient as a def and pass backward="
-        ) from None
+            axes = whole(result, labels_of(terms[0].indices) if terms else ())
+            value = arith.cast(result.dtype, Load(gradient, point(axes)))
+            writer.write(result, axes, point(axes), value)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from typing import NamedTuple
 
 from tcsched.autodiff import zeros
@@ -14,7 +13,7 @@ from tcsched.expr import arith
 from tcsched.expr.arith import TRUE
 from tcsched.expr.builtins import Trait, builtin
 from tcsched.expr.formula import Formula, Partial, strong, where
-from tcsched.expr.nodes import Binary, Call, Cast, Const, Expr, Select, Unary
+from tcsched.expr.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, memo
 
 # These operators have the partial derivatives of a builtin.
 _BUILTIN_LIKE = {"*": "strong_mul", "/": "fdivide", "%": "fmod", "abs": "fabs"}
@@ -31,20 +30,10 @@ class VjpEdge(NamedTuple):
     guard: Expr = TRUE
 
 
-def differentiable_operands(expr: Expr) -> tuple[Expr, ...]:
+@memo
+def differentiable_operands(expr: Expr) -> list[Expr]:
     """The operands that a gradient can pass to."""
-    if not expr.dtype.is_float:
-        return ()
-    match expr:
-        case Call(name, args):
-            return tuple(compress(args, builtin(name).differentiable))
-        case Select() if (fallback := zeros.strong_arm(expr)) is not None:
-            return fallback[:1]
-        case Binary(_, left, right) | Select(_, left, right):
-            return left, right
-        case Unary(_, value) | Cast(_, value) if value.dtype.is_float:
-            return (value,)
-    return ()
+    return [edge.operand for edge in vjp_edges(expr, expr, Risk.NONE)]
 
 
 def vjp_edges(expr: Expr, result: Expr, risk: Risk) -> list[VjpEdge]:
@@ -53,11 +42,13 @@ def vjp_edges(expr: Expr, result: Expr, risk: Risk) -> list[VjpEdge]:
     `risk` is that of the cotangent of `expr`.
     """
     match expr:
+        case _ if not expr.dtype.is_float:
+            return []
         case Select() if (fallback := zeros.strong_arm(expr)) is not None:
             return [VjpEdge(fallback[0], guard=fallback[1])]
         case Select(test, then, otherwise):
             return [VjpEdge(then, guard=test), VjpEdge(otherwise, guard=arith.unary("!", test))]
-        case Cast(_, value):
+        case Cast(_, value) if value.dtype.is_float:
             return [VjpEdge(value, partial(arith.cast, value.dtype.widened))]
         case Unary("-", value):
             return [VjpEdge(value, _negated)]

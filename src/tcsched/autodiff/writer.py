@@ -107,14 +107,6 @@ class ProgramWriter:
             self.stages.append(initializer(stage))
         self.stages.append(stage)
 
-    def fill(self, target: Buffer, value: float) -> None:
-        axes = whole(target)
-        self.write(target, axes, point(axes), arith.const(value, target.dtype))
-
-    def copy(self, target: Buffer, source: Buffer, labels: Iterable[str] = ()) -> None:
-        axes = whole(target, labels)
-        self.write(target, axes, point(axes), arith.cast(target.dtype, Load(source, point(axes))))
-
     def needed(self, outputs: Iterable[Buffer], given: Container[Buffer]) -> tuple[Stage, ...]:
         """The stages that `outputs` depend on, if the buffers in `given` are not computed."""
         live, kept = set(outputs), []

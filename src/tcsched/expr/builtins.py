@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Flag, auto
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from tcsched.expr import mathlib
 from tcsched.expr.formula import Formula, Partial, call, strong, where
 from tcsched.expr.mathlib import libm, scipy
 from tcsched.expr.nodes import Binary, Buffer, Call, Const, Expr, Load, Node, Unary
-from tcsched.expr.types import FLOAT64, DType
+from tcsched.expr.types import DType
 
 
 class Trait(Flag):
@@ -71,25 +71,16 @@ class Builtin:
     formula: Callable[..., Formula] | None = None
     operator: str = ""
 
-    def parameters(self, dtype: DType) -> list[Expr]:
-        """A placeholder for each argument."""
-        return [Load(Buffer(f"x{n}", dtype, ()), ()) for n in range(self.arity)]
-
-    def expansion(self, dtype: DType) -> Expr:
-        """The formula of the `parameters`."""
+    def expansion(self, dtype: DType) -> tuple[list[Expr], Expr]:
+        """A placeholder for each argument, and the formula of those."""
         assert self.formula is not None, f"{self.name} has no formula"
-        return self.formula(*map(Formula, self.parameters(dtype))).expr
+        parameters: list[Expr] = [Load(Buffer(f"x{n}", dtype, ()), ()) for n in range(self.arity)]
+        return parameters, self.formula(*map(Formula, parameters)).expr
 
     def derivatives(self, result: Expr, *args: Expr) -> list[Partial | None]:
         found = self.partials(Formula(result), *map(Formula, args))
         found = found if type(found) is tuple else (found,)
         return [x if x is None or isinstance(x, Partial) else Partial(x) for x in found]
-
-    @cached_property
-    def differentiable(self) -> list[bool]:
-        """Whether a gradient passes to each argument."""
-        args = self.parameters(FLOAT64)
-        return [x is not None for x in self.derivatives(args[0], *args)]
 
 
 def builtin(name: str) -> Builtin:
@@ -118,10 +109,6 @@ _DIGAMMA_SHIFT = 10  # from here on, the first term left out is under 5e-17
 
 def _strong(op: str, a: Formula, b: Formula) -> Formula:
     return Formula(strong(op, a.expr, b.expr))
-
-
-def _nan_as_zero(result: Formula, a: Formula, b: Formula) -> Formula:
-    return where((result != result) & (a == a) & (b == b), 0, result)
 
 
 def _step(y: Formula, x: Formula) -> None:
@@ -300,16 +287,15 @@ _FIRST_RELEASE = [
 # A new builtin goes here, so that it reserves no name that a user's source may have.
 _LATER: list[Builtin] = []
 
-_STRONG = [
+# What only derivatives call: see `formula.strong`. Each target has code of its own for them.
+STRONG = {x.name: x for x in (
     Builtin("strong_div", 2, lambda a, b: mathlib.strong(mathlib.divide(a, b), a, b), _quotient,
-            cost=Cost(10), formula=lambda a, b: _nan_as_zero(a / b, a, b), operator="/"),
+            cost=Cost(10), operator="/"),
     Builtin("strong_mul", 2, lambda a, b: mathlib.strong(a * b, a, b), lambda y, a, b: (b, a),
-            TOTAL, Cost(4), formula=lambda a, b: _nan_as_zero(a * b, a, b), operator="*"),
-]
+            TOTAL, Cost(4), operator="*"),
+)}
 # fmt: on
 
 # What TC and `tc.math` offer, by name.
 BUILTINS = {x.name: replace(x, traits=x.traits | Trait.RESERVED) for x in _FIRST_RELEASE}
 BUILTINS |= {x.name: x for x in _LATER}
-# What only derivatives call: see `formula.strong`.
-STRONG = {x.name: x for x in _STRONG}

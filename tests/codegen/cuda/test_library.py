@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tcsched.codegen.cuda import library
-from tcsched.codegen.cuda.formulas import with_definitions
-from tcsched.codegen.cuda.values import TYPES
+from tcsched.codegen.cuda.library import prelude
+from tcsched.codegen.cuda.values import TYPES, function
 from tcsched.codegen.reference import semantics
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
@@ -293,7 +293,7 @@ def test_load_matrices(gpu_target, count, transposed):
 
 def compiled(text, architecture):
     pytest.importorskip("cuda.bindings")
-    return compile_cuda(with_definitions(text), architecture)
+    return compile_cuda(prelude(text) + text, architecture)
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90])
@@ -315,8 +315,8 @@ def test_everything_compiles_for_a_gpu(architecture):
 
 def test_every_builtin_has_its_exact_type_on_a_gpu():
     checks = [
-        f"static_assert(sizeof({library.function(name, dtype)}({', '.join([one] * count)})) "
-        f"== {dtype.size});"
+        f"{{ auto y = {function(name, dtype)}({', '.join([one] * count)}); "
+        f"static_assert(sizeof y == {dtype.size}); }}"
         for name, count in ARITY.items()
         for dtype, one in ((FLOAT32, "1.0f"), (FLOAT64, "1.0"))
     ]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tcsched.codegen.cuda.formulas import with_definitions
+from tcsched.codegen.cuda.library import prelude
 from tcsched.runtime.cuda.devices import driver_for
 from tests.devices import default_device
 
@@ -28,7 +28,7 @@ def launch(target, text, *arguments, grid=1, block=1, shared=0, name="k"):
             argument = memory.address
         values.append(argument)
     grid, block = ((*np.atleast_1d(extents).tolist(), 1, 1)[:3] for extents in (grid, block))
-    text = text if "namespace tc" in text else with_definitions(text)
+    text = text if "namespace tc" in text else prelude(text) + text
     driver.load(text).launcher(name, len(values), shared)(grid, block, 0, values)
     for array, memory in copies:
         driver.download(array.ctypes.data, memory.address, array.nbytes, 0)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tcsched.codegen.cuda.abi import Check, CudaModule, Repeat, Step
-from tcsched.codegen.cuda.formulas import with_definitions
 from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
+from tcsched.codegen.cuda.library import prelude
 from tcsched.codegen.cuda.lower import lower
 from tcsched.codegen.cuda.nodes import THREAD_OF, KernelContext, Names
 from tcsched.codegen.cuda.passes import KernelPlan
@@ -65,7 +65,7 @@ def emit(
 
     launches = tuple(steps(parts, facts_at(tree, ())))
     text = CHECKED * bool(checked) + "\n".join(texts)
-    return CudaModule(with_definitions(text), launches, tuple(temporaries), tuple(checked))
+    return CudaModule(prelude(text) + text, launches, tuple(temporaries), tuple(checked))
 
 
 def dump(tree: Tree, gpu: Gpu) -> list[tuple[str, str]]:

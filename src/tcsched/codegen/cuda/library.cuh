@@ -64,6 +64,11 @@ template <class T> TC_INLINE T mod(T a, T b) {
   }
 }
 
+//: strong_mul strong_div
+template <class T> TC_INLINE T strong(T c, T a, T b) { return c != c && a == a && b == b ? 0 : c; }
+template <class T> TC_INLINE T strong_mul(T a, T b) { return strong(a * b, a, b); }
+template <class T> TC_INLINE T strong_div(T a, T b) { return strong(a / b, a, b); }
+
 //: hypot
 // CUDA's own rounds the greatest finite double up to infinity.
 template <class T> TC_INLINE T hypot(T a, T b) {

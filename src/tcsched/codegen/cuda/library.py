@@ -46,20 +46,11 @@ def prelude(text: str) -> str:
     return "\n\n".join([opening, *reversed(chosen), "}  // namespace tc\n\n"])
 
 
-def _defines(name: str) -> bool:
-    return any(name in part.defines for part in _parts())
-
-
-def is_formula(name: str) -> bool:
-    """Whether neither CUDA nor this library has a builtin, so that its formula defines it."""
-    return Trait.IN_CUDA not in builtin(name).traits and not _defines(name)
-
-
-def function(name: str, dtype: DType) -> str:
-    """The C++ name of a builtin, for float or double arguments."""
-    if _defines(name):
+def function(name: str, dtype: DType) -> str | None:
+    """The C++ name of a builtin on floats or doubles, if this library or CUDA's has it."""
+    if any(name in part.defines for part in _parts()):
         return f"tc::{name}"
-    return "tc::" * is_formula(name) + name + "f" * (dtype is not FLOAT64)
+    return name + "f" * (dtype is not FLOAT64) if Trait.IN_CUDA in builtin(name).traits else None
 
 
 def scratch_elements(width: int, threads: int) -> int:

@@ -15,6 +15,7 @@ from tcsched.codegen.cuda.nodes import label_of
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.sharing import shared_parts
 from tcsched.expr import arith
+from tcsched.expr.builtins import builtin
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import (
     Affine,
@@ -196,7 +197,7 @@ class Speller:
                 return Text(f"tc::cast<{type_name(dtype)}>({self.spell(value).code})")
             case Call(name, args):
                 arguments = ", ".join([self.spell(arg).code for arg in args])
-                return Text(f"{library.function(name, expr.dtype)}({arguments})")
+                return Text(f"{function(name, expr.dtype)}({arguments})")
             case Checked(index, extent):
                 wide = not self.fits(extent)
                 arguments = f"{self(index)}, {self(extent)}, {self._fault(expr)}, {FAULT}"
@@ -246,6 +247,17 @@ class Speller:
             wide = wide or text.wide or abs(coef) > _INT_MAX
             code += f" {'-' if coef < 0 else '+'} {part}" if code else "-" * (coef < 0) + part
         return Text(code, SUM, wide)
+
+
+def function(name: str, dtype: DType) -> str:
+    """What to call for a builtin: a library's function, or else a lambda that has its formula."""
+    if known := library.function(name, dtype):
+        return known
+    parameters, formula = builtin(name).expansion(dtype)
+    names = {x: Text(f"x{n}") for n, x in enumerate(parameters)}
+    declared = ", ".join(f"{type_name(dtype)} {x.code}" for x in names.values())
+    value = Speller(Facts(), {}, {}, [], (), shared=names)(formula)
+    return f"([]({declared}) {{ return {value}; }})"
 
 
 def _index_type(wide: bool) -> str:

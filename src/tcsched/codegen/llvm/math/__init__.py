@@ -26,8 +26,7 @@ def builtin(name: str, args: Sequence[Value], target: Processor) -> Value:
     if record.formula is None:
         assert builtins.Trait.IN_C in record.traits, f"{name} needs a formula or an emitter"
         return library.call(name, *args)
-    dtype = by_width(args[0], FLOAT32, FLOAT64)
-    parameters = dict(zip(record.parameters(dtype), args, strict=True))
+    parameters, formula = record.expansion(by_width(args[0], FLOAT32, FLOAT64))
 
     @cache
     def emit(expr: Expr) -> Value:
@@ -44,9 +43,9 @@ def builtin(name: str, args: Sequence[Value], target: Processor) -> Value:
                 return emit(condition).select(emit(then), emit(otherwise))
             case Call(inner, operands):
                 return builtin(inner, [emit(x) for x in operands], target)
-        return parameters[expr]
+        return args[parameters.index(expr)]
 
-    return emit(record.expansion(dtype))
+    return emit(formula)
 
 
 def _intrinsic(name: str) -> Emitter:
@@ -74,11 +73,10 @@ def _extreme(relation: str, intrinsic: str) -> Emitter:
 
 
 def _strong(result: Value, a: Value, b: Value) -> Value:
-    """One comparison tests both operands, where the formula takes two."""
     return (result.compare("uno", result) & a.compare("ord", b)).select(0.0, result)
 
 
-# Code that is faster or more accurate than the formula or the C library.
+# Code for what has no formula and is not in the C library, or is faster or more accurate.
 _EMITTERS: dict[str, Emitter] = {
     **{
         name: _intrinsic(name)
