@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import islpy
 import pytest
 
 import tcsched as tc
@@ -57,7 +58,7 @@ def work_of_steps():
             try:
                 yield
             finally:
-                spent.append(work - meter.left)
+                spent.append(work - meter.settle())
 
     with mock.patch.object(state, "allowance", allowance):
         take_steps()
@@ -132,3 +133,24 @@ def test_an_answer_is_paid_for_once_in_each_allowance():
             fibonacci(30)
         with effort.allowance(32_000):
             assert fibonacci(30) == fibonacci(30) == 832040
+
+
+def test_an_estimate_is_made_exact_only_to_decide_a_refusal():
+    exactly = mock.Mock(return_value=100)
+    question = effort.metered(lambda: effort.spend(1000, exactly))
+    with effort.allowance(2000):
+        question()
+    assert not exactly.called
+    with effort.allowance(200):
+        question()
+    with pytest.raises(effort.TooHard), effort.allowance(99):
+        question()
+
+
+def test_steps_within_the_limits_leave_no_contexts_behind(monkeypatch):
+    """islpy never frees one."""
+    take_steps()
+    clear_tables()
+    monkeypatch.setattr(islpy, "Context", None)
+    take_steps()
+    assert effort._remembered.cache_info().misses > 100

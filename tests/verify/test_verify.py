@@ -258,7 +258,7 @@ def test_running_out_of_operations_is_a_quiet_refusal(monkeypatch, capfd):
     root = split(split(matmul(M, 1013, 1019), "C.m", 1021), "C.m_inner", 31)
     root = mark(root, "C.m_inner_outer", "parallel")
     with monkeypatch.context() as patch:
-        for name, value in {"MAX_WORK": 1, "_EASY": 3, "_HARD": 1}.items():
+        for name, value in {"MAX_WORK": 1, "_HARD": 8}.items():
             patch.setattr(solver, name, value)
         assert refusal(root)[0] == "effort"
     assert capfd.readouterr() == ("", "")

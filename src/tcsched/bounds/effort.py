@@ -20,6 +20,8 @@ from tcsched.support.memo import bounded_cache
 _F = TypeVar("_F", bound=Callable[..., Any])
 # A function with its arguments. A set of one, since a frozenset is hashed only once.
 _Call = frozenset[tuple[Callable[..., Any], tuple[Any, ...]]]
+# Work that was spent at an upper bound, and how to learn what it really was.
+_Estimate = tuple[int, Callable[[], int]]
 
 DEFAULT_WORK = 4_000_000  # for a question that is asked outside any allowance
 _LOOK_UP = 5
@@ -32,12 +34,13 @@ class TooHard(Exception):
 class _Answer:
     """A metered call's value, the work of its own, and the answers that it rests on."""
 
-    __slots__ = ("call", "parts", "value", "work")
+    __slots__ = ("call", "estimates", "parts", "value", "work")
     value: Any
 
     def __init__(self, call: _Call) -> None:
         self.call, self.work = call, 0
         self.parts: list[_Answer] = []
+        self.estimates: tuple[_Estimate, ...] = ()
 
 
 class Allowance:
@@ -47,12 +50,23 @@ class Allowance:
         self.left = work
         self._paid: dict[_Call, _Answer] = {}
         self._current = _Answer(frozenset())
+        self._estimates: list[_Estimate] = []
 
-    def spend(self, work: int) -> None:
+    def spend(self, work: int, exactly: Callable[[], int] | None = None) -> None:
         self._current.work += work
         self.left -= work
-        if self.left < 0:
+        if exactly:
+            self._estimates.append((work, exactly))
+            self._current.estimates += ((work, exactly),)
+        if self.left < 0 and self.settle() < 0:
             raise TooHard
+
+    def settle(self) -> int:
+        """What is left when every estimate has been replaced by the exact work."""
+        while self._estimates:
+            work, exactly = self._estimates.pop()
+            self.left += work - exactly()
+        return self.left
 
     def find(self, call: _Call) -> _Answer:
         """Works an answer out, and pays as it goes."""
@@ -72,6 +86,7 @@ class Allowance:
             if part.call not in self._paid:
                 self._paid[part.call] = part
                 self.left -= part.work
+                self._estimates += part.estimates
                 unpaid += part.parts
         self._current.parts.append(answer)
         self.spend(_LOOK_UP)
@@ -96,9 +111,10 @@ def allowance(work: int = DEFAULT_WORK) -> Iterator[Allowance]:
         _meter.reset(token)
 
 
-def spend(work: int) -> None:
+def spend(work: int, exactly: Callable[[], int] | None = None) -> None:
+    """With `exactly`, `work` is an upper bound. That is called only if the allowance runs out."""
     if meter := _meter.get(None):
-        meter.spend(work)
+        meter.spend(work, exactly)
 
 
 def metered(function: _F) -> _F:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple, TypeVar
 
 from tcsched.bounds.effort import TooHard, metered, spend
@@ -65,42 +65,43 @@ def _ask(matrices: Sequence[_Matrix], question: Callable[..., _T]) -> _T:
 
     isl counts its allocations and pivots as operations. A context that has been used keeps blocks
     of memory, which spares it up to half of them, so only a new one counts alike every time. But
-    islpy never frees a context. So the old one answers the questions that are easy by a wide
-    margin, and all easy questions cost the same.
+    islpy never frees a context. So the thread's old one tries first, and twice its count is spent
+    as an upper bound. A new one is made only where a refusal may hang on the exact count.
     """
     import islpy as isl
 
     price = max((matrix.price for matrix in matrices), default=1)
+    most = max(1000 * MAX_WORK // (_GROWTH * price), _HARD)
     spend(100 + sum(matrix.cells for matrix in matrices) + price // 10)
 
-    def attempt(most: int) -> _T:
-        context = _idle.context
+    def attempt(context: Any, cap: int, margin: int = 1) -> tuple[_T, int]:
+        """The answer, and the work of `margin` times the operations that it took."""
         context.set_on_error(isl.on_error.CONTINUE)
         polyhedra = [isl.BasicSet.read_from_str(context, matrix.text) for matrix in matrices]
         context.reset_operations()
-        context.set_max_operations(most)
-        try:
-            answer = question(*polyhedra)
-        finally:
-            context.set_max_operations(0)  # reading the answer counts operations too
-        if _has_done(context, most):  # isl may give up and not say so
+        context.set_max_operations(cap)
+        answer = question(*polyhedra)
+        if _has_done(context, cap):  # isl may give up and not say so
             raise isl.Error
-        return answer
+        count = _EASY
+        while _has_done(context, count // margin):
+            count += count // 4
+        return answer, (count > _EASY) * count * price * (_GROWTH if count > _HARD else 1) // 1000
 
-    if hasattr(_idle, "context"):
-        with suppress(isl.Error):
-            return attempt(_EASY // 3)
+    with suppress(isl.Error):
+        context = vars(_idle).pop("context", None) or isl.Context()  # one serves until it fails
+        answer, work = attempt(context, most // 8, margin=2)
+        _idle.context = context
+        spend(work, cache(lambda: attempt(isl.Context(), most)[1]) if work else None)
+        return answer
     _idle.context = isl.Context()
     try:
-        answer = attempt(max(1000 * MAX_WORK // (_GROWTH * price), _HARD))
+        answer, work = attempt(_idle.context, most)
     except isl.Error as error:
+        del _idle.context
         spend(MAX_WORK)
         raise TooHard from error
-    operations = _EASY
-    while _has_done(_idle.context, operations):
-        operations += operations // 4
-    if operations > _EASY:
-        spend(operations * price * (_GROWTH if operations > _HARD else 1) // 1000)
+    spend(work)
     return answer
 
 
