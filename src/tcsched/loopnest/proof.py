@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from tcsched.expr import arith
 from tcsched.expr.lookup import stored_names
 from tcsched.expr.nodes import Var
+from tcsched.expr.stmt import GPU_AXES, TENSOR_KINDS
 from tcsched.expr.tree import Loop, Path, Tree, loops
-from tcsched.loopnest.gpu.form import check_gpu_form
+from tcsched.loopnest.gpu.axes import check_bound
+from tcsched.loopnest.gpu.doubling import check_doubled
+from tcsched.loopnest.gpu.tensorize import check_tensorized
 from tcsched.loopnest.refusal import Refusal, split_then
 from tcsched.loopnest.size import check_size
 from tcsched.verify.verifier import verify
@@ -28,7 +31,12 @@ def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
     check_size(tree)
     for path, loop in loops(tree.body):
         _check_kinds(path, loop)
-        check_gpu_form(path, loop)
+        if loop.kind in GPU_AXES:
+            check_bound(path, loop)
+        if loop.kind in TENSOR_KINDS:
+            check_tensorized(path, loop)
+        if any(storage.doubled for storage in loop.storages):
+            check_doubled(loop)
     if (violation := verify(tree, sizes)) is not None:
         raise Disproved(violation, stored_names(tree) & {violation.tensor})
 
