@@ -57,7 +57,7 @@ class Variant(NamedTuple):
     """Other code for the same program, for a call that the first artifact does not suit."""
 
     restrided: tuple[Buffer, ...] = ()  # the arguments whose strides are not as declared
-    unaligned: tuple[str, ...] = ()  # those that the target's usual addressing does not suit
+    unaligned: tuple[str, ...] = ()  # on a CPU, those with strides in bytes; on a GPU, misaligned
     expected: tuple[tuple[str, int], ...] = ()  # the call's sizes and strides, as a hint
     hardware: Hardware | None = None  # in place of the target's
     is_precheck: bool = False  # only the program's checks, under the default schedule

@@ -1,4 +1,4 @@
-"""Compiled objects, and what leads to them, on disk. Whatever goes wrong here gives a miss."""
+"""The files of the kernel cache: bytes by key, with a checksum. Any failure here gives a miss."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _open_own(path: str | Path, flags: int, inside: int | None = None) -> int:
 
 @contextmanager
 def _shelf(name: str, create: bool = False) -> Iterator[int]:
-    """The open folder of an entry."""
+    """Opens the folder that holds an entry."""
     if (folder := root()) is None:
         raise FileNotFoundError("there is no home folder")
     folder /= f"{_FOLDER}-user{os.geteuid()}"

@@ -68,7 +68,7 @@ class ArrayCall:
 
     @compiled_property
     def run(self) -> Run:
-        """It writes row-major outputs, which may need a variant of the code."""
+        """The code for new outputs. Those are row-major, even if other strides are declared."""
         dense = [
             tuple(
                 [stride * buffer.dtype.size for stride in row_major(shape_of(buffer, self.sizes))]
@@ -108,7 +108,8 @@ class ArrayCall:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def check_and_run(self, inputs: Arrays, outputs: Values) -> tuple[Run, bytes] | None:
-        """Returns the function that ran and the spans, if it serves arrays with these strides."""
+        """The slow way into `outputs=`. Unless it had to copy arrays into other strides, it returns
+        the `Run` and the spans with which a later call can skip it."""
         views = tuple(self.signature.check_outputs(outputs, self.sizes))
         refuse_recorded(outputs, [buffer.name for buffer in self.signature.outputs], "output")
         read, written = _separated(inputs, views)
@@ -160,9 +161,10 @@ def _separated(inputs: Arrays, outputs: Arrays) -> tuple[Arrays, Arrays]:
 
 
 def _put_back(inputs: Arrays, copies: Arrays, outputs: Arrays) -> None:
-    """Mends the inputs that an interrupted kernel has partly written.
+    """Restores the inputs that overlap an output, which an interrupted kernel has partly written.
 
-    Another map of an output's file is left, since PyTorch calls even a read-only one writeable.
+    An input that is another map of an output's file is not restored. It may be read-only, and
+    PyTorch does not say so.
     """
     for array, copy in zip(inputs, copies, strict=True):
         is_written = copy is not array and any(addresses_meet(array, x) for x in outputs)

@@ -1,4 +1,7 @@
-"""The program that makes another's checks and nothing else, so that it can run first."""
+"""Program slicing: the program that makes another's checks and nothing else, so it can run first.
+
+Y(i,d) = T(checked(I(i)), d)   ->   check0 +=! int32(checked(I(i)))
+"""
 
 from __future__ import annotations
 

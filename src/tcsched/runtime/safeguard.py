@@ -22,10 +22,11 @@ from tcsched.runtime.call import Run, Values
 if TYPE_CHECKING:
     from tcsched.expr.stage import Program
 
-_QUICK_COPY = 64 << 10  # bytes, which take no longer than a second kernel's call
+_QUICK_COPY = 64 << 10  # bytes; copying so few takes no longer than calling a second kernel
 # With fewer points, a kernel ends before it looks for signals.
 _LONG_KERNEL = 1 << 24
-# Points for each byte and thread. A copy then takes a few percent of the fastest kernel's time.
+# With this many points for each byte of output and each thread, a copy of the outputs takes only a
+# few percent of the fastest kernel's time.
 _CHEAP_COPY = 1024
 _MEMORY: Any = ctypes.c_char * (1 << 62)
 
@@ -35,7 +36,8 @@ Extents = Sequence[Sequence[Expr]]  # those of the axes of each stage
 class Precheck(NamedTuple):
     """What a call must know of the program that makes a kernel's checks: its stages' `extents`.
 
-    It `is_final` unless the kernel's schedule may skip a check, along with an unused temporary.
+    If it `is_final`, its failure means that the kernel fails too. That need not be so for a check
+    in a temporary, whose unused elements a schedule may skip.
     """
 
     extents: Extents
@@ -77,7 +79,7 @@ def _bytes(buffers: Sequence[Buffer], sizes: Mapping[Var, int]) -> int:
 
 
 def prechecked(run: Run, check: Run, otherwise: Run | None) -> Run:
-    """`run`, if `check` passes. If it fails, `otherwise` has the last word."""
+    """Runs `check` and then `run`. If `check` fails, `otherwise` runs, or with none it raises."""
 
     def checked_first(inputs: Values, outputs: Values, spans: bytes = b"") -> bool:
         try:
@@ -102,14 +104,14 @@ def restoring(
     def restored(inputs: Values, outputs: Values, spans: bytes = b"") -> bool:
         saved = []
         for number, output in enumerate(outputs):
-            if type(output) is int and not output:
+            if type(output) is int and not output:  # a null address
                 return False
             array = viewers[number](output) if type(output) is int else output
             saved.append((array, array.copy("K")))
         try:
             return run(inputs, outputs, spans)
         except BaseException:
-            while saved:  # which leaves no copy for the traceback to hold
+            while saved:  # popping frees the copies, which the traceback would keep alive
                 np.copyto(*saved.pop())
             raise
 

@@ -28,12 +28,12 @@ _ALIGNMENT, _ALIGN_FROM = 64, 64 << 10
 _QUIET_RANGES = {dtype: (-(2**53), 2**53) if dtype.is_float else dtype.limits for dtype in DType}
 _QUIET_RANGES[FLOAT16] = (-65504, 65504)
 
-# The types other than ndarray for which a call can be looked up. `tensors` adds its own.
+# The types other than ndarray that have a layout. `cpu.tensors` adds PyTorch's at the first tensor.
 LAYOUT_OF: dict[type, Callable[[Any], Hashable]] = {int: type, float: type}
 
 
 def layouts(values: Sequence[Any]) -> tuple[Hashable, ...]:
-    """All that a call's checks depend on, with None for whatever must be examined each time."""
+    """Each value's shape, strides and type, as a key. None means that it is examined each time."""
     found: list[Hashable] = []
     for value in values:  # faster than a comprehension, before Python 3.12
         if type(value) is ndarray:

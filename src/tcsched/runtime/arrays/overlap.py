@@ -19,8 +19,8 @@ Regions = tuple[MappedRegion, ...]
 
 _WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
 
-# By the id of the array or storage that keeps them mapped: a weak reference to it, and the address
-# of a storage, which can move. An address would not do as the key, as the next map may reuse it.
+# The mapped regions under each array or storage, by its id, with a weak reference to it and the
+# address of a storage, which can move. An address cannot be the key, as the next map may reuse it.
 _known: dict[int, tuple[object, int, Regions]] = {}
 
 
@@ -38,7 +38,7 @@ def addresses_meet(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 
 def is_mapped_twice(output: Any, others: Sequence[Any]) -> bool:
-    """A quick test of arrays or tensors. If it is false, their addresses tell all."""
+    """Whether another array maps the same part of a file. If not, addresses show overlap."""
     return any(any(_shifts(output, other)) for other in others if other is not output)
 
 
@@ -58,7 +58,7 @@ def _shifts(ours: Any, theirs: Any) -> Iterator[int]:
 
 
 def _moved(array: NDArray[Any], shift: int) -> NDArray[Any]:
-    """An outline of the array at other addresses. Never read it."""
+    """A view with the same layout at other addresses, for tests of overlap. Never read it."""
     interface = array.__array_interface__
     interface |= {"data": (interface["data"][0] + shift, True), "typestr": f"V{array.itemsize}"}
     del interface["descr"]
@@ -88,7 +88,7 @@ def is_allocated(storage: Any) -> bool:
 
 
 def _files_under(block: Any) -> Regions:
-    """The system is asked once for each block."""
+    """The regions of files that a block lies in. The system is asked once for each block."""
     is_array = isinstance(block, ndarray)
     known, address = _known.get(id(block)), 0 if is_array else block.data_ptr()
     if known and known[1] == address:

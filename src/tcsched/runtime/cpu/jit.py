@@ -79,8 +79,8 @@ def _header(target: Processor) -> str:
 def _parser(target: Processor) -> Iterator[Callable[[str], Any]]:
     """Parses modules into a context of their own, since one keeps every constant that it has seen.
 
-    A context frees its modules, and an interrupt can leave Python unsure of what was freed. So
-    they are then left open for good, where closing them could free one twice.
+    A context frees its modules. After an interrupt, it is not known which were freed already, so
+    the context is leaked: closing it could free a module twice.
     """
     context, modules = _llvm().create_context(), list[Any]()
     _open_contexts[id(modules)] = [context, modules]

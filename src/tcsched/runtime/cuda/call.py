@@ -1,13 +1,13 @@
-"""A CUDA kernel made ready for device arrays of one layout, so that a repeated call is lean."""
+"""A CUDA kernel made ready for device arrays of one layout, so that a repeated call is quick."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -40,12 +40,8 @@ class Expendable(tuple[Any, ...]):
     """`outputs=` that are dropped if the call fails, and so need no safeguard."""
 
 
-class GpuRunner(Protocol):
-    """A call for any inputs that `inspect` gives one key. `addresses` come from there too."""
-
-    def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any: ...
-
-    def profile(self, inputs: Values) -> float: ...
+# Runs on any inputs that `inspect` gives one key. It takes them, their addresses and `outputs=`.
+GpuRunner = Callable[[Values, list[int], Any], Any]
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class _CallLayout:
 
     plan: LaunchPlan
     scalars: list[int]  # the positions of the inputs that a kernel reads and that are on the host
-    scratch: list[Allocator]  # for the temporaries, and the report
+    scratch: list[Allocator]  # for the temporaries, and for the report of a failed check
     spans: list[tuple[int, int]]
     has_guests: bool  # whether any array is another library's, and so may have another stream
     restored: Sequence[int] = ()  # the positions of the outputs that a failure must not change
@@ -73,13 +69,13 @@ class DeviceCall:
         sizes: Mapping[Var, int],
     ) -> None:
         self._artifact, self._recompile = artifact, recompile
-        self._place, self._sizes = place, sizes
+        self.place, self.sizes = place, sizes
         self._signature = signature = artifact.signature
         self._driver, self._stream = place.driver, place.stream_getter()
         self._inputs = [array and replace(array, owner=None) for array in arrays]  # not kept alive
         self._output_names = [buffer.name for buffer in signature.outputs]
         self._shapes = [shape_of(buffer, sizes) for buffer in signature.outputs]
-        self._word = place.allocator((REPORT.size,), _BYTE)  # or for a scalar
+        self._word = place.allocator((REPORT.size,), _BYTE)  # for the report, or for a scalar
         self._layouts: dict[Hashable, _CallLayout] = {}  # by the key of `outputs=`, or None
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any:
@@ -108,8 +104,8 @@ class DeviceCall:
                 self._run(layout, inputs, given, words, stream)
         else:
             self._run(layout, inputs, given, words, stream)
-        if self._place.wrap and not given:
-            results = tuple(map(self._place.wrap, results))
+        if self.place.wrap and not given:
+            results = tuple(map(self.place.wrap, results))
         return results[0] if len(results) == 1 else results
 
     def profile(self, inputs: Values) -> float:
@@ -135,7 +131,7 @@ class DeviceCall:
         plan = layout.plan
         can_report = bool(plan.checked) and not self._driver.is_capturing(stream)
         if can_report and layout.precheck and self._passes(layout.precheck, inputs, words, stream):
-            can_report = False  # there will be nothing to wait for
+            can_report = False  # no check can fail, so the call need not wait for the report
         for position in layout.scalars:
             buffer = self._signature.inputs[position]
             value = as_input(inputs[position], buffer.name, buffer.dtype).tobytes()
@@ -158,7 +154,7 @@ class DeviceCall:
             self._driver.download(report.ctypes.data, words[-1], REPORT.size, stream)
             plan.raise_for(report.tobytes())
         except BaseException:
-            with suppress(BackendError):  # the device may be past saving
+            with suppress(BackendError):  # the failure may have left the device unusable
                 for copy in saved:
                     self._driver.copy(*copy, stream)
             held.clear()  # or the traceback would keep the memory
@@ -168,7 +164,7 @@ class DeviceCall:
     def _passes(
         self, precheck: _CallLayout, inputs: Values, words: list[int], stream: Stream
     ) -> bool:
-        """Raises if the kernel is sure to fail."""
+        """Runs the precheck. If that fails and the kernel is sure to fail too, this raises."""
         assert self._artifact.precheck is not None
         try:
             self._run(precheck, inputs, (), words[: len(inputs)], stream)
@@ -185,7 +181,7 @@ class DeviceCall:
         saved = []
         for position in layout.restored:
             start, stop = layout.spans[position]
-            memory, address = self._place.allocator((stop - start,), _BYTE)()
+            memory, address = self.place.allocator((stop - start,), _BYTE)()
             held.append(memory)
             self._driver.copy(address, words[position] + start, stop - start, stream)
             saved.append((words[position] + start, address, stop - start))
@@ -215,7 +211,7 @@ class DeviceCall:
     def _allocator(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> Allocator:
         if math.prod([extent or 1 for extent in shape]) * dtype.itemsize > _MAX_BYTES:
             raise MemoryError(f"cannot allocate {name!r}, {dtype} of shape {shape}")
-        return self._place.allocator(shape, dtype)
+        return self.place.allocator(shape, dtype)
 
     def _fresh(self) -> _CallLayout:
         return remember(self._layouts, None, partial(self._layout, self._artifact, None))
@@ -231,7 +227,7 @@ class DeviceCall:
         spans = list(enumerate(layout.spans))[len(self._inputs) :]
         layout = replace(layout, restored=[n for n, (start, stop) in spans if start < stop])
         precheck = artifact.precheck
-        if precheck is None or not precheck.beats_a_copy(self._signature.outputs, self._sizes):
+        if precheck is None or not precheck.beats_a_copy(self._signature.outputs, self.sizes):
             return layout
         checker = self._recompile(Variant(hardware=self._driver.gpu, is_precheck=True))
         first = self._layout(checker, None)
@@ -242,8 +238,8 @@ class DeviceCall:
         signature, gpu = artifact.signature, self._driver.gpu
         buffers, arrays = signature.inputs + signature.outputs, [*self._inputs, *(outputs or ())]
         names, strides = [b.name for b in buffers], [x.strides if x else () for x in arrays]
-        strides += [row_major(shape_of(b, self._sizes)) for b in buffers[len(arrays) :]]
-        changed, values = restrided(buffers, strides, self._sizes)
+        strides += [row_major(shape_of(b, self.sizes)) for b in buffers[len(arrays) :]]
+        changed, values = restrided(buffers, strides, self.sizes)
         unaligned = tuple(names[n] for n, x in enumerate(arrays) if x and x.address % ALIGNMENT)
         if (changed or unaligned or gpu != artifact.hardware) and not artifact.is_injected:
             is_precheck = artifact is not self._artifact
@@ -254,18 +250,18 @@ class DeviceCall:
         scratch = [self._allocator(name, (size,), _BYTE) for name, size in plan.temporaries]
         scratch += [self._word] if plan.checked else []
         spans = [x.span if x else (0, 0) for x in arrays]
-        has_guests = any(x and x.library != self._place.library for x in arrays)
+        has_guests = any(x and x.library != self.place.library for x in arrays)
         return _CallLayout(plan, scalars, scratch, spans, has_guests)
 
     def _checked_outputs(self, given: Values) -> list[DeviceArray]:
         if len(given) != len(self._output_names):
-            self._signature.check_outputs(given, self._sizes)  # which refuses them
+            self._signature.check_outputs(given, self.sizes)  # which refuses them
         arrays = [
-            check_place(describe(value), f"output {name!r}", self._place)
+            check_place(describe(value), f"output {name!r}", self.place)
             for name, value in zip(self._output_names, given, strict=True)
         ]
         try:
-            self._signature.check_outputs([array.outline() for array in arrays], self._sizes)
+            self._signature.check_outputs([array.outline() for array in arrays], self.sizes)
         except ArgumentError as error:
             # A debugger that printed an outline from the traceback would read device memory.
             raise error.with_traceback(None) from None
@@ -281,7 +277,7 @@ class DeviceCall:
                 start, stop = array.span
                 # With the same strides and the same alignment, the same code runs.
                 offset = (array.address + start) % ALIGNMENT
-                memory, address = self._place.allocator((offset + stop - start,), _BYTE)()
+                memory, address = self.place.allocator((offset + stop - start,), _BYTE)()
                 held.append(memory)
                 self._driver.copy(address + offset, array.address + start, stop - start, stream)
                 words[position] = address + offset - start

@@ -53,7 +53,11 @@ class DeviceExecutable(Executable):
         return remember(self._known, key, lambda: self._new_runner(inputs, sizes, place))
 
     def profile(self, inputs: Values, sizes: Named) -> float:
-        return self.prepare(inputs, sizes).profile(inputs)
+        runner = self.prepare(inputs, sizes)
+        while isinstance(runner, HostCall | ConvertingCall):
+            runner, inputs = runner.stage(inputs)
+        assert isinstance(runner, DeviceCall)
+        return runner.profile(inputs)
 
     def new_outputs(self, args: Values, kwargs: Named) -> Values:
         if (home := next(filter(None, map(describe, [*args, *kwargs.values()])), None)) is None:
@@ -95,7 +99,7 @@ class DeviceExecutable(Executable):
 
 
 def _home(arrays: Sequence[DeviceArray | None]) -> DeviceArray | None:
-    """The array whose library a call follows: the first of one that has streams, or the first."""
+    """The array whose library gives a call its stream and memory. One with streams comes first."""
     found = [array for array in arrays if array is not None]
     return min(found, key=lambda array: array.library not in ("torch", "cupy"), default=None)
 

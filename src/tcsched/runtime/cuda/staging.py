@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tcsched.errors import ArgumentError, warn_user
-from tcsched.expr.nodes import Buffer, Var
+from tcsched.expr.nodes import Buffer
 from tcsched.expr.types import is_lossless
 from tcsched.runtime.arrays.kinds import Writing, refuse_recorded, wrapper_for
 from tcsched.runtime.artifact import Artifact
 from tcsched.runtime.call import Named, Values, as_tuple
 from tcsched.runtime.cuda.arrays import describe, inspect
-from tcsched.runtime.cuda.call import Expendable, GpuRunner
+from tcsched.runtime.cuda.call import DeviceCall, Expendable, GpuRunner
 from tcsched.runtime.cuda.device_array import DeviceArray, empty, upload
 from tcsched.runtime.cuda.devices import driver_for
 from tcsched.runtime.cuda.places import Place, place_of
@@ -36,31 +36,27 @@ class HostCall:
         given = () if outputs is None else as_tuple(outputs)
         if (home := next(filter(None, map(describe, given)), None)) is not None:
             return self._resolve(inputs, place_of(home))(inputs, addresses, given)
-        call, staged, device, sizes = self._stage(inputs)
+        call, staged = self.stage(inputs)
+        assert isinstance(call, DeviceCall)  # the copies have the right types
         if outputs is None:
             wrap, made = wrapper_for(inputs), as_tuple(call(staged, inspect(staged)[1], None))
             given = tuple([wrap(array.get()) for array in made])
         else:
-            self._run_into(call, staged, device, given, sizes)
+            self._run_into(call, staged, given)
         return given[0] if len(given) == 1 else given
 
-    def profile(self, inputs: Values) -> float:
-        call, staged, _, _ = self._stage(inputs)
-        return call.profile(staged)
-
-    def _stage(self, inputs: Values) -> tuple[GpuRunner, Values, int, dict[Var, int]]:
-        arrays, sizes = self._signature.bind(inputs, self._named)
+    def stage(self, inputs: Values) -> tuple[GpuRunner, Values]:
+        """The runner for copies of the inputs, and those copies."""
+        arrays, _ = self._signature.bind(inputs, self._named)
         device, dense = self._current_device(), self._is_injected
         staged = tuple([upload(a, device, dense=dense) if a.ndim else a for a in arrays])
-        return self._resolve(staged, Place(driver_for(device), device)), staged, device, sizes
+        return self._resolve(staged, Place(driver_for(device), device)), staged
 
-    def _run_into(
-        self, call: GpuRunner, staged: Values, device: int, given: Values, sizes: Mapping[Var, int]
-    ) -> None:
-        signature = self._signature
+    def _run_into(self, call: DeviceCall, staged: Values, given: Values) -> None:
+        signature, device = self._signature, call.place.device
         names = [buffer.name for buffer in signature.outputs]
         refuse_recorded(given, names, "output")
-        views = signature.check_outputs(given, sizes)
+        views = signature.check_outputs(given, call.sizes)
         copies = [
             upload(view, device, dense=True)
             if self._is_injected or name in signature.neutral
@@ -84,20 +80,16 @@ class ConvertingCall:
         self._buffers, self._positions = buffers, positions
 
     def __call__(self, inputs: Values, addresses: list[int], outputs: Any) -> Any:
-        inputs = self._convert(inputs)
-        return self._resolve(inputs, self._place)(inputs, inspect(inputs)[1], outputs)
+        call, staged = self.stage(inputs)
+        return call(staged, inspect(staged)[1], outputs)
 
-    def profile(self, inputs: Values) -> float:
-        inputs = self._convert(inputs)
-        return self._resolve(inputs, self._place).profile(inputs)
-
-    def _convert(self, inputs: Values) -> Values:
+    def stage(self, inputs: Values) -> tuple[GpuRunner, Values]:
         values = list(inputs)
         for position in self._positions:
             buffer, array = self._buffers[position], describe(inputs[position])
             assert array is not None
             values[position] = _converted(array, buffer.name, buffer.dtype.numpy)
-        return tuple(values)
+        return self._resolve(tuple(values), self._place), tuple(values)
 
 
 def _converted(array: DeviceArray, name: str, dtype: np.dtype[Any]) -> Any:
