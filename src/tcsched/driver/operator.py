@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Var
 from tcsched.expr.sizes import shape_of
 from tcsched.expr.traverse import replace_buffers
-from tcsched.frontend.tc import Definition, read
+from tcsched.frontend.tc import Definition, Parameter, read
 from tcsched.runtime.arrays.arguments import output_view
 from tcsched.runtime.arrays.foreign import device_name
 from tcsched.runtime.arrays.layout import Shape, stand_in
@@ -35,15 +36,9 @@ Shapes = Mapping[str, Extents]
 
 def definitions_of(text: str) -> dict[str, Definition]:
     """The defs of a text that has been through `prepare`, by name."""
-    parsed: dict[str, Definition] = {}
-
-    def outlines() -> list[Any]:
-        parsed.update(read(text))
-        return [definition.outline for definition in parsed.values()]
-
     with COMPILING:
-        found = CacheEntry(("defs", text)).get(outlines)
-    return parsed or {outline["name"]: Definition(text, outline) for outline in found}
+        found = CacheEntry(("defs", text), (Definition, Parameter)).get(lambda: read(text))
+    return {name: replace(definition, text=text) for name, definition in found.items()}
 
 
 class Operator(Dispatcher):

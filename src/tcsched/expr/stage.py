@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import field, replace
 from enum import Enum
 from typing import Any, Protocol
@@ -161,6 +161,12 @@ def loop_var(stage: str, label: str) -> Var:
 def owner_name(var: Var) -> str:
     """`C` for the loop or axis `C.n_outer`, and nothing for a size."""
     return var.name.rpartition(".")[0]
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
 
 
 def short_name(var: Var) -> str:

@@ -25,7 +25,7 @@ from tcsched.expr.limits import MAX_ELEMENTS
 from tcsched.expr.nodes import Binary, Buffer, Cast, Const, Expr, Load, Node, Var
 from tcsched.expr.reducers import IDEMPOTENT
 from tcsched.expr.sizes import index_value
-from tcsched.expr.stage import Program, Role, Stage, conversion_for, initializer, stage_name
+from tcsched.expr.stage import Program, Role, Stage, conversion_for, initializer, stage_name, unused
 from tcsched.expr.traverse import loads, rewrite, walk
 from tcsched.expr.types import INDEX, INT32, INT64, DType
 from tcsched.frontend import casts
@@ -210,9 +210,7 @@ class _Widening:
         return replace(update, value=arith.binary("+", *reads))
 
     def _unused(self, name: str) -> str:
-        while name in self._names:
-            name += "_"
-        self._names.add(name)
+        self._names.add(name := unused(name, self._names))
         return name
 
     def _wide_buffer(self, tensor: Buffer) -> Buffer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from tcsched.expr.lookup import (
     variants_of,
 )
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
-from tcsched.expr.stage import Stage, owner_name, short_name, statement_name, statement_on
+from tcsched.expr.stage import Stage, owner_name, short_name, statement_name, statement_on, unused
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves, loops
@@ -104,12 +104,6 @@ def scopes_around(tree: Tree, name: str) -> list[str | None]:
     """A loop, the loops around it from the inside out, and None for the whole tree."""
     paths = [path for path, _ in find_loop(tree, name)]
     return [name, *dict.fromkeys(loop.name for path in paths for loop in reversed(path)), None]
-
-
-def unused(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
 
 
 def public_name(tree: Tree, tensor: str) -> str:

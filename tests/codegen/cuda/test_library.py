@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from tcsched.codegen.cuda import library
 from tcsched.codegen.cuda.library import prelude
 from tcsched.codegen.cuda.values import TYPES, function
-from tcsched.codegen.reference import semantics
+from tcsched.expr import semantics
 from tcsched.expr.types import FLOAT32, FLOAT64, as_dtype
 from tcsched.runtime.cuda.nvrtc import compile_cuda
 from tests.builtin_truths import ARITY

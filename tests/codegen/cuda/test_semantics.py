@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tcsched as tc
-from tcsched.codegen.reference import semantics
+from tcsched.expr import semantics
 from tcsched.expr.types import as_dtype
 from tests.builtin_truths import ARITY, TRUTHS
 from tests.codegen.cuda.edges import PLAIN, SHORT, assert_same, edges

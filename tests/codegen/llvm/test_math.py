@@ -21,7 +21,7 @@ from benchmarks.accuracy import (
     write_loop,
 )
 from tcsched.codegen.llvm.ir import Type
-from tcsched.codegen.reference import semantics
+from tcsched.expr import semantics
 from tcsched.expr.types import as_dtype
 from tcsched.hardware.cpu import Processor
 from tests.builtin_truths import ARITY, TRUTHS

@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+import tcsched as tc
 from tests.frontend.tc.support import argument_error, source_error
 
 IN_PLACE = "'T' is read at elements that this statement also writes; use a new tensor"
@@ -118,13 +121,15 @@ def test_faults_in_signatures(source, message):
         ([(3, 4, 1), (4, 2)], "'A' needs 2 dimensions, got 3"),
         ([(3, 4)], "'f' takes 2 inputs, got 1"),
         ([(3, 4), (4, 7)], "'B' needs extent 2 in dimension 1, got 7"),
-        ([(3, -4), (4, 2)], "the shape of 'A' must be a tuple of integers from 0"),
-        ([(3, 4.0), (4, 2)], "the shape of 'A' must be a tuple of integers from 0"),
+        ([(3, -4), (4, 2)], "the tuple for 'A' is not a shape"),
+        ([(3, 4.0), (4, 2)], "the tuple for 'A' is not a shape"),
+        ([(2**57, 1), (1, 2)], "the shape of 'A' must be a tuple of integers from 0"),
     ],
 )
 def test_arguments_that_do_not_fit(shapes, message):
     source = "def f(float(M,K) A, float(K,2) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }"
-    assert message in argument_error(source, *shapes)
+    with pytest.raises(tc.ArgumentError, match=re.escape(message)):
+        tc.define(source).loop_nest(*shapes)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_the_signature():
             H(X(i, 0)) +=! 1
         }"""
     )
-    assert (parsed.name, parsed.results, parsed.unreset) == ("f", ("Y", "H"), ("Y", "T"))
+    assert (parsed.name, parsed.results, parsed.unreset) == ("f", ("Y", "H"), {"Y": "+", "T": "+"})
     assert parsed.parameters == (
         Parameter("X", DType.UINT8, 2, False),
         Parameter("a", FLOAT32, 0, False),

@@ -256,3 +256,10 @@ def test_a_later_logsumexp_of_nothing_stays_inside_its_target(span):
 def test_a_folded_power_has_the_special_values_of_c():
     source = "def f() -> (a, b) { a = pow(-1e999, 0.5)  b = 1 / pow(-0.0, 0.5) }"
     assert_same(np.array(run(source)), [INF, INF], "f4")
+
+
+@pytest.mark.parametrize("formula", ["min({a}, {b})", "max({b}, {a})"])
+def test_folded_zeros_have_the_sign_of_computed_ones(formula):
+    folded, computed = formula.format(a="0.0", b="-0.0"), formula.format(a="a", b="b")
+    y, z = run(f"def f(float a, float b) -> (Y, Z) {{ Y = {folded}  Z = {computed} }}", 0.0, -0.0)
+    assert np.signbit(y) == np.signbit(z)

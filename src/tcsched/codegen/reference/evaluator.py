@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.reference import semantics
 from tcsched.errors import BackendError
+from tcsched.expr import semantics
 from tcsched.expr.arith import COMPARISONS
 from tcsched.expr.nodes import (
     Affine,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
-from tcsched.expr.types import ELEMENT_TYPES, DType
+from tcsched.expr.types import DType
 
 if TYPE_CHECKING:
-    from tcsched.frontend.tc.programs import Outline, Template
+    from tcsched.frontend.tc.programs import Template
 
 
 class Parameter(NamedTuple):
@@ -19,32 +20,41 @@ class Parameter(NamedTuple):
     is_size: bool
 
 
+@dataclass(eq=False)
+class Definition:
+    """One def. The kernel cache stores all of it but the text, which is its key, and the template.
+
+    `unreset` has the reducer of each tensor whose first statement is a reduction without `!`.
+    """
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    results: tuple[str, ...]
+    ranks: dict[str, int]
+    unreset: dict[str, str]
+    size_names: tuple[str, ...]
+    text: str = field(default="", compare=False)
+    parsed: Template | None = field(default=None, compare=False)
+
+    @property
+    def template(self) -> Template:
+        """What makes its programs. A def that comes from the cache is parsed here."""
+        self.parsed = self.parsed or read(self.text)[self.name].template
+        return self.parsed
+
+
 def read(text: str) -> dict[str, Definition]:
     """The defs of a text that has been through `prepare`, by name."""
     from tcsched.frontend.tc.programs import templates  # a warm cache does without the parser
 
-    return {name: Definition(text, found.outline, found) for name, found in templates(text).items()}
-
-
-class Definition:
-    """One def. `unreset` names the tensors whose first statement is a reduction without `!`."""
-
-    def __init__(self, text: str, outline: Outline, template: Template | None = None) -> None:
-        self.text, self.outline, self.name = text, outline, outline["name"]
-        self.parameters = tuple(
-            Parameter(name, ELEMENT_TYPES[label], rank, is_size)
-            for name, label, rank, is_size in outline["parameters"]
+    found = {}
+    for name, template in templates(text).items():
+        body = template.body
+        parameters = tuple(
+            Parameter(x.name, x.dtype, x.rank, x.name in body.size_scalars) for x in body.inputs
         )
-        self.results, self.ranks = tuple(outline["results"]), outline["ranks"]
-        self.unreset, self.size_names = tuple(outline["reducers"]), tuple(outline["sizes"])
-        self._template = template
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Definition, (self.text, self.outline)
-
-    @property
-    def template(self) -> Template:
-        """What makes its programs. A def that comes from a stored outline is parsed here."""
-        if self._template is None:
-            self._template = read(self.text)[self.name].template
-        return self._template
+        ranks = {x.name: x.rank for x in body.tensors.values()}
+        found[name] = Definition(
+            name, parameters, body.results, ranks, body.unreset, body.size_names, text, template
+        )
+    return found

@@ -19,11 +19,12 @@ from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
 from tcsched.expr.types import BOOL, INDEX
 from tcsched.frontend.tc.model import Body, Statement
-from tcsched.frontend.tc.ranges import Ranges, infer
+from tcsched.frontend.tc.ranges import infer
 from tcsched.frontend.tc.source import Diagnostic
+from tcsched.frontend.tc.subscripts import Branches, reads
 from tcsched.frontend.tc.syntax import Name
 from tcsched.frontend.tc.terms import Term
-from tcsched.frontend.tc.values import MAX_DYNAMIC, ExprBuilder, Sizes, UnknownSizeError
+from tcsched.frontend.tc.values import MAX_DYNAMIC, ExprBuilder, Ranges, Sizes, UnknownSizeError
 
 Span = tuple[arith.Index, arith.Index]  # a start and a stop
 
@@ -53,10 +54,15 @@ class GapChecker:
         self._gaps: dict[str, _Gaps] = {}
 
     def check(self, statement: Statement, ranges: Ranges) -> None:
-        if self._gaps and (hits := [*self._hits(statement)]):
-            for hit in hits:
-                if self._is_certain(hit.condition, ranges):
-                    raise self._refusal(hit, hits, ranges)
+        hits = [
+            hit
+            for read, branches in (reads([statement.right, *statement.left]) if self._gaps else ())
+            if read.value in self._gaps
+            for hit in self._hits(read, branches, statement)
+        ]
+        for hit in hits:
+            if self._is_certain(hit.condition, ranges):
+                raise self._refusal(hit, hits, ranges)
         self._note(statement, ranges)
 
     def _note(self, statement: Statement, ranges: Ranges) -> None:
@@ -95,20 +101,6 @@ class GapChecker:
                 least, greatest = intervals.enclose(self._builder.value(term, INDEX), box)
                 yield least, greatest + 1
 
-    def _hits(self, statement: Statement) -> Iterator[_GapRead]:
-        stack: list[tuple[Term, Expr]]
-        stack = [(root, arith.TRUE) for root in (statement.right, *statement.left)]
-        while stack:
-            term, reached = stack.pop()
-            if term.op == "read" and term.value in self._gaps:
-                yield from self._hits_of(term, reached, statement)
-            for place, arg in reversed([*enumerate(term.args)]):
-                if arg.reads and place and term.op in ("?", "&&", "||"):
-                    test = self._may_be(term.args[0], place == 1 and term.op != "||")
-                    stack.append((arg, arith.all_of([reached, test])))
-                elif arg.reads:
-                    stack.append((arg, reached))
-
     def _may_be(self, condition: Term, truth: bool) -> Expr:
         """Where a condition may have this value, whatever the data."""
         if condition.op == "!":
@@ -121,8 +113,9 @@ class GapChecker:
         test = self._builder.value(condition, BOOL)
         return test if truth else arith.unary("!", test)
 
-    def _hits_of(self, read: Term, reached: Expr, statement: Statement) -> Iterator[_GapRead]:
+    def _hits(self, read: Term, branches: Branches, statement: Statement) -> Iterator[_GapRead]:
         gaps = self._gaps[read.value]
+        reached = arith.all_of(self._may_be(*branch) for branch in branches)
         at = {d: self._builder.value(x, INDEX) for d, x in enumerate(read.args) if not x.reads}
         unwritten = [
             arith.any_of(_outside(index, box[dim]) for dim, index in at.items())
@@ -201,7 +194,7 @@ def check_all_sizes(body: Body) -> None:
     with suppress(UnknownSizeError):
         for statement in body.statements:
             try:
-                ranges, _ = infer(statement, body.tensors[statement.target], sizes, defer=True)
+                ranges = infer(statement, body.tensors[statement.target], sizes, defer=True)
             except Diagnostic:
                 return  # no formula, so each call is checked on its own
             gaps.check(statement, ranges)
@@ -214,10 +207,10 @@ def _may_be_refused(body: Body) -> bool:
     """
     gapped: set[str] = set()
     for statement in body.statements:
-        reads = [x for x in statement.subscripts if not x.written]
-        if any(x.tensor in gapped and _without_where(x.term, statement) for x in reads):
+        read = [x for x in statement.subscripts if not x.written]
+        if any(x.tensor in gapped and _without_where(x.term, statement) for x in read):
             return True
-        for subscript in (x for x in reads if not x.guarded and not x.nonaffine):
+        for subscript in (x for x in read if not x.guarded and not x.nonaffine):
             if any(x.op in ("-", "neg") or (x.number or 0) < 0 for x in subscript.term.walk()):
                 gapped.add(statement.target)
     return False

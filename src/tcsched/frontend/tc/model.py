@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.types import DType
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
@@ -66,7 +67,7 @@ class Statement:
     indices: dict[str, int]  # in the order of the axes, each with where it first appears
     bounds: dict[str, tuple[Term, Term]]
     subscripts: tuple[Subscript, ...]
-    declared: tuple[Subscript, ...]  # a first statement's left side, where the signature binds it
+    initial: tuple[Subscript, ...]  # the left side of a first statement; a later one's is above
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +78,13 @@ class Body:
     results: tuple[str, ...]
     size_scalars: frozenset[str]
     statements: tuple[Statement, ...]
+
+    @property
+    def size_names(self) -> tuple[str, ...]:
+        dims = [dim for tensor in self.inputs for dim in tensor.declared]
+        return tuple(dict.fromkeys(dim.text for dim in dims if isinstance(dim, Name)))
+
+    @property
+    def unreset(self) -> dict[str, str]:
+        firsts = [x for x in self.statements if x.first and not x.reset]
+        return {x.target: x.operator for x in firsts if x.operator in REDUCERS}

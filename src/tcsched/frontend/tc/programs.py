@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypedDict
+from typing import Any
 
 from tcsched.errors import ArgumentError, counted
 from tcsched.expr import arith
@@ -14,9 +14,8 @@ from tcsched.expr.arith import Index
 from tcsched.expr.derivation import simplified
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.expr.reducers import REDUCERS
 from tcsched.expr.sizes import index_value
-from tcsched.expr.stage import Program
+from tcsched.expr.stage import Program, unused
 from tcsched.expr.types import INT32
 from tcsched.frontend.tc import limits
 from tcsched.frontend.tc.affine import Effort
@@ -24,35 +23,16 @@ from tcsched.frontend.tc.check import check
 from tcsched.frontend.tc.gaps import GapChecker, check_all_sizes
 from tcsched.frontend.tc.model import Body, Statement, TensorSymbol
 from tcsched.frontend.tc.parser import parse_text
-from tcsched.frontend.tc.ranges import Inferred, Ranges, check_literal_sizes, infer
+from tcsched.frontend.tc.ranges import check_literal_sizes, infer
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.stages import StageWriter
 from tcsched.frontend.tc.syntax import Name
-from tcsched.frontend.tc.values import MAX_DYNAMIC, Sizes
+from tcsched.frontend.tc.values import MAX_DYNAMIC, Ranges, Sizes
 from tcsched.frontend.widening import TermLimit, TermLimits, widened
 from tcsched.support.memo import bounded_cache
 
 Extents = tuple[Index, ...]
 _Values = tuple[tuple[str, int], ...]
-
-
-class Outline(TypedDict):
-    """What a call must know of a def, in a form that JSON holds."""
-
-    name: str
-    parameters: list[tuple[str, str, int, bool]]
-    results: list[str]
-    reducers: dict[str, str]  # of the tensors whose first statement is a reduction without `!`
-    ranks: dict[str, int]
-    sizes: list[str]
-
-
-class Inference(NamedTuple):
-    """Range inference of a whole def: all shapes, each statement's ranges, and their conditions."""
-
-    sizes: Sizes
-    ranges: list[Ranges]
-    conditions: list[Expr]
 
 
 def templates(text: str) -> dict[str, Template]:
@@ -64,7 +44,7 @@ def templates(text: str) -> dict[str, Template]:
             check_all_sizes(body)
     except Diagnostic as fault:
         raise fault.in_source(text) from None
-    return {x.name.text: Template(text, x.name.text, x, _outline(x)) for x in bodies}
+    return {x.name.text: Template(text, x.name.text, x) for x in bodies}
 
 
 def _template(text: str, name: str) -> Template:
@@ -78,7 +58,6 @@ class Template:
     text: str = field(repr=False)
     name: str
     body: Body = field(compare=False, repr=False)
-    outline: Outline = field(compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _template, (self.text, self.name)
@@ -93,7 +72,7 @@ class Template:
     ) -> dict[str, int]:
         """The value of each size in a call."""
         found = self.infer(tuple(map(tuple, shapes)), tuple(values.items()))
-        return {name: int(value) for name, value in found.sizes.values.items()}
+        return {name: int(value) for name, value in found.values.items()}
 
     def instantiate(
         self,
@@ -147,19 +126,19 @@ class Template:
         if not guard.holds({Var(name): exact[name] for name in names}):
             return None
         return {
-            name: tuple([guard.formulas.sizes.extent(name, dim) for dim in range(tensor.rank)])
+            name: tuple([guard.formulas.extent(name, dim) for dim in range(tensor.rank)])
             for name, tensor in self.body.tensors.items()
         }
 
     @bounded_cache(256)  # it keeps that many defs alive at most
-    def infer(self, shapes: tuple[Extents, ...], values: _Values) -> Inference:
+    def infer(self, shapes: tuple[Extents, ...], values: _Values) -> Sizes:
         """Range inference alone, with all its errors."""
         try:
             sizes = _bind(self.body, shapes, dict(values))
-            found = [each for _, each in _inferred(self.body, sizes)]
+            sizes.ranges = [ranges for _, ranges in _inferred(self.body, sizes)]
         except Diagnostic as fault:
             raise fault.in_call(self.text) from None
-        return Inference(sizes, [x.ranges for x in found], [c for x in found for c in x.conditions])
+        return sizes
 
     @bounded_cache(256)
     def _guard(self, shapes: tuple[Extents, ...], values: _Values) -> RangeGuard:
@@ -169,32 +148,30 @@ class Template:
             x.operator == "+" and body.tensors[x.target].dtype is INT32 for x in body.statements
         ):
             # One guard serves the programs with and without `accumulate`.
-            for accumulate in {False, bool(self.outline["reducers"])}:
+            for accumulate in {False, bool(body.unreset)}:
                 found += self._program(_bind(body, shapes, dict(values)), {}, accumulate)[1]
         return RangeGuard(self, shapes, values, tuple(dict.fromkeys(found)))
 
     def _program(
         self, sizes: Sizes, strides: Mapping[str, Extents], accumulate: bool
     ) -> tuple[Program, TermLimits]:
-        body, unreset = self.body, self.outline["reducers"]
+        body, unreset = self.body, self.body.unreset
 
         def allocate(tensor: TensorSymbol) -> None:
             shape = [sizes.extent(tensor.name, dim) for dim in range(tensor.rank)]
             steps = strides.get(tensor.name)
-            if steps is not None and len(steps) != tensor.rank:
-                raise _wrong_rank(tensor, len(steps))
             sizes.buffers[tensor.name] = Buffer(tensor.name, tensor.dtype, shape, steps)
 
         for tensor in body.inputs:
             allocate(tensor)
         kept = [name for name in body.results if accumulate and name in unreset]
         writer = StageWriter(sizes, [*body.tensors, *sizes.values])
-        for statement, found in _inferred(body, sizes):
+        for statement, ranges in _inferred(body, sizes):
             target = body.tensors[statement.target]
             if statement.first:
                 allocate(target)
             writer.line = self.text.count("\n", 0, statement.at) + 1
-            writer.write(statement, found.ranges, accumulate=target.name in kept)
+            writer.write(statement, ranges, accumulate=target.name in kept)
         fixed = [tensor.name for tensor in body.inputs if tensor.name in body.size_scalars]
         program = Program(
             inputs=tuple(sizes.buffers[tensor.name] for tensor in body.inputs),
@@ -211,9 +188,7 @@ class Template:
         tensor = self.body.tensors[name]
         dims = [dim.text if isinstance(dim, Name) else str(dim.value) for dim in tensor.dims]
         for dim in range(len(dims), tensor.rank):
-            dims.append(f"{name}{dim}")
-            while dims[-1] in (*self.body.tensors, *self.outline["sizes"]):
-                dims[-1] += "_"
+            dims.append(unused(f"{name}{dim}", [*self.body.tensors, *self.body.size_names]))
         shape = f"({','.join(dims)})" if dims else ""
         return f"declare it as 'int64{shape} {name}'"
 
@@ -229,7 +204,7 @@ class RangeGuard:
     greatest = MAX_DYNAMIC
 
     @property
-    def formulas(self) -> Inference:
+    def formulas(self) -> Sizes:
         return self.template.infer(self.shapes, self.values)
 
     @property
@@ -239,7 +214,7 @@ class RangeGuard:
 
     def __call__(self, sizes: Mapping[Var, int]) -> None:
         if not self.holds(sizes):
-            listed = ", ".join(f"{var.name}={sizes[var]}" for var in self.formulas.sizes.symbols)
+            listed = ", ".join(f"{var.name}={sizes[var]}" for var in self.formulas.symbols)
             raise ArgumentError(
                 f"these loops do not cover {listed}; call the Op, which compiles that case apart"
             )
@@ -253,38 +228,16 @@ class RangeGuard:
         shapes = tuple([tuple(map(value, shape)) for shape in self.shapes])
         exact, general = self.template.infer(shapes, self.values), self.formulas
         return (
-            all(sizes[var] <= self.greatest for var in general.sizes.symbols)
+            all(sizes[var] <= self.greatest for var in general.symbols)
             and all(limit.holds(sizes) for limit in self.term_limits)
-            and exact.sizes.extents == {key: value(x) for key, x in general.sizes.extents.items()}
+            and exact.extents == {key: value(x) for key, x in general.extents.items()}
             and exact.ranges
             == [{i: (value(a), value(b)) for i, (a, b) in each.items()} for each in general.ranges]
         )
 
 
-def _outline(body: Body) -> Outline:
-    dims = [dim for tensor in body.inputs for dim in tensor.declared]
-    return {
-        "name": body.name.text,
-        "parameters": [
-            (tensor.name, tensor.dtype.label, tensor.rank, tensor.name in body.size_scalars)
-            for tensor in body.inputs
-        ],
-        "results": list(body.results),
-        "reducers": {
-            statement.target: statement.operator
-            for statement in body.statements
-            if statement.first and statement.operator in REDUCERS and not statement.reset
-        },
-        "ranks": {name: tensor.rank for name, tensor in body.tensors.items()},
-        "sizes": list(dict.fromkeys(dim.text for dim in dims if isinstance(dim, Name))),
-    }
-
-
 def _bind(body: Body, shapes: Sequence[Sequence[Index]], values: Mapping[str, int]) -> Sizes:
     """Matches the inputs' shapes with the signature, which gives each size its value."""
-    if len(shapes) != len(body.inputs):
-        takes = counted(len(body.inputs), "input")
-        raise Diagnostic(f"{body.name.text!r} takes {takes}, got {len(shapes)}", body.name.at)
     sizes, binders = Sizes(), dict[str, str]()
     for tensor, given in zip(body.inputs, shapes, strict=True):
         name, shape = tensor.name, _shape(tensor, given)
@@ -306,31 +259,23 @@ def _bind(body: Body, shapes: Sequence[Sequence[Index]], values: Mapping[str, in
     return sizes
 
 
-def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Inferred]]:
+def _inferred(body: Body, sizes: Sizes) -> Iterator[tuple[Statement, Ranges]]:
     """Each statement with its ranges. Dynamic sizes are checked when they have values."""
     gaps = GapChecker(body, sizes)
     for statement in body.statements:
-        found = infer(statement, body.tensors[statement.target], sizes)
+        ranges = infer(statement, body.tensors[statement.target], sizes)
         if not sizes.symbols:
-            gaps.check(statement, found.ranges)
-        yield statement, found
+            gaps.check(statement, ranges)
+        yield statement, ranges
 
 
-def _wrong_rank(tensor: TensorSymbol, rank: int) -> Diagnostic:
-    needs = counted(tensor.rank, "dimension")
-    return Diagnostic(f"{tensor.name!r} needs {needs}, got {rank}", tensor.at)
-
-
-def _shape(tensor: TensorSymbol, shape: object) -> list[Index]:
-    if not isinstance(shape, tuple | list) or not all(
-        isinstance(extent, Var)
-        or (isinstance(extent, Integral) and 0 <= int(extent) <= limits.ELEMENTS)
-        for extent in shape
-    ):
+def _shape(tensor: TensorSymbol, shape: Sequence[Index]) -> list[Index]:
+    if any(not isinstance(extent, Var) and int(extent) > limits.ELEMENTS for extent in shape):
         rule = f"a tuple of integers from 0 to {limits.ELEMENTS}"
         raise Diagnostic(f"the shape of {tensor.name!r} must be {rule}", tensor.at)
     if len(shape) != tensor.rank:
-        raise _wrong_rank(tensor, len(shape))
+        needs = counted(tensor.rank, "dimension")
+        raise Diagnostic(f"{tensor.name!r} needs {needs}, got {len(shape)}", tensor.at)
     return [extent if isinstance(extent, Var) else int(extent) for extent in shape]
 
 

@@ -9,8 +9,8 @@ An index without a `where` gets the widest range that keeps its subscripts in bo
 resolved in rounds, each from the subscripts in which it is the only unresolved one.
 
 Ends are numbers or formulas in the dynamic sizes, and constants fold. If all sizes are numbers, a
-condition that fails is an error; otherwise it is returned. Subscripts and counts of elements are
-checked only with numbers, so a dynamic program's guard infers again at the sizes of a call.
+condition that fails is an error; otherwise it goes in `Sizes`. Subscripts and counts of elements
+are checked only with numbers, so a dynamic program's guard infers again at the sizes of a call.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
-from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
@@ -33,22 +32,14 @@ from tcsched.frontend.tc.model import Body, Statement, Subscript, TensorSymbol
 from tcsched.frontend.tc.source import Diagnostic
 from tcsched.frontend.tc.syntax import Number
 from tcsched.frontend.tc.terms import Term
-from tcsched.frontend.tc.values import ExprBuilder, Sizes, UnknownSizeError
+from tcsched.frontend.tc.values import ExprBuilder, Ranges, Sizes, UnknownSizeError
 
-Ranges = dict[str, tuple[Index, Index]]  # start and stop, in the order of the axes
 _Found = dict[str, list[Interval]]  # for an index, the values that each subscript allows
-
-
-class Inferred(NamedTuple):
-    """The ranges of a statement, which are right at the sizes that meet `conditions`."""
-
-    ranges: Ranges
-    conditions: list[Expr]
 
 
 def infer(
     statement: Statement, target: TensorSymbol, sizes: Sizes, *, defer: bool = False
-) -> Inferred:
+) -> Ranges:
     """A first statement also puts its target's shape in `sizes`.
 
     With dynamic sizes or with `defer`, every check is left to the call. A Diagnostic then means
@@ -85,26 +76,25 @@ class _RangeSolver:
         self.statement, self.sizes, self.exact = statement, sizes, exact
         self.builder = ExprBuilder(sizes, statement.target)
         self.ranges: Ranges = {}
-        self.conditions: list[Expr] = []
         self.box: dict[Var, Interval] = {}  # the first and the last value of each resolved index
         self.effort, sizes.effort.at = sizes.effort, statement.at
         counts = () if exact else (*sizes.symbols, *sizes.extents.values())
         self.facts = Facts(map(arith.nonnegative, counts))
 
-    def run(self, target: TensorSymbol) -> Inferred:
+    def run(self, target: TensorSymbol) -> Ranges:
         statement = self.statement
         if statement.first:
             self._declare(target)
         for name in statement.bounds:
             self.resolve_given(name)
         while missing := [name for name in statement.indices if name not in self.ranges]:
-            for name, allowed in self._round(missing).items():
+            for name, allowed in self._round(missing, target).items():
                 self._resolve(name, *affine.common_range(allowed))
         if statement.first:
             self._set_shape(target)
         if self.exact:
             self._check_subscripts()
-        return Inferred({name: self.ranges[name] for name in statement.indices}, self.conditions)
+        return {name: self.ranges[name] for name in statement.indices}
 
     # Ends and conditions.
 
@@ -119,7 +109,7 @@ class _RangeSolver:
         """Tests a comparison if the solver is exact, and otherwise makes it a condition."""
         if self.exact:
             return arith.COMPARISONS[op](left, right)
-        self.conditions.append(arith.compare(op, arith.add(left), arith.add(right)))
+        self.sizes.conditions.append(arith.compare(op, arith.add(left), arith.add(right)))
         return True
 
     # Ranges.
@@ -137,7 +127,7 @@ class _RangeSolver:
         if not self.exact:
             # The kernel does not check a plain left side, so the loop itself must stay inside.
             ends = [extents[dim] for dim in dims if dim in extents]
-            self.conditions += [arith.at_least(extent, stop) for extent in ends]
+            self.sizes.conditions += [arith.at_least(extent, stop) for extent in ends]
             stop = arith.minimum(stop, *ends) if ends else stop
         start, stop = self.ranges[name] = self._simplest(start), self._simplest(stop)
         if isinstance(start, int) and isinstance(stop, int):
@@ -159,11 +149,11 @@ class _RangeSolver:
             return f"but the limit is {limits.ELEMENTS}"
         return None
 
-    def _round(self, missing: list[str]) -> _Found:
+    def _round(self, missing: list[str], target: TensorSymbol) -> _Found:
         """The reads decide first, then guarded reads, then the target's declared shape."""
         statement = self.statement
         found = self._solve(statement.subscripts) or self._guarded()
-        if found := found or self._solve(statement.declared):
+        if found := found or self._solve(x for x in statement.initial if target.declared[x.dim]):
             return found
         what = subscripts.cannot_infer(missing) if self.exact else f"the range of {missing[0]!r}"
         raise Diagnostic(what, statement.indices[missing[0]])
@@ -243,7 +233,7 @@ class _RangeSolver:
             raise Diagnostic(subscripts.cannot_size(target.name, target.dims, dim), term.at)
         extent = self._simplest(arith.maximum(arith.add(ends.greatest, 1), 0))
         if not self.exact:
-            self.conditions.append(arith.any_of([filled, arith.at_least(0, extent)]))
+            self.sizes.conditions.append(arith.any_of([filled, arith.at_least(0, extent)]))
         return extent
 
     # Subscripts, once all ends are numbers.
@@ -252,11 +242,8 @@ class _RangeSolver:
         statement = self.statement
         if any(start == stop for start, stop in self.ranges.values()):
             return
-        for subscript in statement.subscripts:
+        for subscript in statement.subscripts + (statement.initial if statement.scatter else ()):
             self._check_bounds(subscript)
-        for dim, term in enumerate(statement.left if statement.first and statement.scatter else ()):
-            if not term.reads:
-                self._check_bounds(subscripts.describe(statement.target, dim, term, written=True))
 
     def _check_bounds(self, subscript: Subscript) -> None:
         if subscript.guarded or not self._is_affine(subscript, subscript.term.indices):

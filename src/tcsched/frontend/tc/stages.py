@@ -24,11 +24,11 @@ from tcsched.expr.stage import (
     stage_name,
     statement_name,
     statement_on,
+    unused,
 )
 from tcsched.expr.types import INT64, DType
 from tcsched.frontend.tc.model import Statement
-from tcsched.frontend.tc.ranges import Ranges
-from tcsched.frontend.tc.values import ExprBuilder, Sizes
+from tcsched.frontend.tc.values import ExprBuilder, Ranges, Sizes
 
 # An expression of a stage's indices, for whichever stage the builder belongs to.
 Formula = Callable[[ExprBuilder], Expr]
@@ -79,12 +79,13 @@ class StageWriter:
         """A 16-bit target is reduced in a float tensor of its shape, and then rounded."""
         wide = target
         if target.dtype.is_short_float:
-            wide = Buffer(self._unused(f"{target.name}_float"), target.dtype.widened, target.shape)
+            wide = self._temporary(f"{target.name}_float", target.dtype.widened, target.shape)
         start = None if reset or wide is target else self._next_name(wide)
         builder = self._builder(wide, ranges)
-        indices = [builder.subscript(term, target, d) for d, term in enumerate(statement.left)]
-        if not statement.scatter:
-            indices = [builder.var(term.value) for term in statement.left]
+        indices = [
+            builder.subscript(term, target, dim) if statement.scatter else builder.var(term.value)
+            for dim, term in enumerate(statement.left)
+        ]
         value = builder.value(statement.right, wide.dtype)
         stage = self._stage(builder, wide, ranges, indices, value, statement.operator)
         if start is not None:
@@ -93,11 +94,9 @@ class StageWriter:
         if wide is not target:
             self._add(conversion(self._next_name(target), target, wide, stage))
 
-    def _unused(self, wanted: str) -> str:
-        while wanted in self._taken:
-            wanted += "_"
-        self._taken.add(wanted)
-        return wanted
+    def _temporary(self, name: str, dtype: DType, shape: Sequence[Expr]) -> Buffer:
+        self._taken.add(name := unused(name, self._taken))
+        return Buffer(name, dtype, shape)
 
     def _next_name(self, target: Buffer) -> str:
         self._written[target.name] += 1
@@ -157,9 +156,7 @@ class StageWriter:
 
         Its element 0 stands for the start of each range.
         """
-        buffer = Buffer(
-            self._unused(wanted), dtype, [arith.sub(stop, start) for start, stop in kept.values()]
-        )
+        buffer = self._temporary(wanted, dtype, [arith.sub(b, a) for a, b in kept.values()])
         own = ranges | {name: (0, arith.sub(stop, start)) for name, (start, stop) in kept.items()}
         builder = self._builder(buffer, own)
         builder.shifts = {name: start for name, (start, _) in kept.items()}

@@ -60,13 +60,13 @@ def check_statement(
         indices=indices,
         bounds=bounds,
         subscripts=(*subscripts.of_reads(roots), *([] if first else written)),
-        declared=tuple(item for item in written if first and declared[item.dim] is not None),
+        initial=tuple(written if first else ()),
     )
     _check_indices(statement, tree, scope)
     _check_in_place(statement)
     if first:
         _check_new_shape(statement, declared, dims)
-    if missing := subscripts.unresolvable(statement):
+    if missing := subscripts.unresolvable(statement, declared):
         hint = _misspelling(missing[0], statement, scope)
         raise Diagnostic(subscripts.cannot_infer(missing) + hint, indices[missing[0]])
     return statement, [*roots, *(bound for pair in bounds.values() for bound in pair)]
@@ -172,8 +172,7 @@ def _check_in_place(statement: Statement) -> None:
 def _check_new_shape(
     statement: Statement, declared: Sequence[Name | Number | None], dims: Sequence[Name | Number]
 ) -> None:
+    affine = {x.dim for x in statement.initial if not x.nonaffine}
     for dim, term in enumerate(statement.left):
-        if declared[dim] is None and (
-            term.reads or subscripts.describe(statement.target, dim, term).nonaffine
-        ):
+        if declared[dim] is None and dim not in affine:
             raise Diagnostic(subscripts.cannot_size(statement.target, dims, dim), term.at)

@@ -8,19 +8,13 @@ from tcsched.frontend.tc.model import Statement, Subscript
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
 
-Premises = tuple[tuple[Term, bool], ...]
+# The conditions of the `?:`, `&&` and `||` around a term, each with the value that leads to it.
+Branches = tuple[tuple[Term, bool], ...]
 
 
 def describe(
-    tensor: str,
-    dim: int,
-    term: Term,
-    *,
-    written: bool = False,
-    guards: frozenset[str] = frozenset(),
-    premises: Premises = (),
+    tensor: str, dim: int, term: Term, branches: Branches = (), *, written: bool = False
 ) -> Subscript:
-    """`guards` are the indices in the conditions of the `?:`, `&&` and `||` around it."""
     nonaffine: frozenset[str] = frozenset()
     scales = []
     stack = [term]
@@ -38,7 +32,8 @@ def describe(
                 stack.append(scaled)
                 continue
         nonaffine |= part.indices
-    guarded = not guards.isdisjoint(term.indices)
+    guarded = any(condition.indices & term.indices for condition, _ in branches)
+    premises = tuple([(condition, taken) for condition, taken in branches if condition.static])
     return Subscript(tensor, dim, term, written, guarded, premises, nonaffine, tuple(scales))
 
 
@@ -47,29 +42,26 @@ def is_scale(op: str, value: int) -> bool:
     return value != 0 if op == "*" else value > 0
 
 
+def reads(roots: Sequence[Term]) -> Iterator[tuple[Term, Branches]]:
+    """Every read in `roots`, in the order of the text, with the branches that it is in."""
+    stack: list[tuple[Term, Branches]] = [(root, ()) for root in reversed(roots)]
+    while stack:
+        term, branches = stack.pop()
+        if term.op == "read":
+            yield term, branches
+        for place, arg in reversed([*enumerate(term.args)]):
+            if arg.reads and place and term.op in ("?", "&&", "||"):
+                stack.append((arg, (*branches, (term.args[0], place == 1 and term.op != "||"))))
+            elif arg.reads:
+                stack.append((arg, branches))
+
+
 def of_reads(roots: Sequence[Term]) -> Iterator[Subscript]:
     """The subscripts of all reads in `roots`, but for the data-dependent ones."""
-    stack: list[tuple[Term, frozenset[str], Premises]]
-    stack = [(root, frozenset(), ()) for root in reversed(roots)]
-    while stack:
-        term, guards, premises = stack.pop()
-        if not term.reads:
-            continue
-        if term.op in ("?", "&&", "||"):
-            condition = term.args[0]
-            for branch, taken in zip(term.args[:0:-1], _TAKEN_WHEN[term.op], strict=True):
-                known = ((condition, taken),) if condition.static else ()
-                stack.append((branch, guards | condition.indices, premises + known))
-            stack.append((condition, guards, premises))
-            continue
-        if term.op == "read":
-            for dim, arg in enumerate(term.args):
-                if not arg.reads:
-                    yield describe(term.value, dim, arg, guards=guards, premises=premises)
-        stack += [(arg, guards, premises) for arg in reversed(term.args)]
-
-
-_TAKEN_WHEN = {"?": (False, True), "&&": (True,), "||": (False,)}  # last branch first
+    for read, branches in reads(roots):
+        for dim, arg in enumerate(read.args):
+            if not arg.reads:
+                yield describe(read.value, dim, arg, branches)
 
 
 def usable(
@@ -95,11 +87,11 @@ def bare_guarded(statement: Statement, resolved: Collection[str]) -> dict[str, l
     }
 
 
-def unresolvable(statement: Statement) -> list[str]:
+def unresolvable(statement: Statement, declared: Sequence[Name | Number | None]) -> list[str]:
     """The indices that inference leaves without a range, whatever the sizes."""
-    resolved = set(statement.bounds)
+    resolved, sized = set(statement.bounds), [x for x in statement.initial if declared[x.dim]]
     while found := (
-        {name for name, _ in usable(statement.subscripts + statement.declared, resolved)}
+        {name for name, _ in usable([*statement.subscripts, *sized], resolved)}
         or bare_guarded(statement, resolved).keys()
     ):
         resolved |= found

@@ -10,13 +10,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tcsched.expr import arith
+import numpy as np
+
+from tcsched.expr import arith, semantics
 from tcsched.expr.arith import Index
+from tcsched.expr.builtins import BUILTINS, Trait
 from tcsched.expr.intervals import Interval, enclose
-from tcsched.expr.nodes import Binary, Buffer, Compare, Expr, Load, Var
+from tcsched.expr.nodes import Binary, Buffer, Call, Cast, Compare, Const, Expr, Load, Var
 from tcsched.expr.types import BOOL, FLOAT64, INDEX, INT64, DType
 from tcsched.frontend import casts
-from tcsched.frontend.tc import affine, fold
+from tcsched.frontend.tc import affine
 from tcsched.frontend.tc.affine import Effort
 from tcsched.frontend.tc.syntax import Name, Number
 from tcsched.frontend.tc.terms import Term
@@ -25,6 +28,8 @@ from tcsched.frontend.tc.terms import Term
 _MAX_TERMS, _MAX_DEGREE = 256, 16
 # The greatest dynamic size. A product of two such stays exact, as subscripts must.
 MAX_DYNAMIC = 2**31 - 1
+
+Ranges = dict[str, tuple[Index, Index]]  # start and stop, in the order of the axes
 
 
 class UnknownSizeError(Exception):
@@ -35,13 +40,16 @@ class UnknownSizeError(Exception):
 class Sizes:
     """What is known of a call. Before there is one, only the literal extents are.
 
-    A size that varies from call to call is a variable, with its limits in `symbols`.
+    A size that varies from call to call is a variable, with its limits in `symbols`. The extents
+    and each statement's `ranges` are then formulas, which are right where `conditions` hold.
     """
 
     values: dict[str, Index] = field(default_factory=dict)
     extents: dict[tuple[str, int], Index] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     symbols: dict[Var, Interval] = field(default_factory=dict)
+    ranges: list[Ranges] = field(default_factory=list)
+    conditions: list[Expr] = field(default_factory=list)
     effort: Effort = field(default_factory=Effort)
 
     def of(self, dim: Name | Number) -> Index:
@@ -92,7 +100,7 @@ class ExprBuilder:
         built = self._built[term, own]
         if self.box is not None and casts.is_narrowing(dtype, built):
             return casts.Narrowing(dtype, built)
-        return fold.cast(dtype, built)
+        return _cast(dtype, built)
 
     def subscript(self, term: Term, tensor: Buffer, dim: int) -> Expr:
         """The subscript, with a check unless it is affine and in bounds all over the box."""
@@ -126,7 +134,7 @@ class ExprBuilder:
                 is_written = self.box is not None and not term.value
                 return casts.written(converted, args[0].dtype) if is_written else converted
             case "call":
-                return fold.call(term.value, [self.value(arg, dtype) for arg in args])
+                return _call(term.value, [self.value(arg, dtype) for arg in args])
             case "neg" | "abs" | "!":
                 change = partial(arith.unary, "-" if op == "neg" else op)
                 return self._apply(change, self.value(args[0], dtype))
@@ -140,8 +148,8 @@ class ExprBuilder:
         if op in ("&&", "||"):
             return arith.binary(op, left, right)
         if op == "*" and dtype is INDEX and _is_large_product(left, right):
-            return _wrapped(partial(fold.binary, op), INT64, (left, right))
-        return self._apply(partial(fold.binary, op), left, right, modular=op in ("+", "-", "*"))
+            return _wrapped(partial(_binary, op), INT64, (left, right))
+        return self._apply(partial(_binary, op), left, right, modular=op in ("+", "-", "*"))
 
     def _apply(self, make: Callable[..., Expr], *operands: Expr, modular: bool = True) -> Expr:
         """An operation. If an exact one may leave int64, it wraps, on every backend alike.
@@ -161,7 +169,7 @@ class ExprBuilder:
             dtype = INT64
             if self._overflows(left) or self._overflows(right):
                 dtype = DType.UINT64 if all(map(self._is_nonnegative, (left, right))) else FLOAT64
-            return arith.compare(op, fold.cast(dtype, left), fold.cast(dtype, right))
+            return arith.compare(op, _cast(dtype, left), _cast(dtype, right))
         return result
 
     def _is_nonnegative(self, index: Expr) -> bool:
@@ -187,8 +195,35 @@ class ExprBuilder:
         return parts
 
 
+# `arith` folds only indices. These fold typed constants too, so that a range may be made of them.
+
+
+def _binary(op: str, left: Expr, right: Expr) -> Expr:
+    if isinstance(left, Const) and isinstance(right, Const):
+        return Const(semantics.binary(op, left.dtype)(left.value, right.value), left.dtype)
+    return arith.binary(op, left, right)
+
+
+def _call(name: str, args: Sequence[Expr]) -> Expr:
+    numbers, dtype = [arg.value for arg in args if isinstance(arg, Const)], args[0].dtype
+    if Trait.FOLDS not in BUILTINS[name].traits or len(numbers) < len(args):
+        return Call(name, tuple(args))
+    with np.errstate(all="ignore"):
+        return Const(semantics.builtin(name, dtype)(*numbers), dtype)
+
+
+def _cast(dtype: DType, value: Expr) -> Expr:
+    if isinstance(value, Const) and value.dtype.is_float and dtype.is_integer:
+        return Const(semantics.cast(value.dtype, dtype)(value.value), dtype)
+    if value.dtype is BOOL and dtype is INDEX:
+        return arith.select(value, arith.ONE, arith.ZERO)
+    if isinstance(value, Cast) and value.dtype is INDEX and dtype is not INDEX:
+        return arith.cast(dtype, value.value)  # it was only widened
+    return arith.cast(dtype, value)
+
+
 def _wrapped(make: Callable[..., Expr], dtype: DType, operands: Sequence[Expr]) -> Expr:
-    return arith.cast(INDEX, make(*[fold.cast(dtype, operand) for operand in operands]))
+    return arith.cast(INDEX, make(*[_cast(dtype, operand) for operand in operands]))
 
 
 def _is_large_product(left: Expr, right: Expr) -> bool:

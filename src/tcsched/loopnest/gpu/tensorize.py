@@ -15,7 +15,7 @@ from dataclasses import replace
 from tcsched.expr import arith, lookup
 from tcsched.expr.nodes import Binary, Cast, Expr, Var
 from tcsched.expr.patterns import narrow_factors
-from tcsched.expr.stage import Stage, owner_name
+from tcsched.expr.stage import Stage, owner_name, unused
 from tcsched.expr.tree import Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32
 from tcsched.expr.warp_tile import WarpTile
@@ -67,7 +67,7 @@ def tensorize(tree: Tree, *loops: LoopName, precision: str | None = None) -> Tre
     by_column = edit.Outcome(by_row.tree, split(by_row.tree, columns, 2))
     (half, group), (pair, column) = by_row.loops, by_column.loops
     tree = reorder(by_column.tree, group, pair, half, column, terms)
-    lane = Var(edit.unused(f"{owner_name(Var(rows))}.lane", lookup.loop_names(tree)))
+    lane = Var(unused(f"{owner_name(Var(rows))}.lane", lookup.loop_names(tree)))
     fused = edit.Outcome(tree, fuse(tree, group, pair))
     tree = replace(fused.tree, body=edit.rebind(fused.tree.body, {Var(fused.loops[0]): lane}))
     kinds = {lane.name: "threadIdx.x", half: "unrolled", column: "vector", terms: "matrix"}

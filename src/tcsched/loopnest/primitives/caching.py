@@ -16,7 +16,7 @@ from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.derivation import CopyOf
 from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var
-from tcsched.expr.stage import Axis, Stage, short_name
+from tcsched.expr.stage import Axis, Stage, short_name, unused
 from tcsched.expr.summary import reading
 from tcsched.expr.traverse import loads, rewrite
 from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree
@@ -170,7 +170,7 @@ def _labels(reader: Stage, buffer: Buffer, number: int) -> list[str]:
     access = _nth_read(reader, buffer, number)
     for dim, index in enumerate(access.indices):
         names = [short_name(axis.var) for axis in reader.axes if axis.var in index.variables]
-        labels.append(edit.unused(names[0] if names else f"d{dim}", labels))
+        labels.append(unused(names[0] if names else f"d{dim}", labels))
     return labels
 
 
@@ -204,7 +204,7 @@ def _copy_nest(copy: Stage, storage: Storage, guard: list[Expr]) -> Items:
     for dim, step in layout:
         levels = [other for d, other in layout if d == dim]
         suffix = "" if len(levels) == 1 else "_inner" if step == 1 else "_outer"
-        names.append(edit.unused(copy.axes[dim].var.name + suffix, names))
+        names.append(unused(copy.axes[dim].var.name + suffix, names))
         offsets[dim] = arith.combination([(offsets[dim], 1), (Var(names[-1]), step)])
     point = tuple(map(arith.add, storage.origin, offsets))
     for offset, count, index, axis in zip(offsets, storage.extent, point, copy.axes, strict=True):

@@ -15,7 +15,7 @@ from dataclasses import replace
 from tcsched.expr import arith
 from tcsched.expr.lookup import loop_names
 from tcsched.expr.nodes import Expr, Var
-from tcsched.expr.stage import short_name
+from tcsched.expr.stage import short_name, unused
 from tcsched.expr.stmt import GPU_AXES
 from tcsched.expr.summary import holding, summary
 from tcsched.expr.traverse import substitute
@@ -26,7 +26,6 @@ from tcsched.loopnest.edit import (
     merge_copies,
     rebind,
     simplify_leaves,
-    unused,
     update_loops,
 )
 from tcsched.loopnest.primitives.arguments import Factor, LoopName

@@ -17,7 +17,7 @@ from tcsched.bounds import region
 from tcsched.expr import arith, lookup
 from tcsched.expr.derivation import PartsOf
 from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
-from tcsched.expr.stage import Axis, Stage, as_init, loop_var, short_name
+from tcsched.expr.stage import Axis, Stage, as_init, loop_var, short_name, unused
 from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, leaves
@@ -153,7 +153,7 @@ class TermLoops:
         spatial = spatial_axes(old)
         labels: list[str] = []
         for var in (*(axis.var for axis in spatial), *(var for var, _ in self.loops)):
-            labels.append(edit.unused(short_name(var), labels))
+            labels.append(unused(short_name(var), labels))
         fresh = [loop_var(named.name, label) for label in labels]
         left, right = fresh[: len(spatial)], fresh[len(spatial) :]
         of_loop: dict[Var, Expr] = dict(zip(dict(self.loops), right, strict=True))

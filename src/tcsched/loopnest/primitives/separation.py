@@ -15,7 +15,7 @@ from tcsched.expr import arith
 from tcsched.expr.derivation import PartsOf, simplified
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Var
-from tcsched.expr.stage import Axis, Role, Stage, initializer, short_name, stage_name
+from tcsched.expr.stage import Axis, Role, Stage, initializer, short_name, stage_name, unused
 from tcsched.expr.summary import running
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Item, Leaf, Path, Tree, leaves
@@ -51,7 +51,7 @@ def separate_partials(tree: Tree, stage: Stage, kept: tuple[str, ...], dtype: st
     if stage.is_scatter:
         elements = []
         for dim, extent in enumerate(stage.target.shape):
-            name = edit.unused(f"{stage.name}.d{dim}", kept)
+            name = unused(f"{stage.name}.d{dim}", kept)
             elements.append(Axis(Var(name), arith.ZERO, extent))
     indices = tuple(axis.var for axis in elements)
     part = Load(fold.target, (*(axis.var for axis in over), *indices))
@@ -102,7 +102,7 @@ def _partial(
     spans = {} if old.is_scatter else {x.var: x for x in old.axes if x.var in old.indices}
     for loop in path:
         taken = [axis.var.name for axis in axes.values()]
-        var = Var(edit.unused(f"{name}.{short_name(loop.var)}", taken))
+        var = Var(unused(f"{name}.{short_name(loop.var)}", taken))
         axes[loop.var] = replace(spans.get(loop.var, Axis(var, arith.ZERO, loop.extent)), var=var)
         values[loop.var] = arith.sub(var, axes[loop.var].start)
 
