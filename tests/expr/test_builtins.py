@@ -84,6 +84,18 @@ def test_a_formula_may_call_another_and_use_every_operator(add, target):
     assert_close(run(source, target, a, b), value(a, b))
 
 
+def test_a_formula_may_be_long_and_nested_and_stand_in_a_subscript(add, target):
+    def eighth_power(x):
+        for _ in range(3):
+            x = where(x < np.inf, x * x, x)
+        return x
+
+    add(Builtin("eighth", 1, lambda x: x**8, lambda y, x: None, formula=eighth_power))
+    source = "def f(double(N) X) -> (Y) { Y(i) = X(int(eighth(eighth(X(i))))) }"
+    x = np.array([1.0, 1.02, 0.5, -1.015])
+    assert run(source, target, x).tolist() == x[(x**64).astype(int)].tolist()
+
+
 @pytest.mark.parametrize("dtype", accuracy.SCALARS)
 def test_one_truth_gives_a_new_record_its_accuracy_tests(add, monkeypatch, dtype):
     add(LOGISTIC)

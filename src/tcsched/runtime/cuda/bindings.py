@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -183,9 +182,7 @@ class Bindings(RealDriver):
                 status, pointer = cu.cuMemAlloc(size)
         if status:
             raise _failure(f"allocating {size} bytes", status)
-        memory = Allocation(int(pointer))
-        weakref.finalize(memory, self._free, memory.address, stream).atexit = False
-        return memory
+        return Allocation(int(pointer), self._free, int(pointer), stream)
 
     def _free(self, address: int, stream: Stream) -> None:
         """The collector may call this at any time. In a capture, a later call does the work."""

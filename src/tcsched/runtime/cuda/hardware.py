@@ -55,8 +55,9 @@ def read_gpu(attribute: Callable[[str], int], name: str) -> Gpu:
 
 
 class Allocation:
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, free: Callable[..., None], *arguments: Any) -> None:
         self.address = address
+        weakref.finalize(self, free, *arguments).atexit = False
 
 
 class RealDriver(ABC):

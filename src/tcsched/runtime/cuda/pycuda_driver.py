@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -111,9 +110,7 @@ class PyCuda(RealDriver):
     def allocate(self, size: int, stream: Stream) -> Allocation:
         with self._current(stream):
             owner = cu.mem_alloc(size)
-        memory = Allocation(int(owner))
-        weakref.finalize(memory, self._free, owner).atexit = False
-        return memory
+        return Allocation(int(owner), self._free, owner)
 
     def _free(self, owner: Any) -> None:
         """pycuda frees in another thread only if the context is current there."""

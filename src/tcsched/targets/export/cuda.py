@@ -73,7 +73,7 @@ def _body(interface: Interface, module: CudaModule) -> Iterator[str]:
         ("BAD_POINTER", interface.pointer_checks(ALIGNMENT)),
     ):
         for check in (check for check in checks if check != arith.TRUE):
-            yield f"if (!{_spelt(_readable(check), names)}) return TCSCHED_{status};"
+            yield f"if (!{_spelt(check, names)}) return TCSCHED_{status};"
 
     fixed, used = dict(program.fixed), {name for launch in launches for name in launch.buffers}
     places = {buffer.name: given[buffer] for buffer in interface.arrays}
@@ -112,18 +112,6 @@ def _steps(
         yield "}"
 
 
-def _readable(condition: Expr) -> Expr:
-    """`H >= 3` for `H - 3 >= 0`."""
-    if isinstance(condition, Binary):
-        return Binary(condition.op, _readable(condition.left), _readable(condition.right))
-    if not isinstance(condition, Compare):
-        return condition
-    terms, offset = arith.terms_of(arith.sub(condition.left, condition.right))
-    left = arith.from_terms({atom: coef for atom, coef in terms.items() if coef > 0})
-    right = arith.from_terms({atom: -coef for atom, coef in terms.items() if coef < 0}, -offset)
-    return Compare(condition.op, left, right)
-
-
 def _spelt(formula: Expr, names: Mapping[Var, str]) -> str:
     """A formula of sizes as host code that needs no parentheses around it."""
     parts = [_spelt(part, names) for part in formula.children() if isinstance(part, Expr)]
@@ -137,8 +125,11 @@ def _spelt(formula: Expr, names: Mapping[Var, str]) -> str:
             return f"({' + '.join(terms + [f'{offset}LL'] * bool(offset))})".replace("+ -", "- ")
         case Binary(op) if op in _FUNCTIONS:
             return f"{_FUNCTIONS[op]}({', '.join(parts)})"
-        case Binary(op) | Compare(op):
+        case Binary(op):
             return f"({f' {op} '.join(parts)})"
+        case Compare():
+            op, left, right = formula.balanced()
+            return f"({_spelt(left, names)} {op} {_spelt(right, names)})"
         case Select():
             return "({} ? {} : {})".format(*parts)
     raise BackendError(f"the size {formula} cannot be exported")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 from tcsched.codegen.llvm.ir import Value
 from tcsched.codegen.llvm.math import exponential, library, logarithm, special, trigonometric
@@ -101,12 +101,12 @@ _EMITTERS: dict[str, Emitter] = {
     "log1p": logarithm.log1p,
     "log2": logarithm.log2,
     "pow": logarithm.power,
-    "cos": trigonometric.cos,
+    "cos": partial(trigonometric.radians, "cos"),
     "cospi": trigonometric.cospi,
-    "sin": trigonometric.sin,
+    "sin": partial(trigonometric.radians, "sin"),
     "sinpi": trigonometric.sinpi,
-    "cyl_bessel_i0": in_double(special.cyl_bessel_i0),
-    "cyl_bessel_i1": in_double(special.cyl_bessel_i1),
+    "cyl_bessel_i0": in_double(partial(special.bessel_i, 0)),
+    "cyl_bessel_i1": in_double(partial(special.bessel_i, 1)),
     "erfcinv": in_double(special.erfcinv),
     "erfcx": in_double(special.erfcx),
     "erfinv": in_double(special.erfinv),

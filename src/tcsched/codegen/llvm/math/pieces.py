@@ -83,12 +83,9 @@ def at_most(target: Processor, x: Value, limit: float) -> Value:
     return (x > limit).select(limit, x) if target.is_x86 else x.intrinsic("minimum", limit)
 
 
-def at_least(target: Processor, x: Value, limit: float) -> Value:
-    return (x < limit).select(limit, x) if target.is_x86 else x.intrinsic("maximum", limit)
-
-
 def clamp(target: Processor, x: Value, low: float, high: float) -> Value:
-    return at_most(target, at_least(target, x, low), high)
+    x = (x < low).select(low, x) if target.is_x86 else x.intrinsic("maximum", low)
+    return at_most(target, x, high)
 
 
 def split(number: Fraction, width: int) -> tuple[float, float]:

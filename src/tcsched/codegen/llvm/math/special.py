@@ -91,19 +91,12 @@ def normcdfinv(target: Processor, p: Value) -> Value:
     return _inverse_erf(target, p * 2.0 - 1.0, p * 2.0) * math.sqrt(2)
 
 
-def _bessel(target: Processor, x: Value, order: int) -> Value:
-    """I0 or I1 of |x|: the power series up to 8, and a fit in 1 / x beyond."""
+def bessel_i(order: int, target: Processor, x: Value) -> Value:
+    """I0 or I1: the power series up to |x| = 8, and a fit in 1 / x beyond."""
     a = at_most(target, fabs(x), 720.0)
     series = [1 / (math.factorial(k) * math.factorial(k + order) * 4**k) for k in range(22)]
     near = polynomial(a * a, series)
     root = library.call("exp", a * 0.5)  # exp(a) overflows before the result does
     far = fitted(16.0 / a - 1.0, I1_FAR if order else I0_FAR) / a.intrinsic("sqrt") * root * root
-    return (a < 8.0).select(near * 0.5 * a if order else near, far)
-
-
-def cyl_bessel_i0(target: Processor, x: Value) -> Value:
-    return _bessel(target, x, 0)
-
-
-def cyl_bessel_i1(target: Processor, x: Value) -> Value:
-    return _bessel(target, x, 1).intrinsic("copysign", x)
+    size = (a < 8.0).select(near * 0.5 * a if order else near, far)
+    return size.intrinsic("copysign", x) if order else size

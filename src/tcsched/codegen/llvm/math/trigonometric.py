@@ -37,8 +37,8 @@ def _sine(r: Value, turns: Value) -> Value:
     return from_bits(bits(magnitude) ^ ((turns & 2) << top - 1))
 
 
-def _radians(target: Processor, x: Value, name: str) -> Value:
-    """Subtracts multiples of pi / 2 in three fused steps. Huge arguments go to the C library."""
+def radians(name: str, target: Processor, x: Value) -> Value:
+    """sin or cos: three fused steps subtract multiples of pi / 2. C's library takes a huge x."""
     if not target.has_fma:
         return library.call(name, x)
     n, turns = _quarter_turns(x, 2 / math.pi, ahead=name == "cos")
@@ -57,14 +57,6 @@ def _radians(target: Processor, x: Value, name: str) -> Value:
     with writer.when(writer.call("llvm.expect.i1", I1, any_huge, writer.const(0, I1))):
         writer.line(f"store {is_huge.select(library.call(name, x), result)}, {slot}, align 4")
     return writer.effect(x.type, f"load {x.type}, {slot}, align 4")
-
-
-def sin(target: Processor, x: Value) -> Value:
-    return _radians(target, x, "sin")
-
-
-def cos(target: Processor, x: Value) -> Value:
-    return _radians(target, x, "cos")
 
 
 def _half_turns(x: Value, ahead: int) -> Value:

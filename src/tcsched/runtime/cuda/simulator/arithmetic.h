@@ -18,6 +18,7 @@
   extern "C" float name##f(SIM_P##n(float));    \
   SIM_OVERLOADS(name, n)
 #define SIM_OWN(name, n)                                                   \
+  namespace sim { double name(SIM_P##n(double)); }                         \
   SIM_INLINE double name(SIM_P##n(double)) { return sim::name(SIM_A##n); } \
   SIM_INLINE float name##f(SIM_P##n(float)) { return sim::name(SIM_A##n); } \
   SIM_OVERLOADS(name, n)

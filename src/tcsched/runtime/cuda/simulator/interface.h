@@ -40,12 +40,7 @@ Word shuffle(unsigned mask, Word value, Shuffle mode, int operand, int width);
 void mma(double* c, const double* a, const double* b, int elements_per_word);
 void load_matrices(void* fragment, const void* row, int count, bool transposed);
 
-// What CUDA's math library has and C's lacks.
-double cospi(double), sinpi(double), cyl_bessel_i0(double), cyl_bessel_i1(double), erfcx(double),
-    erfinv(double), erfcinv(double), normcdf(double), normcdfinv(double), rcbrt(double),
-    rsqrt(double), rhypot(double, double), norm3d(double, double, double),
-    rnorm3d(double, double, double), norm4d(double, double, double, double),
-    rnorm4d(double, double, double, double);
+// Conversions. arithmetic.h declares the rest of special.h.
 float from_half_bits(unsigned short bits);
 unsigned short to_half_bits(float x);
 float toward_zero(long double x);
