@@ -5,13 +5,13 @@ import pytest
 import tcsched as tc
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.schedule import STEP_NAMES, Step
-from tcsched.loopnest.steps import PRIMITIVES, perform
+from tcsched.loopnest.steps import PRIMITIVES, Primitives, perform
 from tests.helpers import refusal
 from tests.loopnest.programs import BLUR, MATMUL
 
 
 def test_the_format_the_table_and_the_methods_have_the_same_primitives():
-    methods = {name for name, value in vars(tc.LoopNest).items() if hasattr(value, "__signature__")}
+    methods = {name for name, value in vars(Primitives).items() if hasattr(value, "__signature__")}
     assert STEP_NAMES == PRIMITIVES.keys() == methods
 
 

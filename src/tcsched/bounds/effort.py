@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -31,16 +32,15 @@ class TooHard(Exception):
     """A question took more than its share of work."""
 
 
+@dataclass(slots=True, eq=False)
 class _Answer:
     """A metered call's value, the work of its own, and the answers that it rests on."""
 
-    __slots__ = ("call", "estimates", "parts", "value", "work")
-    value: Any
-
-    def __init__(self, call: _Call) -> None:
-        self.call, self.work = call, 0
-        self.parts: list[_Answer] = []
-        self.estimates: tuple[_Estimate, ...] = ()
+    call: _Call
+    value: Any = None
+    work: int = 0
+    estimates: tuple[_Estimate, ...] = ()
+    parts: list[_Answer] = field(default_factory=list)
 
 
 class Allowance:

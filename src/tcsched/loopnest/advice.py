@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice, product
 
+from tcsched.bounds.effort import TooHard
 from tcsched.expr import arith
 from tcsched.expr.nodes import Var
 from tcsched.expr.stage import loop_var, short_name
@@ -13,7 +14,6 @@ from tcsched.expr.tree import Tree, leaves
 from tcsched.loopnest.edit import Outcome, find_loop
 from tcsched.loopnest.history import Trace, take
 from tcsched.loopnest.primitives.loops import split_names
-from tcsched.loopnest.proof import Disproved
 from tcsched.loopnest.refusal import Proposal, Refusal
 from tcsched.loopnest.schedule import Step
 from tcsched.loopnest.steps import PRIMITIVES
@@ -25,41 +25,34 @@ _GENERAL = {
     "race": "keep the loop serial, or use one whose iterations write different elements.",
     "vector": "keep the loop serial, or use one whose iterations write different elements.",
     "ring": "leave out store_at, or store the tensor at a loop further in.",
-    "effort": "use fewer levels of fuse and split on one loop.",
     "unsupported": "take this step before fusing loops whose extents are symbolic.",
 }
 
 
-def fix_for(start: Tree, trace: Trace, step: Step, refusal: Refusal) -> str:
+def fix_for(trace: Trace, step: Step, refusal: Refusal) -> str:
     """A refusal's own `fix` if it holds, or one for what the verifier found; else empty."""
-    tree = trace[-1][1] if trace else start
+    tree = trace.tree
 
     def after(*steps: Step) -> Tree | None:
         longer = trace
         try:
             for other in steps:
-                longer = take(start, longer, other)
-        except Refusal:
+                longer = take(longer, other)
+        except (Refusal, TooHard):
             return None
-        return longer[-1][1]
+        return longer.tree
 
     def works(*steps: Step) -> bool:
         return after(*steps) is not None
 
-    if refusal.fix or not isinstance(refusal, Disproved):
-        trials = (
-            steps for proposal in refusal.proposals for steps in _expansions(tree, step, proposal)
-        )
-        holds = not refusal.proposals or any(
-            works(*steps) for steps in islice(trials, 2 * _MAX_TRIALS)
-        )
-        return refusal.fix if holds else ""
+    if refusal.violation is None:
+        trials = (steps for x in refusal.proposals for steps in _expansions(tree, step, x))
+        holds = any(works(*steps) for steps in islice(trials, 2 * _MAX_TRIALS))
+        return refusal.fix if holds or not refusal.proposals else ""
     kind, tensor = refusal.violation.kind, refusal.violation.tensor
-    if kind == "effort":
-        return _GENERAL[kind]
     if kind in ("race", "vector", "ring") and any(
         other.name == "store_at" and other.args[:1] == (tensor,)
-        for other in (step, *(earlier for earlier, _ in trace))
+        for other in (step, *(earlier for earlier, _ in trace.entries))
     ):
         return (
             f"a window slides only along serial loops, so store {tensor!r} at the parallel or "

@@ -204,14 +204,16 @@ def map_leaves(
     return tuple(result)
 
 
-def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
-    """Changes what the leaves compute. Loops and storage stay."""
+def map_items(items: Items, change: Callable[[Item], Item]) -> Items:
+    """Changes each leaf and loop, innermost first, and drops none."""
     return tuple(
-        replace(item, stage=change(item.stage))
-        if isinstance(item, Leaf)
-        else replace(item, body=map_stages(item.body, change))
+        change(item if isinstance(item, Leaf) else replace(item, body=map_items(item.body, change)))
         for item in items
     )
+
+
+def map_stages(items: Items, change: Callable[[Stage], Stage]) -> Items:
+    return map_items(items, lambda x: replace(x, stage=change(x.stage)) if type(x) is Leaf else x)
 
 
 def live_storage(storages: tuple[Storage, ...], body: Items) -> tuple[Storage, ...]:
@@ -335,14 +337,3 @@ def merge_copies(items: Items) -> Items:
         else:
             result.append(item)
     return tuple(result)
-
-
-def drop_dead_storage(items: Items) -> Items:
-    return tuple(
-        replace(
-            item, body=drop_dead_storage(item.body), storages=live_storage(item.storages, item.body)
-        )
-        if isinstance(item, Loop)
-        else item
-        for item in items
-    )

@@ -9,117 +9,104 @@ with the placement last, so that the temporary follows its loop and gets a new r
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from tcsched.expr.lookup import stored_names
 from tcsched.expr.tree import Tree, leaves, loops
 from tcsched.loopnest.primitives.loops import fused_name, split_names
-from tcsched.loopnest.proof import Disproved, prove
+from tcsched.loopnest.proof import prove
 from tcsched.loopnest.refusal import Refusal
-from tcsched.loopnest.schedule import Step
+from tcsched.loopnest.schedule import Step, values_of
 from tcsched.loopnest.steps import perform
-
-# Steps in the order in which they took effect, each with the tree that it gave.
-Trace = tuple[tuple[Step, Tree], ...]
 
 _RESHAPING = ("reorder", "fuse", "tile")
 _PLACING = ("compute_at", "fuse_consumer")
 
 
-def take(start: Tree, trace: Trace, step: Step) -> Trace:
+class Trace(NamedTuple):
+    """Steps in the order in which they took effect, each with the tree that it gave."""
+
+    start: Tree
+    entries: tuple[tuple[Step, Tree], ...] = ()
+
+    @property
+    def tree(self) -> Tree:
+        return self.entries[-1][1] if self.entries else self.start
+
+    def then(self, step: Step) -> Trace:
+        """With one more step at its end, proved."""
+        tree = perform(self.tree, step).tree
+        prove(tree)
+        return Trace(self.start, (*self.entries, (step, tree)))
+
+
+def take(trace: Trace, step: Step) -> Trace:
     """The trace with one more step, proved. Raises a Refusal if there is no way to take it."""
     try:
-        direct = _extended(start, trace, step)
+        direct = trace.then(step)
     except Refusal as refusal:
-        if step.name in _RESHAPING + _PLACING and (
-            replayed := _replayed(start, trace, step, refusal.blames)
-        ):
+        may_move = step.name in _RESHAPING + _PLACING
+        if may_move and (replayed := _replayed(trace, step, set(refusal.blames))):
             return replayed
         raise
     if step.name not in _RESHAPING:
         return direct
-    return _replayed(start, trace, step, _left_behind(start, direct)) or direct
+    return _replayed(trace, step, _left_behind(trace, step, direct.tree)) or direct
 
 
-def _left_behind(start: Tree, trace: Trace) -> set[str]:
-    """The tensors that were placed at a loop which the last step has moved."""
-    (step, after), before = trace[-1], _last(start, trace[:-1])
-    placed = (x.args for x, _ in trace if x.name in _PLACING and ("keep", True) not in x.options)
-    names = {tensor for tensor, loop in placed if loop in step.args}
+def _left_behind(trace: Trace, step: Step, after: Tree) -> set[str]:
+    """The tensors that were placed at a loop which the step moves."""
+    placing = (x for x, _ in trace.entries if x.name in _PLACING)
+    names = {
+        x.args[0] for x in placing if x.args[1] in step.args and ("keep", True) not in x.options
+    }
     if step.name == "reorder":
         old, new = (
             {(storage.buffer.name, x.name) for _, x in loops(tree.body) for storage in x.storages}
-            for tree in (before, after)
+            for tree in (trace.tree, after)
         )
         names |= {tensor for tensor, _ in old - new}
     return names
 
 
-def _last(start: Tree, trace: Trace) -> Tree:
-    return trace[-1][1] if trace else start
-
-
-def _extended(start: Tree, trace: Trace, step: Step) -> Trace:
-    tree = perform(_last(start, trace), step).tree
-    prove(tree)
-    return (*trace, (step, tree))
-
-
-def _replayed(start: Tree, trace: Trace, step: Step, blames: Set[str]) -> Trace | None:
+def _replayed(trace: Trace, step: Step, blames: set[str]) -> Trace | None:
     """Takes `step` before the steps that are blamed, and those again after it, if that works."""
-    kept, waiting = _without(start, trace, blames) if blames else (trace, [])
+    kept, waiting = _without(trace, blames) if blames else (trace, [])
     if not waiting:
         return None
     try:
-        result = _extended(start, kept, step)
+        result = kept.then(step)
     except Refusal as refusal:
-        _raise_if_given_up(refusal)
-        more = refusal.blames - blames
-        return _replayed(start, trace, step, more | blames) if more else None
+        more = blames.union(refusal.blames)
+        return _replayed(trace, step, more) if more != blames else None
     try:
-        for other in _following(waiting, _last(start, kept), step):
+        for other in _following(waiting, kept.tree, step):
             # A second compute_at of one tensor takes the place of the first.
             if not (step.name == other.name == "compute_at" and step.args[0] == other.args[0]):
-                result = _extended(start, result, other)
-    except Refusal as refusal:
-        _raise_if_given_up(refusal)
+                result = result.then(other)
+    except Refusal:
         return None
-    return result if _keeps_statements(_last(start, trace), result[-1][1], step) else None
+    return result if _keeps_statements(trace.tree, result.tree, step) else None
 
 
-def _raise_if_given_up(refusal: Refusal) -> None:
-    """The limit on work may refuse a step, but must not change which loops it gives."""
-    if isinstance(refusal, Disproved) and refusal.violation.kind == "effort":
-        raise refusal
-
-
-def _without(start: Tree, trace: Trace, blamed: Iterable[str]) -> tuple[Trace, list[Step]]:
+def _without(trace: Trace, blamed: set[str]) -> tuple[Trace, list[Step]]:
     """Sets aside the steps that place or name what is blamed, and those that build on them."""
-    owned = set(blamed)
-    kept: Trace = ()
-    waiting: list[Step] = []
-    for before, (step, after) in zip((start, *(tree for _, tree in trace)), trace, strict=False):
+    owned, kept, waiting = set(blamed), Trace(trace.start), list[Step]()
+    trees = (trace.start, *(tree for _, tree in trace.entries))
+    for before, (step, after) in zip(trees, trace.entries, strict=False):
         placed = stored_names(after) - stored_names(before)
-        if owned.isdisjoint([*placed, *_names(step)]):
+        if owned.isdisjoint([*placed, *values_of(step)]):
             if not waiting:
-                kept = (*kept, (step, after))
+                kept = Trace(kept.start, (*kept.entries, (step, after)))
                 continue
-            try:
-                longer = _extended(start, kept, step)
-            except Refusal as refusal:
-                _raise_if_given_up(refusal)
-            else:
-                kept, waiting = longer, _following(waiting, _last(start, kept), step)
+            with suppress(Refusal):
+                kept, waiting = kept.then(step), _following(waiting, kept.tree, step)
                 continue
         waiting.append(step)
         owned |= placed | _moved_loops(before, after)
     return kept, waiting
-
-
-def _names(step: Step) -> Iterator[Any]:
-    yield from step.args
-    yield from (value for _, value in step.options)
 
 
 def _moved_loops(before: Tree, after: Tree) -> set[str]:

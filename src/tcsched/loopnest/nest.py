@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,52 +12,17 @@ from tcsched.expr.lookup import loop_names, stages_of
 from tcsched.expr.printer import highlighted
 from tcsched.expr.stage import Program
 from tcsched.expr.stmt import For, Function, Stmt, Store
-from tcsched.expr.tree import Tree
 from tcsched.frontend.builder.buffers import ArrayHandle
 from tcsched.frontend.builder.compute import TensorHandle
 from tcsched.frontend.builder.program import program_of
 from tcsched.frontend.builder.statements import ForHandle, StmtHandle, StoreHandle, handle_of
-from tcsched.loopnest.gpu import axes, doubling, tensorize
 from tcsched.loopnest.limits import MAX_ARGUMENTS
-from tcsched.loopnest.primitives import (
-    accumulators,
-    caching,
-    consumers,
-    hints,
-    inline,
-    partials,
-    placement,
-    sliding,
-)
-from tcsched.loopnest.primitives import loops as reshaping
 from tcsched.loopnest.schedule import Schedule, Step
 from tcsched.loopnest.state import ScheduledProgram
-from tcsched.loopnest.steps import PRIMITIVES
+from tcsched.loopnest.steps import Primitives
 from tcsched.lower.passes import for_printing, lower
 
-P = ParamSpec("P")
 Named = str | ArrayHandle | StoreHandle
-
-
-def primitive(
-    transform: Callable[Concatenate[Tree, P], Tree],
-) -> Callable[Concatenate[LoopNest, P], LoopNest]:
-    """The method that takes, proves and records a step of one of `PRIMITIVES`."""
-
-    @wraps(transform, assigned=("__name__", "__doc__"))
-    def method(nest: LoopNest, /, *args: Any, **kwargs: Any) -> LoopNest:
-        options = tuple((key, _plain(value)) for key, value in kwargs.items())
-        step = Step(transform.__name__, tuple(map(_plain, args)), options)
-        nest._state = nest._state.apply([step])
-        return nest
-
-    parameters = PRIMITIVES[transform.__name__].signature.parameters.values()
-    self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    method.__qualname__ = f"LoopNest.{transform.__name__}"
-    vars(method)["__signature__"] = inspect.Signature(
-        [self, *parameters], return_annotation="LoopNest"
-    )
-    return method
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
@@ -76,7 +39,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value.name if isinstance(value, ForHandle | ArrayHandle) else value
 
 
-class LoopNest:
+class LoopNest(Primitives):
     """The loops that compute some tensors. Each primitive changes them and returns the nest.
 
     A step is proved to keep the program's meaning, or raises ScheduleError and changes nothing.
@@ -88,28 +51,9 @@ class LoopNest:
         else:
             self._state = ScheduledProgram.of(program_of(outputs)).with_reads_checked()
 
-    split = primitive(reshaping.split)
-    split_with_mask = primitive(reshaping.split_with_mask)
-    split_with_tail = primitive(reshaping.split_with_tail)
-    tile = primitive(reshaping.tile)
-    reorder = primitive(reshaping.reorder)
-    fuse = primitive(reshaping.fuse)
-    unroll = primitive(reshaping.unroll)
-    vectorize = primitive(reshaping.vectorize)
-    parallel = primitive(reshaping.parallel)
-    prefetch = primitive(hints.prefetch)
-    stream = primitive(hints.stream)
-    compute_at = primitive(placement.compute_at)
-    compute_inline = primitive(inline.compute_inline)
-    store_at = primitive(sliding.store_at)
-    fuse_consumer = primitive(consumers.fuse_consumer)
-    cache_read = primitive(caching.cache_read)
-    cache_write = primitive(accumulators.cache_write)
-    rfactor = primitive(partials.rfactor)
-    widen = primitive(accumulators.widen)
-    bind = primitive(axes.bind)
-    double_buffer = primitive(doubling.double_buffer)
-    tensorize = primitive(tensorize.tensorize)
+    def _take(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        plain = tuple((key, _plain(value)) for key, value in options.items())
+        self._state = self._state.apply([Step(name, tuple(map(_plain, args)), plain)])
 
     @property
     def schedule(self) -> Schedule:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tcsched.bounds.effort import TooHard
 from tcsched.expr import arith
 from tcsched.expr.lookup import stored_names
 from tcsched.expr.nodes import Var
@@ -15,19 +16,13 @@ from tcsched.loopnest.gpu.tensorize import check_tensorized
 from tcsched.loopnest.refusal import Refusal, split_then
 from tcsched.loopnest.size import check_size
 from tcsched.verify.verifier import verify
-from tcsched.verify.violation import Violation
-
-
-class Disproved(Refusal):
-    """The verifier's refusal. Its fix depends on the step, so `advice` adds it."""
-
-    def __init__(self, violation: Violation, blames: set[str]) -> None:
-        super().__init__(violation.reason, example=violation.example, blames=blames)
-        self.violation = violation
 
 
 def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
-    """Raises a Refusal unless `tree` means what its program means and can be compiled."""
+    """Raises a Refusal unless `tree` means what its program means and can be compiled.
+
+    A proof that is given up raises TooHard, so that nobody takes it as a cue to try other loops.
+    """
     check_size(tree)
     for path, loop in loops(tree.body):
         _check_kinds(path, loop)
@@ -37,8 +32,12 @@ def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
             check_tensorized(path, loop)
         if any(storage.doubled for storage in loop.storages):
             check_doubled(loop)
-    if (violation := verify(tree, sizes)) is not None:
-        raise Disproved(violation, stored_names(tree) & {violation.tensor})
+    if (violation := verify(tree, sizes)) is None:
+        return
+    if violation.kind == "effort":
+        raise TooHard(violation.reason)
+    blames = stored_names(tree) & {violation.tensor}
+    raise Refusal(violation.reason, blames=blames, violation=violation)
 
 
 def _check_kinds(path: Path, loop: Loop) -> None:

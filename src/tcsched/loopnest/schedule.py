@@ -46,6 +46,10 @@ class Step:
         return f"{self.name}({', '.join(parts)})"
 
 
+def values_of(step: Step) -> tuple[Any, ...]:
+    return *step.args, *(value for _, value in step.options)
+
+
 def past_limit(step: Step) -> str | None:
     """What is past a limit in a step. Until there is none, the step is not fit to be printed."""
     stack: list[Any] = [step.args, step.options]

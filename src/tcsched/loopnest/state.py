@@ -6,9 +6,9 @@ The schedulers, the tuner and the driver work on this. `LoopNest` wraps it for u
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from tcsched.bounds.effort import allowance
+from tcsched.bounds.effort import TooHard, allowance
 from tcsched.errors import ArgumentError, ScheduleError, SourceError
 from tcsched.expr.nodes import Var
 from tcsched.expr.stage import Program
@@ -19,9 +19,9 @@ from tcsched.loopnest.advice import fix_for
 from tcsched.loopnest.construct import unscheduled
 from tcsched.loopnest.history import Trace, take
 from tcsched.loopnest.limits import MAX_STEPS, STEP_WORK, WORK_PER_STATEMENT
-from tcsched.loopnest.proof import Disproved, prove
+from tcsched.loopnest.proof import prove
 from tcsched.loopnest.refusal import Refusal
-from tcsched.loopnest.schedule import Schedule, Step, past_limit
+from tcsched.loopnest.schedule import Schedule, Step, past_limit, values_of
 from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import positional
 from tcsched.lower.passes import lower
@@ -33,21 +33,18 @@ from tcsched.verify.verifier import nonlinear_sizes
 class ScheduledProgram:
     """Each method that takes steps returns a new record, or raises ScheduleError.
 
-    `steps` are in the order given, and `trace` is in the order in which they took effect. Where a
-    step reordered the trace, `earlier` keeps the one before it for `undo`, by its count of steps.
+    `steps` are in the order given, and `trace` is in the order in which they took effect.
     """
 
     program: Program
-    start: Tree
+    trace: Trace
     steps: tuple[Step, ...] = ()
-    trace: Trace = ()
-    earlier: Mapping[int, Trace] = field(default_factory=dict)
     reads_depend_on_sizes: bool = False  # whether they are in bounds is checked at each call
 
     @staticmethod
     def of(program: Program) -> ScheduledProgram:
         """The program with no steps taken."""
-        return ScheduledProgram(program, unscheduled(program))
+        return ScheduledProgram(program, Trace(unscheduled(program)))
 
     def with_reads_checked(self) -> ScheduledProgram:
         """For a program whose front end does not prove that its reads are in bounds."""
@@ -57,8 +54,12 @@ class ScheduledProgram:
         return replace(self, reads_depend_on_sizes=fault is not None)
 
     @property
+    def start(self) -> Tree:
+        return self.trace.start
+
+    @property
     def tree(self) -> Tree:
-        return self.trace[-1][1] if self.trace else self.start
+        return self.trace.tree
 
     @property
     def schedule(self) -> Schedule:
@@ -69,53 +70,48 @@ class ScheduledProgram:
         steps = tuple(schedule)
         _check_count(len(self.steps) + len(steps))
         if (start := self._start_for(steps)) is not self.start:
-            restarted = replace(self, start=start, steps=(), trace=(), earlier={})
-            return restarted.apply(self.steps + steps)
-        taken, trace, earlier = list(self.steps), self.trace, dict(self.earlier)
+            return replace(self, trace=Trace(start), steps=()).apply(self.steps + steps)
+        taken, trace = list(self.steps), self.trace
         for step in steps:
-            with allowance(_work_for(trace[-1][1] if trace else start)):
+            with allowance(_work_for(trace.tree)):
                 try:
                     step = positional(step)
-                    longer = take(start, trace, step)
-                except Refusal as refusal:
-                    refusal.fix = fix_for(start, trace, step, refusal)
-                    raise _refused(self.program, len(taken) + 1, step, refusal) from None
-            if len(longer) != len(trace) + 1 or (trace and longer[-2] is not trace[-1]):
-                earlier[len(taken)] = trace
+                    trace = take(trace, step)
+                except (Refusal, TooHard) as error:
+                    if isinstance(error, Refusal):
+                        error.fix = fix_for(trace, step, error)
+                    raise _refused(self.program, len(taken) + 1, step, error) from None
             taken.append(step)
-            trace = longer
-        return replace(self, steps=tuple(taken), trace=trace, earlier=earlier)
+        return replace(self, steps=tuple(taken), trace=trace)
 
     def _start_for(self, steps: Sequence[Step]) -> Tree:
         """The unscheduled loops. A schedule for larger sizes may name `C_int64` or `C#check`,
         which these sizes do not need; they are then added."""
-        values = [x for step in steps for x in (*step.args, *dict(step.options).values())]
-        named = {x.partition(".")[0] for x in values if isinstance(x, str)}
+        named = {x.partition(".")[0] for s in steps for x in values_of(s) if isinstance(x, str)}
         program = with_stand_ins(self.program, named.union(self.start.order))
         is_same = program is self.program or len(program.stages) == len(self.start.order)
         return self.start if is_same else unscheduled(program)
 
     def adopt(self, history: Iterable[tuple[Step, Tree]]) -> ScheduledProgram:
         """Takes on a scheduler's steps. Proving only the last tree keeps first calls quick."""
-        trace = tuple(history)
-        _check_count(len(trace))
-        if trace:
-            _prove(len(trace), *trace[-1])
-            _check_for_cpu(trace[-1][1])
-        return replace(self, steps=tuple(step for step, _ in trace), trace=trace, earlier={})
+        trace = Trace(self.start, tuple(history))
+        _check_count(len(trace.entries))
+        if trace.entries:
+            _prove(trace, len(trace.entries))
+            _check_for_cpu(trace.tree)
+        return replace(self, steps=tuple(step for step, _ in trace.entries), trace=trace)
 
     def undo(self) -> ScheduledProgram:
         if not self.steps:
             raise ScheduleError("there is no step to undo")
-        count, earlier = len(self.steps) - 1, dict(self.earlier)
-        trace = earlier.pop(count, self.trace[:-1])
-        if trace:  # `adopt` proves only its last tree
-            _prove(count, self.steps[-2], trace[-1][1])
-        return replace(self, steps=self.steps[:-1], trace=trace, earlier=earlier)
+        start, entries = self.trace
+        if tuple(step for step, _ in entries) == self.steps:
+            return replace(self, steps=self.steps[:-1], trace=Trace(start, entries[:-1]))
+        return replace(self, steps=(), trace=Trace(start)).apply(self.steps[:-1])
 
     def unproved_sizes(self) -> tuple[Var, ...]:
         """The sizes without whose values the tree is proved only at samples."""
-        return nonlinear_sizes(self.tree) if self.trace else ()
+        return nonlinear_sizes(self.tree) if self.steps else ()
 
     def check_sizes(self, sizes: Mapping[Var, int]) -> None:
         """Finishes the proofs that had to wait for the values of symbolic sizes."""
@@ -125,15 +121,13 @@ class ScheduledProgram:
             raise ArgumentError(fault)
         try:
             if sizes and self.unproved_sizes():
-                self._prove_at(len(self.trace), sizes)
+                _prove(self.trace, len(self.trace.entries), sizes)
         except ScheduleError:
-            for number in range(1, len(self.trace)):  # to blame the first step that is wrong
-                self._prove_at(number, sizes)
+            for number in range(
+                1, len(self.trace.entries)
+            ):  # to blame the first step that is wrong
+                _prove(self.trace, number, sizes)
             raise
-
-    def _prove_at(self, number: int, sizes: Mapping[Var, int]) -> None:
-        step, tree = self.trace[number - 1]
-        _prove(number, step, tree, {var: sizes[var] for var in nonlinear_sizes(tree)})
 
     def lower_for_cpu(self) -> Function:
         """The CPU unrolls less than a GPU, whereas the evaluator takes what any target does."""
@@ -151,12 +145,14 @@ def _work_for(tree: Tree) -> int:
     return max(STEP_WORK, WORK_PER_STATEMENT * statements)
 
 
-def _prove(number: int, step: Step, tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
+def _prove(trace: Trace, number: int, sizes: Mapping[Var, int] | None = None) -> None:
+    """Proves the tree after so many steps."""
+    step, tree = trace.entries[number - 1]
     try:
         with allowance(4 * _work_for(tree)):  # a scheduler's steps are all proved at once
-            prove(tree, sizes)
-    except Refusal as refusal:
-        raise _refused(tree.derivation.program, number, step, refusal) from None
+            prove(tree, sizes and {var: sizes[var] for var in nonlinear_sizes(tree)})
+    except (Refusal, TooHard) as error:
+        raise _refused(tree.derivation.program, number, step, error) from None
 
 
 def _check_for_cpu(tree: Tree) -> None:
@@ -166,17 +162,19 @@ def _check_for_cpu(tree: Tree) -> None:
         raise _explained("these loops cannot be compiled.", refusal) from None
 
 
-def _refused(program: Program, number: int, step: Step, refusal: Refusal) -> ScheduleError:
-    call = f"{step.name}(...)" if past_limit(step) else step
+def _refused(program: Program, number: int, step: Step, error: Refusal | TooHard) -> ScheduleError:
+    if isinstance(error, TooHard):
+        error = Refusal(str(error), "use fewer levels of fuse and split on one loop.")
     lines = {stage.name: stage.line for stage in program.stages}
-    name = refusal.violation.stage if isinstance(refusal, Disproved) else None
+    name = error.violation.stage if error.violation else None
     is_helpful = name in lines and len(set(lines.values())) > 1
     source = f"{name} is in line {lines[name]}." if name and is_helpful else ""
-    return _explained(f"step {number}, {call}: refused.", refusal, source)
+    call = f"{step.name}(...)" if past_limit(step) else step
+    return _explained(f"step {number}, {call}: refused.", error, source)
 
 
 def _explained(title: str, refusal: Refusal, source: str = "") -> ScheduleError:
-    parts = {"reason:": refusal.reason, "example:": refusal.example, "source:": source}
-    parts["fix:"] = refusal.fix
+    example = refusal.violation.example if refusal.violation else ""
+    parts = {"reason:": refusal.reason, "example:": example, "source:": source, "fix:": refusal.fix}
     lines = [f"  {label:8} {text}" for label, text in parts.items() if text]
     return ScheduleError("\n".join([title, *lines]))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import get_type_hints
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_type_hints
 
 from tcsched.expr.tree import Tree
 from tcsched.loopnest.edit import Outcome
@@ -24,7 +25,10 @@ from tcsched.loopnest.primitives import (
 )
 from tcsched.loopnest.primitives.arguments import LOOP, Constraint, constraint_of
 from tcsched.loopnest.refusal import Refusal
-from tcsched.loopnest.schedule import Step, past_limit
+from tcsched.loopnest.schedule import STEP_NAMES, Step, past_limit
+
+_P = ParamSpec("_P")
+_N = TypeVar("_N", bound="Primitives")
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,56 @@ class Primitive:
         return found[0] if len(found) == 1 else None
 
 
-PRIMITIVES = {
-    rewrite.__name__: Primitive(rewrite)
-    for rewrite in (
-        *(loops.split, loops.split_with_mask, loops.split_with_tail, loops.tile),
-        *(loops.reorder, loops.fuse, loops.unroll, loops.vectorize, loops.parallel),
-        *(placement.compute_at, inline.compute_inline, sliding.store_at, consumers.fuse_consumer),
-        *(caching.cache_read, accumulators.cache_write, partials.rfactor, accumulators.widen),
-        *(hints.prefetch, hints.stream, axes.bind, doubling.double_buffer, tensorize.tensorize),
+def primitive(rewrite: Callable[Concatenate[Tree, _P], Tree]) -> Callable[Concatenate[_N, _P], _N]:
+    """The method that takes a step of a primitive and returns its object."""
+
+    @wraps(rewrite, assigned=("__name__", "__doc__"))
+    def method(nest: _N, /, *args: Any, **options: Any) -> _N:
+        nest._take(rewrite.__name__, args, options)
+        return nest
+
+    record = Primitive(rewrite)
+    self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    signature = inspect.Signature([self, *record.signature.parameters.values()])
+    method.__qualname__ = f"LoopNest.{rewrite.__name__}"
+    vars(method).update(
+        record=record, __signature__=signature.replace(return_annotation="LoopNest")
     )
+    return method
+
+
+class Primitives(ABC):
+    """The scheduling methods of `LoopNest`."""
+
+    @abstractmethod
+    def _take(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> None: ...
+
+    split = primitive(loops.split)
+    split_with_mask = primitive(loops.split_with_mask)
+    split_with_tail = primitive(loops.split_with_tail)
+    tile = primitive(loops.tile)
+    reorder = primitive(loops.reorder)
+    fuse = primitive(loops.fuse)
+    unroll = primitive(loops.unroll)
+    vectorize = primitive(loops.vectorize)
+    parallel = primitive(loops.parallel)
+    prefetch = primitive(hints.prefetch)
+    stream = primitive(hints.stream)
+    compute_at = primitive(placement.compute_at)
+    compute_inline = primitive(inline.compute_inline)
+    store_at = primitive(sliding.store_at)
+    fuse_consumer = primitive(consumers.fuse_consumer)
+    cache_read = primitive(caching.cache_read)
+    cache_write = primitive(accumulators.cache_write)
+    rfactor = primitive(partials.rfactor)
+    widen = primitive(accumulators.widen)
+    bind = primitive(axes.bind)
+    double_buffer = primitive(doubling.double_buffer)
+    tensorize = primitive(tensorize.tensorize)
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    name: getattr(Primitives, name).record for name in sorted(STEP_NAMES)
 }
 
 

@@ -13,7 +13,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tcsched.bounds import conditions
+from tcsched.bounds.effort import TooHard
+from tcsched.bounds.linear import POINT, NotAffine, all_hold, named
+from tcsched.bounds.system import System
 from tcsched.expr import arith, intervals
 from tcsched.expr.nodes import Expr, Var
 from tcsched.expr.traverse import substitute
@@ -130,8 +132,11 @@ class GapChecker:
     def _is_possible(self, condition: Expr, ranges: Ranges) -> bool | None:
         inside = [_inside(self._builder.var(name), span) for name, span in ranges.items()]
         sizes = map(arith.nonnegative, self._sizes.symbols)
-        indices = map(self._builder.var, ranges)
-        return conditions.can_hold([*sizes, *inside, condition], indices)
+        scope = {var: named(POINT, var) for var in map(self._builder.var, ranges)}
+        try:
+            return System().given(all_hold([*sizes, *inside, condition], scope)).possible
+        except (NotAffine, TooHard):
+            return None
 
     def _is_certain(self, condition: Expr, ranges: Ranges) -> bool:
         """Whether some point meets it. With symbolic sizes the first point must, at all sizes."""

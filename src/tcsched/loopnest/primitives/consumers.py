@@ -99,15 +99,11 @@ def _without(items: Items, stage: Stage) -> Items:
     return edit.map_nests(items, running(items, stage.name), others)
 
 
-def _holds(item: Item, loop: str) -> bool:
-    return loop in summary(item).loops
-
-
 def _hoist(tree: Tree, stage: Stage, loop: str) -> Tree:
     """Moves a stage, such as a starting value, in front of the nest that holds `loop`."""
 
     def move(items: Items) -> Items:
-        first = next(n for n, item in enumerate(items) if _holds(item, loop))
+        first = next(n for n, item in enumerate(items) if loop in summary(item).loops)
         later = edit.keep_leaves(running(items[first + 1 :], stage.name), _is(stage))
         rest = _without(items[first + 1 :], stage)
         home = items[first]
@@ -153,28 +149,21 @@ def _fuse(tree: Tree, consumer: Stage, loop: str, producer: Stage, read: Load) -
         made = Leaf(consumer, point)
         return replace(made, guard=(*leaf.guard, *ranges, *map(made.bind, consumer.condition)))
 
-    def with_free_axes(items: Items) -> Items:
-        result: list[Item] = []
-        for item in items:
-            if isinstance(item, Loop):
-                item = replace(item, body=with_free_axes(item.body))
-            else:
-                for axis in reversed(free):
-                    item = Loop(axis.var, axis.extent, (item,))
-            result.append(item)
-        return tuple(result)
+    def with_free_axes(item: Item) -> Item:
+        for axis in reversed(free) if isinstance(item, Leaf) else ():
+            item = Loop(axis.var, axis.extent, (item,))
+        return item
 
     def epilogue(path: Path, items: Items) -> Items:
-        made = with_free_axes(edit.mirror(items, consumer_leaf))
-        return edit.simplify_leaves(
-            tree, edit.relabel(rest, made, consumer.name, lambda _: True), path
-        )
+        made = edit.map_items(edit.mirror(items, consumer_leaf), with_free_axes)
+        made = edit.relabel(rest, made, consumer.name, lambda _: True)
+        return edit.simplify_leaves(tree, made, path)
 
     def fused(path: Path, items: Items) -> Items:
         """Adds the consumer to each copy of the loop, and after each tail of the producer."""
         result: list[Item] = []
         for item in items:
-            if isinstance(item, Loop) and _holds(item, loop):
+            if isinstance(item, Loop) and loop in summary(item).loops:
                 inner = (*path, item)
                 is_home = item.name == loop
                 body = (
@@ -218,6 +207,12 @@ def _store_inside(tree: Tree, buffer: Buffer, loop: str) -> Tree:
         storage = region.storage_for(tree, path, sites)
         return body, [replace(storage, layout=region.loop_order_layout(sites[-1]))]
 
+    def pruned(x: Item) -> Item:
+        return (
+            x if isinstance(x, Leaf) else replace(x, storages=edit.live_storage(x.storages, x.body))
+        )
+
     placed = edit.update_scope(tree, loop, place)
-    body = edit.map_nests(placed.body, writing(placed.body, buffer), edit.drop_dead_storage)
+    writers = writing(placed.body, buffer)
+    body = edit.map_nests(placed.body, writers, lambda nest: edit.map_items(nest, pruned))
     return edit.with_body(placed, body)

@@ -20,7 +20,7 @@ from tcsched.expr.nodes import Buffer, Expr, Load, Var, structure
 from tcsched.expr.stage import Axis, Stage, as_init, loop_var, short_name, unused
 from tcsched.expr.summary import holding, running
 from tcsched.expr.traverse import substitute
-from tcsched.expr.tree import Items, Leaf, Loop, Path, Storage, Tree, leaves
+from tcsched.expr.tree import Item, Items, Leaf, Loop, Path, Storage, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.primitives.arguments import LoopName
 from tcsched.loopnest.primitives.separation import separate_partials
@@ -303,13 +303,10 @@ def _with_implied_masks(tree: Tree, path: Path, leaf: Leaf, dropped: set[Var]) -
 
 def _serial(items: Items, reducing: set[Var]) -> Items:
     """Takes the threads off the loops that the combining statement reduces over."""
-    return tuple(
-        replace(
-            item,
-            body=_serial(item.body, reducing),
-            kind="serial" if item.kind == "parallel" and item.var in reducing else item.kind,
-        )
-        if isinstance(item, Loop)
-        else item
-        for item in items
-    )
+
+    def change(item: Item) -> Item:
+        if isinstance(item, Loop) and item.kind == "parallel" and item.var in reducing:
+            return replace(item, kind="serial")
+        return item
+
+    return edit.map_items(items, change)
