@@ -148,7 +148,7 @@ def test_ctrl_c_is_quiet(command, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tcsched.cli.schedules.load", interrupt)
+    monkeypatch.setattr("tcsched.cli.problems.load", interrupt)
     assert command(f"dump {MM}") == (130, "", "")
 
 

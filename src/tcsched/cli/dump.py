@@ -6,8 +6,9 @@ import re
 from argparse import Namespace
 
 from tcsched.cli.parser import UsageError
-from tcsched.cli.problems import Problem
-from tcsched.cli.schedules import Chooser, problem_of
+from tcsched.cli.problem import Problem
+from tcsched.cli.problems import problem_of
+from tcsched.cli.schedules import Chooser
 from tcsched.codegen.llvm.abi import ENTRY
 from tcsched.errors import ArgumentError
 from tcsched.loopnest.nest import nest_of

@@ -8,9 +8,10 @@ from argparse import Namespace
 
 from tcsched.cli.files import refuse_to_replace
 from tcsched.cli.parser import UsageError
+from tcsched.cli.problem import Problem
 from tcsched.cli.problem_ops import READY
-from tcsched.cli.problems import Problem
-from tcsched.cli.schedules import Chooser, problem_of
+from tcsched.cli.problems import problem_of
+from tcsched.cli.schedules import Chooser
 from tcsched.errors import ArgumentError, SourceError
 from tcsched.loopnest.nest import state_of
 from tcsched.op import define, operator_of

@@ -7,6 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +23,11 @@ from tcsched.loopnest.nest import state_of
 from tcsched.op import Op
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.layout import allocator
+from tcsched.runtime.call import as_tuple
 from tcsched.tune.measure.expected import chunks
 from tcsched.tune.measure.inputs import count_points
+
+Arrays = Sequence[tuple[str | None, Any]]  # inputs, each with its name or None
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -35,6 +39,7 @@ class Vendor(NamedTuple):
     call: Callable[..., Any]
 
 
+@dataclass(eq=False)
 class Problem(ABC):
     """Nothing is allocated until `inputs` is called, so a problem may be of any size.
 
@@ -43,15 +48,16 @@ class Problem(ABC):
     `note` is for whoever will call the kernel from elsewhere.
     """
 
+    op: Op
+    shapes: tuple[Any, ...]
+    name: str | None
+    label: str
+    given: dict[str, Any]
     note = ""
 
-    def __init__(
-        self, op: Op, shapes: Sequence[Any], name: str | None, label: str, given: dict[str, Any]
-    ) -> None:
-        self.op, self.shapes, self.name, self.label = op, tuple(shapes), name, label
-        self.unscheduled = state_of(op.loop_nest(*shapes))
+    def __post_init__(self) -> None:
+        self.unscheduled = state_of(self.op.loop_nest(*self.shapes))
         self.program = self.unscheduled.program
-        self.given = given
 
     @cached_property
     def flops(self) -> int:
@@ -86,7 +92,7 @@ class Problem(ABC):
 
     def fault(self, inputs: Sequence[Any], outputs: Any) -> str:
         """What is wrong with these results, or nothing."""
-        results = [np.asarray(x) for x in (outputs if isinstance(outputs, tuple) else (outputs,))]
+        results = [np.asarray(x) for x in as_tuple(outputs)]
         for buffer, result in zip(self.program.outputs, results, strict=True):
             shape, dtype = shape_of(buffer, {}), buffer.dtype.numpy
             if (result.shape, result.dtype) != (shape, dtype):
@@ -132,9 +138,7 @@ def _memory() -> int:
     return min(limits)
 
 
-def by_name(
-    subject: str, names: Sequence[str], arrays: Sequence[tuple[str | None, Any]]
-) -> dict[str, Any]:
+def by_name(subject: str, names: Sequence[str], arrays: Arrays) -> dict[str, Any]:
     """Values with no name go, in order, to the inputs that no other value names."""
     given: dict[str, Any] = {}
     for name, value in arrays:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tcsched import ops
-from tcsched.cli.problem import Problem, Vendor, by_name
+from tcsched.cli.problem import Arrays, Problem, Vendor, by_name
 from tcsched.errors import ArgumentError
 from tcsched.frontend.tc.limits import ELEMENTS
 from tcsched.hardware.host import host
@@ -39,7 +40,7 @@ def ready_problem(
     layout: str | None,
     dtype: str | None,
     name: str | None,
-    arrays: Sequence[tuple[str | None, Any]] | None,
+    arrays: Arrays | None,
 ) -> Problem:
     fields, default, names = READY[what]
     sizes = _sizes(what, fields, default if shape is None else shape)
@@ -126,15 +127,13 @@ def _check_shapes(arrays: list[Array], shapes: list[Any], is_given: bool, label:
         raise ArgumentError(f"--shape means arrays of shape {expected}, but they are {got}")
 
 
+@dataclass(eq=False)
 class _Gemm(Problem):
-    def __init__(self, *arguments: Any, layout: str) -> None:
-        super().__init__(*arguments)
-        self._layout = layout
-        if not self.given:
-            self.note = (
-                "the kernel is row-major: for BLAS's column-major C = op(A) op(B), "
-                "pass B first and A second"
-            )
+    layout: str
+    note = (
+        "the kernel is row-major: for BLAS's column-major C = op(A) op(B), "
+        "pass B first and A second"
+    )
 
     def vendor(self, on_gpu: bool) -> Vendor | None:
         if self.program.inputs[0].dtype.is_float:
@@ -150,10 +149,10 @@ class _Gemm(Problem):
         return self._product(a.astype(exact), b.astype(exact)).astype(np.int32)
 
     def _operands(self, inputs: Sequence[Any]) -> list[Any]:
-        return [x.T if letter == "T" else x for x, letter in zip(inputs, self._layout, strict=True)]
+        return [x.T if letter == "T" else x for x, letter in zip(inputs, self.layout, strict=True)]
 
     def _product(self, a: Any, b: Any) -> Any:
-        return (a.T if self._layout[0] == "T" else a) @ (b.T if self._layout[1] == "T" else b)
+        return (a.T if self.layout[0] == "T" else a) @ (b.T if self.layout[1] == "T" else b)
 
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str:
         a, b = self._operands(inputs)
@@ -162,15 +161,15 @@ class _Gemm(Problem):
         return _differs(_mixed(weights, results[0]), expected, results[0], inputs, a.size)
 
 
+@dataclass(eq=False)
 class _Conv(Problem):
-    def __init__(self, *arguments: Any, pads: Shape, strides: Shape) -> None:
-        super().__init__(*arguments)
-        self._pads, self._strides = pads, strides
+    pads: Shape
+    strides: Shape
 
     def vendor(self, on_gpu: bool) -> Vendor | None:
         if not self.program.inputs[0].dtype.is_float:
             return None
-        name, steps = f"conv{len(self._pads)}d", (self._strides, self._pads)
+        name, steps = f"conv{len(self.pads)}d", (self.strides, self.pads)
         return Vendor(
             "PyTorch", lambda x, f: getattr(import_module("torch"), name)(x, f, None, *steps)
         )
@@ -180,33 +179,32 @@ class _Conv(Problem):
         weights = _weights(len(filters))
         mixed = _mixed(weights, filters)
         taps = mixed.reshape(len(mixed), -1).T
+        sizes = images.shape[2:], filters.shape[2:], self.pads, self.strides, results[0].shape[2:]
+        shifts = [*_shifts(*sizes)]
         for image, result in zip(images, results[0], strict=True):
             expected = np.zeros(result.shape[1:])
             wide = image.astype(float)
-            for tap, (to, source) in zip(taps, self._shifts(image, filters, result), strict=True):
+            for tap, (to, source) in zip(taps, shifts, strict=True):
                 expected[to] += np.einsum("c,c...->...", tap, wide[:, *source])
             found = _mixed(weights, result)
             if fault := _differs(found, expected, result, (image, filters), filters.size):
                 return fault
         return ""
 
-    def _shifts(self, image: Array, filters: Array, result: Array) -> Iterator[tuple[Any, Any]]:
-        window = filters.shape[2:]
-        return _shifts(image.shape[1:], window, self._pads, self._strides, result.shape[1:])
 
-
+@dataclass(eq=False)
 class _Pool(Problem):
-    def __init__(self, *arguments: Any, window: Shape, pads: Shape, strides: Shape) -> None:
-        super().__init__(*arguments)
-        self._window, self._pads, self._strides = window, pads, strides
+    window: Shape
+    pads: Shape
+    strides: Shape
 
     def vendor(self, on_gpu: bool) -> Vendor | None:
-        name, steps = f"max_pool{len(self._pads)}d", (self._window, self._strides, self._pads)
+        name, steps = f"max_pool{len(self.pads)}d", (self.window, self.strides, self.pads)
         return Vendor("PyTorch", lambda x: getattr(import_module("torch"), name)(x, *steps))
 
     def _fault(self, inputs: Sequence[Any], results: list[Array]) -> str:
         expected, least = inputs[0], self.program.inputs[0].dtype.limits[0]
-        steps = zip(self._window, self._pads, self._strides, strict=True)
+        steps = zip(self.window, self.pads, self.strides, strict=True)
         for dim, (side, pad, stride) in enumerate(steps, 2):
             image = np.moveaxis(expected, dim, -1)  # a maximum can be taken one dimension at a time
             extent = results[0].shape[dim]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,22 @@ from numpy.lib.format import write_array
 
 from tcsched.cli.arrays import read_arrays
 from tcsched.cli.files import is_same, refuse_to_replace
-from tcsched.cli.schedules import Chooser, problem_of
+from tcsched.cli.problems import problem_of
+from tcsched.cli.schedules import Chooser
 from tcsched.codegen.faults import BAD_DATA
-from tcsched.driver.kernel import Kernel
 from tcsched.errors import ArgumentError, suggestion
-from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.call import as_tuple
 from tcsched.support.writing import writing
 
 
 def run(flags: Namespace) -> None:
     chooser, inputs = Chooser.of(flags), [*map(_named, flags.words)]
-    with _explaining([word for word in flags.words if os.path.exists(word)]):
+    try:
         problem = problem_of(flags, arrays=[x for word in inputs for x in _values(*word)])
+    except ArgumentError as error:
+        if word := next((x for x in flags.words if os.path.exists(x) and _named(x)[0]), None):
+            raise ArgumentError(f"{error}; {_as_file(word)}") from None
+        raise
     paths = _paths([buffer.name for buffer in problem.program.outputs], flags.output)
     if not flags.force:
         sources = [flags.operator, flags.kernel or "", *[text for _, text in inputs]]
@@ -34,7 +36,11 @@ def run(flags: Namespace) -> None:
     for path in paths:  # a typo should show before a long run, not after it
         if not os.path.isdir(folder := os.path.dirname(path) or os.curdir):
             raise ArgumentError(f"cannot write {path!r}: there is no folder {folder!r}")
-    results = _results(chooser.kernel(problem), problem.inputs())
+    kernel, arrays = chooser.kernel(problem), problem.inputs()
+    try:
+        results = [np.asarray(result) for result in as_tuple(kernel(*arrays))]
+    except BAD_DATA as error:
+        raise ArgumentError(str(error)) from None
     with writing(paths) as sinks:
         for sink, result in zip(sinks, results, strict=True):
             # The format has no bfloat16, and a float32 holds one exactly.
@@ -44,28 +50,10 @@ def run(flags: Namespace) -> None:
         print(*paths, sep="\n")
 
 
-def _results(kernel: Kernel, inputs: Sequence[Any]) -> list[Array]:
-    try:
-        return [np.asarray(result) for result in as_tuple(kernel(*inputs))]
-    except BAD_DATA as error:
-        raise ArgumentError(str(error)) from None
-
-
 def _named(word: str) -> tuple[str | None, str]:
     """Splits NAME=VALUE. A file that has such a name is written ./NAME=VALUE."""
     name, equals, value = word.partition("=")
     return (name, value) if equals and name.isidentifier() else (None, word)
-
-
-@contextmanager
-def _explaining(files: Sequence[str]) -> Iterator[None]:
-    """Adds the way out to an error, if one of these files was taken as NAME=VALUE."""
-    try:
-        yield
-    except ArgumentError as error:
-        if word := next((word for word in files if _named(word)[0]), None):
-            raise ArgumentError(f"{error}; {_as_file(word)}") from None
-        raise
 
 
 def _as_file(word: str) -> str:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 import os
 from argparse import Namespace
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tcsched.autoschedule.default import apply_decisions
 from tcsched.autoschedule.nearest import Choices, NearestDecisions
@@ -16,7 +14,7 @@ from tcsched.cli import params
 from tcsched.cli.devices import target_of
 from tcsched.cli.files import read_bytes
 from tcsched.cli.params import Params
-from tcsched.cli.problems import Problem, load
+from tcsched.cli.problem import Problem
 from tcsched.driver.compile import scheduled
 from tcsched.driver.kernel import Kernel, kernel_for
 from tcsched.errors import ArgumentError, ScheduleError
@@ -97,11 +95,6 @@ class Chooser:
                 if apply_decisions(state, hardware, decisions).schedule == steps:
                     return steps, decisions
         return steps, None
-
-
-def problem_of(flags: Namespace, arrays: Sequence[tuple[str | None, Any]] | None = None) -> Problem:
-    given = {name: getattr(flags, name) for name in ("shape", "layout", "dtype", "name")}
-    return load(flags.operator, **given, arrays=arrays)
 
 
 def _read(kernel: str) -> Schedule | Params:

@@ -9,8 +9,9 @@ from argparse import Namespace
 from functools import partial
 
 from tcsched.cli.parser import UNITS, in_metric
-from tcsched.cli.problems import Problem
-from tcsched.cli.schedules import Chooser, problem_of
+from tcsched.cli.problem import Problem
+from tcsched.cli.problems import problem_of
+from tcsched.cli.schedules import Chooser
 from tcsched.errors import BackendError
 from tcsched.tune.db.records import Best
 from tcsched.tune.measure.jobs import Result

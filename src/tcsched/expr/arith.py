@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from tcsched.expr.nodes import (
     Affine,
     Binary,
@@ -28,7 +26,7 @@ from tcsched.expr.nodes import (
     structure,
 )
 from tcsched.expr.reducers import REDUCERS
-from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, round_short
+from tcsched.expr.types import BOOL, FLOAT32, FLOAT64, INDEX, DType, fitting
 from tcsched.support.memo import bounded_cache
 
 Index = Expr | int
@@ -51,17 +49,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 
 def const(value: float, dtype: DType) -> Const:
     """`value` as `dtype` holds it: rounded or wrapped."""
-    if dtype.is_short_float:
-        return Const(round_short(float(value), dtype), dtype)
-    if dtype.is_float:
-        with np.errstate(over="ignore"):
-            return Const(float(dtype.numpy.type(value)), dtype)
-    if dtype is BOOL:
-        return Const(bool(value), dtype)
-    if dtype is INDEX:
-        return Const(int(value))
-    least = int(dtype.limits[0])
-    return Const((int(value) - least) % (1 << dtype.bits) + least, dtype)
+    return Const(fitting(dtype)(value), dtype)
 
 
 def neutral(reducer: str, dtype: DType) -> Const:

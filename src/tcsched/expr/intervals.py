@@ -17,7 +17,7 @@ from typing import Any
 from tcsched.expr import arith
 from tcsched.expr.arith import Index
 from tcsched.expr.nodes import Affine, Binary, Cast, Compare, Const, Expr, Select, Unary, Var
-from tcsched.expr.types import INDEX, DType
+from tcsched.expr.types import INDEX
 
 End = Any  # an int, an infinity or an Expr
 Interval = tuple[End, End]
@@ -94,12 +94,6 @@ def by_positive(op: str, a: Interval, b: Interval) -> Interval:
     return least, greatest
 
 
-def of_type(dtype: DType) -> Interval:
-    """The values of an integer type."""
-    least, greatest = dtype.limits
-    return int(least), int(greatest)
-
-
 # Arithmetic on ends.
 
 
@@ -165,7 +159,7 @@ def enclose(index: Index, box: Box, known: dict[Expr, Interval] | None = None) -
         if known is not None and part in known:
             return known[part]
         if type(part) is Cast:
-            found = of_type(part.value.dtype)
+            found = part.value.dtype.limits
         elif type(part) is Select and len(truths := _truths(part.condition, of)) == 1:
             found = of(part.then if True in truths else part.otherwise)
         else:

@@ -8,9 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from ctypes import c_float
 from fractions import Fraction
-from functools import cache, partial
 from math import inf, nan
 from typing import Any
 
@@ -18,26 +16,9 @@ import numpy as np
 
 from tcsched.expr import builtins
 from tcsched.expr.mathlib import divide
-from tcsched.expr.types import BOOL, FLOAT32, INDEX, DType, round_short
+from tcsched.expr.types import FLOAT32, DType, fitting
 
 Operation = Callable[..., Any]
-
-
-def _single(value: float) -> float:
-    return c_float(value).value
-
-
-@cache
-def _fit(dtype: DType) -> Operation:
-    """Rounds or wraps a result to `dtype`."""
-    if dtype.is_short_float:
-        return partial(round_short, dtype=dtype)
-    if dtype.is_float:
-        return _single if dtype is FLOAT32 else float
-    if dtype in (BOOL, INDEX):
-        return bool if dtype is BOOL else int
-    least, period = int(dtype.limits[0]), 1 << dtype.bits
-    return lambda value: (value - least) % period + least
 
 
 def _nearest(exact: int | Fraction, dtype: DType) -> float:
@@ -50,7 +31,7 @@ def _nearest(exact: int | Fraction, dtype: DType) -> float:
         return double
     if double != exact and double / math.ulp(double) % 2 == 0:
         double = math.nextafter(double, inf if exact > double else -inf)  # odd: it cannot be a tie
-    return _single(double)
+    return float(fitting(FLOAT32)(double))
 
 
 _SHARED: dict[str, Operation] = {
@@ -70,13 +51,13 @@ _INTEGER: dict[str, Operation] = {
 
 def binary(op: str, dtype: DType) -> Operation:
     """`+ - * / % min max`."""
-    exact, fit = (_FLOAT if dtype.is_float else _INTEGER)[op], _fit(dtype)
+    exact, fit = (_FLOAT if dtype.is_float else _INTEGER)[op], fitting(dtype)
     return exact if fit in (int, float) else lambda a, b: fit(exact(a, b))
 
 
 def unary(op: str, dtype: DType) -> Operation:
     operations: dict[str, Operation] = {"-": operator.neg, "abs": abs, "!": operator.not_}
-    exact, fit = operations[op], _fit(dtype)
+    exact, fit = operations[op], fitting(dtype)
     return lambda value: fit(exact(value))
 
 
@@ -86,12 +67,12 @@ def cast(source: DType, target: DType) -> Operation:
         return lambda value: int(min(max(value, least), greatest)) if value == value else 0
     if source.is_integer and target.is_float:
         return lambda value: _nearest(value, target)
-    return _fit(target)
+    return fitting(target)
 
 
 def builtin(name: str, dtype: DType) -> Operation:
     """A builtin, computed in float64 and rounded."""
     if name == "nextafter" and dtype is FLOAT32:  # the one whose exact value depends on the type
         return lambda a, b: b if a == b else float(np.nextafter(np.float32(a), np.float32(b)))
-    value, fit = builtins.builtin(name).value, _fit(dtype)
+    value, fit = builtins.builtin(name).value, fitting(dtype)
     return lambda *args: _nearest(y, dtype) if type(y := value(*args)) is Fraction else fit(y)

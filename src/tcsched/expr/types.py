@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from ctypes import c_float
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -140,3 +142,16 @@ def round_short(value: float, dtype: DType) -> float:
     unit = 2.0 ** (max(math.frexp(value)[1], 3 - top) - digits)
     size = round(abs(value) / unit) * unit
     return math.copysign(size if size < 2.0**top else math.inf, value)
+
+
+@cache
+def fitting(dtype: DType) -> Callable[[Any], Any]:
+    """The function that rounds or wraps a number to `dtype`."""
+    if dtype.is_short_float:
+        return lambda value: round_short(float(value), dtype)
+    if dtype.is_float:
+        return (lambda value: c_float(value).value) if dtype is FLOAT32 else float
+    if dtype in (BOOL, INDEX):
+        return bool if dtype is BOOL else int
+    least, period = int(dtype.limits[0]), 1 << dtype.bits
+    return lambda value: (int(value) - least) % period + least

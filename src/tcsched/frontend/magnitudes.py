@@ -53,7 +53,7 @@ class Bounded(NamedTuple):
 
 
 def limits_of(dtype: DType) -> Interval:
-    return intervals.of_type(INT64 if dtype.is_float else dtype)
+    return (INT64 if dtype.is_float else dtype).limits
 
 
 def fits(span: Interval, dtype: DType) -> bool:
@@ -145,7 +145,7 @@ class Formulas:
         lineage = max([Lineage.SMALL, *(lineage_of(read.dtype) for read in loads(index))])
         whole = None
         if converted.dtype is INT32 and not fits(span, INT32):
-            whole = Bounded(arith.cast(INT64, index), wrapped(span, INT64), lineage)
+            whole = Bounded(arith.cast(INT64, index), span, lineage)
         found = Bounded(converted, wrapped(span, converted.dtype), lineage, whole)
         return whole if whole and wide else found
 

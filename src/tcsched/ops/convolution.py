@@ -20,7 +20,8 @@ from tcsched.ops.arguments import (
     shown,
     types_of,
 )
-from tcsched.ops.ready import checked_once, operator, ready
+from tcsched.ops.generated import checked_once, operator
+from tcsched.ops.ready import ready
 from tcsched.ops.windows import WindowAxis, read, result_extents, shifted, where, window_axes
 
 # ReLU is not max(v, 0), whose gradient at 0 would be a half. In the sigmoid, e is exp(-|v|):
@@ -221,4 +222,4 @@ def _written(spec: _ConvSpec, summed: Sequence[WindowAxis], dims: Sequence[Windo
         statements.append(f"Y(n,k,{place}) = {final}{where(*clauses)}")
     extents = ",".join(f"O{d.image}" for d in dims)
     result = f"{types.result}(N,{'OK' if is_cat else 'K'},{extents}) Y"
-    return operator("conv", tuple(inputs), result, tuple(statements))
+    return operator("conv", inputs, result, statements)

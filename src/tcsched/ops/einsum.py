@@ -12,7 +12,7 @@ import numpy as np
 from tcsched.errors import ArgumentError
 from tcsched.frontend.einsum import Operand, TypeOptions, element_type, from_sublists, source_for
 from tcsched.op import Op
-from tcsched.ops.generated import memoized, operator_for
+from tcsched.ops.generated import checked_once, operator_for
 from tcsched.runtime.arrays.foreign import device_name, host_view, is_tensor
 from tcsched.runtime.arrays.tracing import is_compiling
 
@@ -52,13 +52,13 @@ def einsum(
     # A column-major result is a row-major one with its dimensions reversed.
     transposed = order != "K" and out is None and _wants_columns(order, operands)
     if is_compiling():
-        types = dtype, None if out is None else out.dtype, casting
-        op = _traced(subscripts, operands, types, transposed)
+        described = tuple([_traced(x, has_order=len(operands) > 2) for x in operands])
+        wanted, stored = dtype, None if out is None else out.dtype
     else:
         described = tuple([_describe(x, f"operand {n}") for n, x in enumerate(operands)])
         wanted = None if dtype is None else element_type(dtype, "dtype=").label
         stored = None if out is None else _describe(out, "out=")[1]
-        op = _operator(subscripts, described, (wanted, stored, casting), transposed)
+    op = _operator(subscripts, described, (wanted, stored, casting), transposed)
     result = op(*operands, outputs=out, **choices)
     if transposed and len(result.shape) > 1:
         return _transposed(result)
@@ -87,18 +87,11 @@ def _transposed(array: Any) -> Any:
     return replace(array, shape=array.shape[::-1], strides=array.strides[::-1])  # a DeviceArray
 
 
-def _traced(subscripts: str, values: Sequence[Any], types: TypeOptions, transposed: bool) -> Op:
+def _traced(value: Any, *, has_order: bool) -> Operand:
     """With no order to choose, only broadcasting matters, so the shapes can stay symbolic."""
-    from tcsched.torch.constants import constant_op
-
-    operands: list[Operand] = []
-    for value in values:
-        if isinstance(value, int | float):
-            operands.append(((), "float64" if isinstance(value, float) else "int64"))
-        else:
-            shape = [index(n) if len(values) > 2 else 1 if n == 1 else 2 for n in value.shape]
-            operands.append((tuple(shape), value.dtype))
-    return constant_op(_uncached, subscripts, tuple(operands), types, transposed)
+    if isinstance(value, int | float):
+        return (), "float64" if isinstance(value, float) else "int64"
+    return tuple([index(n) if has_order else 1 if n == 1 else 2 for n in value.shape]), value.dtype
 
 
 def _describe(value: Any, subject: str) -> Operand:
@@ -122,10 +115,8 @@ def _array(value: Any, subject: str) -> Any:
     return value
 
 
-def _uncached(
+@checked_once
+def _operator(
     subscripts: str, operands: tuple[Operand, ...], types: TypeOptions, transposed: bool
 ) -> Op:
     return operator_for(source_for(subscripts, operands, types, transposed))
-
-
-_operator = memoized(_uncached)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import index
 from typing import Any
 from weakref import WeakValueDictionary
 
 from tcsched.op import Op, define, operator_of
+from tcsched.runtime.arrays.tracing import is_compiling
 from tcsched.support.lock import COMPILING
 
 MOST_KERNELS = 512
@@ -27,10 +29,33 @@ def operator_for(source: str) -> Op:
     return op
 
 
-def memoized(choose: Callable[..., Op]) -> Callable[..., Op]:
-    """Remembers which operator suits each set of arguments, for as long as it is kept."""
+def operator(name: str, inputs: Sequence[str], result: str, statements: Sequence[str]) -> Op:
+    body = "".join(f"    {statement}\n" for statement in statements)
+    return operator_for(f"def {name}({', '.join(inputs)}) -> ({result}) {{\n{body}}}\n")
+
+
+def checked_once(choose: Callable[..., Op]) -> Callable[..., Op]:
+    """Remembers which operator suits each set of arguments, for as long as it is kept.
+
+    torch.compile runs `choose` instead of tracing it.
+    """
     _memos.append(memo := lru_cache(maxsize=MOST_KERNELS, typed=True)(choose))
-    return memo
+
+    def find(*arguments: Any) -> Op:
+        if is_compiling():
+            from tcsched.torch.constants import constant_op
+
+            return constant_op(choose, *_constant(arguments))
+        return memo(*arguments)
+
+    return find
+
+
+def _constant(value: Any) -> Any:
+    """With the value of each symbolic size."""
+    if isinstance(value, tuple | list):
+        return tuple([_constant(item) for item in value])
+    return index(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _make_room() -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.ops.arguments import Shape, choice, image_rank, per_dimension, shown, types_of
-from tcsched.ops.ready import checked_once, operator, ready
+from tcsched.ops.generated import checked_once, operator
+from tcsched.ops.ready import ready
 from tcsched.ops.windows import (
     WindowAxis,
     read,
@@ -75,7 +76,7 @@ def _op(
         statements.append(f"Y{at} = {total}{at} / {terms}")
     inputs = (f"{types.operand}(N,C,{','.join(d.image for d in dims)}) X",)
     result = f"{types.operand}(N,C,{','.join(f'O{d.image}' for d in dims)}) Y"
-    return operator("pool", inputs, result, tuple(statements))
+    return operator("pool", inputs, result, statements)
 
 
 def _covered(dim: WindowAxis) -> str:

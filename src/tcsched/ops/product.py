@@ -7,7 +7,8 @@ from typing import Any
 from tcsched.errors import ArgumentError
 from tcsched.op import Op
 from tcsched.ops.arguments import Described, choice, number, require_type, shown, types_of
-from tcsched.ops.ready import checked_once, operator, ready
+from tcsched.ops.generated import checked_once, operator
+from tcsched.ops.ready import ready
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
@@ -74,4 +75,4 @@ def _op(
     if is_scaled or is_added:
         statements.append(f"Y(m,n) = {value}")
     result = f"{types.result}(M,N) Y"
-    return operator("gemm", tuple(inputs), result, tuple(statements))
+    return operator("gemm", inputs, result, statements)

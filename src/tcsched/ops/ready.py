@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import update_wrapper
-from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,6 @@ from tcsched.errors import ArgumentError, suggestion
 from tcsched.expr.types import ELEMENT_TYPES
 from tcsched.op import Op, operator_of
 from tcsched.ops.arguments import types_of
-from tcsched.ops.generated import memoized, operator_for
-from tcsched.runtime.arrays.tracing import is_compiling
 
 Choose = Callable[..., tuple[Op, tuple[Any, ...]]]
 
@@ -158,29 +155,3 @@ def _hashable(name: str, value: Any) -> Any:
 def ready(*arrays: str) -> Callable[[Choose], Ready]:
     """Makes a ready operator. `arrays` names the parameters that are arrays."""
     return lambda choose: Ready(choose, arrays)
-
-
-def checked_once(function: Callable[..., Op]) -> Callable[..., Op]:
-    """Checks each set of arguments once. torch.compile runs `function` instead of tracing it."""
-    cached = memoized(function)
-
-    def find(*arguments: Any) -> Op:
-        if is_compiling():
-            from tcsched.torch.constants import constant_op
-
-            return constant_op(function, *_constant(arguments))
-        return cached(*arguments)
-
-    return find
-
-
-def _constant(value: Any) -> Any:
-    """With the value of each symbolic size."""
-    if isinstance(value, tuple | list):
-        return tuple([_constant(item) for item in value])
-    return index(value) if isinstance(value, int) and not isinstance(value, bool) else value
-
-
-def operator(name: str, inputs: tuple[str, ...], result: str, statements: tuple[str, ...]) -> Op:
-    body = "".join(f"    {statement}\n" for statement in statements)
-    return operator_for(f"def {name}({', '.join(inputs)}) -> ({result}) {{\n{body}}}\n")

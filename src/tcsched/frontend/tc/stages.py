@@ -72,8 +72,7 @@ class StageWriter:
         builder = self._builder(target, kept)
         if statement.first or statement.reset:
             self._pad(builder.stage, target, kept, arith.const(rest, target.dtype))
-        indices = [builder.var(name) for name in kept]
-        self._add(self._stage(builder, target, kept, indices, value(builder)))
+        self._add(self._stage(builder, target, kept, value(builder)))
 
     def _reduce(self, statement: Statement, target: Buffer, ranges: Ranges, *, reset: bool) -> None:
         """A 16-bit target is reduced in a float tensor of its shape, and then rounded."""
@@ -82,12 +81,11 @@ class StageWriter:
             wide = self._temporary(f"{target.name}_float", target.dtype.widened, target.shape)
         start = None if reset or wide is target else self._next_name(wide)
         builder = self._builder(wide, ranges)
-        indices = [
-            builder.subscript(term, target, dim) if statement.scatter else builder.var(term.value)
-            for dim, term in enumerate(statement.left)
-        ]
+        left = statement.left if statement.scatter else ()
+        scattered = tuple([builder.subscript(term, target, dim) for dim, term in enumerate(left)])
         value = builder.value(statement.right, wide.dtype)
-        stage = self._stage(builder, wide, ranges, indices, value, statement.operator)
+        stage = self._stage(builder, wide, ranges, value, statement.operator)
+        stage = replace(stage, indices=scattered) if scattered else stage
         if start is not None:
             self._add(conversion(start, wide, target, stage))
         self._add(stage, reset=reset)
@@ -113,14 +111,13 @@ class StageWriter:
         builder: ExprBuilder,
         target: Buffer,
         ranges: Ranges,
-        indices: Sequence[Expr],
         value: Expr,
-        reducer: str | None = None,
+        op: str | None = None,
     ) -> Stage:
-        axes = [Axis(builder.var(name), *map(arith.add, ends)) for name, ends in ranges.items()]
-        return Stage(
-            builder.stage, target, tuple(axes), tuple(indices), value, reducer, line=self.line
-        )
+        """The stage whose first axes are the subscripts of `target`. `op` is its reducer."""
+        axes = tuple([Axis(builder.var(i), *map(arith.add, ends)) for i, ends in ranges.items()])
+        indices = tuple([axis.var for axis in axes[: len(target.shape)]])
+        return Stage(builder.stage, target, axes, indices, value, op, line=self.line)
 
     def _add(self, stage: Stage, *, reset: bool = False) -> None:
         stage = statement_on(stage.target.name, stage)
@@ -137,8 +134,7 @@ class StageWriter:
                 ranges = slab | {name: outside}
                 if arith.less(*outside) != arith.FALSE:
                     builder = ExprBuilder(self.sizes, stage_name(stage, Role.PAD, count))
-                    indices = [builder.var(index) for index in ranges]
-                    made = self._stage(builder, target, ranges, indices, value)
+                    made = self._stage(builder, target, ranges, value)
                     self.stages.append(replace(made, role=Role.PAD, parent=stage))
                     count += 1
             slab[name] = start, stop
@@ -160,8 +156,7 @@ class StageWriter:
         own = ranges | {name: (0, arith.sub(stop, start)) for name, (start, stop) in kept.items()}
         builder = self._builder(buffer, own)
         builder.shifts = {name: start for name, (start, _) in kept.items()}
-        indices = [builder.var(name) for name in kept]
-        stage = self._stage(builder, buffer, own, indices, value(builder), reducer)
+        stage = self._stage(builder, buffer, own, value(builder), reducer)
         self._add(stage, reset=reducer is not None)
 
         def read(reader: ExprBuilder) -> Expr:
