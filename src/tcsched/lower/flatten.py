@@ -8,6 +8,8 @@ After:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Load, Node
@@ -37,6 +39,21 @@ def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     return Facts(arith.at_least(extent, 1) for extent in buffer.shape).simplify(total)
 
 
+def linearized(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The number of a point in row-major order."""
+    number: Expr = arith.ZERO
+    for index, extent in zip(indices, arith.as_factors(shape), strict=True):
+        number = arith.add(arith.mul(number, extent), index)
+    return number
+
+
+def delinearized(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    inner: list[Expr] = []
+    for extent in reversed(shape[1:]):
+        inner, number = [arith.mod(number, extent), *inner], arith.div(number, extent)
+    return [number, *inner] if shape else []
+
+
 def flatten_indexes(stmt: N) -> N:
     """`stmt` with every buffer one-dimensional and every access at its row-major offset.
 
@@ -45,10 +62,8 @@ def flatten_indexes(stmt: N) -> N:
 
     def rule(item: Node) -> Node:
         match item:
-            case Load(buffer, indices):
-                return Load(flat(buffer), (offset(buffer, indices),))
-            case Prefetch(buffer, indices):
-                return Prefetch(flat(buffer), (offset(buffer, indices),))
+            case Load(buffer, indices) | Prefetch(buffer, indices):
+                return type(item)(flat(buffer), (offset(buffer, indices),))
             case Store(buffer, indices, value, reducer, streamed):
                 return Store(flat(buffer), (offset(buffer, indices),), value, reducer, streamed)
             case Allocate(buffers, body):

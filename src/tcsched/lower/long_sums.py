@@ -17,6 +17,7 @@ from tcsched.expr.stmt import Store
 from tcsched.expr.traverse import loads
 from tcsched.expr.tree import Tree
 from tcsched.expr.types import FLOAT64, INDEX
+from tcsched.lower.flatten import delinearized, linearized
 from tcsched.lower.traverse import assigned
 
 FEW = 2048  # terms of one element of a scatter, which may be added one after another
@@ -124,29 +125,9 @@ def bucket_size(keys: Expr, terms: Expr) -> Expr:
     return found
 
 
-def linearized(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    """The number of a point in row-major order."""
-    number: Expr = arith.ZERO
-    for index, extent in zip(indices, arith.as_factors(shape), strict=True):
-        number = arith.add(arith.mul(number, extent), index)
-    return number
-
-
-def delinearized(number: Expr, shape: Sequence[Expr]) -> list[Expr]:
-    inner: list[Expr] = []
-    for extent in reversed(shape[1:]):
-        inner, number = [arith.mod(number, extent), *inner], arith.div(number, extent)
-    return [number, *inner] if shape else []
-
-
-def set_to(element: Load, value: Expr | int) -> Store:
-    value = arith.add(value) if isinstance(value, int) else value
-    return assigned(element, arith.cast(element.dtype, value))
-
-
 def added(element: Load, value: Expr) -> Store:
     """Adds in double, so that a float element is rounded only once."""
-    return set_to(element, arith.binary("+", *(arith.cast(FLOAT64, x) for x in (element, value))))
+    return assigned(element, arith.binary("+", *(arith.cast(FLOAT64, x) for x in (element, value))))
 
 
 def compared(op: str, value: Expr, number: int) -> Expr:

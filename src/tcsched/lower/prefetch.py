@@ -17,7 +17,7 @@ from tcsched.expr.stmt import For, Prefetch, Stmt
 from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Hint, Loop, Path, Tree, leaves, loops
 from tcsched.hardware.cpu import LINE, PAGE
-from tcsched.lower.flatten import offset, strides_of
+from tcsched.lower.flatten import linearized, offset, strides_of
 from tcsched.lower.simplify import simplify
 from tcsched.lower.storage import Localize
 from tcsched.lower.traverse import when
@@ -163,9 +163,7 @@ def _spread(tree: Tree, path: Path, hosts: Path, hint: Hint, localized: Localize
     ]
     runs = runs_of(buffer, extents)
     total = arith.product(count for _, count in runs)
-    turn: Expr = arith.ZERO
-    for host in hosts:
-        turn = arith.add(arith.mul(turn, host.extent), host.var)
+    turn = linearized([host.var for host in hosts], [host.extent for host in hosts])
     turns = arith.product(host.extent for host in hosts)
     rate = arith.maximum(arith.div(arith.mul(total, _FRACTIONS), turns), 1)
     if arith.constant(total) is None and arith.constant(arith.sub(total, turns)) is not None:

@@ -13,15 +13,7 @@ from __future__ import annotations
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.stmt import (
-    EMPTY,
-    Allocate,
-    Block,
-    For,
-    If,
-    Stmt,
-    sequence,
-)
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, If, Stmt, sequence
 from tcsched.expr.traverse import map_children, substitute
 
 

@@ -86,18 +86,23 @@ def element_of(store: Store) -> Load:
     return Load(store.buffer, store.indices)
 
 
-def assigned(element: Load, value: Expr, reducer: str | None = None) -> Store:
+def assigned(element: Load, value: Expr | int, reducer: str | None = None) -> Store:
     return Store(element.buffer, element.indices, value, reducer)
 
 
-def certain_parts(expr: Expr) -> Iterator[Expr]:
-    """The parts of `expr` that are evaluated whatever its conditions give."""
-    stack, seen = [expr], {id(expr)}
+def lazy_operands(item: Node) -> tuple[Node, ...]:
+    """The operands of `?:`, `&&` and `||` that are evaluated only under a condition."""
+    is_lazy = isinstance(item, Select) or (isinstance(item, Binary) and item.op in ("&&", "||"))
+    return item.children()[1:] if is_lazy else ()
+
+
+def certain_parts(root: Node) -> Iterator[Expr]:
+    """The expressions in `root` that are evaluated whatever its conditions give."""
+    stack, seen = [root], {id(root)}
     while stack:
-        item = stack.pop()
-        yield item
-        lazy = isinstance(item, Select) or (isinstance(item, Binary) and item.op in ("&&", "||"))
-        for child in item.children()[: 1 if lazy else None]:
+        if isinstance(item := stack.pop(), Expr):
+            yield item
+        for child in item.children()[: 1 if lazy_operands(item) else None]:
             if isinstance(child, Expr) and id(child) not in seen:
                 seen.add(id(child))
                 stack.append(child)

@@ -20,12 +20,12 @@ from tcsched.expr.traverse import loads, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Path, Tree, leaves
 from tcsched.expr.types import FLOAT64, INDEX, INT32, INT64, DType
 from tcsched.lower import long_sums
-from tcsched.lower.long_sums import Buckets, added, compared, operated, set_to, size
+from tcsched.lower.long_sums import Buckets, added, compared, operated, size
 from tcsched.lower.partition import trimmed
 from tcsched.lower.prefetch import is_gather
 from tcsched.lower.statements import StatementBuilder
 from tcsched.lower.storage import Storages, localized
-from tcsched.lower.traverse import when
+from tcsched.lower.traverse import assigned, when
 
 _STRIP = 1024  # iterations, whose terms are added before any of them is counted
 _DENSE = 256  # terms for each element, from which a whole copy costs next to nothing
@@ -144,7 +144,7 @@ class Copy:
         target = localized(Load(wide.target, tuple(indices)), self._storages, Facts())
         # An element that got no term may be another thread's, or lie outside the storage.
         add = If(compared("!=", total, 0), added(target, total))
-        start = wide.loop_over(self._loops, set_to(total, 0))
+        start = wide.loop_over(self._loops, assigned(total, 0))
         finish = wide.over_elements(self._loops, add)
         return allocated([self._sums], Block([If(self.used, start), body, If(self.used, finish)]))
 
@@ -179,13 +179,13 @@ class Counts:
         term = substitute(self._counted(), {self.loop.var: arith.add(start, _index(ahead))})
         pick = long_sums.top_bits(state, sample)  # the counted term's place in its run
         advance = [
-            set_to(ahead, arith.binary("-", operated("+", ahead, sample), pick)),
-            set_to(state, long_sums.next_state(state)),
-            set_to(ahead, arith.binary("+", ahead, pick)),
+            assigned(ahead, arith.binary("-", operated("+", ahead, sample), pick)),
+            assigned(state, long_sums.next_state(state)),
+            assigned(ahead, arith.binary("+", ahead, pick)),
         ]
         turns = arith.div(arith.add(length, 2 * sample - 2), sample)
         due = For(self._wide.variable("turn"), 0, turns, If(is_due, Block([term, *advance])))
-        return Block([If(is_due, due), set_to(ahead, arith.binary("-", ahead, passed))])
+        return Block([If(is_due, due), assigned(ahead, arith.binary("-", ahead, passed))])
 
     def _counted(self) -> Stmt:
         """A count from HOT up says that the bucket has its doubles."""
@@ -194,20 +194,20 @@ class Counts:
         place = (_index(bucket), *(loop.var for loop in self._lines))
         count, slot = Load(self._counts, place), Load(self._slots, place)
         claim = [
-            set_to(slot, used),
-            *(set_to(self._owner(_index(used), n), x) for n, x in enumerate(place)),
-            self._each(used, bucket, lambda _, total: set_to(total, 0)),
-            set_to(used, operated("+", used, 1)),
+            assigned(slot, used),
+            *(assigned(self._owner(_index(used), n), x) for n, x in enumerate(place)),
+            self._each(used, bucket, lambda _, total: assigned(total, 0)),
+            assigned(used, operated("+", used, 1)),
         ]
         full = [
             If(compared("==", count, long_sums.HOT), Block(claim)),
-            set_to(count, long_sums.HOT),
-            self._each(slot, bucket, lambda x, total: Block([added(total, x), set_to(x, 0)])),
+            assigned(count, long_sums.HOT),
+            self._each(slot, bucket, lambda x, total: Block([added(total, x), assigned(x, 0)])),
         ]
         so_far = arith.cast(INT32, count)
         body = [
-            set_to(bucket, arith.div(key, self._buckets.size)),
-            set_to(count, operated("+", so_far, wide.sample)),
+            assigned(bucket, arith.div(key, self._buckets.size)),
+            assigned(count, operated("+", so_far, wide.sample)),
             If(compared("==", operated("%", so_far, long_sums.HOT), 0), Block(full)),
         ]
         row = {loop.var for loop in wide.rows}
@@ -230,8 +230,8 @@ class Counts:
         wide, (ahead, state, _, used) = self._wide, self._cells
         entry, slot = wide.variable("entry"), wide.variable("slot")
         table = [For(entry, 0, self._counts.shape[0], EMPTY), *_ranges(self._lines)]
-        clear = wide.loop_over(table, set_to(Load(self._counts, tuple(x.var for x in table)), 0))
-        start = [set_to(state, 0), set_to(ahead, 0), set_to(used, 0), clear]
+        clear = wide.loop_over(table, assigned(Load(self._counts, tuple(x.var for x in table)), 0))
+        start = [assigned(state, 0), assigned(ahead, 0), assigned(used, 0), clear]
         lines = {x.var: _index(self._owner(slot, n)) for n, x in enumerate(self._lines, 1)}
         finish = substitute(self._each(slot, self._owner(slot, 0), added), lines)
         buffers = [self._counts, self._slots, self._owners, self._sums]

@@ -12,12 +12,12 @@ After:
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cache
 
 from tcsched.codegen.cuda.nodes import BARRIER, BarrierRegion, accesses
 from tcsched.expr.facts import Facts
 from tcsched.expr.stmt import Allocate, For, If, Stmt, sequence
-from tcsched.expr.traverse import walk
-from tcsched.lower.traverse import items_of
+from tcsched.lower.traverse import items_of, statements_in
 
 # The buffers touched since the last barrier, each with a verb of `ThreadAccess`.
 Pending = frozenset[tuple[str, str]]
@@ -33,22 +33,19 @@ class Barriers:
 
     def __init__(self, common: Collection[str]) -> None:
         self._common = common
-        self._touched: dict[BarrierRegion, Pending] = {}
+        self._touched = cache(self._region_touches)  # a loop is placed until nothing changes
 
     def place(self, stmt: Stmt) -> Stmt:
         return self._place(stmt, frozenset())[0]
 
+    def _region_touches(self, region: BarrierRegion) -> Pending:
+        uses = ((use.element.buffer.name, use.verb) for use in accesses(region, Facts()))
+        counted = (use for use in uses if use[1] == "reads" or not region.ahead)
+        return frozenset(use for use in counted if use[0] in self._common)
+
     def _touches(self, stmt: Stmt) -> Pending:
-        regions = [item for item in walk(stmt) if isinstance(item, BarrierRegion)]
-        for region in regions:
-            if region not in self._touched:
-                self._touched[region] = frozenset(
-                    (use.element.buffer.name, use.verb)
-                    for use in accesses(region, Facts())
-                    if use.element.buffer.name in self._common
-                    and (use.verb == "reads" or not region.ahead)
-                )
-        return frozenset().union(*(self._touched[region] for region in regions))
+        regions = (item for item in statements_in(stmt) if isinstance(item, BarrierRegion))
+        return frozenset().union(*map(self._touched, regions))
 
     def _place(self, stmt: Stmt, pending: Pending) -> tuple[Stmt, Pending]:
         made: list[Stmt] = []

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
-from tcsched.codegen.cuda.abi import Check, CudaModule, Repeat, Step
-from tcsched.codegen.cuda.kernels import Grid, HostLoop, cut
+from tcsched.codegen.cuda.abi import Check, CudaModule, Launch
+from tcsched.codegen.cuda.kernels import Blocks, split_kernels
 from tcsched.codegen.cuda.library import prelude
 from tcsched.codegen.cuda.lower import lower
-from tcsched.codegen.cuda.nodes import THREAD_OF, KernelContext, Names
+from tcsched.codegen.cuda.nodes import THREAD_OF, KernelContext
 from tcsched.codegen.cuda.passes import KernelPlan
 from tcsched.codegen.cuda.writer import CHECKED, KernelWriter
 from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.lookup import facts_at
-from tcsched.expr.nodes import Expr, Var
+from tcsched.expr.nodes import Buffer, Expr, Var
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Stmt
 from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Tree, loops
@@ -29,41 +27,27 @@ def emit(
 ) -> CudaModule:
     """Arguments do not overlap outputs, and start at multiples of 16 bytes unless `unaligned`."""
     _check_target(tree, gpu)
-    names = Names()
-    parts, temporaries = cut(lower(tree, observe), names)
-    doubled_in: dict[str, set[str]] = {}
-    for _, loop in loops(tree.body):
-        doubled_in.setdefault(loop.name, set()).update(
-            w.buffer.name for w in loop.storages if w.doubled
-        )
-    rings = {w.buffer.name for _, x in loops(tree.body) for w in x.storages if w.ring}
-    rings |= {storage.buffer.name for storage in tree.storages if storage.ring}
-    context = KernelContext(doubled_in, rings, unaligned, names)
-    remote = [*tree.inputs, *tree.outputs, *temporaries]
+    context = KernelContext(tree, unaligned)
+    temporaries: list[Buffer] = []
     texts: list[str] = []
     checked: list[Check] = []
 
-    def steps(items: Sequence[Grid | HostLoop], facts: Facts) -> Iterator[Step]:
-        for item in items:
-            if isinstance(item, HostLoop):
-                loop = item.loop
-                inside = facts.within(loop.var, loop.start, loop.stop)
-                yield Repeat(loop.var, loop.start, loop.stop, tuple(steps(item.body, inside)))
-                continue
-            inside = facts
-            for loop in item.blocks:
-                inside = inside.within(loop.var, 0, loop.stop)
-                inside = inside.assume(arith.less(loop.var, MAX_EXTENTS[loop.kind]))
-            if any(inside.upper(loop.stop) <= 0 for loop in item.blocks):
-                continue
-            observe("split_kernels", nested(item.blocks, item.body))
-            if (planned := KernelPlan(item.body, inside, context, observe)).body != EMPTY:
-                name = f"kernel{len(texts)}"
-                writer = KernelWriter(name, planned, item.blocks, remote, checked, gpu)
-                texts.append(writer.text)
-                yield writer.launch
+    def compile(blocks: Blocks, body: Stmt, facts: Facts) -> list[Launch]:
+        for loop in blocks:
+            facts = facts.within(loop.var, 0, loop.stop)
+            facts = facts.assume(arith.less(loop.var, MAX_EXTENTS[loop.kind]))
+        if any(facts.upper(loop.stop) <= 0 for loop in blocks):
+            return []
+        observe("split_kernels", nested(blocks, body))
+        if (plan := KernelPlan(body, facts, context, observe)).body == EMPTY:
+            return []
+        remote = [*tree.inputs, *tree.outputs, *temporaries]
+        writer = KernelWriter(f"kernel{len(texts)}", plan, blocks, remote, checked, gpu)
+        texts.append(writer.text)
+        return [writer.launch]
 
-    launches = tuple(steps(parts, facts_at(tree, ())))
+    program = lower(tree, observe)
+    launches = split_kernels(program, facts_at(tree, ()), context.names, temporaries, compile)
     text = CHECKED * bool(checked) + "\n".join(texts)
     return CudaModule(prelude(text) + text, launches, tuple(temporaries), tuple(checked))
 

@@ -16,28 +16,19 @@ After, the first of two kernels:
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
-from tcsched.codegen.cuda.nodes import Names, holds
-from tcsched.expr.nodes import Buffer, Expr, Node
+from tcsched.codegen.cuda.abi import Launch, Repeat, Step
+from tcsched.codegen.cuda.nodes import Names
+from tcsched.expr.facts import Facts
+from tcsched.expr.nodes import Buffer, Expr
 from tcsched.expr.stmt import BLOCK_AXES, EMPTY, Allocate, For, If, Stmt, sequence
 from tcsched.expr.traverse import replace_buffers
-from tcsched.lower.traverse import items_of, map_statements, when
+from tcsched.lower.traverse import inner_statements, items_of, map_statements, statements_in, when
 
-
-@dataclass(frozen=True)
-class Grid:
-    """`body` runs once for each point of the `blocks` loops, whose own bodies mean nothing."""
-
-    blocks: tuple[For, ...]
-    body: Stmt
-
-
-@dataclass(frozen=True)
-class HostLoop:
-    loop: For
-    body: tuple[Grid | HostLoop, ...]
+Blocks = tuple[For, ...]  # a kernel's block loops, whose own bodies mean nothing
+Compile = Callable[[Blocks, Stmt, Facts], list[Launch]]  # gives none for an empty kernel
 
 
 def _distinct_storage(stmt: Stmt, names: Names) -> Stmt:
@@ -50,47 +41,40 @@ def _distinct_storage(stmt: Stmt, names: Names) -> Stmt:
 
 
 def _has_blocks(stmt: Stmt) -> bool:
-    def is_block(item: Node) -> bool:
-        return isinstance(item, For) and item.kind in BLOCK_AXES
-
-    return holds(stmt, is_block)
+    return any(isinstance(x, For) and x.kind in BLOCK_AXES for x in statements_in(stmt))
 
 
-def cut(program: Stmt, names: Names) -> tuple[list[Grid | HostLoop], list[Buffer]]:
-    """The kernels in order, and the temporaries in global memory."""
-    stmt, temporaries, guard = _distinct_storage(program, names), list[Buffer](), []
-    while isinstance(stmt, Allocate | If):
-        if isinstance(stmt, Allocate):
-            temporaries += stmt.buffers
-            stmt = stmt.body
-        else:
-            guard.append(stmt.condition)
-            stmt = stmt.then
-    return _cut(stmt, temporaries, (), tuple(guard)), temporaries
+def split_kernels(
+    program: Stmt, facts: Facts, names: Names, temporaries: list[Buffer], compile: Compile
+) -> tuple[Step, ...]:
+    """The launches and host loops. `temporaries` gets each global buffer before its first kernel.
 
-
-def _cut(
-    stmt: Stmt, temporaries: list[Buffer], blocks: tuple[For, ...], guard: tuple[Expr, ...]
-) -> list[Grid | HostLoop]:
-    """Distributes block loops over the kernels inside them, and sinks them into serial loops.
-
-    Both are legal because a block loop's iterations are independent.
+    Block loops are distributed over the kernels inside them, and sink into serial loops. Both are
+    legal because their iterations are independent.
     """
-    steps: list[Grid | HostLoop] = []
-    for has_blocks, run in groupby(items_of(stmt), _has_blocks):
-        if not has_blocks:
-            steps.append(Grid(blocks, when(guard, sequence(run))))
-            continue
-        for item in run:
-            match item:
-                case Allocate(buffers, body):
-                    temporaries += buffers
-                    steps += _cut(body, temporaries, blocks, guard)
-                case If(condition, then, otherwise):
-                    assert otherwise == EMPTY
-                    steps += _cut(then, temporaries, blocks, (*guard, condition))
-                case For(kind=kind) if kind in BLOCK_AXES:
-                    steps += _cut(item.body, temporaries, (*blocks, item), guard)
-                case For():
-                    steps.append(HostLoop(item, tuple(_cut(item.body, temporaries, blocks, guard))))
-    return steps
+
+    def steps(stmt: Stmt, facts: Facts, blocks: Blocks, guard: list[Expr]) -> Iterator[Step]:
+        for has_blocks, run in groupby(items_of(stmt), _has_blocks):
+            if not has_blocks:
+                yield from compile(blocks, when(guard, sequence(run)), facts)
+            for item in run if has_blocks else ():
+                match item:
+                    case Allocate(buffers, body):
+                        temporaries.extend(buffers)
+                        yield from steps(body, facts, blocks, guard)
+                    case If(condition, then, otherwise):
+                        assert otherwise == EMPTY
+                        yield from steps(then, facts, blocks, [*guard, condition])
+                    case For(body=body, kind=kind) if kind in BLOCK_AXES:
+                        yield from steps(body, facts, (*blocks, item), guard)
+                    case For(var, start, stop, body):
+                        inside = facts.within(var, start, stop)
+                        yield Repeat(var, start, stop, tuple(steps(body, inside, blocks, guard)))
+
+    # The outermost storage is in global memory even if the program has no block loop.
+    stmt, guard = _distinct_storage(program, names), []
+    while isinstance(stmt, Allocate | If):
+        temporaries += stmt.buffers if isinstance(stmt, Allocate) else ()
+        guard += [stmt.condition] if isinstance(stmt, If) else []
+        stmt = inner_statements(stmt)[0]
+    return tuple(steps(stmt, facts, (), guard))

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Set
+from itertools import count
 from typing import NamedTuple
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node, Var, node
+from tcsched.expr.nodes import Buffer, Expr, Load, Var, node
 from tcsched.expr.printer import Printer
 from tcsched.expr.stmt import THREAD_AXES, Allocate, Block, For, If, Stmt, Store
-from tcsched.expr.traverse import loads, walk
+from tcsched.expr.traverse import loads
+from tcsched.expr.tree import Tree, loops
 from tcsched.lower.flatten import strides_of
-from tcsched.lower.traverse import element_of
+from tcsched.lower.traverse import element_of, inner_statements, statements_in, stores_in
 
 # The NUL keeps these apart from the loop `x` of a tensor that is named threadIdx.
 THREAD_OF = {axis: Var(f"{axis}\0") for axis in THREAD_AXES}
@@ -97,14 +98,12 @@ def accesses(stmt: Stmt, facts: Facts, trips: int = 1) -> Iterator[ThreadAccess]
     """Every access in `stmt`, with what holds where it is made."""
     touched: list[tuple[Load, str]] = []
     match stmt:
-        case Block(stmts):
-            for item in stmts:
+        case Block() | BarrierRegion() | Allocate():
+            for item in inner_statements(stmt):
                 yield from accesses(item, facts, trips)
-        case BarrierRegion(body) | Allocate(_, body):
-            yield from accesses(body, facts, trips)
         case For(var, start, stop, body):
-            count = arith.constant(arith.sub(stop, start)) or 1
-            yield from accesses(body, facts.within(var, start, stop), trips * count)
+            own = arith.constant(arith.sub(stop, start)) or 1
+            yield from accesses(body, facts.within(var, start, stop), trips * own)
         case If(condition, then, otherwise):
             yield from accesses(then, facts.assume(condition), trips)
             yield from accesses(otherwise, facts, trips)
@@ -130,37 +129,24 @@ def thread_facts(facts: Facts, block: Shape) -> Facts:
     return facts
 
 
-def holds(root: Node, wanted: Callable[[Node], bool]) -> bool:
-    return any(map(wanted, walk(root)))
-
-
 def needs_whole_warps(stmt: Stmt) -> bool:
-    return holds(stmt, lambda item: isinstance(item, Intrinsic) and item.by_warp)
+    return any(isinstance(item, Intrinsic) and item.by_warp for item in statements_in(stmt))
 
 
-class Names:
-    """Makes buffers and loop variables whose names nothing else in a kernel has."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def __call__(self, label: str) -> str:
-        self._count += 1
-        return f"{label}\0{self._count}"
+Names = Callable[[str], str]  # turns a label into a name that nothing else in the program has
 
 
-@dataclass(frozen=True)
 class KernelContext:
     """What the kernels of a program have in common. Tensors go by name."""
 
-    doubled_in: Mapping[str, Set[str]]  # the doubled tensors of each loop
-    rings: Set[str]  # the tensors with sliding windows
-    unaligned: Set[str]
-    names: Names
-
-    @property
-    def doubled(self) -> set[str]:
-        return {label for labels in self.doubled_in.values() for label in labels}
+    def __init__(self, tree: Tree, unaligned: Set[str]) -> None:
+        self.unaligned, numbers = unaligned, count(1)
+        self.names: Names = lambda label: f"{label}\0{next(numbers)}"
+        local = [(loop.name, x) for _, loop in loops(tree.body) for x in loop.storages]
+        # The tensors with two buffers, each with a loop that stores it.
+        self.doubled_at = {(x.buffer.name, name) for name, x in local if x.doubled}
+        self.doubled = {label for label, _ in self.doubled_at}
+        self.rings = {x.buffer.name for x in (*tree.storages, *(x for _, x in local)) if x.ring}
 
 
 def label_of(name: str) -> str:
@@ -168,4 +154,4 @@ def label_of(name: str) -> str:
 
 
 def stored_labels(stmt: Stmt) -> set[str]:
-    return {label_of(item.buffer.name) for item in walk(stmt) if isinstance(item, Store)}
+    return {label_of(item.buffer.name) for _, item in stores_in(stmt)}

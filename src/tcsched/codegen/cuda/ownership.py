@@ -26,6 +26,7 @@ from tcsched.codegen.cuda.nodes import THREADS, Fold, Shape, ThreadAccess
 from tcsched.expr import arith
 from tcsched.expr.nodes import Affine, Binary, Buffer, Const, Expr, Load, Var
 from tcsched.expr.stmt import Stmt
+from tcsched.expr.traverse import walk
 from tcsched.lower.traverse import assigned, map_accesses, map_statements
 
 Table = NDArray[np.int64]
@@ -80,10 +81,7 @@ class Digit:
 
 
 def _is_plain(index: Expr) -> bool:
-    parts = index.children()
-    return isinstance(index, Var | Const | Affine | Binary) and all(
-        isinstance(part, Expr) and _is_plain(part) for part in parts
-    )
+    return all(isinstance(part, Var | Const | Affine | Binary) for part in walk(index))
 
 
 def _thread_terms(element: Load) -> set[tuple[int, Expr, int]]:

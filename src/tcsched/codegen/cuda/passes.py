@@ -95,7 +95,7 @@ class KernelPlan:
     def _double_buffer(self, body: Stmt) -> Stmt:
         self._runs = banks.runs(body)
         rows = {b: banks.aligned_rows(b, wide=b.name in self._runs) for b in self.shared}
-        pipeline = DoubleBuffering(self._context.doubled_in, self._vectors())
+        pipeline = DoubleBuffering(self._context.doubled_at, self._vectors())
         body = pipeline.apply(replace_buffers(body, rows))
         self.shared = [pipeline.doubled.get(buffer, buffer) for buffer in rows.values()]
         self.registers += _words(pipeline.in_flight)

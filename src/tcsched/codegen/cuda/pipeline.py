@@ -18,7 +18,7 @@ After:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
@@ -29,7 +29,7 @@ from tcsched.errors import ScheduleError
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Load
 from tcsched.expr.stmt import EMPTY, For, If, Stmt, Store, allocated, sequence
-from tcsched.expr.traverse import substitute, walk
+from tcsched.expr.traverse import substitute
 from tcsched.lower.traverse import (
     assigned,
     element_of,
@@ -37,6 +37,7 @@ from tcsched.lower.traverse import (
     items_of,
     map_accesses,
     map_statements,
+    stores_in,
     when,
 )
 
@@ -44,13 +45,10 @@ _MAX_IN_FLIGHT = 256  # elements that a thread holds in registers on their way
 
 
 class DoubleBuffering:
-    """`doubled_in` has the doubled tensors of each loop.
+    """Afterwards `doubled` has the new buffers, and `in_flight` the registers that copies use."""
 
-    Afterwards `doubled` has their new buffers, and `in_flight` the registers that copies use.
-    """
-
-    def __init__(self, doubled_in: Mapping[str, Set[str]], vectors: WideAccesses) -> None:
-        self._doubled_in, self._vectors = doubled_in, vectors
+    def __init__(self, doubled_at: Set[tuple[str, str]], vectors: WideAccesses) -> None:
+        self._doubled_at, self._vectors = doubled_at, vectors
         self.doubled: dict[Buffer, Buffer] = {}
         self.in_flight: list[Buffer] = []
 
@@ -58,12 +56,13 @@ class DoubleBuffering:
         if isinstance(stmt, BarrierRegion):
             return stmt
         stmt = map_statements(stmt, self.apply)
-        if isinstance(stmt, For) and (labels := self._doubled_in.get(stmt.name)):
-            return self._pipelined(stmt, labels)
-        return stmt
+        if not isinstance(stmt, For):
+            return stmt
+        labels = {label for label, loop in self._doubled_at if loop == stmt.name}
+        return self._pipelined(stmt, labels) if labels else stmt
 
     def _pipelined(self, loop: For, labels: Set[str]) -> Stmt:
-        stores = (item.buffer for item in walk(loop.body) if isinstance(item, Store))
+        stores = (item.buffer for _, item in stores_in(loop.body))
         pairs = {b: _doubled(b) for b in stores if label_of(b.name) in labels}
         self.doubled |= pairs
         turn, following = arith.mod(arith.sub(loop.var, loop.start), 2), arith.add(loop.var, 1)

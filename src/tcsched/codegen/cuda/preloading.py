@@ -16,7 +16,7 @@ After:
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import product
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
@@ -31,7 +31,14 @@ from tcsched.expr.stmt import For, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, walk
 from tcsched.expr.types import FLOAT32, FLOAT64
 from tcsched.lower.flatten import offset
-from tcsched.lower.traverse import certain_parts, items_of, map_accesses, map_statements, stores_in
+from tcsched.lower.traverse import (
+    certain_parts,
+    items_of,
+    lazy_operands,
+    map_accesses,
+    map_statements,
+    stores_in,
+)
 
 _MAX_ELEMENTS, _MAX_BOX, _MAX_POINTS = 64, 256, 4096
 
@@ -46,17 +53,18 @@ def preload_tiles(stmt: Stmt, vectors: WideAccesses, written: Collection[str]) -
     if isinstance(stmt, For) and _is_tile(stmt):
         groups: dict[Load, list[_Site]] = {}
         stored = {item.buffer for item in walk(stmt) if isinstance(item, Store)}
-        reads = list(_sites(stmt))
-        for read, loops, is_certain in reads:
-            is_ready = is_certain and all(part.buffer not in stored for part in loads(read))
+        # A read under a condition may lie in other loops than an equal one, and outside its box.
+        conditional = {x for item in walk(stmt) for arm in lazy_operands(item) for x in loads(arm)}
+        for loops, read in (
+            (loops, x) for loops, store in stores_in(stmt) for x in _certain(store)
+        ):
+            is_ready = all(part.buffer not in stored for part in loads(read))
             name = read.buffer.name
             is_constant = name in vectors.memory and name in vectors.remote and name not in written
             if is_constant and is_ready and not needs_fallback(read, vectors.facts):
                 groups.setdefault(_base(read, loops), []).append((read, loops))
-        # A read under a condition may lie in other loops than an equal one, and outside its box.
-        uncertain = {read for read, _, is_certain in reads if not is_certain}
         for base, sites in groups.items():
-            is_safe = uncertain.isdisjoint(read for read, _ in sites)
+            is_safe = conditional.isdisjoint(read for read, _ in sites)
             if is_safe and (found := _preloaded(stmt, base, sites, vectors, written)) is not None:
                 return found
     return map_statements(stmt, lambda item: preload_tiles(item, vectors, written))
@@ -74,11 +82,9 @@ def _has_slow_path(item: Node) -> bool:
     return divides or (isinstance(item, Call) and item.name == "sqrt")
 
 
-def _sites(tile: For) -> Iterator[tuple[Load, tuple[For, ...], bool]]:
-    """Each read, the loops around it, and whether it is made whatever the values are."""
-    for loops, store in stores_in(tile):
-        certain = {x for part in (*store.indices, store.value) for x in certain_parts(part)}
-        yield from ((read, loops, read in certain) for read in loads(store))
+def _certain(store: Store) -> list[Load]:
+    """The reads that a store makes whatever the values are, in the order of the text."""
+    return sorted({x for x in certain_parts(store) if isinstance(x, Load)}, key=loads(store).index)
 
 
 def _base(read: Load, loops: tuple[For, ...]) -> Load:

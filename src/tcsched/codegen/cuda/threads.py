@@ -26,7 +26,6 @@ from tcsched.codegen.cuda.nodes import (
     Fold,
     KernelContext,
     Shape,
-    holds,
     label_of,
     needs_whole_warps,
     stored_labels,
@@ -48,7 +47,14 @@ from tcsched.expr.stmt import (
 )
 from tcsched.expr.traverse import rewrite, substitute, walk
 from tcsched.hardware.gpu import MAX_THREADS, WARP
-from tcsched.lower.traverse import assigned, depends_on_data, items_of, map_accesses, when
+from tcsched.lower.traverse import (
+    assigned,
+    depends_on_data,
+    items_of,
+    map_accesses,
+    statements_in,
+    when,
+)
 
 _X = THREAD_AXES[0]
 
@@ -106,12 +112,9 @@ class SpmdLowering:
     def _plan_folds(self, body: Stmt) -> None:
         """Finds the folds that shuffles can combine, and whether the total then needs no atomic."""
         folds = [item for item in walk(body) if isinstance(item, Fold)]
+        along_x = [x for x in statements_in(body) if isinstance(x, For) and x.kind == _X]
         inner = {
-            loop.var
-            for outer in walk(body)
-            if isinstance(outer, For) and outer.kind == _X
-            for loop in walk(outer.body)
-            if isinstance(loop, For)
+            x.var for outer in along_x for x in statements_in(outer.body) if isinstance(x, For)
         }
         for fold in folds:
             if _X in fold.across and (width := self._run_width(fold.target)) > 1:
@@ -147,7 +150,7 @@ class SpmdLowering:
         return 1 if THREADS[0] in rewrite(target, rule).variables else width
 
     def _is_cooperative(self, stmt: Stmt) -> bool:
-        return holds(stmt, lambda item: _is_thread_loop(item) or item in self._widths)
+        return any(_is_thread_loop(item) or item in self._widths for item in statements_in(stmt))
 
     def _lowered(self, stmt: Stmt, place: _ThreadScope) -> Stmt:
         made: list[Stmt] = []
@@ -199,9 +202,7 @@ class SpmdLowering:
 
     def _assigns_once(self, body: Stmt) -> bool:
         """Whether a loop holds just one assignment, and so writes no element twice."""
-        match [
-            x for x in walk(body) if isinstance(x, Stmt) and not isinstance(x, For | If | Block)
-        ]:
+        match [x for x in statements_in(body) if not isinstance(x, For | If | Block)]:
             case [Store(buffer, reducer=None)]:
                 return label_of(buffer.name) not in self._context.rings
         return False
@@ -224,9 +225,7 @@ class SpmdLowering:
         width, alone = self._widths[fold]
         cell = Buffer(self.names("total"), fold.target.dtype, ())
         total, neutral = Load(cell, ()), arith.neutral(fold.reducer, cell.dtype)
-        finish: Stmt = replace(fold, value=total)
-        if alone:
-            finish = assigned(fold.target, total, fold.reducer)
+        finish = assigned(fold.target, total, fold.reducer) if alone else replace(fold, value=total)
         # A run in which no thread has a term may name an element that does not exist.
         leads = [
             arith.less(THREADS[0] if width == self.block[0] else arith.mod(THREADS[0], width), 1),

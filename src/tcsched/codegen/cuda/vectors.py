@@ -14,8 +14,9 @@ After:
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tcsched.codegen.cuda.abi import ALIGNMENT
 from tcsched.codegen.cuda.checks import needs_fallback
@@ -23,7 +24,7 @@ from tcsched.codegen.cuda.nodes import BarrierRegion, Fold, Intrinsic, Names
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Node, Select, Var
+from tcsched.expr.nodes import Binary, Buffer, Expr, Load, Select, Var
 from tcsched.expr.patterns import narrow_factors
 from tcsched.expr.stmt import For, Stmt, Store, allocated, sequence
 from tcsched.expr.traverse import loads, map_children, substitute
@@ -32,7 +33,6 @@ from tcsched.lower.flatten import offset
 from tcsched.lower.traverse import assigned, element_of, items_of, map_statements, when
 
 _MAX_LANES = 32
-_Read = tuple[Load, tuple[Expr, ...]]  # and the conditions under which it is made
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,29 @@ class WideAccesses:
             arrays.append(Buffer(self.names("lanes"), element.dtype, (loop.stop,)))
             return Load(arrays[-1], (loop.var,))
 
-        held: dict[_Read, Load] = {}
-        for read in dict.fromkeys(_reads(stmt.value, loop.var, ())):
-            element, guard = read
-            if (width := self.width(element, loop)) > 1:
-                held[read] = lanes_for(element)
-                before.append(when(guard, self._moves("move", held[read], element, loop, width)))
-        stmt = replace(stmt, value=_replaced(stmt.value, loop.var, (), held))
+        @cache
+        def loaded(element: Load, guard: tuple[Expr, ...]) -> Load | None:
+            if (width := self.width(element, loop)) == 1:
+                return None
+            lanes = lanes_for(element)
+            before.append(when(guard, self._moves("move", lanes, element, loop, width)))
+            return lanes
+
+        def visit(expr: Expr, guard: tuple[Expr, ...] = ()) -> Expr:
+            """Replaces the reads that all lanes make or none, as `guard` says."""
+            match expr:
+                case Load() if (lanes := loaded(expr, guard)) is not None:
+                    return lanes
+                case Select(test, a, b) if loop.var not in test.variables and not loads(test):
+                    arms = visit(a, (*guard, test)), visit(b, (*guard, arith.unary("!", test)))
+                    return arith.select(test, *arms)
+                case Select(test, a, b):
+                    return arith.select(visit(test, guard), a, b)
+                case Binary("&&" | "||" as op, left, right):
+                    return arith.binary(op, visit(left, guard), right)
+            return map_children(expr, lambda x: visit(x, guard) if isinstance(x, Expr) else x)
+
+        stmt = replace(stmt, value=visit(stmt.value))
         if isinstance(stmt, Store):
             target = element_of(stmt)
             if (width := self.width(target, loop)) > 1:
@@ -136,36 +152,3 @@ def move(name: str, target: Load, source: Expr, width: int) -> Stmt:
     assert isinstance(source, Load)
     call = f"tc::{name}<{width * source.dtype.size}>(&{{}}, &{{}})"
     return Intrinsic(call, (target,), (source,), width)
-
-
-def _branches(expr: Expr, lane: Var) -> list[tuple[Expr, tuple[Expr, ...]]]:
-    """The operands that all lanes evaluate or none, each with the conditions for that."""
-    match expr:
-        case Select(condition, then, otherwise):
-            if lane in condition.variables or loads(condition):
-                return [(condition, ())]
-            return [(then, (condition,)), (otherwise, (arith.unary("!", condition),))]
-        case Binary("&&" | "||", left):
-            return [(left, ())]
-    return [(child, ()) for child in expr.children() if isinstance(child, Expr)]
-
-
-def _reads(expr: Expr, lane: Var, guard: tuple[Expr, ...]) -> Iterator[_Read]:
-    if isinstance(expr, Load):
-        yield expr, guard
-    for child, more in _branches(expr, lane):
-        yield from _reads(child, lane, guard + more)
-
-
-def _replaced(expr: Expr, lane: Var, guard: tuple[Expr, ...], held: dict[_Read, Load]) -> Expr:
-    if isinstance(expr, Load) and (expr, guard) in held:
-        return held[expr, guard]
-    branches = dict(_branches(expr, lane))
-
-    def visit(child: Node) -> Node:
-        if isinstance(child, Expr) and child in branches:
-            return _replaced(child, lane, guard + branches[child], held)
-        return child
-
-    is_even = isinstance(expr, Select) and expr.then == expr.otherwise
-    return expr if is_even else map_children(expr, visit)

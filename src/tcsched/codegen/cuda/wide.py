@@ -32,16 +32,8 @@ from tcsched.expr.traverse import substitute
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.expr.types import FLOAT32, FLOAT64, INDEX, INT32, INT64
 from tcsched.lower import long_sums
-from tcsched.lower.long_sums import (
-    Buckets,
-    added,
-    compared,
-    delinearized,
-    linearized,
-    operated,
-    set_to,
-    size,
-)
+from tcsched.lower.flatten import delinearized, linearized
+from tcsched.lower.long_sums import Buckets, added, compared, operated, size
 from tcsched.lower.traverse import assigned, element_of, when
 
 _THREADS = 256
@@ -100,7 +92,7 @@ class WideScatter:
 
     def _clear(self) -> Stmt:
         stores = [
-            when([arith.less(_THREAD, x.shape[0])], set_to(Load(x, (_THREAD,)), 0))
+            when([arith.less(_THREAD, x.shape[0])], assigned(Load(x, (_THREAD,)), 0))
             for x in (self._counts, self._slots, self._used.buffer, self._sums)
         ]
         return _kernel(arith.maximum(self._buckets.count, self._doubles), Block(stores))
@@ -158,14 +150,14 @@ class Compensated:
         rest = arith.cast(FLOAT32, arith.binary("-", exact, arith.cast(FLOAT64, rounded)))
         is_finite = compared("==", arith.binary("-", rounded, rounded), 0)
         steps = [
-            set_to(exact, arith.binary("+", old, arith.binary("+", lost, term))),
-            set_to(element, rounded),
-            set_to(self._lost, arith.select(is_finite, rest, arith.const(0, FLOAT32))),
+            assigned(exact, arith.binary("+", old, arith.binary("+", lost, term))),
+            assigned(element, rounded),
+            assigned(self._lost, arith.select(is_finite, rest, arith.const(0, FLOAT32))),
         ]
         return allocated([exact.buffer], Block(steps))
 
     def clear(self) -> Stmt:
-        return _kernel(self.buffer.shape[0], set_to(Load(self.buffer, (_THREAD,)), 0))
+        return _kernel(self.buffer.shape[0], assigned(Load(self.buffer, (_THREAD,)), 0))
 
 
 def _points(axes: Sequence[Axis]) -> Expr:

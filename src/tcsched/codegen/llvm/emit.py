@@ -30,17 +30,7 @@ from tcsched.codegen.llvm.strides import name_strides
 from tcsched.codegen.llvm.values import Values
 from tcsched.expr import arith
 from tcsched.expr.nodes import Buffer, Expr, Var
-from tcsched.expr.stmt import (
-    EMPTY,
-    Allocate,
-    Block,
-    For,
-    Function,
-    If,
-    Prefetch,
-    Stmt,
-    Store,
-)
+from tcsched.expr.stmt import EMPTY, Allocate, Block, For, Function, If, Prefetch, Stmt, Store
 from tcsched.expr.traverse import walk
 from tcsched.expr.tree import Tree
 from tcsched.hardware.cpu import Processor

@@ -68,6 +68,12 @@ _PREDICATES = {
 }
 
 
+def _operator(op: str) -> Callable[[Value, Value | float], Value]:
+    if op in _PREDICATES:
+        return lambda a, b: a.compare(op, b)
+    return lambda a, b: a.operate(op, b)
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     """An SSA value. Its operators emit strict IEEE or signed-integer instructions."""
@@ -115,17 +121,13 @@ class Value:
         args = [self, *map(self.like, others)]
         return self.writer.call(f"llvm.{name}.{self.type.suffix}", self.type, *args)
 
-    def __add__(self, other: Value | float) -> Value:
-        return self.operate("+", other)
-
-    def __sub__(self, other: Value | float) -> Value:
-        return self.operate("-", other)
-
-    def __mul__(self, other: Value | float) -> Value:
-        return self.operate("*", other)
-
-    def __truediv__(self, other: Value | float) -> Value:
-        return self.operate("/", other)
+    __add__ = __radd__ = _operator("+")
+    __mul__ = __rmul__ = _operator("*")
+    __sub__, __truediv__ = _operator("-"), _operator("/")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
@@ -133,40 +135,11 @@ class Value:
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
 
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __and__(self, other: Value | int) -> Value:
-        return self.operate("&", other)
-
-    def __or__(self, other: Value | int) -> Value:
-        return self.operate("|", other)
-
-    def __xor__(self, other: Value | int) -> Value:
-        return self.operate("^", other)
-
-    def __lshift__(self, other: Value | int) -> Value:
-        return self.operate("<<", other)
-
-    def __rshift__(self, other: Value | int) -> Value:
-        return self.operate(">>", other)
-
     def __invert__(self) -> Value:
         return self ^ -1
 
     def __neg__(self) -> Value:
         return self.writer.pure(self.type, f"fneg {self}", self) if self.type.is_float else 0 - self
-
-    def __lt__(self, other: Value | float) -> Value:
-        return self.compare("<", other)
-
-    def __le__(self, other: Value | float) -> Value:
-        return self.compare("<=", other)
-
-    def __gt__(self, other: Value | float) -> Value:
-        return self.compare(">", other)
-
-    def __ge__(self, other: Value | float) -> Value:
-        return self.compare(">=", other)
 
 
 class Register(NamedTuple):
@@ -269,13 +242,6 @@ class Writer:
                 return region.known[key]
         value = self.regions[-1].known[key] = make()
         return value
-
-    def is_first(self, key: object, value: Value) -> bool:
-        """False if the same was asked at a place that always runs before this one."""
-        if any(key in region.known for region in self.regions):
-            return False
-        self.regions[-1].known[key] = value
-        return True
 
     def call_text(self, name: str, result: Type, *args: Value) -> str:
         """Declares a function and spells a call of it."""

@@ -27,12 +27,10 @@ NOTHING = "@nothing"  # what a scalar load reads when its branch is not taken
 class Reads(FunctionState):
     def memory(self, buffer: Buffer, *, hoist: bool = False) -> BufferMemory:
         scalar = "i8" if buffer.dtype is BOOL else scalars.scalar_of(buffer.dtype)
-        depth = self.writer.depth
+        depth, version = self.writer.depth, self.versions[buffer]
         floor = self.invariant.get(buffer, depth) if hoist else depth
         in_bytes = buffer.name in self.in_bytes
-        return BufferMemory(
-            self.writer, self.target, scalar, self.versions[buffer], floor, in_bytes
-        )
+        return BufferMemory(self.writer, self.target, scalar, version, floor, in_bytes)
 
     def address(self, buffer: Buffer, index: Expr) -> Value:
         """The constant part comes last, so that neighbours share a pointer."""
@@ -118,11 +116,10 @@ class Reads(FunctionState):
         """
         if buffer not in self.private or self.memory(buffer).has_masks or self.mask is not None:
             return None
-        ends = (
-            Load(buffer, (arith.add(at_first_lane(index), lane),)) for lane in (0, self.width - 1)
-        )
+        first = at_first_lane(index)
+        ends = (Load(buffer, (arith.add(first, lane),)) for lane in (0, self.width - 1))
         if coefficient(index, LANE) == 1 and all(is_inside(end, self.facts) for end in ends):
-            return self.address(buffer, at_first_lane(index))
+            return self.address(buffer, first)
         return None
 
     def padded(self, expr: Select) -> Value | None:
@@ -137,10 +134,8 @@ class Reads(FunctionState):
         buffer, index = found.read.buffer, found.read.indices[0]
         if buffer.name in self.in_bytes:
             return None
-        memory, start = (
-            self.memory(buffer),
-            arith.add(at_first_lane(index), found.first * found.stride),
-        )
+        memory = self.memory(buffer)
+        start = arith.add(at_first_lane(index), found.first * found.stride)
         offset = arith.terms_of(start)[1] % ROW
         row = self.address(buffer, arith.sub(start, offset))
         if found.uniform != arith.TRUE:

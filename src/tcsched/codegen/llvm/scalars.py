@@ -89,6 +89,18 @@ def _extreme(op: str, a: Value, b: Value, dtype: DType, target: Processor) -> Va
     return both.convert("bitcast", a.type.scalar)
 
 
+def add_by_fma(op: str, a: Value, b: Value) -> Value:
+    """Port balancing: `a + b` or `a - b` on an idle multiply-add unit, which rounds the same.
+
+    The factor 1 comes from memory, since LLVM would fold one that it could see.
+    """
+    writer, scalar = a.writer, Type(a.type.scalar)
+    name = f"@one.{scalar}"
+    writer.declarations[name] = f"{name} = private constant {writer.const(1, scalar)}"
+    one = writer.splat(writer.pure(scalar, f"load volatile {scalar}, ptr {name}"), a.type.lanes)
+    return (b if op == "+" else -b).intrinsic("fma", one, a)
+
+
 def absolute(value: Value, dtype: DType) -> Value:
     if dtype.is_float:
         return value.intrinsic("fabs")

@@ -90,15 +90,18 @@ class FunctionState(ABC):
     def fail_if(self, condition: Value, status: int, *details: Value) -> None:
         """Leaves the function. The first thread that fails reports `details` of a lane that did."""
         writer, failed = self.writer, self.any(condition)
-        if not writer.is_first(("fails", failed.ref), failed):
-            return
-        with writer.when(failed):
-            numbers = [self._of_a_lane(condition, detail) for detail in details]
-            numbers = numbers or [writer.const(0, I64)] * 2
-            writer.declarations.setdefault("fail", _FAIL)
-            arguments = ", ".join(map(str, [self.status, writer.const(status, I32), *numbers]))
-            writer.line(f"call void @fail({arguments})")
-            writer.jump("exit")
+
+        def check() -> Value:
+            with writer.when(failed):
+                numbers = [self._of_a_lane(condition, detail) for detail in details]
+                numbers = numbers or [writer.const(0, I64)] * 2
+                writer.declarations.setdefault("fail", _FAIL)
+                arguments = ", ".join(map(str, [self.status, writer.const(status, I32), *numbers]))
+                writer.line(f"call void @fail({arguments})")
+                writer.jump("exit")
+            return failed
+
+        writer.shared(("fails", failed.ref), check)  # once is enough on any path
 
     def _of_a_lane(self, mask: Value, value: Value) -> Value:
         if not value.type.lanes:

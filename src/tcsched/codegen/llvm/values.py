@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tcsched.codegen.faults import Fault
-from tcsched.codegen.llvm import abi, dots, ports, scalars
+from tcsched.codegen.llvm import abi, dots, scalars
 from tcsched.codegen.llvm.invalid_flag import flagging
 from tcsched.codegen.llvm.ir import I64, Value
 from tcsched.codegen.llvm.math import builtin
@@ -54,12 +54,10 @@ class Values(Reads):
                 return self.load(expr)
             case Const():
                 return scalars.literal(self.writer, expr)
+            case Var() if expr == LANE:
+                return self.writer.vector(range(self.width), "i64")
             case Var():
-                return (
-                    self.writer.vector(range(self.width), "i64")
-                    if expr == LANE
-                    else self.variables[expr]
-                )
+                return self.variables[expr]
             case Affine():
                 return self._sum(expr)
             case Binary("&&" | "||" as op, left, right):
@@ -135,10 +133,8 @@ class Values(Reads):
         return self.writer.splat(first.convert("trunc", "i32"), self.width) + steps
 
     def _sum(self, expr: Affine) -> Value:
-        terms = []
-        for atom, coef in zip(expr.atoms, expr.coefs, strict=True):
-            value = self.value(atom)
-            terms.append(value if coef == 1 else value * coef)
+        parts = zip(map(self.value, expr.atoms), expr.coefs, strict=True)
+        terms = [value if coef == 1 else value * coef for value, coef in parts]
         if expr.offset:
             terms.append(self.writer.const(expr.offset, I64))
         # Outer loops' terms first, so that the partial sums leave the inner loops.
@@ -222,15 +218,12 @@ class Values(Reads):
             return (a if op == "+" else -a).intrinsic("fmuladd", b, c)
         if op == "+" and (dot := dots.dot_of(term)) and (total := self._add_dot(old, dot)):
             return total
-        if (
-            old.type.lanes
-            and self.target.has_separate_adders
-            and (sums := only_additions(op, term))
-        ):
+        balances = old.type.lanes and self.target.has_separate_adders
+        if balances and (sums := only_additions(op, term)):
             if op == "+":
-                return ports.multiply_add(op, *self.alike(old, self.value(term)))
+                return scalars.add_by_fma(op, *self.alike(old, self.value(term)))
             first = sums[0]
-            self._kept(first, ports.multiply_add(first.op, *self.operands(first.left, first.right)))
+            self._kept(first, scalars.add_by_fma(first.op, *self.operands(first.left, first.right)))
         a, b = self.alike(old, self.value(term))
         if self.flagged and op in ("min", "max") and a.type.is_float and a.type.size >= 16:
             return flagging(op, a, b, self.target)
