@@ -159,7 +159,7 @@ class PathCondition:
 
     def _outcomes(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
         """The values that a test can have, each with what is known then."""
-        spend(100)
+        spend(25)
         match test:
             case Unary("!", inner):
                 yield from ((not truth, case) for truth, case in self._outcomes(inner))
