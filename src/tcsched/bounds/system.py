@@ -174,7 +174,8 @@ def convex_cases(formula: Formula) -> Iterator[list[Row]]:
 
 def uncovered(region: System, covers: Sequence[Formula]) -> System | None:
     """A part of `region`, not empty, where none of `covers` holds."""
-    stack = [(region, tuple(covers))] if region.possible else []
+    # The questions about a cover also find an empty region, and mostly solve just one dimension.
+    stack = [(region, tuple(covers))] if covers or region.possible else []
     while stack:
         piece, left = stack.pop()
         while len(left) > 1 and not piece.given(left[0]).possible:

@@ -11,7 +11,7 @@ from tcsched.expr.lookup import variants_of
 from tcsched.expr.nodes import Binary, Const, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
-from tcsched.expr.traverse import walk
+from tcsched.expr.traverse import loads, walk
 from tcsched.expr.tree import Item, Loop, Storage, Tree
 from tcsched.support.memo import bounded_cache
 from tcsched.verify.violation import Violation, Violations
@@ -136,8 +136,8 @@ def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     one_to_one = axes <= set(indices)
     if not (one_to_one or stage.reducer):
         return f"{name} writes elements of {target.name} more than once"
-    for load in stage_reads(stage).get(target, {}):
-        if not one_to_one or list(map(unchecked, load.indices)) != indices:
+    for load in loads(stage):
+        if load.buffer == target and not (one_to_one and [*map(unchecked, load.indices)] == indices):
             return f"{name} reads elements of {target.name} that it writes at other points"
     return None
 

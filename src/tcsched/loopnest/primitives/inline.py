@@ -166,7 +166,7 @@ def _value_at(stage: Stage, read: Load) -> Expr:
     """The formula at the subscripts of `read`. Those that were checked must still be."""
     pairs = zip(stage.indices, read.indices, strict=True)
     value = substitute(stage.value, {var: index for var, index in pairs if isinstance(var, Var)})
-    if lost := _checks(read) - _checks(value):
+    if (checks := _checks(read)) and (lost := checks - _checks(value)):
         raise Refusal(
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
             "use compute_at.",
