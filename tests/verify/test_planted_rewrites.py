@@ -425,6 +425,16 @@ def test_parts_of_fused_symbolic_loops_are_proved_at_the_real_sizes(monkeypatch)
         state.check_sizes({rows.node: 3, columns.node: 41})
 
 
+def test_an_unused_reduction_may_lack_terms():
+    """B joins the loops of A, which run over only three of its four terms."""
+    source = """def f(float(4) X) -> (A) {
+        A(i) += X(i) where i in 1:4  B() +=! A(k) where k in 0:4 }"""
+    x, a = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
+    nest = tc.define(source).loop_nest(x, outputs=[a]).split("A.i", 3)
+    tc.build(nest.fuse_consumer("B", "A.i_outer").rfactor("B.i_inner"))(x, outputs=[a])
+    np.testing.assert_array_equal(a, [1, 2, 3, 4])
+
+
 def test_a_copy_of_a_state_is_stale_once_its_reader_writes_the_state(monkeypatch):
     """No front end makes a recurrence, so the rule of form that refuses one is lifted here."""
     monkeypatch.setattr(rewrites, "malformed_stage", lambda *_: iter(()))

@@ -37,11 +37,15 @@ def stages_by_name(items: Items) -> Mapping[str, Stage]:
     return found
 
 
-@memo
 def variants_of(tree: Tree) -> Stages:
     """The distinct stages of the leaves, under their names in program order."""
-    found: dict[str, tuple[Stage, ...]] = dict.fromkeys(tree.order, ())
-    for item in tree.body:
+    return _variants(tree.order, tree.body)
+
+
+@bounded_cache(4)
+def _variants(order: tuple[str, ...], body: Items) -> Stages:
+    found: dict[str, tuple[Stage, ...]] = dict.fromkeys(order, ())
+    for item in body:
         for stage in _variants_in(item):
             if stage not in (known := found.get(stage.name, ())):
                 found[stage.name] = (*known, stage)

@@ -25,6 +25,7 @@ from tcsched.expr.nodes import (
     Var,
     memo,
 )
+from tcsched.support.memo import bounded_cache
 
 N = TypeVar("N", bound=Node)
 
@@ -85,6 +86,13 @@ def substitute(root: N, values: Mapping[Var, Expr]) -> N:
         return done[id(old)]
 
     return cast(N, visit(root))
+
+
+@bounded_cache(1024)
+def instantiate(formula: Expr, variables: tuple[Expr, ...], values: tuple[Expr, ...]) -> Expr:
+    """`substitute`, cached: inlining and its proof both apply a long formula to one subscript."""
+    pairs = zip(variables, values, strict=True)
+    return substitute(formula, {var: value for var, value in pairs if isinstance(var, Var)})
 
 
 def specialize(root: N, sizes: Mapping[Var, int]) -> N:

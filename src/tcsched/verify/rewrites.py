@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import product, zip_longest
 from textwrap import shorten
 
@@ -31,9 +31,9 @@ from tcsched.expr.derivation import (
     specification,
 )
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, Var, memo
+from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, memo
 from tcsched.expr.stage import Program, Stage
-from tcsched.expr.traverse import loads, replace_buffers, rewrite, substitute
+from tcsched.expr.traverse import instantiate, loads, replace_buffers, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
 from tcsched.support.memo import bounded_cache
 from tcsched.verify.domains import CACHED
@@ -214,7 +214,7 @@ class RewriteProof:
                     yield from _is_current(self.after, stage, total)
                 element, partials = loads(total)[0].indices, [*partials, start.name, part]
             finals.append(total.name)
-            values = _binding([axis.var for axis in whole.axes], point)
+            values = dict(zip([axis.var for axis in whole.axes], point, strict=True))
             indices = [*fold.indices]
             for var, index in zip(total.indices, whole.indices, strict=True):
                 indices[element.index(var)] = substitute(index, values)
@@ -262,6 +262,12 @@ def term_tree(program: Program, rewrite: Rewrite) -> Tree | None:
     return Tree(Derivation(program), (), (total,), sizes, assumptions, (terms.name,), tuple(body))
 
 
+def is_needed(program: Program, stages: Stages, tensor: str) -> bool:
+    """Whether a tensor is an output, or some stage reads it."""
+    read = (_sources(stage) for variants in stages.values() for stage in variants)
+    return any(x.name == tensor for some in (program.outputs, *read) for x in some)
+
+
 def _combination(whole: Stage, start: Stage, fold: Stage, total: Stage) -> Violations:
     """`total` must fold each of the partial results, which `fold` makes from `start`, once."""
     parts, target = fold.target, whole.target
@@ -279,7 +285,7 @@ def _combination(whole: Stage, start: Stage, fold: Stage, total: Stage) -> Viola
     if box is None or total.is_scatter or len(element) != len(total.axes):
         yield wrong_rewrite(f"{total.name} does not take each element of {parts.name} once")
     spans: dict[Expr, object] = {axis.var: (axis.start, axis.stop) for axis in fold.axes}
-    conditions = {substitute(test, _binding(element, fold.indices)) for test in total.condition}
+    conditions = {instantiate(test, element, fold.indices) for test in total.condition}
     covers = start.box == box and conditions <= set(fold.condition)
     for var, span, index, extent in zip(element, box or (), fold.indices, parts.shape, strict=True):
         if var in total.indices:  # a dimension of the target, and not one of the parts
@@ -299,7 +305,7 @@ def _formula(stages: Sequence[Stage]) -> Stage | None:
     for stage in stages[1:]:
         if stage.condition or stage.box != result.box or _is_recurrence(stage):
             return None
-        renamed = substitute(stage.value, _binding(stage.indices, result.indices))
+        renamed = instantiate(stage.value, stage.indices, result.indices)
         value = _inline(replace(stage, value=renamed), result).value
         if stage.reducer:
             axes = stage.reduction_axes
@@ -307,8 +313,8 @@ def _formula(stages: Sequence[Stage]) -> Stage | None:
             if None in counts and all(count is None or count > 0 for count in counts):
                 return None
             steps = product(*[range(count or 0) for count in counts])
-            points = (map(arith.add, [axis.start for axis in axes], step) for step in steps)
-            terms = [substitute(value, _binding([x.var for x in axes], at)) for at in points]
+            points = (tuple(map(arith.add, [x.start for x in axes], step)) for step in steps)
+            terms = [instantiate(value, tuple(x.var for x in axes), at) for at in points]
             is_sum = stage.reducer == "+" and value.dtype.is_float  # 0.0 + -0.0 is not -0.0
             if not terms or is_sum or result.value != arith.neutral(stage.reducer, value.dtype):
                 terms.insert(0, result.value)
@@ -318,12 +324,10 @@ def _formula(stages: Sequence[Stage]) -> Stage | None:
 
 
 def _inline(stage: Stage, formula: Stage) -> Stage:
-    @cache
-    def value_at(read: Load) -> Expr:
-        return substitute(formula.value, _binding(formula.indices, read.indices))
-
     def rule(item: Node) -> Node:
-        return value_at(item) if type(item) is Load and item.buffer == formula.target else item
+        if type(item) is Load and item.buffer == formula.target:
+            return instantiate(formula.value, formula.indices, item.indices)
+        return item
 
     return rewrite(stage, rule)
 
@@ -364,9 +368,9 @@ def _inside(read: Load) -> tuple[Expr, ...]:
     return between(read.indices, [(arith.ZERO, extent) for extent in read.buffer.shape])
 
 
-def _assigns(stage: Stage, element: Sequence[Expr]) -> tuple[Expr, ...]:
+def _assigns(stage: Stage, element: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """The conditions under which a stage that is no scatter assigns an element."""
-    tests = (substitute(test, _binding(stage.indices, element)) for test in stage.condition)
+    tests = (instantiate(test, stage.indices, element) for test in stage.condition)
     return (*between(element, stage.box or ()), *tests)
 
 
@@ -382,10 +386,6 @@ def _plain_source(copy: Stage) -> Buffer | None:
         value = value.value
     is_plain = isinstance(value, Load) and value.indices == copy.indices
     return next((x for x in _sources(copy) if is_plain and x.shape == copy.target.shape), None)
-
-
-def _binding(variables: Iterable[Expr], values: Iterable[Expr]) -> dict[Var, Expr]:
-    return {x: value for x, value in zip(variables, values, strict=True) if isinstance(x, Var)}
 
 
 def _changed(before: Stages, after: Stages) -> list[Stage]:

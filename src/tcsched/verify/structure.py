@@ -137,7 +137,9 @@ def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     if not (one_to_one or stage.reducer):
         return f"{name} writes elements of {target.name} more than once"
     for load in loads(stage):
-        if load.buffer == target and not (one_to_one and [*map(unchecked, load.indices)] == indices):
+        if load.buffer == target and not (
+            one_to_one and [*map(unchecked, load.indices)] == indices
+        ):
             return f"{name} reads elements of {target.name} that it writes at other points"
     return None
 

@@ -21,7 +21,7 @@ from tcsched.expr.stage import Program
 from tcsched.expr.traverse import specialize
 from tcsched.expr.tree import Tree
 from tcsched.verify.queries import facts_of
-from tcsched.verify.rewrites import RewriteProof, changes, term_tree, wrong_rewrite
+from tcsched.verify.rewrites import RewriteProof, changes, is_needed, term_tree, wrong_rewrite
 from tcsched.verify.rules import LoopProof
 from tcsched.verify.structure import malformed, nonlinear_in_loops
 from tcsched.verify.violation import Violation, Violations
@@ -92,9 +92,10 @@ def _rewrite_violation(
     earlier = changes(program, _stages_after(program, previous), rewrite.before)
     if fault := next(chain(earlier, RewriteProof(program, rewrite).violations()), None):
         return fault
-    if (terms := term_tree(program, rewrite)) and (
-        fault := next(_loop_violations(terms, sizes), None)
-    ):
+    terms = term_tree(program, rewrite)
+    if terms and (fault := next(_loop_violations(terms, sizes), None)):
+        if fault.kind == "coverage" and not is_needed(program, rewrite.before, fault.tensor or ""):
+            return None  # the loops of an unused reduction may have left terms out already
         reason = f"the parts of {terms.order[0]} would not take each of its terms exactly once"
         return wrong_rewrite(reason, fault.example or fault.reason)
     return None

@@ -17,10 +17,10 @@ from itertools import product
 from tcsched.bounds.accesses import ALWAYS, guarded_loads
 from tcsched.expr import arith, lookup
 from tcsched.expr.derivation import InlinedFrom
-from tcsched.expr.nodes import Checked, Expr, Load, Node, Var
+from tcsched.expr.nodes import Checked, Expr, Load, Node
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.summary import reading, writing
-from tcsched.expr.traverse import excess, loads, rewrite, substitute
+from tcsched.expr.traverse import excess, instantiate, loads, rewrite
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.refusal import Proposal, Refusal
@@ -34,11 +34,19 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     stage, stages = _formula(tree, producer)
     program = lookup.stages_of(tree)
     sources = {load.buffer for load in loads(stage.value)}
+    known: dict[Node, Node] = {}
 
-    value_at = cache(partial(_value_at, stage))
+    def shared(item: Node) -> Node:
+        """Equal parts become one object, so that a pass visits each once."""
+        return known.setdefault(item, item)
+
+    @cache
+    def value_at(read: Load) -> Node:
+        return rewrite(_value_at(stage, read), shared)
 
     def expanded(item: Node) -> Node:
-        return value_at(item) if isinstance(item, Load) and item.buffer == stage.target else item
+        is_read = isinstance(item, Load) and item.buffer == stage.target
+        return value_at(item) if is_read else shared(item)
 
     def inlined(_: Path, leaf: Leaf) -> Leaf | None:
         old = leaf.stage
@@ -48,7 +56,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             return leaf
         if tree.order.index(old.name) < tree.order.index(stages[-1].name):
             raise Refusal(f"{old.name!r} reads {producer!r} before its last statement.")
-        new = _shared(rewrite(old, expanded))
+        new = rewrite(old, expanded)
         # The verifier checks this too, but the schedulers must hear of it at this step.
         between = program[tree.order.index(stage.name) : tree.order.index(old.name)]
         changed = [s.target for s in between if s.target in sources]
@@ -76,12 +84,6 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
 
 def _placed(producer: str) -> Proposal:
     return [Step("compute_at", (producer, ...))]
-
-
-def _shared(stage: Stage) -> Stage:
-    """Equal parts become one object, so that a pass visits each once however often it is used."""
-    known: dict[Node, Node] = {}
-    return rewrite(stage, lambda item: known.setdefault(item, item))
 
 
 def _formula(tree: Tree, producer: str) -> tuple[Stage, list[Stage]]:
@@ -137,13 +139,12 @@ def _after(before: Stage, stage: Stage) -> Expr:
             "use compute_at.",
             proposals=[_placed(name)],
         )
-    pairs = zip(stage.indices, before.indices, strict=True)
     own = Load(stage.target, before.indices)
-    value = substitute(stage.value, {old: new for old, new in pairs if isinstance(old, Var)})
+    value = instantiate(stage.value, stage.indices, before.indices)
     value = rewrite(value, lambda item: before.value if item == own else item)
     if reducer := stage.reducer:
-        variables = [axis.var for axis in stage.reduction_axes]
-        terms = [substitute(value, dict(zip(variables, at, strict=True))) for at in product(*spans)]
+        variables = tuple(axis.var for axis in stage.reduction_axes)
+        terms = [instantiate(value, variables, at) for at in product(*spans)]
         signs_zero = reducer == "+" and value.dtype.is_float  # 0.0 + -0.0 is 0.0
         if not terms or signs_zero or before.value != arith.neutral(reducer, value.dtype):
             terms.insert(0, before.value)
@@ -164,8 +165,7 @@ def _length(axis: Axis) -> int:
 
 def _value_at(stage: Stage, read: Load) -> Expr:
     """The formula at the subscripts of `read`. Those that were checked must still be."""
-    pairs = zip(stage.indices, read.indices, strict=True)
-    value = substitute(stage.value, {var: index for var, index in pairs if isinstance(var, Var)})
+    value = instantiate(stage.value, stage.indices, read.indices)
     if (checks := _checks(read)) and (lost := checks - _checks(value)):
         raise Refusal(
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
