@@ -17,7 +17,7 @@ from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.traverse import replace_buffers, rewrite
 from tcsched.expr.types import FLOAT16, FLOAT32
 from tcsched.loopnest import edit, padding, steps
-from tcsched.loopnest.construct import loop_nests
+from tcsched.loopnest.construct import loop_nests, unscheduled
 from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.primitives import caching, inline, partials, separation
 from tcsched.loopnest.schedule import Step
@@ -109,6 +109,14 @@ def shortened(name):
     return with_stages(change)
 
 
+def masked(name):
+    def change(stages):
+        condition = (arith.less(0, stages[name].axes[0].var),)
+        return [*(stages | {name: replace(stages[name], condition=condition)}).values()]
+
+    return with_stages(change)
+
+
 def retyped(buffer, dtype):
     return Buffer(buffer.name, dtype, buffer.shape)
 
@@ -185,6 +193,10 @@ FAULTS = {
     "cache_write: leaves out a column": (
         *(PRODUCT, WRITE, result(shortened("C#2"))),
         "C#2 does not copy C_acc to C",
+    ),
+    "cache_write: a masked copy": (
+        *(PRODUCT, WRITE, result(masked("C#2"))),
+        "C#2 leaves out elements that C#init writes",
     ),
     "cache_write: too narrow": (
         *(PRODUCT, WRITE, patched(edit, "witnessed", narrow_accumulator)),
@@ -423,6 +435,23 @@ def test_parts_of_fused_symbolic_loops_are_proved_at_the_real_sizes(monkeypatch)
     state.check_sizes({rows.node: 3, columns.node: 40})
     with pytest.raises(tc.ScheduleError, match="each of its terms exactly once"):
         state.check_sizes({rows.node: 3, columns.node: 41})
+
+
+def test_inlining_gives_no_value_to_an_element_that_had_none():
+    """Otherwise it could hide an earlier step's fault from the proof of the last tree."""
+    program = state_of(nest_of_text(POINTWISE)).program
+    first, reader = program.stages
+    short = replace(first, axes=(replace(first.axes[0], stop=Const(63)),))
+    tree = inline.compute_inline(unscheduled(replace(program, stages=(short, reader))), "T")
+    assert verify(tree).reason == "Y reads T[i], which may have no formula."
+
+
+def test_a_padded_tensor_may_also_be_a_subscript():
+    source = """def f(int(8) X, int(9) W) -> (Y) {
+        Y(i) = (i >= 1 ? X(i - 1) : 0) + X(i) + W(X(i)) where i in 0:8 }"""
+    x, w = np.arange(8, dtype=np.int32)[::-1].copy(), np.arange(9, dtype=np.int32) ** 2
+    nest = tc.define(source).loop_nest(x, w).cache_read("X", padded=True, dtype="int64")
+    np.testing.assert_array_equal(tc.build(nest)(x, w), np.r_[0, x[:-1]] + x + w[x])
 
 
 def test_an_unused_reduction_may_lack_terms():

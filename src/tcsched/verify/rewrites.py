@@ -199,7 +199,8 @@ class RewriteProof:
         if (whole := _reduction(witness, self.before, self.after)) is None:
             yield wrong_rewrite(f"the parts of {name} do not fit a reduction's stages and axes")
             return
-        finals, partials = [], []  # the stages that fold into the target, and the other new ones
+        finals: list[str] = []  # the stages that fold into the target
+        partials: list[str] = []
         for part, point in points:
             fold = total = self.after[part][0]
             element = fold.indices
