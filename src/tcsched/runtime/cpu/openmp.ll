@@ -1,6 +1,6 @@
 ; For Linux. With OMP_PROC_BIND or OMP_PLACES, GNU OpenMP pins the thread that loads it to the first
 ; of its places. Together they are the CPUs that the program is meant to use, and they lie within
-; the mask that it began with. machine.py reads them in the same way.
+; the mask that it began with. hardware/host.py reads them in the same way.
 
 ; The n-th copy of the library that is wanted, and then its path.
 %Search = type { i64, ptr }
