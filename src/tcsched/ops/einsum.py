@@ -55,9 +55,12 @@ def einsum(
         described = tuple([_traced(x, has_order=len(operands) > 2) for x in operands])
         wanted, stored = dtype, None if out is None else out.dtype
     else:
-        described = tuple([_describe(x, f"operand {n}") for n, x in enumerate(operands)])
+        described = ()
+        for n, x in enumerate(operands):
+            array = x if type(x) is np.ndarray else _array(x, f"operand {n}")
+            described += ((array.shape, array.dtype),)
         wanted = None if dtype is None else element_type(dtype, "dtype=").label
-        stored = None if out is None else _describe(out, "out=")[1]
+        stored = None if out is None else _array(out, "out=").dtype
     op = _operator(subscripts, described, (wanted, stored, casting), transposed)
     result = op(*operands, outputs=out, **choices)
     if transposed and len(result.shape) > 1:
@@ -92,11 +95,6 @@ def _traced(value: Any, *, has_order: bool) -> Operand:
     if isinstance(value, int | float):
         return (), "float64" if isinstance(value, float) else "int64"
     return tuple([index(n) if has_order else 1 if n == 1 else 2 for n in value.shape]), value.dtype
-
-
-def _describe(value: Any, subject: str) -> Operand:
-    array = value if type(value) is np.ndarray else _array(value, subject)
-    return array.shape, array.dtype
 
 
 def _array(value: Any, subject: str) -> Any:
