@@ -28,10 +28,7 @@ _RACE_SHARE, _LEAST_RACE, _MOST_RACE = 0.1, 0.8, 8.0  # of the budget, and in se
 _CLEAR_GAIN = 0.985  # a smaller gain over the default may be noise
 _UNRACED_GAIN = 0.95  # the same, for the best of many short timings
 _UNLUCKY = 1.05  # a candidate this close to the default may yet be faster
-_EARLIER_BEST, _PREDICTED = (
-    3,
-    4,
-)  # the best stored trials, and guesses from other sizes, that seed it
+_EARLIER_BEST, _PREDICTED = 3, 4  # seeds: the best stored trials, and guesses from other sizes
 _OVERTIME = 30.0  # seconds that settling which schedule is right may take, whatever the budget
 
 
@@ -150,9 +147,8 @@ class TuningRun:
     def _baseline(self, measurer: Measurer) -> Result | None:
         """The default schedule, or a right one in its place."""
         is_urgent = self._wrong or (self._failed and time.monotonic() < self._deadline)
-        if (
-            default := measurer.baseline(self._overtime() if is_urgent else self._deadline)
-        ) is None:
+        default = measurer.baseline(self._overtime() if is_urgent else self._deadline)
+        if default is None:
             return None
         self._handle_wrong(default)
         self._audit = default.audit

@@ -239,10 +239,8 @@ class LocalMeasurer:
 
     def race(self, schedules: Sequence[Schedule], seconds: float, deadline: float) -> list[Timing]:
         # A finalist that was timed here keeps its code, but each of its steps is now proved.
-        known, limits = (
-            frozenset(self._finalists),
-            (_time_at(0.35, deadline), _time_at(0.7, deadline)),
-        )
+        known = frozenset(self._finalists)
+        limits = _time_at(0.35, deadline), _time_at(0.7, deadline)
 
         def job(schedule: Schedule) -> Result | None:
             """Tries twice, since a stored schedule that fails here loses its record."""
