@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 import tcsched as tc
+from tcsched.bounds.accesses import stage_reads
 from tcsched.expr import arith
 from tcsched.expr.derivation import PartsOf
 from tcsched.expr.lookup import buffers_of, variants_of
@@ -106,8 +107,9 @@ def _mutant(rng, before, after):
         stages[at] = _other_stage(rng, victim, after)
     else:
         del stages[at]
-        if rng.random() < 0.8:
-            stages.insert(rng.randint(0, len(stages)), victim)
+        writes = [n for n, x in enumerate(stages[:at]) if x.target in stage_reads(victim)]
+        if rng.random() < 0.8:  # best just before the last write of something that it reads
+            stages.insert(rng.choice([*writes[-1:] * 2, rng.randint(0, len(stages))]), victim)
     return edit.witnessed(before, _with_stages(after, stages), witness)
 
 

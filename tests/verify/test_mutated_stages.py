@@ -9,7 +9,7 @@ from tests.verify.mutants import check_seed
 
 def test_an_accepted_mutant_is_right():
     verdicts = Counter()
-    for seed in range(30):
+    for seed in range(40):
         check_seed(seed, verdicts)
     # Refusing everything would also pass, and so would leaving it all to the proof of the loops.
     for witness in get_args(Witness):
