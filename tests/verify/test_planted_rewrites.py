@@ -454,6 +454,23 @@ def test_a_padded_tensor_may_also_be_a_subscript():
     np.testing.assert_array_equal(tc.build(nest)(x, w), np.r_[0, x[:-1]] + x + w[x])
 
 
+@pytest.mark.parametrize("subscript", [lambda i, n: (i + 1) % n, lambda i, n: (i + 2) * 3 % n])
+def test_a_padded_copy_may_guard_a_read_that_no_solver_can_bound(subscript):
+    n, values = tc.Var("N"), np.arange(7, dtype=np.float32)
+    x = tc.Buffer("X", "float32", (n,))
+    nest = tc.LoopNest(tc.Compute("Y", (n,), lambda i: x[subscript(i, n)] * 2))
+    found = tc.build(nest.cache_read("X", padded=True))(values)
+    np.testing.assert_array_equal(found, values[subscript(np.arange(7), 7)] * 2)
+
+
+def test_a_padded_copy_may_supply_a_subscript_of_a_symbolic_dimension():
+    source = """def f(float(M) X, int(N) G) -> (Y) {
+        Y(i) = X(G(i)) + G(i) + (i >= 1 ? G(i - 1) : 0) where i in 0:N }"""
+    x, g = np.arange(5, dtype=np.float32) ** 2, np.array([4, 0, 2], np.int32)
+    nest = tc.define(source, dynamic=["M", "N"]).loop_nest(x, g).cache_read("G", padded=True)
+    np.testing.assert_array_equal(tc.build(nest)(x, g), x[g] + g + np.r_[0, g[:-1]])
+
+
 def test_an_unused_reduction_may_lack_terms():
     """B joins the loops of A, which run over only three of its four terms."""
     source = """def f(float(4) X) -> (A) {

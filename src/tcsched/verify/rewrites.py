@@ -17,7 +17,7 @@ from functools import partial, reduce
 from itertools import product, zip_longest
 from textwrap import shorten
 
-from tcsched.bounds.accesses import ALWAYS, stage_reads
+from tcsched.bounds.accesses import stage_reads
 from tcsched.expr import arith
 from tcsched.expr.derivation import (
     CopyOf,
@@ -38,7 +38,13 @@ from tcsched.expr.tree import Item, Leaf, Loop, Tree
 from tcsched.support.memo import bounded_cache
 from tcsched.verify.domains import CACHED
 from tcsched.verify.structure import definition, malformed_stage
-from tcsched.verify.values import PathCondition, between, holds_exactly, without_exact_casts
+from tcsched.verify.values import (
+    PathCondition,
+    between,
+    holds_exactly,
+    in_bounds,
+    without_exact_casts,
+)
 from tcsched.verify.violation import Violation, Violations
 
 
@@ -98,7 +104,7 @@ class RewriteProof:
         if [stage.target for stage in new] != [tensor] or not _is_whole(copy := new[0]):
             yield wrong_rewrite(f"{tensor.name} is not assigned whole by one new stage")
         if (source := _plain_source(copy)) is None:
-            yield from self._in_bounds(copy)
+            yield from self._safe(copy, stage_reads(copy), None)
         elif not holds_exactly(tensor.dtype, source.dtype):
             yield wrong_rewrite(
                 f"{tensor.name} is {tensor.dtype}, which loses bits of {source.dtype}"
@@ -108,22 +114,31 @@ class RewriteProof:
                 continue
             undone, olds = _inline(stage, copy), self.before[stage.name]
             yield from _is_current(self.after, copy, undone)
-            normal = map(without_exact_casts, olds)
-            if source and (undone in olds or without_exact_casts(undone) in normal):
+            if source and undone in olds:
+                continue
+            undone, olds = without_exact_casts(undone), tuple(map(without_exact_casts, olds))
+            if source and undone in olds:
                 continue
             known = PathCondition.of(stage, self.assumptions)
             if (old := next((x for x in olds if known.equal_stages(x, undone)), None)) is None:
                 yield _differs(undone, olds, f"{tensor.name} does not hold what it replaces")
-            yield from self._in_bounds(stage, old)
+            yield from self._safe(undone, stage_reads(undone), old)
+            yield from self._safe(stage, [tensor], None)
 
-    def _in_bounds(self, stage: Stage, old: Stage | None = None) -> Violations:
-        """Each read must be in bounds, unless `old` made it in the same cases."""
-        known, made = PathCondition.of(stage, self.assumptions), stage_reads(old) if old else {}
-        for tensor, reads in stage_reads(stage).items():
-            for read, cases in reads.items():
-                earlier = made.get(tensor, {}).get(read, ())
-                if cases != earlier and not known.implies(cases, (*earlier, _inside(read))):
-                    yield wrong_rewrite(f"{stage.name} may read {read} outside {tensor.name}")
+    def _safe(
+        self, stage: Stage, tensors: Iterable[Buffer], old: Stage | None = None
+    ) -> Violations:
+        """Each read of the tensors must be in bounds, or be one that `old` made there too."""
+        known = PathCondition.of(stage, self.assumptions)
+        for tensor in tensors:
+            made = stage_reads(old).get(tensor, {}) if old else {}
+            for read, cases in stage_reads(stage).get(tensor, {}).items():
+                for branch in () if cases == made.get(read) else known.where(cases):
+                    if branch.holds(inside := in_bounds(read)):
+                        continue
+                    earlier = [case for x in made if branch.equal(x, read) for case in made[x]]
+                    if not branch.holds(*earlier, inside):
+                        yield wrong_rewrite(f"{stage.name} may read {read} outside {tensor.name}")
 
     def _inlined(self, tensor: Buffer, stages: Sequence[Stage]) -> Violations:
         """Inlining the tensor in the old stages must give the new ones."""
@@ -144,8 +159,8 @@ class RewriteProof:
             reads = {} if _is_whole(formula) else stage_reads(olds[stage])[tensor]
             for read, cases in reads.items():
                 known = PathCondition.of(stage, self.assumptions)
-                premise = tuple((*case, *_inside(read)) for case in cases)
-                if not known.implies(premise, (_assigns(formula, read.indices),)):
+                premise = tuple((*case, *in_bounds(read)) for case in cases)
+                if not all(x.holds(_assigns(formula, read.indices)) for x in known.where(premise)):
                     yield wrong_rewrite(f"{stage.name} reads {read}, which may have no formula")
 
     def _local(self, local: Buffer, tensor: Buffer) -> Violations:
@@ -189,8 +204,7 @@ class RewriteProof:
         if not is_copy or self.after[out.name] != (out,) or out.box not in [x.box for x in writers]:
             yield wrong_rewrite(f"{out.name} does not copy {local.name} to {out.target.name}")
         for stage in () if _is_whole(out) else writers:
-            known = PathCondition.of(stage, self.assumptions)
-            if not known.implies(ALWAYS, (_assigns(out, stage.indices),)):
+            if not PathCondition.of(stage, self.assumptions).holds(_assigns(out, stage.indices)):
                 yield wrong_rewrite(f"{out.name} leaves out elements that {stage.name} writes")
 
     def _parts(self, witness: PartsOf) -> Violations:
@@ -363,10 +377,6 @@ def _sources(stage: Stage) -> frozenset[Buffer]:
 def _using(stages: Stages, tensor: Buffer) -> list[Stage]:
     variants = (stage for some in stages.values() for stage in some)
     return [stage for stage in variants if tensor in _sources(stage) or stage.target == tensor]
-
-
-def _inside(read: Load) -> tuple[Expr, ...]:
-    return between(read.indices, [(arith.ZERO, extent) for extent in read.buffer.shape])
 
 
 def _assigns(stage: Stage, element: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -11,14 +11,15 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 
-from tcsched.bounds.accesses import ALWAYS, Cases
+from tcsched.bounds.accesses import Cases
 from tcsched.bounds.effort import spend
 from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Binary, Cast, Const, Expr, Node, Select, Unary
+from tcsched.expr.nodes import Binary, Cast, Const, Expr, Load, Node, Select, Unary
 from tcsched.expr.speculation import fast_path
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import N, rewrite
@@ -62,6 +63,10 @@ def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> tupl
     )
 
 
+def in_bounds(read: Load) -> tuple[Expr, ...]:
+    return between(read.indices, [(arith.ZERO, extent) for extent in read.buffer.shape])
+
+
 @dataclass(frozen=True)
 class PathCondition:
     """What is known at a point of a stage, in one branch of the case analysis.
@@ -82,18 +87,31 @@ class PathCondition:
         system = facts_of(assumptions).given(all_hold(tests, scope, loose=True))
         return PathCondition(scope, Facts([*assumptions, *tests]), system)
 
-    def implies(self, premise: Cases, conclusion: Cases) -> bool:
-        given, wanted = (arith.any_of(map(arith.all_of, cases)) for cases in (premise, conclusion))
-        claim = Binary("||", arith.unary("!", given), wanted)
-        return all(truth for truth, _ in self._outcomes(claim))
+    def where(self, cases: Cases) -> Iterator[PathCondition]:
+        """The branches in which all the tests of some case hold."""
+        test = arith.any_of(map(arith.all_of, cases))
+        return (known for truth, known in self._outcomes(test) if truth)
+
+    def holds(self, *cases: Iterable[Expr]) -> bool:
+        """Whether all the tests of some case hold, in every branch."""
+        return all(truth for truth, _ in self._outcomes(arith.any_of(map(arith.all_of, cases))))
 
     def equal(self, a: Expr, b: Expr) -> bool:
-        if a != b:
-            for x, outer in self._arms(a):
-                for y, inner in outer._arms(b):
-                    if not (x == y or inner._congruent(x, y) or inner._same_scalar(x, y)):
-                        return False
+        """Whether `b` has the value of `a`, wherever the program evaluates `a`."""
+        for x, outer in () if a == b else self._arms(a):
+            for y, inner in (outer._reading(x) if isinstance(b, Select) else outer)._arms(b):
+                if not (x == y or inner._congruent(x, y) or inner._same_scalar(x, y)):
+                    return False
         return True
+
+    def _reading(self, expr: Node) -> PathCondition:
+        """Adds that the reads which `expr` always makes are in bounds, as a program's are."""
+        if isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("&&", "||")):
+            return self
+        case = reduce(PathCondition._reading, expr.children(), self)
+        for test in in_bounds(expr) if isinstance(expr, Load) else ():
+            case = next(case.where(((test,),)), case)
+        return case
 
     def equal_stages(self, before: Stage, after: Stage) -> bool:
         """Their values must be `equal`, or a term may leave its condition to one operand.
@@ -101,7 +119,6 @@ class PathCondition:
         For `c ? X * W : 0` it may be `(c ? X : 0) * W`, if it is the old term wherever that is NaN.
         A zero that is added may then change its sign.
         """
-        before, after = without_exact_casts(before), without_exact_casts(after)
         old, new, plain = before.value, after.value, fast_path(after.value)
         if replace(before, value=new) != after:
             return False
@@ -144,10 +161,10 @@ class PathCondition:
     def _same_scalar(self, a: Expr, b: Expr) -> bool:
         """For indices and conditions, which the solver can compare whatever their form."""
         if a.dtype is b.dtype is INDEX:
-            simple = self.facts.simplify
-            return self.implies(ALWAYS, ((arith.compare("==", simple(a), simple(b)),),))
-        x, y = ((a,),), ((b,),)
-        return a.dtype is b.dtype is BOOL and self.implies(x, y) and self.implies(y, x)
+            return self.holds([arith.compare("==", *map(self.facts.simplify, (a, b)))])
+        if a.dtype is b.dtype is BOOL:
+            return self.holds([a, b], [arith.unary("!", a), arith.unary("!", b)])
+        return False
 
     def _arms(self, expr: Expr) -> Iterator[tuple[Expr, PathCondition]]:
         """The values that an outermost `?:` can choose."""
