@@ -104,7 +104,7 @@ class RewriteProof:
         if [stage.target for stage in new] != [tensor] or not _is_whole(copy := new[0]):
             yield wrong_rewrite(f"{tensor.name} is not assigned whole by one new stage")
         if (source := _plain_source(copy)) is None:
-            yield from self._safe(copy, stage_reads(copy), None)
+            yield from self._safe(copy, stage_reads(copy))
         elif not holds_exactly(tensor.dtype, source.dtype):
             yield wrong_rewrite(
                 f"{tensor.name} is {tensor.dtype}, which loses bits of {source.dtype}"
@@ -123,7 +123,7 @@ class RewriteProof:
             if (old := next((x for x in olds if known.equal_stages(x, undone)), None)) is None:
                 yield _differs(undone, olds, f"{tensor.name} does not hold what it replaces")
             yield from self._safe(undone, stage_reads(undone), old)
-            yield from self._safe(stage, [tensor], None)
+            yield from self._safe(stage, [tensor])
 
     def _safe(
         self, stage: Stage, tensors: Iterable[Buffer], old: Stage | None = None
