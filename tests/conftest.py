@@ -1,7 +1,5 @@
 import pytest
 
-from tcsched.support.fingerprint import AT_IMPORT
-
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
@@ -17,7 +15,7 @@ def own_stored_kernels(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tcsched.driver.cache._code", lambda: request.node.nodeid)
         # Entries are written even if someone edits the package meanwhile.
-        patch.setattr("tcsched.driver.cache.fingerprint", lambda: AT_IMPORT)
+        patch.setattr("tcsched.driver.cache.is_unedited", lambda: True)
         yield
 
 

@@ -12,7 +12,8 @@ from contextvars import ContextVar
 # The files that are not the user's. Our context managers are entered through contextlib.
 _OURS = os.path.dirname(__file__) + os.sep, contextlib.__file__
 _LONGEST_COMPARED = 60  # characters; the time to compare two names grows as their product
-_collected: ContextVar[list[tuple[str, type[Warning]]]] = ContextVar("collected warnings")
+Warnings = list[tuple[str, type[Warning]]]
+_records: ContextVar[tuple[Warnings, ...]] = ContextVar("records of warnings", default=())
 
 
 class Error(Exception):
@@ -61,9 +62,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the first line on the stack that is the user's."""
-    if (collected := _collected.get(None)) is not None:
-        collected.append((message, category))
-        return
+    for record in _records.get():
+        record.append((message, category))
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame, level = frame.f_back, level + 1
@@ -71,10 +71,11 @@ def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 @contextlib.contextmanager
-def collected_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
-    """Puts this thread's calls of `warn_user` in a list, for the caller to store and to give."""
-    token = _collected.set([])
+def recorded_warnings() -> Iterator[Warnings]:
+    """Lists this thread's calls of `warn_user`, which warn as usual."""
+    record: Warnings = []
+    token = _records.set((*_records.get(), record))
     try:
-        yield _collected.get()
+        yield record
     finally:
-        _collected.reset(token)
+        _records.reset(token)

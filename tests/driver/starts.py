@@ -29,7 +29,7 @@ else:
     os._exit(0)
 import tcsched as tc
 from tcsched.driver import cache
-cache.fingerprint = lambda: cache.AT_IMPORT
+cache.is_unedited = lambda: True
 {textwrap.dedent(job)}
 loaded = [part for part, module in {COMPILER}.items() if module in sys.modules]
 print(*loaded, ".", sep=",", flush=True)

@@ -22,6 +22,8 @@ from tcsched.driver.kernel import executable_of
 from tcsched.errors import ScheduleError
 from tcsched.frontend.tc import programs
 from tcsched.hardware.host import host
+from tcsched.loopnest import history, state
+from tcsched.loopnest.nest import state_of
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.op import operator_of
 from tcsched.runtime import cache
@@ -73,6 +75,27 @@ def test_a_stored_kernel_does_all_that_a_new_one_does():
     assert stored.prepare_outputs().shape == X.shape
     with pytest.raises(tc.ArgumentError, match="dimension 0 of 'X' must be 6"):
         stored(X[:2])
+
+
+def test_the_loops_of_a_stored_kernel_are_proved_once_and_with_no_limit(monkeypatch):
+    new, stored = (tc.define(MATMUL).compile((40, 50), (50, 60)) for _ in range(2))
+    proved, prove = [], state.prove
+    for module in state, history:
+        monkeypatch.setattr(module, "prove", lambda tree: proved.append(prove(tree)))
+    monkeypatch.setattr(state, "_work_for", lambda tree: 0)
+    assert is_stored(stored) and stored.source == new.source
+    assert len(stored.schedule) > len(proved) == 1
+
+
+@pytest.mark.parametrize("taken", [0, 1, 2])
+def test_a_stored_kernel_has_its_steps_in_the_order_of_their_effect(taken):
+    source = "def f(float(M,N) X) -> (Y) { T(i,j) = 2 * X(i,j)  Y(i,j) = T(i,j) + T(i + 1, j) }"
+    nest = tc.define(source).loop_nest(X).compute_at("T", "Y.i").reorder("Y.j", "Y.i")
+    assert [step.name for step in state_of(nest).history] == ["reorder", "compute_at"]
+    start = tc.define(source).loop_nest(X).apply(tc.Schedule(nest.schedule.steps[:taken]))
+    new, stored = (tc.build(start, schedule=nest.schedule) for _ in range(2))
+    assert is_stored(stored) and (stored.source, stored.schedule) == (new.source, nest.schedule)
+    np.testing.assert_array_equal(stored(X[::-1]), 2 * (X[:-1] + X[1:])[::-1])
 
 
 def test_a_dropped_kernel_is_freed_at_once():
@@ -208,6 +231,16 @@ def test_a_compilation_that_warned_warns_again(monkeypatch):
         assert is_stored(kernel) == was_stored and [x.filename for x in given] == [__file__] * 2
 
 
+def test_a_compilation_that_fails_still_gives_its_warnings(monkeypatch):
+    def refuse(*_, **__):
+        raise ScheduleError("no")
+
+    monkeypatch.setattr(default, "apply_decisions", refuse)
+    monkeypatch.setattr(cpu.Cpu, "compile", refuse)
+    with pytest.warns(RuntimeWarning, match="schedule was refused"), pytest.raises(ScheduleError):
+        tc.define(ADD).compile(X)
+
+
 def test_a_database_that_was_busy_is_asked_again(monkeypatch):
     def busy(path):
         raise tc.ArgumentError("it is locked")
@@ -276,5 +309,5 @@ def test_an_entry_with_a_right_checksum_and_the_wrong_form_is_a_miss(monkeypatch
 
 
 def test_a_process_that_outlives_an_edit_stores_nothing(monkeypatch):
-    monkeypatch.setattr(entries, "fingerprint", lambda: "edited")
+    monkeypatch.setattr(entries, "is_unedited", lambda: False)
     assert not any(is_stored(tc.define(ADD).compile(X)) for _ in range(2))

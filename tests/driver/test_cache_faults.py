@@ -12,7 +12,7 @@ START = """
         from tcsched.driver.kernel import compilation_of
         from tests.runtime.cpu.modules import *
 
-        entries.fingerprint = lambda: entries.AT_IMPORT  # one may edit meanwhile
+        entries.is_unedited = lambda: True  # one may edit meanwhile
         root = Path(os.environ["TCSCHED_CACHE_DIR"])
 
         def is_stored(c):

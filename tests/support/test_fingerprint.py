@@ -1,6 +1,11 @@
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import tcsched
 from tcsched.support.fingerprint import file_state
 
 
@@ -27,3 +32,28 @@ def test_an_image_in_which_all_times_are_fixed(tmp_path, monkeypatch):
             patch.setattr(os, "stat", lambda _: fixed)
             states.append(file_state(str(tmp_path / "a.py")))
     assert states[0] == states[2] != states[1]
+
+
+def test_an_edit_counts_once_the_process_may_have_read_it(tmp_path):
+    shutil.copytree(Path(tcsched.__file__).parent, tmp_path / "tcsched")
+    script = """
+import os
+from tcsched.support.fingerprint import is_unedited
+def after(path, module="os"):
+    if not os.fork():
+        before = is_unedited()
+        with open("tcsched/" + path, "a") as file:
+            print(file=file)
+        __import__(module)
+        print(before, is_unedited(), is_unedited(), flush=True)
+        os._exit(0)
+    os.wait()
+after("expr/limits.py")
+after("errors.py", "tcsched.errors")
+after("runtime/__init__.py", "tcsched.runtime")
+after("runtime/cpu/entry.ll")
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-c", script]
+    found = subprocess.check_output(command, text=True, env=environment, cwd=tmp_path)
+    assert found.splitlines() == ["True True True", *["True False False"] * 3]

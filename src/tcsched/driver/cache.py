@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tcsched.errors import collected_warnings, warn_user
+from tcsched.errors import recorded_warnings, warn_user
 from tcsched.expr import nodes
 from tcsched.expr.types import DType
 from tcsched.hardware.cpu import Processor
@@ -27,7 +27,7 @@ from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.artifact import Artifact
 from tcsched.runtime.safeguard import Precheck
 from tcsched.support.codec import decode, encode
-from tcsched.support.fingerprint import AT_IMPORT, file_state, fingerprint
+from tcsched.support.fingerprint import FINGERPRINT, file_state, is_unedited
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ _LIBRARIES = ("islpy", "lark", "ml_dtypes")
 @cache
 def _code() -> str:
     """Stands for all the code that had a part in an entry, but what a target names itself."""
-    states = [AT_IMPORT, sys.version, np.__version__]
+    states = [FINGERPRINT, sys.version, np.__version__]
     for library in _LIBRARIES:
         with suppress(OSError):
             if (spec := find_spec(library)) and spec.origin:
@@ -80,15 +80,15 @@ class CacheEntry:
     def get(self, make: Callable[[], T]) -> T:
         """The stored value, or else `make()`. Either way, it gives the warnings of `make`."""
         value: T
-        if self._content is None:
-            with collected_warnings() as given:
-                value = make()
-            warnings = [(message, category.__name__) for message, category in given]
-            # After an edit of the package, this process may run a mixture of old and new code.
-            if self._name and fingerprint() == AT_IMPORT:
-                disk.write(self._name, encode((value, warnings)))
-        else:
+        if self._content is not None:
             value, warnings = self._content
-        for message, category in warnings:
-            warn_user(message, _WARNINGS[category])
+            for message, category in warnings:
+                warn_user(message, _WARNINGS[category])
+            return value
+        with recorded_warnings() as given:
+            value = make()
+        # After an edit of the package, this process may run a mixture of old and new code.
+        if self._name and is_unedited():
+            warnings = [(message, category.__name__) for message, category in given]
+            disk.write(self._name, encode((value, warnings)))
         return value

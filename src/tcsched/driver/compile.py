@@ -54,7 +54,8 @@ class LazyProgram:
         # A guard has no bearing on the code, and a kernel asks its own.
         program, unguarded = state.program, replace(state.program, guard=None)
         start = state.start.order, state.start.assumptions, state.reads_depend_on_sizes
-        lazy = LazyProgram(("nest", digest(unguarded, start, state.steps)), lambda: program)
+        key = "nest", digest(unguarded, start, state.steps, state.history.steps)
+        lazy = LazyProgram(key, lambda: program)
         lazy.start, lazy.steps = state, state.steps
         return lazy
 
@@ -110,7 +111,7 @@ class Compilation:
     @compiled_property
     def state(self) -> ScheduledProgram:
         """The scheduled loops. For an artifact from the cache, its steps are taken again."""
-        return self.lazy.start.apply(self.schedule.steps[len(self.lazy.steps) :])
+        return self.artifact.loops(self.lazy.start)
 
     @compiled_property
     def schedule(self) -> Schedule:
@@ -142,7 +143,7 @@ class Compilation:
             return target.compile(self.state, variant)
 
         def find() -> Artifact:
-            entry = self._entry(target, ("variant", self.artifact.schedule, variant))
+            entry = self._entry(target, ("variant", self.artifact.history, variant))
             dump(target, artifact := entry.get(compile))
             return artifact
 
@@ -160,7 +161,7 @@ class Compilation:
             for buffer in artifact.signature.outputs:
                 shape_of(buffer, sizes)  # which refuses a negative extent more clearly
             values = sorted([(var.name, value) for var, value in sizes.items()])
-            key = ("proof", artifact.schedule, values) if len(self._checked) < SIZES_KEPT else None
+            key = ("proof", artifact.history, values) if len(self._checked) < SIZES_KEPT else None
             self._entry(self.target, key).get(lambda: self.state.check_sizes(sizes))
 
         remember(self._checked, frozenset(sizes.items()), check)

@@ -5,6 +5,7 @@ The schedulers, the tuner and the driver work on this. `LoopNest` wraps it for u
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,7 +24,7 @@ from tcsched.loopnest.proof import prove
 from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Schedule, Step, past_limit, values_of
 from tcsched.loopnest.size import check_size_on_cpu
-from tcsched.loopnest.steps import positional
+from tcsched.loopnest.steps import perform, positional
 from tcsched.lower.passes import lower
 from tcsched.verify.reads import out_of_bounds
 from tcsched.verify.verifier import nonlinear_sizes
@@ -65,6 +66,11 @@ class ScheduledProgram:
     def schedule(self) -> Schedule:
         return Schedule(self.steps)
 
+    @property
+    def history(self) -> Schedule:
+        """The steps in the order in which they took effect."""
+        return Schedule(step for step, _ in self.trace.entries)
+
     def apply(self, schedule: Iterable[Step]) -> ScheduledProgram:
         """Takes the steps, and proves each."""
         steps = tuple(schedule)
@@ -101,11 +107,27 @@ class ScheduledProgram:
             _check_for_cpu(trace.tree)
         return replace(self, steps=tuple(step for step, _ in trace.entries), trace=trace)
 
+    def restore(self, schedule: Schedule, history: Schedule) -> ScheduledProgram:
+        """Rebuilds a record that was made from this one, given its `schedule` and `history`.
+
+        `apply` would not do: it may move a step, or refuse a scheduler's unfinished loops. The work
+        has no limit, since these steps have been accepted once.
+        """
+        if schedule.steps == self.steps:
+            return self
+        start = tree = self._start_for(schedule.steps)
+        entries = []
+        with allowance(sys.maxsize):
+            for step in history:
+                entries.append((step, tree := perform(tree, step).tree))
+            prove(tree)
+        return replace(self, steps=schedule.steps, trace=Trace(start, tuple(entries)))
+
     def undo(self) -> ScheduledProgram:
         if not self.steps:
             raise ScheduleError("there is no step to undo")
         start, entries = self.trace
-        if tuple(step for step, _ in entries) == self.steps:
+        if self.history == self.schedule:
             return replace(self, steps=self.steps[:-1], trace=Trace(start, entries[:-1]))
         return replace(self, steps=(), trace=Trace(start)).apply(self.steps[:-1])
 
@@ -123,9 +145,7 @@ class ScheduledProgram:
             if sizes and self.unproved_sizes():
                 _prove(self.trace, len(self.trace.entries), sizes)
         except ScheduleError:
-            for number in range(
-                1, len(self.trace.entries)
-            ):  # to blame the first step that is wrong
+            for number in range(1, len(self.trace.entries)):  # to blame the first wrong step
                 _prove(self.trace, number, sizes)
             raise
 

@@ -10,6 +10,7 @@ from tcsched.expr.nodes import Buffer
 from tcsched.expr.traverse import replace_buffers
 from tcsched.hardware.gpu import Gpu
 from tcsched.hardware.host import Machine
+from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.safeguard import Extents, Precheck, extents_of
 
@@ -28,6 +29,7 @@ class Artifact:
 
     signature: Signature
     schedule: str  # as JSON
+    history: str  # the same steps, in the order in which they took effect
     hardware: Hardware | None
     code: Any  # in the target's own form, such as an object file, or CUDA C++ with its launches
     is_proved: bool  # at all sizes; otherwise each new set of sizes finishes the proof
@@ -44,6 +46,7 @@ class Artifact:
         return Artifact(
             replace(Signature.of(program), guard=None),
             state.schedule.to_json(),
+            state.history.to_json(),
             hardware,
             code,
             not (state.reads_depend_on_sizes or (state.start.sizes and state.unproved_sizes())),
@@ -51,6 +54,10 @@ class Artifact:
             extents_of(program) if program.accumulated else (),
             source=source,
         )
+
+    def loops(self, start: ScheduledProgram) -> ScheduledProgram:
+        """What it was compiled from, given where its schedule started."""
+        return start.restore(Schedule.from_json(self.schedule), Schedule.from_json(self.history))
 
 
 class Variant(NamedTuple):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from contextlib import suppress
+from functools import cache
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -23,18 +25,47 @@ def file_state(path: str) -> str:
         return f"{state} {hashlib.sha256(file.read()).hexdigest()}"
 
 
-def fingerprint() -> str:
-    found, folders = [], [_PACKAGE]
-    while folders:
-        with suppress(OSError), os.scandir(folders.pop()) as entries:  # it is being edited
-            for entry in entries:
-                if entry.is_file():
-                    with suppress(OSError):
-                        found.append(file_state(entry.path))
-                elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
-                    folders.append(entry.path)
-    return "\n".join(sorted(found))
+def _states(folder: str) -> dict[str, str]:
+    """The `file_state` of each file under a folder, by path."""
+    found = {}
+    with suppress(OSError), os.scandir(folder) as entries:  # it is being edited
+        for entry in entries:
+            if entry.is_file():
+                with suppress(OSError):
+                    found[entry.path] = file_state(entry.path)
+            elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+                found |= _states(entry.path)
+    return found
 
 
 # The package imports this module first, so no code in this process is older than this.
-AT_IMPORT = fingerprint()
+_AT_IMPORT = _states(_PACKAGE)
+FINGERPRINT = "\n".join(sorted(_AT_IMPORT.values()))
+
+
+@cache
+def _unsettled() -> dict[str, str | None]:
+    """The files that this process may yet read, each with the name of its module if it has one."""
+
+    def module(path: str) -> str:
+        inner = path.removeprefix(_PACKAGE).removesuffix(".py").replace(os.sep, ".")
+        return "tcsched" + inner.removesuffix(".__init__")
+
+    return {path: module(path) if path.endswith(".py") else None for path in _AT_IMPORT}
+
+
+def is_unedited() -> bool:
+    """Whether all that this process has read of the package is what `FINGERPRINT` stands for.
+
+    A module is read once, so it is looked at once, after its import. Other files are read at will.
+    """
+    for path, module in list(_unsettled().items()):
+        if module is None or module in sys.modules:
+            try:
+                if file_state(path) != _AT_IMPORT[path]:
+                    return False
+            except OSError:
+                return False
+            if module:
+                _unsettled().pop(path, None)
+    return True

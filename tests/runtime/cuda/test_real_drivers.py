@@ -171,7 +171,7 @@ def test_bindings_follow_the_callers_device_and_streams(run):
 def test_a_new_process_makes_the_same_launches_with_no_compiler(run, tmp_path):
     script = f"""
     from tcsched.driver import cache
-    cache.fingerprint = lambda: cache.AT_IMPORT
+    cache.is_unedited = lambda: True
     os.environ["TCSCHED_CACHE_DIR"] = {str(tmp_path)!r}
     op = tc.define("def f(float(N) X) -> (Y) {{ Y(i) = 2 * X(i) }}")
     op(to_device(x), options="single_thread")

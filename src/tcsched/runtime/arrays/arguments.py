@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tcsched.errors import ArgumentError, warn_user
 from tcsched.expr.nodes import Buffer
@@ -14,7 +13,7 @@ from tcsched.expr.types import DType, is_lossless
 from tcsched.runtime.arrays.foreign import host_view, is_instance
 from tcsched.runtime.arrays.overlap import addresses_meet, may_overlap
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, np.dtype[Any]]
 
 
 def output_view(value: Any, subject: str) -> Array:

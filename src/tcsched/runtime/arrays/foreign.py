@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tcsched.errors import ArgumentError
 from tcsched.expr.types import ELEMENT_TYPES
@@ -49,7 +48,7 @@ def device_name(value: Any) -> str:
     return "cuda" if hasattr(value, "__cuda_array_interface__") else "cpu"
 
 
-def host_view(value: Any, subject: str, *, to_write: bool = False) -> NDArray[Any] | None:
+def host_view(value: Any, subject: str, *, to_write: bool = False) -> np.ndarray | None:
     """A view of the memory of an array of any kind, or None if `value` shares none."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
@@ -93,7 +92,7 @@ class _Exported:
         }
 
 
-def _tensor_view(tensor: Any, subject: str) -> NDArray[Any]:
+def _tensor_view(tensor: Any, subject: str) -> np.ndarray:
     if tensor.is_nested or tensor.layout is not sys.modules["torch"].strided:
         found = "nested" if tensor.is_nested else tensor.layout
         raise ArgumentError(f"{subject} must be a dense tensor, not {found}")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
 from tcsched.runtime.arrays.foreign import is_tensor
 from tcsched.runtime.arrays.regions import MappedRegion, regions
@@ -24,13 +23,13 @@ _WORK = 10_000  # deciding overlap exactly is NP-hard; past this, assume it
 _known: dict[int, tuple[object, int, Regions]] = {}
 
 
-def may_overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def may_overlap(a: ndarray, b: ndarray) -> bool:
     if addresses_meet(a, b):
         return True
     return any(addresses_meet(a, _moved(b, shift)) for shift in set(_shifts(b, a)))
 
 
-def addresses_meet(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def addresses_meet(a: ndarray, b: ndarray) -> bool:
     try:
         return bool(np.shares_memory(a, b, max_work=_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -57,7 +56,7 @@ def _shifts(ours: Any, theirs: Any) -> Iterator[int]:
                     yield shift
 
 
-def _moved(array: NDArray[Any], shift: int) -> NDArray[Any]:
+def _moved(array: ndarray, shift: int) -> ndarray:
     """A view with the same layout at other addresses, for tests of overlap. Never read it."""
     interface = array.__array_interface__
     interface |= {"data": (interface["data"][0] + shift, True), "typestr": f"V{array.itemsize}"}

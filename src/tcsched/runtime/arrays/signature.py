@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tcsched.expr.stage import Program
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Signature:
     """What a program takes and gives. `fixed` has the inputs whose values are compiled in.
 

@@ -35,8 +35,8 @@ class Library(Protocol):
 @cache
 def _llvm() -> Any:
     llvm = llvmlite.binding
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()  # without it, inline assembly aborts the process
     lock = llvmlite.binding.ffi.lib._lock
     hold_at_fork(lock)  # any thread takes this one when it drops a Library
@@ -46,6 +46,8 @@ def _llvm() -> Any:
 
 @cache
 def _target_machine(target: Processor) -> Any:
+    _llvm().initialize_all_targets()  # not sooner: stored code needs only the native one
+    _llvm().initialize_all_asmprinters()
     backend, features = _llvm().Target.from_triple(target.triple), target.llvm_features
     return backend.create_target_machine(target.cpu, features, reloc="pic", codemodel="small")
 

@@ -7,14 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tcsched.expr.nodes import Var
-from tcsched.loopnest.schedule import Schedule
 from tcsched.loopnest.state import ScheduledProgram
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.artifact import Artifact, Variant
 from tcsched.runtime.executable import Executable
 from tcsched.targets import Target
-from tcsched.tune.replay import remainder
 
 
 class LoadedKernel(NamedTuple):
@@ -44,8 +42,7 @@ class Workspace:
 
     def load(self, artifact: Artifact) -> LoadedKernel:
         def recompile(variant: Variant) -> Artifact:
-            steps = remainder(self._start, Schedule.from_json(artifact.schedule))
-            return self._target.compile(self._start.apply(steps), variant)
+            return self._target.compile(artifact.loops(self._start), variant)
 
         executable = self._target.load(stripped(artifact), recompile)
         return LoadedKernel(executable, executable.timer(self._inputs, self._sizes, self._outputs))
@@ -58,6 +55,5 @@ class Workspace:
 
 
 def stripped(artifact: Artifact) -> Artifact:
-    """Without what is slow and needless here: the text, the precheck, and the check of sizes."""
-    signature = replace(artifact.signature, guard=None)
-    return replace(artifact, signature=signature, source=None, precheck=None)
+    """Without what is slow and needless here: the text and the precheck."""
+    return replace(artifact, source=None, precheck=None)
