@@ -65,6 +65,31 @@ def test_only_short_ends_are_peeled(border, is_peeled):
     assert ranges(stmt) == expected
 
 
+@pytest.mark.parametrize(("stop", "is_peeled"), [(2, True), (4, True), (5, False)])
+def test_a_short_loop_with_no_interior_is_peeled_whole(stop, is_peeled):
+    inside = arith.all_of([arith.less(I, 1), arith.at_least(I, 1)])
+    loop = marking([arith.less(I, 1), arith.at_least(I, 1)], stop)
+    stmt, _ = partition(loop, Facts(), lambda _: [inside], Growth(2, peeled=2))
+    kinds = {loops[0].kind for loops, _ in stores_in(stmt) if loops[0].start != loops[0].stop}
+    assert kinds == {"unrolled" if is_peeled else "serial"}
+    assert run(stmt, 0) == run(loop, 0)
+
+
+def test_the_peeled_middle_is_exactly_where_the_condition_holds():
+    rng, peeled = random.Random(0), 0
+    for _ in range(200):
+        bounds = [(rng.choice([-3, -1, 1, 2]), rng.randint(-6, 18)) for _ in range(2)]
+        inside = arith.all_of(arith.nonnegative(arith.add(arith.mul(I, a), b)) for a, b in bounds)
+        loop = marking([], stop := rng.randint(2, 7))
+        stmt, count = partition(loop, Facts(), lambda _, x=inside: [x], Growth(2, peeled=2))
+        if count == 3:
+            peeled += 1
+            before, middle, after = (range(int(x.start), int(x.stop)) for x in stmt.stmts)
+            assert [*before, *middle, *after] == [*range(stop)]
+            assert [*middle] == [i for i in range(stop) if all(a * i + b >= 0 for a, b in bounds)]
+    assert peeled > 30
+
+
 def test_random_conditions_keep_each_iteration_and_its_order():
     rng, most = random.Random(0), 0
     for _ in range(60):

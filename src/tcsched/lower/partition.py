@@ -78,7 +78,7 @@ def partition(
         elif step:
             met = replace(met, loop=_clipped(loop, test))
             unmet = replace(unmet, loop=_clipped(loop, opposite))
-        elif not in_body and (parts := _peeled(met, test, growth.peeled)):
+        elif not in_body and (parts := _peeled(loop, test, growth.peeled)):
             sides = zip((unmet, met, unmet), parts, strict=True)
             return sequence(finish(replace(side, loop=part)) for side, part in sides), len(parts)
         else:
@@ -105,15 +105,18 @@ def _undecided(version: LoopVersion, likely: Iterable[Expr]) -> tuple[Expr, Expr
     return None
 
 
-def _peeled(met: LoopVersion, test: Expr, most: int) -> list[For] | None:
+def _peeled(loop: For, test: Expr, most: int) -> list[For] | None:
     """The iterations before, among and after those that meet `test`, if the ends are short."""
-    loop = met.loop
-    first, last = arith.constant(loop.start), arith.constant(loop.stop)
-    is_exact = all(step_of(x, loop.var) for x in arith.operands("&&", test))
-    if not most or first is None or last is None or test.variables != {loop.var} or not is_exact:
+    tests = arith.operands("&&", test)
+    middle, bounds = trimmed(loop, tests)
+    ends = loop.start, middle.start, middle.stop, loop.stop
+    if not most or any(end.variables for end in ends):
         return None
-    low, high = met.inside.lower(loop.var), met.inside.upper(loop.var) + 1
-    low, high = (low, high) if low < high else (min(low, last),) * 2
+    first, low, high, last = map(int, ends)
+    if arith.FALSE in tests or low >= high:  # no iteration meets it, so all belong to the ends
+        low = high = (first + last) // 2
+    elif bounds != tests:
+        return None
     if max(low - first, last - high) > most:
         return None
     ranges = (first, low, "unrolled"), (low, high, loop.kind), (high, last, "unrolled")
