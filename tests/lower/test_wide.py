@@ -37,6 +37,22 @@ def test_an_ordinary_sum_on_a_gpu(gpu_target, count):
     assert np.array_equal(run(nest, gpu_target, x), x.sum(0, float).astype(np.float32))
 
 
+def test_a_scatter_that_is_short_at_every_size_gets_no_doubles():
+    source = "def f(float(N) X, float(K) W) -> (float(900) S) { S(n + k) +=! X(n) * W(k) }"
+    x, w = np.arange(700, dtype=np.float32), np.float32([1, -2, 3])
+    nest = tc.define(source, dynamic=["N"]).loop_nest(x, w).widen("S")
+    assert "double" not in str(nest.prepare_for_codegen())
+    assert np.array_equal(run(nest, "cpu", x, w), np.pad(np.convolve(x, w), (0, 198)))
+
+
+def test_the_forms_of_a_scatter_count_against_the_limit_on_versions():
+    source = "def f(float(B,N,D) X) -> (float(B,31000) S) { S(b,n + d) +=! X(b,n,d) }"
+    nest = tc.define(source, dynamic=["D"]).loop_nest((10, 2500, 37)).widen("S")
+    nest.split("S.d", 16).vectorize("S.d_inner").split("S.b", 4).unroll("S.b_inner")
+    # Plain, counted and in a double copy, each with a full and a ragged tile along d.
+    assert str(nest.prepare_for_codegen()).count("X[") == 3 * 2
+
+
 def test_a_bad_subscript_is_still_reported():
     x, groups = np.full(9000, TERM), np.zeros(9000, np.int32)
     groups[-1] = 5000

@@ -12,7 +12,7 @@ from tcsched.expr import arith
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Const, Expr, Var, node
 from tcsched.expr.printer import Printer
-from tcsched.expr.stmt import Block, For, If, Stmt, sequence
+from tcsched.expr.stmt import EMPTY, Block, For, If, Stmt, sequence
 from tcsched.lower.likely import throughout
 from tcsched.lower.partition import Growth, partition, trimmed
 from tcsched.lower.traverse import inner_statements, map_statements
@@ -132,7 +132,10 @@ def _joined(stmt: Stmt, visit: Callable[[Stmt], _Hoisted]) -> _Hoisted:
         made = (_under(rest(part), part.stmt) for part in parts)
         stmt = map_statements(stmt, lambda _: next(made))
     likely = tuple(dict.fromkeys(c for part in parts for c in part.likely))
-    return _Hoisted(stmt, shared, likely, max(part.versions for part in parts))
+    # A widened scatter has its loops in several `if`s, which use up the limit together.
+    forms = (x for x in parts if isinstance(x.stmt, If) and x.stmt.otherwise == EMPTY)
+    copies = sum(form.versions for form in forms if form.guard is not None)
+    return _Hoisted(stmt, shared, likely, max(copies, *(part.versions for part in parts)))
 
 
 def _under(guard: Sequence[Expr] | None, stmt: Stmt) -> Stmt:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.arith import coefficient
+from tcsched.expr.facts import Facts
 from tcsched.expr.lookup import stages_of
 from tcsched.expr.nodes import Affine, Binary, Buffer, Expr, Load, Var
 from tcsched.expr.stage import Axis, Stage
@@ -32,7 +33,8 @@ _BUCKETS = (4, 16, 64, 256, 1024, 4096)  # elements, or rows of them
 def sample_of(tree: Tree, stage: Stage) -> int | None:
     """Of how many terms one is counted, if the statement is widened."""
     found = dict(tree.widened).get(stage.name)
-    return found if found and stage.is_float32_sum and is_long(stage) != arith.FALSE else None
+    is_wide = found and stage.is_float32_sum and Facts().simplify(is_long(stage)) != arith.FALSE
+    return found if is_wide else None
 
 
 def long_scatters(tree: Tree) -> list[str]:
