@@ -29,11 +29,10 @@ _FRACTIONS = 64  # of an element, the unit of how much one iteration prefetches
 def prefetches(tree: Tree, path: Path, loop: Loop, localized: Localize) -> Iterator[Stmt]:
     """The hints for one iteration of `loop`: its own, and its share of those spread over it."""
     found = [
-        stmt
+        _ahead(path, loop, site, hint.distance, localized)
         for hint in loop.prefetches
         if all(inner.name != hint.within for _, inner in loops(loop.body))
         for site in touching(tree, loop, hint.tensor)
-        for stmt in [_ahead(path, loop, site, hint.distance, localized)]
     ]
     for depth, outer in enumerate(path, 1):
         for hint in outer.prefetches:
@@ -95,12 +94,8 @@ def _hint(access: Load, inside: Path) -> Stmt:
             stmt, guard = when(guard, stmt), []
         per_line = _iterations_in_a_line(access, inner.var)
         count = arith.ceil_div(inner.extent, per_line)
-        stmt = _repeated(
-            inner.var,
-            count,
-            substitute(stmt, {inner.var: arith.mul(inner.var, per_line)}),
-            requests,
-        )
+        by_lines = substitute(stmt, {inner.var: arith.mul(inner.var, per_line)})
+        stmt = _repeated(inner.var, count, by_lines, requests)
         requests *= int(count) if stmt.kind == "unrolled" else 1
     return when(guard, stmt)
 

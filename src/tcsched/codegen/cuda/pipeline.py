@@ -140,8 +140,6 @@ def _unwrapped(stmt: Stmt) -> Iterator[Stmt]:
 
 
 def _ahead(stmt: Stmt) -> Stmt:
-    return (
-        BarrierRegion(stmt.body, True)
-        if isinstance(stmt, BarrierRegion)
-        else map_statements(stmt, _ahead)
-    )
+    if isinstance(stmt, BarrierRegion):
+        return BarrierRegion(stmt.body, ahead=True)
+    return map_statements(stmt, _ahead)

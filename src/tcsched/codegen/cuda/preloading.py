@@ -55,9 +55,8 @@ def preload_tiles(stmt: Stmt, vectors: WideAccesses, written: Collection[str]) -
         stored = {item.buffer for item in walk(stmt) if isinstance(item, Store)}
         # A read under a condition may lie in other loops than an equal one, and outside its box.
         conditional = {x for item in walk(stmt) for arm in lazy_operands(item) for x in loads(arm)}
-        for loops, read in (
-            (loops, x) for loops, store in stores_in(stmt) for x in _certain(store)
-        ):
+        certain = ((loops, x) for loops, store in stores_in(stmt) for x in _certain(store))
+        for loops, read in certain:
             is_ready = all(part.buffer not in stored for part in loads(read))
             name = read.buffer.name
             is_constant = name in vectors.memory and name in vectors.remote and name not in written

@@ -43,24 +43,24 @@ class InvalidFlag:
             with self.watched() as state:
                 nan = self._through_memory(writer.const(float("nan"), Type("float", 4)))
                 self._broken = ~self.raised([flagging("min", nan, nan, target)])
-            self._write(state)
+            write_control(state, target)
 
     @contextmanager
     def watched(self) -> Iterator[Value]:
         """Lowers the flag, and afterwards leaves it raised if the caller had it so."""
-        state = self._read()
+        state = read_control(self._writer, self._target)
         was_raised = (state & _INVALID).compare("!=", 0)
         with self._writer.when(was_raised):
-            self._write(state ^ _INVALID)
+            write_control(state ^ _INVALID, self._target)
         yield state
         with self._writer.when(was_raised):
-            self._write(self._read() | _INVALID)
+            write_control(read_control(self._writer, self._target) | _INVALID, self._target)
 
     def raised(self, results: list[Value]) -> Value:
         """Whether the flag is up once `results` exist. Only a store makes LLVM wait for them."""
         for value in results:
             self._writer.line(f"store volatile {value}, {self._writer.slot(value.type)}")
-        return (self._read() & _INVALID).compare("!=", 0)
+        return (read_control(self._writer, self._target) & _INVALID).compare("!=", 0)
 
     def may_have_dropped_nan(self, results: list[Value]) -> Value:
         return self.raised(results) | self._broken
@@ -69,9 +69,3 @@ class InvalidFlag:
         slot = self._writer.slot(value.type)
         self._writer.line(f"store volatile {value}, {slot}")
         return self._writer.effect(value.type, f"load volatile {value.type}, {slot}")
-
-    def _read(self) -> Value:
-        return read_control(self._writer, self._target)
-
-    def _write(self, state: Value) -> None:
-        write_control(state, self._target)

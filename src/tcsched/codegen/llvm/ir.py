@@ -312,10 +312,10 @@ class Writer:
         return self.shuffle(self.assemble([value], 1), None, [0] * lanes)
 
     @contextmanager
-    def region(self, *, is_loop: bool) -> Iterator[list[str]]:
+    def region(self, *, is_loop: bool) -> Iterator[None]:
         """Collects lines apart, so that the enclosing region can still grow in front of them."""
         self.regions.append(_Section(is_loop))
-        yield self.regions[-1].lines
+        yield
         lines = self.regions.pop().lines
         self.regions[-1].lines += lines
 

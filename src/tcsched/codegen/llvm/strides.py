@@ -33,11 +33,9 @@ def name_strides(stmt: Stmt) -> Stmt:
     changed = {
         b: Buffer(b.name, b.dtype, b.shape, tuple(map(named, strides_of(b)))) for b in wanted
     }
-    return (
-        Define(tuple(names.values()), tuple(names), replace_buffers(stmt, changed))
-        if changed
-        else stmt
-    )
+    if not changed:
+        return stmt
+    return Define(tuple(names.values()), tuple(names), replace_buffers(stmt, changed))
 
 
 def _is_long(stride: Expr) -> bool:

@@ -40,9 +40,8 @@ class VectorLoop:
         bulky = calls > 3 if calls else len(nodes) > 60
         self._wide = self._width * (1 if not strides <= {0, 1} else 2 if heavy or bulky else 4)
         if any(store.reducer and store.buffer.dtype is BOOL for store in stores):
-            self._wide = (
-                self._width
-            )  # LLVM carries a longer vector of bits round a loop lane by lane
+            # LLVM carries a longer vector of bits round a loop lane by lane.
+            self._wide = self._width
         self._longest = self._width * (2 if heavy else TILE_VECTORS)  # that is written out
 
     def expanded(self, start: Expr, count: Expr, facts: Facts) -> Stmt:
@@ -102,10 +101,8 @@ class VectorLoop:
 
         def ragged(first: Expr, count: Expr) -> Stmt:
             count, done = facts.simplify(count), arith.mul(var, width)
-            trips, lanes = (
-                arith.ceil_div(count, width),
-                arith.minimum(arith.sub(count, done), width),
-            )
+            trips = arith.ceil_div(count, width)
+            lanes = arith.minimum(arith.sub(count, done), width)
             return For(var, 0, trips, part(arith.add(first, done), lanes, width, trips))
 
         total = facts.simplify(arith.maximum(count, 0))
