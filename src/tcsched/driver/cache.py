@@ -19,9 +19,6 @@ import numpy as np
 from tcsched.errors import recorded_warnings, warn_user
 from tcsched.expr import nodes
 from tcsched.expr.types import DType
-from tcsched.hardware.cpu import Processor
-from tcsched.hardware.gpu import Gpu
-from tcsched.hardware.host import Machine
 from tcsched.runtime import cache as disk
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.artifact import Artifact
@@ -35,7 +32,7 @@ T = TypeVar("T")
 SIZES_KEPT = 8
 
 _RECORDS = (
-    *(Artifact, Signature, Precheck, Machine, Processor, Gpu, DType, nodes.Buffer, nodes.Cast),
+    *(Artifact, Signature, Precheck, DType, nodes.Buffer, nodes.Cast),
     *(nodes.Const, nodes.Var, nodes.Affine, nodes.Binary, nodes.Compare, nodes.Unary, nodes.Select),
 )
 _WARNINGS = {kind.__name__: kind for kind in (UserWarning, RuntimeWarning)}
@@ -46,12 +43,8 @@ _LIBRARIES = ("islpy", "lark", "ml_dtypes")
 @cache
 def _code() -> str:
     """Stands for all the code that had a part in an entry, but what a target names itself."""
-    states = [FINGERPRINT, sys.version, np.__version__]
-    for library in _LIBRARIES:
-        with suppress(OSError):
-            if (spec := find_spec(library)) and spec.origin:
-                states.append(file_state(spec.origin))
-    return disk.key(*states)
+    files = [spec.origin for spec in map(find_spec, _LIBRARIES) if spec and spec.origin]
+    return disk.key(FINGERPRINT, sys.version, np.__version__, *map(file_state, files))
 
 
 def digest(*parts: Any) -> str:

@@ -398,6 +398,8 @@ class Checked(Expr):
 
 @node
 class Load(Expr):
+    """The element of `buffer` at `indices`."""
+
     buffer: Buffer
     indices: tuple[Expr, ...]
 

@@ -94,6 +94,8 @@ def allowed_cpus() -> list[int]:
     if sys.platform != "linux":
         return list(range(os.cpu_count() or 1))
     mask = os.sched_getaffinity(os.getpid())  # the calling thread may be pinned
+    if mask == set(range(os.cpu_count() or 0)):
+        return sorted(mask)  # no place could add to it, and finding OpenMP is slow
     lists = [places for places in _openmp_places() if places[:1] == [mask]]
     return sorted(mask.union(*itertools.chain(*lists)))
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from keyword import iskeyword
-from typing import Any
+from typing import Any, NamedTuple
 
 from tcsched.errors import ScheduleError
 from tcsched.loopnest.limits import MAX_ARGUMENTS, MAX_JSON_CHARACTERS, MAX_NAME, MAX_STEPS
@@ -66,8 +66,7 @@ def past_limit(step: Step) -> str | None:
     return None
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """What the tuner decided, so that it can decide the same at other sizes.
 
     `program` is a digest of the program that was tuned, and `family` one that leaves out its sizes.
@@ -93,7 +92,7 @@ def decisions_from(data: Any) -> dict[str, Hashable]:
     return {name: frozen(value, 0) for name, value in data.items()}
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Schedule:
     """Scheduling steps in order. It prints as the Python calls that rebuild it on `nest`."""
 

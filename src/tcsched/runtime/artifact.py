@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from tcsched.expr.nodes import Buffer
 from tcsched.expr.traverse import replace_buffers
-from tcsched.hardware.gpu import Gpu
-from tcsched.hardware.host import Machine
 from tcsched.loopnest.schedule import Schedule
 from tcsched.runtime.arrays.signature import Signature
 from tcsched.runtime.safeguard import Extents, Precheck, extents_of
@@ -17,9 +15,11 @@ from tcsched.runtime.safeguard import Extents, Precheck, extents_of
 if TYPE_CHECKING:
     from tcsched.expr.stmt import Function
     from tcsched.expr.tree import Tree
+    from tcsched.hardware.gpu import Gpu
+    from tcsched.hardware.host import Machine
     from tcsched.loopnest.state import ScheduledProgram
 
-Hardware = Machine | Gpu
+Hardware: TypeAlias = "Machine | Gpu"
 Loops = TypeVar("Loops", "Tree", "Function")
 
 

@@ -17,12 +17,15 @@ def file_state(path: str) -> str:
     An installer can set the time of modification, but not that of the last change of status. If
     that is a whole second, times are coarse or fixed, so the content is hashed too.
     """
-    status = os.stat(path)
-    state = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    if status.st_ctime_ns % 10**9:
-        return state
-    with open(path, "rb") as file:
-        return f"{state} {hashlib.sha256(file.read()).hexdigest()}"
+    try:
+        status = os.stat(path)
+        state = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        if status.st_ctime_ns % 10**9:
+            return state
+        with open(path, "rb") as file:
+            return f"{state} {hashlib.sha256(file.read()).hexdigest()}"
+    except OSError:
+        return f"{path} cannot be read"
 
 
 def _states(folder: str) -> dict[str, str]:
@@ -31,8 +34,7 @@ def _states(folder: str) -> dict[str, str]:
     with suppress(OSError), os.scandir(folder) as entries:  # it is being edited
         for entry in entries:
             if entry.is_file():
-                with suppress(OSError):
-                    found[entry.path] = file_state(entry.path)
+                found[entry.path] = file_state(entry.path)
             elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
                 found |= _states(entry.path)
     return found
@@ -61,10 +63,7 @@ def is_unedited() -> bool:
     """
     for path, module in list(_unsettled().items()):
         if module is None or module in sys.modules:
-            try:
-                if file_state(path) != _AT_IMPORT[path]:
-                    return False
-            except OSError:
+            if file_state(path) != _AT_IMPORT[path]:
                 return False
             if module:
                 _unsettled().pop(path, None)

@@ -81,7 +81,7 @@ class Target(ABC):
         return None
 
     def record_types(self) -> Sequence[type]:
-        """The records that a stored artifact's `code` is made of."""
+        """The records that a stored artifact's `hardware` and `code` are made of."""
         return ()
 
     def gpus_alike(self, among: Sequence[int] = ()) -> list[int]:

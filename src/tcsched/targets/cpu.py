@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tcsched.codegen.faults import Fault
 from tcsched.codegen.llvm.abi import LlvmModule
 from tcsched.errors import ScheduleError
-from tcsched.hardware.cpu import pinned
+from tcsched.hardware.cpu import Processor, pinned
 from tcsched.hardware.host import Machine, host
 from tcsched.hardware.processors import named_machine
 from tcsched.runtime.artifact import AS_DECLARED, Artifact, Recompile, Variant
@@ -58,7 +57,7 @@ class Cpu(Target):
         module = emit(function, machine.target, in_bytes, expected=expected)
         if self.is_present:
             return Artifact.of(state, machine, ObjectFile.of(module), module.text)
-        module = replace(module, text=pinned(module.text, machine.target))
+        module = module._replace(text=pinned(module.text, machine.target))
         return Artifact.of(state, machine, module, module.text)
 
     def load(self, artifact: Artifact, recompile: Recompile) -> HostExecutable:
@@ -69,7 +68,7 @@ class Cpu(Target):
         return self.name, self.hardware, jit.version()
 
     def record_types(self) -> Sequence[type]:
-        return ObjectFile, LlvmModule, Fault
+        return Machine, Processor, ObjectFile, LlvmModule, Fault
 
     def passes(self, state: ScheduledProgram) -> list[tuple[str, str]]:
         from tcsched.codegen.llvm.emit import dump

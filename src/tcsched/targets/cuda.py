@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tcsched.codegen.faults import Fault
 from tcsched.errors import ArgumentError, BackendError
-from tcsched.hardware.gpu import Gpu, named_gpu
 from tcsched.runtime.arrays.arguments import Array
 from tcsched.runtime.arrays.foreign import SIMULATOR
 from tcsched.runtime.artifact import AS_DECLARED, Artifact, Recompile, Variant
@@ -15,6 +14,7 @@ from tcsched.runtime.executable import Executable
 from tcsched.targets.base import Target
 
 if TYPE_CHECKING:
+    from tcsched.hardware.gpu import Gpu
     from tcsched.loopnest.state import ScheduledProgram
     from tcsched.runtime.cuda.device_array import DeviceArray
     from tcsched.runtime.cuda.nvrtc import Compiled, Usage
@@ -31,6 +31,8 @@ class Cuda(Target):
 
     def find_hardware(self) -> Gpu:
         if not self.is_present:
+            from tcsched.hardware.gpu import named_gpu
+
             return named_gpu(self.name.partition(":")[2])
         from tcsched.runtime.cuda.devices import driver_for
 
@@ -44,9 +46,7 @@ class Cuda(Target):
 
     @property
     def _gpu(self) -> Gpu:
-        gpu = self.hardware
-        assert isinstance(gpu, Gpu)
-        return gpu
+        return cast("Gpu", self.hardware)
 
     def compile(self, state: ScheduledProgram, variant: Variant = AS_DECLARED) -> Artifact:
         from tcsched.codegen.cuda.emit import emit
@@ -83,8 +83,9 @@ class Cuda(Target):
 
     def record_types(self) -> Sequence[type]:
         from tcsched.codegen.cuda.abi import CudaModule, Launch, Repeat
+        from tcsched.hardware.gpu import Gpu
 
-        return CudaModule, Launch, Repeat, Fault
+        return Gpu, CudaModule, Launch, Repeat, Fault
 
     def gpus_alike(self, among: Sequence[int] = ()) -> list[int]:
         from tcsched.runtime.cuda.devices import device_count, driver_for
@@ -141,5 +142,4 @@ def name_for(device: int | None) -> str:
 def _compiled(artifact: Artifact) -> Compiled:
     from tcsched.runtime.cuda.nvrtc import compile_cuda
 
-    assert isinstance(artifact.hardware, Gpu)
-    return compile_cuda(artifact.code.text, artifact.hardware.architecture)
+    return compile_cuda(artifact.code.text, cast("Gpu", artifact.hardware).architecture)

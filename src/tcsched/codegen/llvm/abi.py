@@ -27,7 +27,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tcsched.codegen.faults import Fault
 from tcsched.expr.nodes import Expr, Var
@@ -50,8 +50,7 @@ def operations(work: Iterable[Term], sizes: Mapping[Var, int]) -> float:
     return sum(n * math.prod(max(index_value(x, sizes), 0) for x in counts) for counts, n in work)
 
 
-@dataclass(frozen=True)
-class LlvmModule:
+class LlvmModule(NamedTuple):
     """A kernel as LLVM IR, with no target triple or data layout of its own.
 
     `unpolled` has the work of each loop that has no poll, but is long at some sizes.

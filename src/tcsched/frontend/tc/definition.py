@@ -20,7 +20,7 @@ class Parameter(NamedTuple):
     is_size: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Definition:
     """One def. The kernel cache stores all of it but the text, which is its key, and the template.
 
