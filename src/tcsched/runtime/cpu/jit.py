@@ -46,8 +46,9 @@ def _llvm() -> Any:
 
 @cache
 def _target_machine(target: Processor) -> Any:
-    _llvm().initialize_all_targets()  # not sooner: stored code needs only the native one
-    _llvm().initialize_all_asmprinters()
+    if target.triple != host().target.triple:
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     backend, features = _llvm().Target.from_triple(target.triple), target.llvm_features
     return backend.create_target_machine(target.cpu, features, reloc="pic", codemodel="small")
 
