@@ -4,7 +4,7 @@ refusals  processor time and peak memory of the refusal just past each limit
 below     the same for compiling what is just inside a limit
 long      processor time for programs of 20 and of 200 statements
 
-The exit status is 1 if a refusal takes over 5 s or 1 GiB, or a ratio is over 15.
+The exit status is 1 if a refusal takes over 2 s or 1 GiB, or a ratio is over 15.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ import tcsched as tc
 from tcsched.frontend.tc import limits as source_limits
 from tcsched.loopnest import limits
 
-SECONDS, MEBIBYTES, RATIO = 5, 1024, 15
+SECONDS, MEBIBYTES, RATIO = 2, 1024, 15
 CHAINS = {
     "pointwise": ("{new}(i,j) = 1.01 * {old}(i,j) + 1", 512),
     "stencils": ("{new}(i,j) = {old}(i,j) + {old}(i + 1,j) + {old}(i,j + 1)", 1024),

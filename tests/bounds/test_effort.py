@@ -16,8 +16,11 @@ import pytest
 
 import tcsched as tc
 from tcsched.bounds import effort, solver
+from tcsched.bounds.linear import Row
 from tcsched.loopnest import state
+from tcsched.loopnest.nest import state_of
 from tcsched.support.memo import clear_tables
+from tcsched.verify.verifier import verify
 from tests.loopnest.programs import BLUR, MATMUL
 
 CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
@@ -56,9 +59,9 @@ def work_of_steps():
     def allowance(work):
         with effort.allowance(work) as meter:
             try:
-                yield
+                yield meter
             finally:
-                spent.append(work - meter.settle())
+                spent.append(work - meter.left)
 
     with mock.patch.object(state, "allowance", allowance):
         take_steps()
@@ -135,16 +138,77 @@ def test_an_answer_is_paid_for_once_in_each_allowance():
             assert fibonacci(30) == fibonacci(30) == 832040
 
 
-def test_an_estimate_is_made_exact_only_to_decide_a_refusal():
-    exactly = mock.Mock(return_value=100)
-    question = effort.metered(lambda: effort.spend(1000, exactly))
-    with effort.allowance(2000):
-        question()
-    assert not exactly.called
-    with effort.allowance(200):
-        question()
-    with pytest.raises(effort.TooHard), effort.allowance(99):
-        question()
+def questions_of(job):
+    """The arguments of each hard question that a job puts to isl, with the work that it cost."""
+    found, ask = [], solver._ask
+
+    def recorded(*question):
+        before = effort.spend(0)
+        answer = ask(*question)
+        found.append((question, before - effort.spend(0)))
+        return answer
+
+    clear_tables()
+    with mock.patch.object(solver, "_ask", recorded):
+        job()
+    return [pair for pair in found if pair[1] > 5000]
+
+
+def test_a_used_context_counts_as_a_new_one_does(monkeypatch):
+    questions = questions_of(lambda: shuffle(doubling(), (3, 5, 7)))
+    assert len(questions) > 1
+    attempt = solver._attempt
+    monkeypatch.setattr(solver, "_SPARE_BLOCKS", 0)
+    monkeypatch.setattr(  # the first attempt would leave blocks behind
+        solver, "_attempt", lambda *args: attempt(*args) if args[-1] >= solver._EASY else None
+    )
+    for question, work in questions:
+        solver._idle.context = islpy.Context()
+        with effort.allowance() as meter:
+            solver._ask(*question)
+        assert effort.DEFAULT_WORK - meter.left == work
+
+
+def test_a_step_pays_only_for_what_it_adds_to_the_proof(monkeypatch):
+    """The last step would be refused if the hard indices of Y were charged again."""
+    source = "def f(float(N) X) -> (Y, Z) { Y(i) = 2 * X(i)  Z(j) = X(j) }"
+    nest = tc.define(source).loop_nest((1000,))
+    for factor in (3, 5, 7):
+        nest.split(nest.loops[0], factor).reorder(*nest.loops[1::-1]).fuse(*nest.loops[:2])
+    with effort.allowance() as meter:
+        assert verify(state_of(nest).tree) is None
+    monkeypatch.setattr(state, "WORK_PER_STATEMENT", 0)
+    monkeypatch.setattr(state, "STEP_WORK", (effort.DEFAULT_WORK - meter.left) // 2)
+    assert nest.copy().split("Z.j", 8).loops[1:] == ["Z.j_outer", "Z.j_inner"]
+    clear_tables()
+    assert nest.copy().split("Z.j", 8).undo().unroll("Z.j").loops[1:] == ["Z.j"]
+
+
+@pytest.mark.parametrize(("factor", "least", "most"), [(5, 10**6, 10**7), (2**23, 4000, 12_000)])
+def test_a_projection_gets_fewer_operations_the_larger_its_numbers(factor, least, most):
+    """With large ones, 12,000 operations can take a second, and 30,000 a quarter of a minute."""
+    rows = [Row((("x", 1), ("y", -factor)), 0, True), Row((("y", 1),), 0, False)]
+    with (
+        mock.patch.object(solver, "_attempt", return_value=None) as attempt,
+        pytest.raises(effort.TooHard),
+    ):
+        solver.project_out(rows, {"y"})
+    assert least < attempt.call_args.args[-1] < most
+
+
+def test_an_interrupted_proof_changes_nothing(cold):
+    for stop in (1, 45):
+        clear_tables()
+        calls, has_done = itertools.count(), solver._has_done
+
+        def interrupted(*question, stop=stop, calls=calls, has_done=has_done):
+            if next(calls) == stop:
+                raise KeyboardInterrupt  # while the context still has its cap
+            return has_done(*question)
+
+        with mock.patch.object(solver, "_has_done", interrupted), pytest.raises(KeyboardInterrupt):
+            take_steps()
+        assert work_of_steps() == cold
 
 
 def test_steps_within_the_limits_leave_no_contexts_behind(monkeypatch):

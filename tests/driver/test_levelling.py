@@ -44,7 +44,7 @@ def test_hazard_43_generated_operators_share_one_limit(kind, monkeypatch):
 def test_hazard_43_questions_to_isl_leave_no_context():
     def ask(numbers):
         for n in numbers:
-            matrix = solver._Matrix(f"1 3\n0 1 {-n}", 3, 10)
+            matrix = solver._Matrix(f"1 3\n0 1 {-n}", 3, 1, 1)
             assert solver._sample.__wrapped__(matrix, 1) == (n,)
 
     ask(range(10))

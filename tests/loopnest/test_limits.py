@@ -185,7 +185,7 @@ def test_a_step_that_runs_out_of_work_is_refused(monkeypatch):
     start, step = BLUR.nest('compute_at("R", "Y.y")'), ("Y.x", "Y.y")
     expected, outcomes = str(start.copy().reorder(*step)), []
     monkeypatch.setattr(state, "WORK_PER_STATEMENT", 0)
-    for work in range(0, 10**5, 200):
+    for work in range(0, 10**5, 50):
         monkeypatch.setattr(state, "STEP_WORK", work)
         try:
             outcomes.append(str(start.copy().reorder(*step)))

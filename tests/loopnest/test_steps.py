@@ -1,5 +1,9 @@
 """The table of primitives: the types of their arguments, and what a step reports that it made."""
 
+import inspect
+import pickle
+import re
+
 import pytest
 
 import tcsched as tc
@@ -60,3 +64,10 @@ def test_a_refusal_names_the_parameter(step, words):
 def test_a_step_reports_what_it_made(nest, step, loops, statements, tensors):
     made = perform(state_of(nest.nest()).tree, Step(step[0], step[1:]))
     assert (made.loops, made.statements, made.tensors) == (loops, statements, tensors)
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_method_pickles_and_its_help_has_only_public_types(name):
+    method = getattr(tc.LoopNest, name)
+    assert pickle.loads(pickle.dumps(method)) is method
+    assert not re.search("LoopName|Factor|Layout|Annotated|Tree", str(inspect.signature(method)))

@@ -7,6 +7,7 @@ import pytest
 
 from tcsched import Buffer, Var
 from tcsched.bounds import solver
+from tcsched.bounds.effort import TooHard
 from tcsched.expr.stage import initializer
 from tcsched.verify import verifier
 from tests.ir import arith, lifted
@@ -258,9 +259,10 @@ def test_running_out_of_operations_is_a_quiet_refusal(monkeypatch, capfd):
     root = split(split(matmul(M, 1013, 1019), "C.m", 1021), "C.m_inner", 31)
     root = mark(root, "C.m_inner_outer", "parallel")
     with monkeypatch.context() as patch:
-        for name, value in {"MAX_WORK": 1, "_HARD": 8}.items():
+        for name, value in {"MAX_WORK": 1, "_EASY": 8}.items():
             patch.setattr(solver, name, value)
-        assert refusal(root)[0] == "effort"
+        with pytest.raises(TooHard):
+            verify(root)
     assert capfd.readouterr() == ("", "")
     assert verify(root) is None
 

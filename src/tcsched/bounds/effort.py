@@ -1,7 +1,7 @@
 """Limits on the work of proofs. Whoever catches `TooHard` must assume the worst answer.
 
 Work is counted and never timed, so that a schedule is accepted on every machine or on none. A unit
-is about a microsecond. The count is that of a process whose memo tables start empty: a remembered
+is under a microsecond. The count is that of a process whose memo tables start empty: a remembered
 answer costs what it took to find, and any answer is paid for once in an allowance.
 
 So a function that leads to `spend` is memoized with `metered`, never with `bounded_cache`.
@@ -9,6 +9,7 @@ So a function that leads to `spend` is memoized with `metered`, never with `boun
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,10 +22,8 @@ from tcsched.support.memo import bounded_cache
 _F = TypeVar("_F", bound=Callable[..., Any])
 # A function with its arguments. A set of one, since a frozenset is hashed only once.
 _Call = frozenset[tuple[Callable[..., Any], tuple[Any, ...]]]
-# Work that was spent at an upper bound, and how to learn what it really was.
-_Estimate = tuple[int, Callable[[], int]]
 
-DEFAULT_WORK = 4_000_000  # for a question that is asked outside any allowance
+DEFAULT_WORK = 2_500_000  # for a question that is asked outside any allowance
 _LOOK_UP = 5
 
 
@@ -39,7 +38,6 @@ class _Answer:
     call: _Call
     value: Any = None
     work: int = 0
-    estimates: tuple[_Estimate, ...] = ()
     parts: list[_Answer] = field(default_factory=list)
 
 
@@ -50,23 +48,20 @@ class Allowance:
         self.left = work
         self._paid: dict[_Call, _Answer] = {}
         self._current = _Answer(frozenset())
-        self._estimates: list[_Estimate] = []
 
-    def spend(self, work: int, exactly: Callable[[], int] | None = None) -> None:
+    def spend(self, work: int) -> int:
         self._current.work += work
         self.left -= work
-        if exactly:
-            self._estimates.append((work, exactly))
-            self._current.estimates += ((work, exactly),)
-        if self.left < 0 and self.settle() < 0:
+        if self.left < 0:
             raise TooHard
-
-    def settle(self) -> int:
-        """What is left when every estimate has been replaced by the exact work."""
-        while self._estimates:
-            work, exactly = self._estimates.pop()
-            self.left += work - exactly()
         return self.left
+
+    @contextmanager
+    def waived(self) -> Iterator[None]:
+        """The answers that are asked for inside count as paid for, and cost nothing."""
+        left, self.left = self.left, sys.maxsize
+        yield
+        self.left = left
 
     def find(self, call: _Call) -> _Answer:
         """Works an answer out, and pays as it goes."""
@@ -86,7 +81,6 @@ class Allowance:
             if part.call not in self._paid:
                 self._paid[part.call] = part
                 self.left -= part.work
-                self._estimates += part.estimates
                 unpaid += part.parts
         self._current.parts.append(answer)
         self.spend(_LOOK_UP)
@@ -111,10 +105,9 @@ def allowance(work: int = DEFAULT_WORK) -> Iterator[Allowance]:
         _meter.reset(token)
 
 
-def spend(work: int, exactly: Callable[[], int] | None = None) -> None:
-    """With `exactly`, `work` is an upper bound. That is called only if the allowance runs out."""
-    if meter := _meter.get(None):
-        meter.spend(work, exactly)
+def spend(work: int) -> int:
+    """Returns the work that is left."""
+    return meter.spend(work) if (meter := _meter.get(None)) else DEFAULT_WORK
 
 
 def metered(function: _F) -> _F:

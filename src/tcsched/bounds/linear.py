@@ -214,9 +214,7 @@ def _remainder(dividend: Form, divisor: int) -> Form:
         case _:
             whole = quotient(dividend, divisor)
     value = combine(((dividend, 1), (whole, -divisor)))
-    name = _define(
-        "%", (dividend, Form((), divisor))
-    )  # its own variable lets `project` undo a fusion
+    name = _define("%", (dividend, Form((), divisor)))  # a name lets `project` undo a fusion
     name.definition = equal(variable(name), value)
     name.definition += within(variable(name), Form(()), Form((), divisor))
     return variable(name)

@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from fractions import Fraction
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 from tcsched.bounds.effort import TooHard, metered, spend
@@ -22,87 +21,92 @@ Piece = tuple[Formula, Form]  # a value, and where it applies
 
 _T = TypeVar("_T")
 
-MAX_WORK = 1_600_000  # for one question
-# In isl's operations: an easy question is not counted exactly, and in a hard one the numbers grow.
-_EASY, _HARD, _GROWTH = 1000, 4000, 4
+MAX_WORK = 1_500_000  # for one question
+_EASY = 1000  # isl's operations, up to which a question is not counted exactly
+_SPARE_BLOCKS, _BLOCK = 20, 2**14  # how many a context keeps, and a size that can reuse each
 
 _idle = threading.local()
 
 
 class _Matrix(NamedTuple):
-    """A polyhedron in the PolyLib format. Its largest number has so many `bits`."""
+    """A polyhedron in the PolyLib format. Its largest coefficient has so many `bits`."""
 
     text: str
     cells: int
     bits: int
-
-    @property
-    def price(self) -> int:
-        """The work of 1,000 of isl's operations on it, fitted to timings.
-
-        It rises steeply until products of its numbers pass 32 bits, where isl's fast path ends.
-        """
-        return 125 + self.cells * self.bits * min(self.bits, 20) ** 2 // 600
+    price: int  # the work of one of isl's operations on it
 
 
 def _matrix(rows: Collection[Row], names: Sequence[str]) -> _Matrix:
     column = {name: place for place, name in enumerate(names, 1)}
-    lines, largest = [], 0
+    lines, bits, free = [], [0], len(names)
     for terms, offset, equal in rows:
-        cells = ["0"] * (len(names) + 2)
+        cells, largest = ["0"] * (len(names) + 2), 0
         cells[0], cells[-1] = "0" if equal else "1", str(offset)
-        largest |= abs(offset)
         for name, coef in terms:
             cells[column[name]] = str(coef)
             largest |= abs(coef)
         lines.append(" ".join(cells))
+        bits.append(largest.bit_length())
+        free -= equal
     text = f"{len(lines)} {len(names) + 2}\n" + "\n".join(sorted(lines))
-    return _Matrix(text, len(lines) * (len(names) + 2), largest.bit_length())
+    area = len(lines) * (len(names) + 2)
+    # Fitted to timings: a pivot multiplies numbers that grow with the bits for each dimension.
+    price = 1 + area * sum(bits) ** 2 // (14_000 * max(free, 8) ** 2)
+    return _Matrix(text, area, max(bits), min(price, 350))
 
 
-def _ask(matrices: Sequence[_Matrix], question: Callable[..., _T]) -> _T:
+def _ask(matrices: Sequence[_Matrix], question: Callable[..., _T], most_bits: int = 32) -> _T:
     """Puts a question about some polyhedra, and spends the work.
 
     isl counts its allocations and pivots as operations. A context that has been used keeps blocks
-    of memory, which spares it up to half of them, so only a new one counts alike every time. But
-    islpy never frees a context. So the thread's old one tries first, and twice its count is spent
-    as an upper bound. A new one is made only where a refusal may hang on the exact count.
+    of memory, which spares it up to half of them. So a question that is not plainly easy is put
+    again with those blocks taken away. A new context would do too, but islpy never frees one.
     """
     import islpy as isl
 
     price = max((matrix.price for matrix in matrices), default=1)
-    most = max(1000 * MAX_WORK // (_GROWTH * price), _HARD)
-    spend(100 + sum(matrix.cells for matrix in matrices) + price // 10)
+    bits = min(max((matrix.bits for matrix in matrices), default=0), most_bits)
+    cells = sum(matrix.cells for matrix in matrices)
 
-    def attempt(context: Any, cap: int, margin: int = 1) -> tuple[_T, int]:
-        """The answer, and the work of `margin` times the operations that it took."""
-        context.set_on_error(isl.on_error.CONTINUE)
-        polyhedra = [isl.BasicSet.read_from_str(context, matrix.text) for matrix in matrices]
-        context.reset_operations()
-        context.set_max_operations(cap)
-        answer = question(*polyhedra)
-        if _has_done(context, cap):  # isl may give up and not say so
-            raise isl.Error
-        count = _EASY
-        while _has_done(context, count // margin):
-            count += count // 4
-        return answer, (count > _EASY) * count * price * (_GROWTH if count > _HARD else 1) // 1000
+    def work(operations: int) -> int:
+        """The square is for a long search: each cut makes large coefficients larger."""
+        return (operations - _EASY // 2) * price + operations**2 * bits**6 // 15_000_000_000
 
-    with suppress(isl.Error):
-        context = vars(_idle).pop("context", None) or isl.Context()  # one serves until it fails
-        answer, work = attempt(context, most // 8, margin=2)
+    most = min(spend(100 + cells + 10 * price), MAX_WORK)
+    context = vars(_idle).pop("context", None) or isl.Context()  # an interrupted one is dropped
+    context.set_on_error(isl.on_error.CONTINUE)
+    count = _EASY
+    if (answer := _attempt(context, matrices, question, _EASY // 2)) is None:
+        caps = [_EASY]
+        while work(more := caps[-1] + caps[-1] // 8) <= most:
+            caps.append(more)
+        taken = [isl.Vec.alloc(context, _BLOCK) for _ in range(_SPARE_BLOCKS)]
+        if (answer := _attempt(context, matrices, question, caps[-1])) is None:
+            spend(most + 1)
+            raise TooHard
+        count = next(cap for cap in caps if not _has_done(context, cap))
+        del taken
+    if cells < _BLOCK // 4 and count < _BLOCK:  # or it may keep a block that is too large to take
         _idle.context = context
-        spend(work, cache(lambda: attempt(isl.Context(), most)[1]) if work else None)
-        return answer
-    _idle.context = isl.Context()
-    try:
-        answer, work = attempt(_idle.context, most)
-    except isl.Error as error:
-        del _idle.context
-        spend(MAX_WORK)
-        raise TooHard from error
-    spend(work)
+    spend(work(count) if count > _EASY else 0)
     return answer
+
+
+def _attempt(
+    context: Any, matrices: Sequence[_Matrix], question: Callable[..., _T], cap: int
+) -> _T | None:
+    """The answer, if it takes fewer operations than `cap`."""
+    import islpy as isl
+
+    polyhedra = [isl.BasicSet.read_from_str(context, matrix.text) for matrix in matrices]
+    context.reset_operations()
+    context.set_max_operations(cap)
+    try:
+        answer = question(*polyhedra)
+    except isl.Error:
+        answer = None
+    return None if _has_done(context, cap) else answer  # isl may give up and not say so
 
 
 def _has_done(context: Any, operations: int) -> bool:
@@ -123,7 +127,7 @@ def _has_done(context: Any, operations: int) -> bool:
 def _sample(matrix: _Matrix, count: int) -> tuple[int, ...] | None:
     import islpy as isl
 
-    point = _ask([matrix], isl.BasicSet.sample_point)
+    point = _ask([matrix], isl.BasicSet.sample_point, 15)  # without parameters, numbers grow less
     if point.is_void():
         return None
     values = [point.get_coordinate_val(isl.dim_type.set, place) for place in range(count)]

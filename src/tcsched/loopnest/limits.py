@@ -20,4 +20,4 @@ MAX_LOCAL = 2**40  # elements, so that the bytes of every thread's copy stay ins
 MAX_UNROLLED, MAX_UNROLLED_ON_CPU = (4096, 2**18), (1024, 2**16)
 
 # The work of one step, in the units of `bounds.effort`. The proof of a long program gets more.
-STEP_WORK, WORK_PER_STATEMENT = 4_000_000, 80_000
+STEP_WORK, WORK_PER_STATEMENT = 2_500_000, 80_000

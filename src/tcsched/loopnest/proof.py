@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tcsched.bounds.effort import TooHard
 from tcsched.expr import arith
 from tcsched.expr.lookup import stored_names
 from tcsched.expr.nodes import Var
@@ -32,12 +31,9 @@ def prove(tree: Tree, sizes: Mapping[Var, int] | None = None) -> None:
             check_tensorized(path, loop)
         if any(storage.doubled for storage in loop.storages):
             check_doubled(loop)
-    if (violation := verify(tree, sizes)) is None:
-        return
-    if violation.kind == "effort":
-        raise TooHard(violation.reason)
-    blames = stored_names(tree) & {violation.tensor}
-    raise Refusal(violation.reason, blames=blames, violation=violation)
+    if violation := verify(tree, sizes):
+        blames = stored_names(tree) & {violation.tensor}
+        raise Refusal(violation.reason, blames=blames, violation=violation)
 
 
 def _check_kinds(path: Path, loop: Loop) -> None:

@@ -27,7 +27,7 @@ from tcsched.loopnest.size import check_size_on_cpu
 from tcsched.loopnest.steps import perform, positional
 from tcsched.lower.passes import lower
 from tcsched.verify.reads import out_of_bounds
-from tcsched.verify.verifier import nonlinear_sizes
+from tcsched.verify.verifier import nonlinear_sizes, verify
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,8 +79,11 @@ class ScheduledProgram:
             return replace(self, trace=Trace(start), steps=()).apply(self.steps + steps)
         taken, trace = list(self.steps), self.trace
         for step in steps:
-            with allowance(_work_for(trace.tree)):
+            with allowance(_work_for(trace.tree)) as meter:
                 try:
+                    if trace.entries:  # a step pays only for what it adds to the proof
+                        with meter.waived():
+                            verify(trace.tree)
                     step = positional(step)
                     trace = take(trace, step)
                 except (Refusal, TooHard) as error:
@@ -184,7 +187,9 @@ def _check_for_cpu(tree: Tree) -> None:
 
 def _refused(program: Program, number: int, step: Step, error: Refusal | TooHard) -> ScheduleError:
     if isinstance(error, TooHard):
-        error = Refusal(str(error), "use fewer levels of fuse and split on one loop.")
+        error = Refusal(
+            "the proof takes too long.", "use fewer levels of fuse and split on one loop."
+        )
     lines = {stage.name: stage.line for stage in program.stages}
     name = error.violation.stage if error.violation else None
     is_helpful = name in lines and len(set(lines.values())) > 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, wraps
@@ -39,9 +38,10 @@ class Primitive:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        """Without the tree."""
+        """Without the tree, and with types that users know, such as `int` for `Factor`."""
         _, *parameters = inspect.signature(self.rewrite).parameters.values()
-        return inspect.Signature(parameters)
+        types = get_type_hints(self.rewrite)
+        return inspect.Signature([x.replace(annotation=types[x.name]) for x in parameters])
 
     @cached_property
     def constraints(self) -> dict[str, Constraint]:
@@ -67,18 +67,18 @@ def primitive(rewrite: Callable[Concatenate[Tree, _P], Tree]) -> Callable[Concat
     record = Primitive(rewrite)
     self = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     signature = inspect.Signature([self, *record.signature.parameters.values()])
-    method.__qualname__ = f"LoopNest.{rewrite.__name__}"
+    method.__qualname__ = f"Primitives.{rewrite.__name__}"
     vars(method).update(
         record=record, __signature__=signature.replace(return_annotation="LoopNest")
     )
     return method
 
 
-class Primitives(ABC):
+class Primitives:
     """The scheduling methods of `LoopNest`."""
 
-    @abstractmethod
-    def _take(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> None: ...
+    def _take(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        raise NotImplementedError
 
     split = primitive(loops.split)
     split_with_mask = primitive(loops.split_with_mask)

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 
-from tcsched.bounds.effort import TooHard, metered, spend
+from tcsched.bounds.effort import metered, spend
 from tcsched.bounds.linear import SIZE, Form, NotAffine, named, row
 from tcsched.bounds.system import smallest
 from tcsched.expr import arith
-from tcsched.expr.derivation import Rewrite, Stages, specification
+from tcsched.expr.derivation import Derivation, Rewrite, Stages, specification
 from tcsched.expr.lookup import variants_of
 from tcsched.expr.nodes import Var, memo
 from tcsched.expr.stage import Program
@@ -37,16 +37,19 @@ def verify(tree: Tree, sizes: Mapping[Var, int] | None = None) -> Violation | No
 
     The proof holds for all values of the sizes that `sizes` does not give. But without `sizes`,
     only a few values of `nonlinear_sizes(tree)` are tried, and the proof is not complete until
-    it is repeated with their real values.
+    it is repeated with their real values. A proof that is given up raises TooHard.
     """
-    known = None if sizes is None else tuple(sizes.items())
     try:
-        return next(chain(_loop_violations(tree, known), _stage_violations(tree, known)), None)
+        return _violation(tree, tree.derivation, None if sizes is None else tuple(sizes.items()))
     except NotAffine as error:
         reason = f"'{error.args[0]}' is not affine in the loops, so nothing can be proved about it."
         return Violation("unsupported", None, None, None, reason)
-    except TooHard:
-        return Violation("effort", None, None, None, "the proof takes too long.")
+
+
+@metered
+def _violation(tree: Tree, _: Derivation, sizes: Sizes) -> Violation | None:
+    """The derivation is part of the question, and the equality of trees ignores it."""
+    return next(chain(_loop_violations(tree, sizes), _stage_violations(tree, sizes)), None)
 
 
 @memo

@@ -26,7 +26,6 @@ class Violation:
     vector       lanes of a vector loop conflict
     ring         a sliding window overwrites an element that is still in use
     rewrite      the stages do not compute what the program's do
-    effort       the proof was given up
 
     `reason` and `example` are sentences that start in lower case and end with a full stop. The
     `example` may be empty.
