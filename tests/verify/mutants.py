@@ -10,7 +10,7 @@ import tcsched as tc
 from tcsched.bounds.accesses import stage_reads
 from tcsched.expr import arith
 from tcsched.expr.derivation import PartsOf
-from tcsched.expr.lookup import buffers_of, variants_of
+from tcsched.expr.lookup import buffers_of, clones_of
 from tcsched.expr.nodes import Binary, Cast, Compare, Const, Expr, Load, Select
 from tcsched.expr.traverse import rewrite, substitute, walk
 from tcsched.expr.tree import leaves
@@ -85,11 +85,11 @@ def _with_stages(tree, stages):
 
 def _mutant(rng, before, after):
     """`after` with other stages, as if its last step had made them, perhaps with a new witness."""
-    witness, old = after.derivation.rewrites[-1].witness, variants_of(before)
-    variants = variants_of(after)
-    new = [x for name in variants for x in variants[name] if x not in old.get(name, ())]
-    victim = rng.choice(new * 5 + [x for some in variants.values() for x in some])
-    stages = [victim if victim in some else rng.choice(some) for some in variants.values()]
+    witness, old = after.derivation.rewrites[-1].witness, clones_of(before)
+    clones = clones_of(after)
+    new = [x for name in clones for x in clones[name] if x not in old.get(name, ())]
+    victim = rng.choice(new * 5 + [x for some in clones.values() for x in some])
+    stages = [victim if victim in some else rng.choice(some) for some in clones.values()]
     at, kind = stages.index(victim), rng.choice(["leaves"] * 2 + ["stage"] * 4 + ["order"] * 3)
     if type(witness) is PartsOf and victim.axes and rng.random() < 0.4:
         # Other terms, and a witness that agrees with them.

@@ -9,9 +9,9 @@ import pytest
 
 import tcsched as tc
 from tcsched.autoschedule.builder import Decisions, ScheduleBuilder
-from tcsched.expr import arith
-from tcsched.expr.derivation import CopyOf, Derivation, InlinedFrom, LocalOf, Rewrite
-from tcsched.expr.lookup import stages_of, variants_of
+from tcsched.expr import arith, traverse
+from tcsched.expr.derivation import CopyOf, Derivation, InlinedFrom, LocalOf, PartsOf, Rewrite
+from tcsched.expr.lookup import clones_of, stages_of
 from tcsched.expr.nodes import Binary, Buffer, Const, Load, Select, Var
 from tcsched.expr.stage import Axis, Program, Stage
 from tcsched.expr.traverse import replace_buffers, rewrite
@@ -26,6 +26,7 @@ from tcsched.verify.verifier import verify
 from tests.autoschedule.machines import MACHINES
 from tests.devices import gpu_for
 from tests.helpers import nest_for
+from tests.loopnest.random_steps import definition, evaluated
 
 PRODUCT = "(float(8,8) A, float(8,8) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
 UPDATED = """(float(8) X, float(8) W) -> (Y) {
@@ -408,15 +409,15 @@ def test_a_product_that_became_a_sum_is_refused():
 
 
 def test_each_leaf_of_a_stage_is_checked():
-    """The main loop reads the copy and the tail does not, so the stage has two variants."""
+    """The main loop reads the copy and the tail does not, so the stage has two clones."""
     nest = nest_of_text(UPDATED).split_with_tail("Y.i", 3).cache_read("T", "Y.i_outer")
     tree = state_of(nest).tree
-    for variant in (variants := variants_of(tree)["Y"]):
-        wrong = replace(variant, value=Binary("+", *variant.value.children()))
-        changed = {other: wrong if other is variant else other for other in variants}
+    for clone in (clones := clones_of(tree)["Y"]):
+        wrong = replace(clone, value=Binary("+", *clone.value.children()))
+        changed = {other: wrong if other is clone else other for other in clones}
         found = verify(in_stage("Y", changed.get)(tree))
         assert "Y would compute something else" in found.reason
-    assert len(variants) == 2
+    assert len(clones) == 2
 
 
 def test_parts_of_fused_symbolic_loops_are_proved_at_the_real_sizes(monkeypatch):
@@ -493,3 +494,66 @@ def test_a_copy_of_a_state_is_stale_once_its_reader_writes_the_state(monkeypatch
     record = Rewrite(CopyOf(copy), {"S": (scan,)}, {"S_cache": (fill,), "S": (cached,)})
     found = next(rewrites.RewriteProof(Program((), (state,), (scan,)), record).violations())
     assert found.reason == "S_cache is made from S, which S overwrites before S has finished."
+
+
+def forged(tree, witness, change):
+    return edit.witnessed(tree, with_stages(change)(tree), witness)
+
+
+def assert_wrong_and_refused(tree, message):
+    """The stages really give another result, on the evaluator."""
+    program = tree.derivation.program
+    shapes = ([[*map(int, x.shape)] for x in some] for some in (program.inputs, program.outputs))
+    values = np.random.default_rng(0)
+    call = {}, *([values.random(x, np.float32) for x in some] for some in shapes)
+    wrong = replace(program, stages=tuple(stages_of(tree)))
+    found, expected = (evaluated(x, definition(x), call)[0] for x in (wrong, program))
+    assert not np.allclose(found, expected)
+    assert message in verify(tree).reason
+
+
+def test_a_reduction_cannot_be_cut_into_no_parts():
+    tree = state_of(nest_of_text(SUM)).tree
+    wrong = forged(tree, PartsOf("S", ()), lambda stages: [stages["S#init"]])
+    assert_wrong_and_refused(wrong, "the parts of S do not fit")
+
+
+def test_a_part_must_fold_into_the_element_of_its_term():
+    """`C(n, n)` in place of `C(m, n)` has one axis for two subscripts."""
+    tree = state_of(nest_of_text(PRODUCT)).tree
+    start, fold = stages_of(tree)
+    witness = PartsOf("C", (("C", tuple(axis.var for axis in fold.axes)),))
+    assert verify(forged(tree, witness, lambda _: [start, fold])) is None
+    wrong = forged(tree, witness, lambda _: [start, replace(fold, indices=fold.indices[1:] * 2)])
+    assert_wrong_and_refused(wrong, "those are not the terms of C")
+
+
+def test_a_later_step_cannot_give_a_value_to_a_read_that_lost_its_own():
+    """T is dropped though Y reads it. Then a local copy of S takes its name."""
+    text = "(float(8) X) -> (Y) { T(i) = X(i) * 2  S(i) = X(i) * 3  Y(i) = T(i) + S(i) }"
+    tree = state_of(nest_of_text(text)).tree
+    t, s, y = stages_of(tree)
+    local = replace(s, name="L", target=t.target)
+    wrong = forged(only("S", "Y")(tree), LocalOf(t.target, s.target), lambda _: [s, local, y])
+    assert_wrong_and_refused(wrong, "Y reads T, which nothing writes")
+
+
+def test_a_copy_cannot_be_narrower_than_its_formula():
+    tree = state_of(nest_of_text(POINTWISE)).tree
+    t, y = stages_of(tree)
+    copy = replace(t, name="H", target=Buffer("H", FLOAT16, t.target.shape))
+    reader = replace(t, value=Load(copy.target, t.indices))
+    wrong = forged(tree, CopyOf(copy.target), lambda _: [copy, reader, y])
+    assert verify(wrong).reason == "H is half, and its formula is not."
+
+
+def test_the_proof_of_inlining_does_not_build_the_formulas_again(monkeypatch):
+    """They grow along a chain, so that would take time that is quadratic in its length."""
+    body = " ".join(f"T{n + 1}(i) = T{n}(i) * 3 + {n}" for n in range(30))
+    tree = state_of(nest_of_text(f"(float(7) T0) -> (T30) {{ {body} }}")).tree
+    for n in range(29, 0, -1):
+        tree = inline.compute_inline(tree, f"T{n}")
+    rebuilt, real = [], traverse.map_children
+    monkeypatch.setattr(traverse, "map_children", lambda *x: rebuilt.append(x) or real(*x))
+    assert verify(tree) is None
+    assert len(rebuilt) < 10 * 30

@@ -15,7 +15,7 @@ from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Expr, Var, memo
 from tcsched.expr.stage import Program, Stage
 
-# The stages in order, by name. Leaves of one stage may differ, so each has one or more variants.
+# The stages in order, by name. Leaves of one stage may differ, so each has one or more clones.
 Stages = Mapping[str, tuple[Stage, ...]]
 
 

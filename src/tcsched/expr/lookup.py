@@ -37,23 +37,23 @@ def stages_by_name(items: Items) -> Mapping[str, Stage]:
     return found
 
 
-def variants_of(tree: Tree) -> Stages:
+def clones_of(tree: Tree) -> Stages:
     """The distinct stages of the leaves, under their names in program order."""
-    return _variants(tree.order, tree.body)
+    return _clones(tree.order, tree.body)
 
 
 @bounded_cache(4)
-def _variants(order: tuple[str, ...], body: Items) -> Stages:
+def _clones(order: tuple[str, ...], body: Items) -> Stages:
     found: dict[str, tuple[Stage, ...]] = dict.fromkeys(order, ())
     for item in body:
-        for stage in _variants_in(item):
+        for stage in _clones_in(item):
             if stage not in (known := found.get(stage.name, ())):
                 found[stage.name] = (*known, stage)
-    return {name: variants for name, variants in found.items() if variants}
+    return {name: clones for name, clones in found.items() if clones}
 
 
 @memo
-def _variants_in(item: Item) -> list[Stage]:
+def _clones_in(item: Item) -> list[Stage]:
     return [*dict.fromkeys(leaf.stage for _, leaf in leaves([item]))]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from operator import is_
 from typing import Any, TypeVar, cast
@@ -93,6 +94,29 @@ def instantiate(formula: Expr, variables: tuple[Expr, ...], values: tuple[Expr, 
     """`substitute`, cached: inlining and its proof both apply a long formula to one subscript."""
     pairs = zip(variables, values, strict=True)
     return substitute(formula, {var: value for var, value in pairs if isinstance(var, Var)})
+
+
+@bounded_cache(1024)
+def inline(root: N, element: Load, formula: Expr) -> N:
+    """Replaces each read of a buffer with the `formula` of its `element`, at the read's subscripts.
+
+    Equal parts become one object, so that a pass visits each once. Cached as `instantiate` is.
+    """
+    known: dict[Node, Node] = {}
+
+    def shared(item: Node) -> Node:
+        return known.setdefault(item, item)
+
+    @cache
+    def value_at(indices: tuple[Expr, ...]) -> Node:
+        return rewrite(instantiate(formula, element.indices, indices), shared)
+
+    def rule(item: Node) -> Node:
+        if type(item) is Load and item.buffer == element.buffer:
+            return value_at(item.indices)
+        return shared(item)
+
+    return rewrite(root, rule)
 
 
 def specialize(root: N, sizes: Mapping[Var, int]) -> N:

@@ -22,7 +22,7 @@ class Leaf(Node):
     """Runs one point of `stage`, if all of `guard` holds. `point` gives each axis its value.
 
     The guard implies the stage's ranges and condition. Leaves whose stages share a name run one
-    statement between them; they are its variants, which differ in how they write one value.
+    statement between them; they are its clones, which differ in how they write one value.
     """
 
     stage: Stage

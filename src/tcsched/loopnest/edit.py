@@ -13,11 +13,11 @@ from tcsched.expr.derivation import Derivation, Rewrite, Witness
 from tcsched.expr.lookup import (
     LeafTest,
     buffers_of,
+    clones_of,
     facts_at,
     loop_names,
     stages_by_name,
     stages_of,
-    variants_of,
 )
 from tcsched.expr.nodes import Buffer, Expr, Var, memo, structure
 from tcsched.expr.stage import Stage, owner_name, short_name, statement_name, statement_on, unused
@@ -143,7 +143,7 @@ def new_statement(tree: Tree, stage: Stage) -> Stage:
 def witnessed(before: Tree, after: Tree, witness: Witness) -> Tree:
     """`after`, with the record by which the verifier compares its stages with those `before`."""
     program, rewrites = before.derivation
-    rewrite = Rewrite(witness, variants_of(before), variants_of(after))
+    rewrite = Rewrite(witness, clones_of(before), clones_of(after))
     return replace(after, derivation=Derivation(program, (*rewrites, rewrite)))
 
 

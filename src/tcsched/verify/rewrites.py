@@ -3,7 +3,7 @@
     the program = before (rewrite 1) after = before (rewrite 2) after = the tree's stages
 
 Each `=` allows only that unused stages go. Each rewrite is undone by its witness, and compared.
-Here a stage runs whole before the next starts, and each of its points runs any of its variants.
+Here a stage runs whole before the next starts, and each of its points runs any of its clones.
 
 A rewrite may leave an element with no value, but never with another one. That is enough, because
 `rules` proves that the tree reads no element before it is written.
@@ -33,11 +33,11 @@ from tcsched.expr.derivation import (
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Buffer, Cast, Expr, Load, Node, memo
 from tcsched.expr.stage import Program, Stage
-from tcsched.expr.traverse import instantiate, loads, replace_buffers, rewrite, substitute
+from tcsched.expr.traverse import inline, instantiate, loads, replace_buffers, rewrite, substitute
 from tcsched.expr.tree import Item, Leaf, Loop, Tree
 from tcsched.support.memo import bounded_cache
 from tcsched.verify.domains import CACHED
-from tcsched.verify.structure import definition, malformed_stage
+from tcsched.verify.structure import definition, is_recurrence, malformed_stage
 from tcsched.verify.values import (
     PathCondition,
     between,
@@ -53,11 +53,11 @@ def wrong_rewrite(reason: str, example: str = "", stage: str | None = None) -> V
 
 
 def changes(program: Program, before: Stages, after: Stages) -> Violations:
-    """For steps that record no witness: they may drop variants, and stages that nothing needs."""
+    """For steps that record no witness: they may drop clones, and stages that nothing needs."""
     if gone := before.keys() - after.keys():
         needed = set(program.outputs)
         # A tensor that nothing writes has no values, rather than wrong ones.
-        written = needed | {variants[0].target for variants in after.values()}
+        written = needed | {clones[0].target for clones in after.values()}
         for name, (stage, *_) in reversed([*before.items()]):
             if name not in gone:
                 needed.update(*map(_sources, after[name]))
@@ -92,9 +92,11 @@ class RewriteProof:
                 yield from self._parts(parts)
 
     def _is_new(self, tensor: Buffer) -> Violations:
-        targets = [variants[0].target for variants in self.before.values()]
+        targets = [clones[0].target for clones in self.before.values()]
         if tensor.name in [x.name for x in (*self.program.inputs, *self.program.outputs, *targets)]:
             yield wrong_rewrite(f"{tensor.name} is not a new tensor")
+        for stage in _using(self.before, tensor):
+            yield wrong_rewrite(f"{stage.name} reads {tensor.name}, which nothing writes")
 
     def _copy(self, tensor: Buffer) -> Violations:
         """Inlining the copy must give the old stages."""
@@ -103,6 +105,8 @@ class RewriteProof:
         new = [stage for name in self.added for stage in self.after[name]]
         if [stage.target for stage in new] != [tensor] or not _is_whole(copy := new[0]):
             yield wrong_rewrite(f"{tensor.name} is not assigned whole by one new stage")
+        if copy.value.dtype is not tensor.dtype:
+            yield wrong_rewrite(f"{tensor.name} is {tensor.dtype}, and its formula is not")
         if (source := _plain_source(copy)) is None:
             yield from self._safe(copy, stage_reads(copy))
         elif not holds_exactly(tensor.dtype, source.dtype):
@@ -112,7 +116,7 @@ class RewriteProof:
         for stage in dict.fromkeys([*self.changed, *_using(self.after, tensor)]):
             if stage is copy:
                 continue
-            undone, olds = _inline(stage, copy), self.before[stage.name]
+            undone, olds = _undo_copy(stage, copy), self.before[stage.name]
             yield from _is_current(self.after, copy, undone)
             if source and undone in olds:
                 continue
@@ -142,7 +146,7 @@ class RewriteProof:
 
     def _inlined(self, tensor: Buffer, stages: Sequence[Stage]) -> Violations:
         """Inlining the tensor in the old stages must give the new ones."""
-        names = [name for name, variants in self.before.items() if variants[0].target == tensor]
+        names = [name for name, clones in self.before.items() if clones[0].target == tensor]
         if [x.name for x in stages] != names or any(x not in self.before[x.name] for x in stages):
             yield wrong_rewrite(f"the stages that were inlined are not those of {tensor.name}")
         if tensor in self.program.outputs:
@@ -151,8 +155,9 @@ class RewriteProof:
         if not stages or (formula := _formula(stages)) is None:
             yield wrong_rewrite(f"the stages of {tensor.name} are not one formula")
             return
+        element = Load(tensor, formula.indices)
         for stage in self.changed:
-            olds = {_inline(old, formula): old for old in self.before[stage.name]}
+            olds = {inline(old, element, formula.value): old for old in self.before[stage.name]}
             if stage not in olds:
                 yield _differs(stage, [*olds], f"that is not the formula of {tensor.name}")
             yield from _is_current(self.before, formula, stage, names[-1])
@@ -170,9 +175,9 @@ class RewriteProof:
             yield wrong_rewrite(f"{local.name} does not have the type and shape of {tensor.name}")
         yield from _same_order(self.before, _without(self.after, self.added))
         for stage in self.changed:
-            if (undone := replace_buffers(stage, {local: tensor})) not in self.before[stage.name]:
-                cause = f"it may only use {local.name} for {tensor.name}"
-                yield _differs(undone, self.before[stage.name], cause)
+            olds = [replace_buffers(old, {tensor: local}) for old in self.before[stage.name]]
+            if stage not in olds:
+                yield _differs(stage, olds, f"it may only use {local.name} for {tensor.name}")
         ranks = {name: rank for rank, name in enumerate(self.after)}
         users = _using(self.after, local)
         if not users:
@@ -217,7 +222,8 @@ class RewriteProof:
         partials: list[str] = []
         for part, point in points:
             fold = total = self.after[part][0]
-            element = fold.indices
+            values = dict(zip([axis.var for axis in whole.axes], point, strict=True))
+            indices = tuple(substitute(index, values) for index in whole.indices)
             if fold.target != whole.target:
                 yield from self._is_new(fold.target)
                 users = _using(self.after, fold.target)
@@ -227,13 +233,11 @@ class RewriteProof:
                 yield from _combination(whole, start, fold, total)
                 for stage in self.after[part]:
                     yield from _is_current(self.after, stage, total)
-                element, partials = loads(total)[0].indices, [*partials, start.name, part]
+                written = dict(zip(total.indices, indices, strict=True))
+                indices = tuple(map(written.get, loads(total)[0].indices, fold.indices))
+                partials += [start.name, part]
             finals.append(total.name)
-            values = dict(zip([axis.var for axis in whole.axes], point, strict=True))
-            indices = [*fold.indices]
-            for var, index in zip(total.indices, whole.indices, strict=True):
-                indices[element.index(var)] = substitute(index, values)
-            model = replace(fold, indices=tuple(indices), reducer=whole.reducer)
+            model = replace(fold, indices=indices, reducer=whole.reducer)
             terms = [substitute(old.value, values) for old in self.before[name]]
             olds = [replace(model, value=arith.cast(fold.target.dtype, term)) for term in terms]
             for stage in self.after[part]:
@@ -251,7 +255,12 @@ def _reduction(witness: PartsOf, before: Stages, after: Stages) -> Stage | None:
     """The stage that was cut into parts, if the witness names stages and axes that exist."""
     name, points = witness
     whole = before[name][0] if name in before else None
-    fits = whole and whole.reducer and all(len(point) == len(whole.axes) for _, point in points)
+    fits = (
+        points
+        and whole
+        and whole.reducer
+        and all(len(point) == len(whole.axes) for _, point in points)
+    )
     are_new = all(part in after and (part == name or part not in before) for part, _ in points)
     return whole if fits and are_new else None
 
@@ -279,7 +288,7 @@ def term_tree(program: Program, rewrite: Rewrite) -> Tree | None:
 
 def is_needed(program: Program, stages: Stages, tensor: str) -> bool:
     """Whether a tensor is an output, or some stage reads it."""
-    read = (_sources(stage) for variants in stages.values() for stage in variants)
+    read = (_sources(stage) for clones in stages.values() for stage in clones)
     return any(x.name == tensor for some in (program.outputs, *read) for x in some)
 
 
@@ -318,10 +327,10 @@ def _formula(stages: Sequence[Stage]) -> Stage | None:
     if result.reducer or result.is_scatter or result.target in _sources(result):
         return None
     for stage in stages[1:]:
-        if stage.condition or stage.box != result.box or _is_recurrence(stage):
+        if stage.condition or stage.box != result.box or is_recurrence(stage):
             return None
         renamed = instantiate(stage.value, stage.indices, result.indices)
-        value = _inline(replace(stage, value=renamed), result).value
+        value = inline(renamed, Load(result.target, result.indices), result.value)
         if stage.reducer:
             axes = stage.reduction_axes
             counts = [arith.constant(axis.extent) for axis in axes]
@@ -338,10 +347,12 @@ def _formula(stages: Sequence[Stage]) -> Stage | None:
     return result
 
 
-def _inline(stage: Stage, formula: Stage) -> Stage:
+def _undo_copy(stage: Stage, copy: Stage) -> Stage:
+    """Unlike `inline`, rebuilds only what holds a read, since that may change a test's form."""
+
     def rule(item: Node) -> Node:
-        if type(item) is Load and item.buffer == formula.target:
-            return instantiate(formula.value, formula.indices, item.indices)
+        if type(item) is Load and item.buffer == copy.target:
+            return instantiate(copy.value, copy.indices, item.indices)
         return item
 
     return rewrite(stage, rule)
@@ -357,16 +368,10 @@ def _is_current(stages: Stages, early: Stage, late: Stage, ready: str = "") -> V
     if last < order.index(ready or early.name):
         yield wrong_rewrite(f"{late.name} reads {name} before it is complete")
     writers = [stages[other][0] for other in order[first + 1 : last]]
-    for writer in writers + [late] * _is_recurrence(late):
+    for writer in writers + [late] * is_recurrence(late):
         if writer.target in _sources(early):
             cause = f"which {writer.name} overwrites before {late.name} has finished"
             yield wrong_rewrite(f"{name} is made from {writer.target.name}, {cause}")
-
-
-def _is_recurrence(stage: Stage) -> bool:
-    """Whether one of its points may read what another writes."""
-    own = {read.indices for read in loads(stage) if read.buffer == stage.target}
-    return bool(own and (own != {stage.indices} or stage.is_scatter or stage.reduction_axes))
 
 
 @memo
@@ -375,8 +380,8 @@ def _sources(stage: Stage) -> frozenset[Buffer]:
 
 
 def _using(stages: Stages, tensor: Buffer) -> list[Stage]:
-    variants = (stage for some in stages.values() for stage in some)
-    return [stage for stage in variants if tensor in _sources(stage) or stage.target == tensor]
+    clones = (stage for some in stages.values() for stage in some)
+    return [stage for stage in clones if tensor in _sources(stage) or stage.target == tensor]
 
 
 def _assigns(stage: Stage, element: tuple[Expr, ...]) -> tuple[Expr, ...]:
@@ -400,8 +405,8 @@ def _plain_source(copy: Stage) -> Buffer | None:
 
 
 def _changed(before: Stages, after: Stages) -> list[Stage]:
-    """The new variants of old stages."""
-    names = (name for name, variants in after.items() if before.get(name, variants) != variants)
+    """The new clones of old stages."""
+    names = (name for name, clones in after.items() if before.get(name, clones) != clones)
     return [stage for name in names for stage in after[name] if stage not in before[name]]
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from tcsched.bounds.accesses import stage_reads
 from tcsched.expr.arith import unchecked
-from tcsched.expr.lookup import variants_of
+from tcsched.expr.lookup import clones_of
 from tcsched.expr.nodes import Binary, Const, Expr, Var, memo
 from tcsched.expr.stage import Stage
 from tcsched.expr.stmt import LOOP_KINDS
@@ -33,7 +33,7 @@ def _unbound(exprs: Iterable[Expr], bound: frozenset[Var]) -> str | None:
 def malformed(tree: Tree) -> Violations:
     """Each broken rule. A check assumes that those before it passed, so take only the first."""
     sizes = frozenset(tree.sizes)
-    stages = variants_of(tree)
+    stages = clones_of(tree)
     storages: list[Storage] = []
 
     def visit(
@@ -79,9 +79,9 @@ def malformed(tree: Tree) -> Violations:
         yield _fault("a stage is listed twice in the order of the stages")
     first = {stage.target: stage for stage, *_ in reversed([*stages.values()])}
     inputs = set(tree.inputs)
-    for name, variants in stages.items():
-        yield from malformed_stage(variants, sizes)
-        if (target := variants[0].target) in inputs:
+    for name, clones in stages.items():
+        yield from malformed_stage(clones, sizes)
+        if (target := clones[0].target) in inputs:
             yield _fault(f"{name} writes the input {target.name}", stage=name, tensor=target.name)
     for buffer in dict.fromkeys(storage.buffer for storage in storages):
         start = first.get(buffer)
@@ -91,9 +91,9 @@ def malformed(tree: Tree) -> Violations:
             yield _fault(reason, tensor=buffer.name)
 
 
-def malformed_stage(variants: Sequence[Stage], sizes: frozenset[Var]) -> Violations:
-    for stage in variants:
-        if definition(stage) != definition(variants[0]):
+def malformed_stage(clones: Sequence[Stage], sizes: frozenset[Var]) -> Violations:
+    for stage in clones:
+        if definition(stage) != definition(clones[0]):
             yield _fault(f"two different statements are named {stage.name}", stage=stage.name)
         if reason := _stage_fault(stage, sizes):
             yield _fault(reason, stage=stage.name, tensor=stage.target.name)
@@ -117,7 +117,7 @@ def _is_nested(layout: Iterable[tuple[int, int]], dim: int) -> bool:
 
 
 def definition(stage: Stage) -> tuple[object, ...]:
-    """What the variants of a stage share: all but the value."""
+    """What the clones of a stage share: all but the value."""
     return stage.target, stage.axes, stage.indices, stage.reducer, stage.condition
 
 
@@ -132,16 +132,22 @@ def _stage_fault(stage: Stage, sizes: frozenset[Var]) -> str | None:
     body = [stage.value, *stage.indices, *stage.condition]
     if var := _unbound(limits, sizes) or _unbound(body, sizes | axes):
         return f"{name} cannot depend on {var}"
-    indices = list(map(unchecked, stage.indices))
-    one_to_one = axes <= set(indices)
-    if not (one_to_one or stage.reducer):
+    if not (stage.reducer or _is_one_to_one(stage)):
         return f"{name} writes elements of {target.name} more than once"
-    for load in loads(stage):
-        if load.buffer == target and not (
-            one_to_one and [*map(unchecked, load.indices)] == indices
-        ):
-            return f"{name} reads elements of {target.name} that it writes at other points"
+    if is_recurrence(stage):
+        return f"{name} reads elements of {target.name} that it writes at other points"
     return None
+
+
+def _is_one_to_one(stage: Stage) -> bool:
+    return {axis.var for axis in stage.axes} <= set(map(unchecked, stage.indices))
+
+
+def is_recurrence(stage: Stage) -> bool:
+    """Whether one of its points may read what another writes."""
+    own = {tuple(map(unchecked, x.indices)) for x in loads(stage) if x.buffer == stage.target}
+    written = tuple(map(unchecked, stage.indices))
+    return bool(own) and not (own == {written} and _is_one_to_one(stage))
 
 
 def _nonlinear(exprs: Iterable[Expr], storages: Iterable[Storage] = ()) -> dict[Binary, None]:

@@ -19,10 +19,10 @@ from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Binary, Cast, Const, Expr, Load, Node, Select, Unary
+from tcsched.expr.nodes import Binary, Cast, Compare, Const, Expr, Load, Node, Select, Unary
 from tcsched.expr.speculation import fast_path
 from tcsched.expr.stage import Stage
-from tcsched.expr.traverse import N, rewrite
+from tcsched.expr.traverse import N, loads, rewrite
 from tcsched.expr.types import BOOL, INDEX, DType
 from tcsched.verify.domains import domain_of
 from tcsched.verify.queries import facts_of
@@ -88,21 +88,39 @@ class PathCondition:
         return PathCondition(scope, Facts([*assumptions, *tests]), system)
 
     def where(self, cases: Cases) -> Iterator[PathCondition]:
-        """The branches in which all the tests of some case hold."""
-        test = arith.any_of(map(arith.all_of, cases))
-        return (known for truth, known in self._outcomes(test) if truth)
+        """The branches in which all the tests of some case hold. They may overlap."""
+        return (x for case in cases for truth, x in self._outcomes(arith.all_of(case)) if truth)
 
     def holds(self, *cases: Iterable[Expr]) -> bool:
         """Whether all the tests of some case hold, in every branch."""
-        return all(truth for truth, _ in self._outcomes(arith.any_of(map(arith.all_of, cases))))
+        outcomes = self._outcomes(arith.any_of(map(arith.all_of, cases)))
+        return all(truth or not case.system.possible for truth, case in outcomes)
 
     def equal(self, a: Expr, b: Expr) -> bool:
         """Whether `b` has the value of `a`, wherever the program evaluates `a`."""
-        for x, outer in () if a == b else self._arms(a):
-            for y, inner in (outer._reading(x) if isinstance(b, Select) else outer)._arms(b):
-                if not (x == y or inner._congruent(x, y) or inner._same_scalar(x, y)):
-                    return False
-        return True
+        pairs = self._pairs(a, b)
+        return all(case._congruent(x, y) or case._same_value(x, y) for x, y, case in pairs)
+
+    def _alike(self, a: Expr, b: Expr) -> bool:
+        """`equal` for two tests, by their form alone: to ask for their outcomes would not end."""
+        return all(case._congruent(x, y) for x, y, case in self._pairs(a, b))
+
+    def _pairs(self, a: Expr, b: Expr) -> Iterator[tuple[Expr, Expr, PathCondition]]:
+        """The values that the outermost `?:` of two formulas choose together, if they differ."""
+        if a == b:
+            return
+        if isinstance(a, Select):
+            test = a.condition
+            if isinstance(b, Select) and loads(test) and self._alike(test, b.condition):
+                for truth, case in self._merged(test):
+                    yield from case._pairs(_arm(a, truth), _arm(b, truth))
+            else:
+                for truth, case in self._outcomes(test):
+                    yield from case._pairs(_arm(a, truth), b)
+        elif isinstance(b, Select):
+            yield from ((a, y, case) for y, case in self._reading(a)._arms(b) if y != a)
+        else:
+            yield a, b, self
 
     def _reading(self, expr: Node) -> PathCondition:
         """Adds that the reads which `expr` always makes are in bounds, as a program's are."""
@@ -154,17 +172,20 @@ class PathCondition:
         if type(a) is not type(b) or _label(a) != _label(b):
             return False
         for x, y in zip(a.children(), b.children(), strict=True):
-            if isinstance(x, Expr) and isinstance(y, Expr) and not self.equal(x, y):
+            if not isinstance(x, Expr) or not isinstance(y, Expr):
+                continue
+            if not (self._alike if a.dtype is x.dtype is BOOL else self.equal)(x, y):
                 return False
         return True
 
-    def _same_scalar(self, a: Expr, b: Expr) -> bool:
-        """For indices and conditions, which the solver can compare whatever their form."""
+    def _same_value(self, a: Expr, b: Expr) -> bool:
+        """For formulas of different form. The solver can compare any indices and conditions."""
+        a, b = self.facts.simplify(a), self.facts.simplify(b)
         if a.dtype is b.dtype is INDEX:
-            return self.holds([arith.compare("==", *map(self.facts.simplify, (a, b)))])
+            return self.holds([arith.compare("==", a, b)])
         if a.dtype is b.dtype is BOOL:
             return self.holds([a, b], [arith.unary("!", a), arith.unary("!", b)])
-        return False
+        return a == b or not self.system.possible
 
     def _arms(self, expr: Expr) -> Iterator[tuple[Expr, PathCondition]]:
         """The values that an outermost `?:` can choose."""
@@ -172,7 +193,7 @@ class PathCondition:
             yield expr, self
             return
         for truth, case in self._outcomes(expr.condition):
-            yield from case._arms(expr.then if truth else expr.otherwise)
+            yield from case._arms(_arm(expr, truth))
 
     def _outcomes(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
         """The values that a test can have, each with what is known then."""
@@ -180,27 +201,70 @@ class PathCondition:
         match test:
             case Unary("!", inner):
                 yield from ((not truth, case) for truth, case in self._outcomes(inner))
+            case Binary() if loads(test) and (recalled := self._recalled(test)) is not None:
+                yield recalled, self
             case Binary("&&" | "||" as op, left, right):
-                for truth, case in self._outcomes(left):
-                    yield from case._outcomes(right) if truth == (op == "&&") else [(truth, case)]
+                for truth, case in self._operand(op, left):
+                    is_open = truth == (op == "&&")
+                    yield from case._operand(op, right) if is_open else [(truth, case)]
             case _ if isinstance(known := self.facts.simplify(test), Const):
                 yield bool(known.value), self
             case _:
                 for truth in (True, False):
-                    if possible := self._given(test, truth):
+                    # The solver cannot tell that they agree if a product of sizes was simplified.
+                    possible = self._given(test, truth)
+                    if possible and known != test:
+                        possible = possible._given(known, truth)
+                    if possible:
                         yield truth, possible
+
+    def _operand(self, op: str, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
+        """A rewrite may regroup a chain of `&&` or of `||`, but keeps each operand whole."""
+        is_chain = len(self.facts.conjuncts(_stated(test, op == "&&"))) > 1
+        return self._outcomes(test) if is_chain or not loads(test) else self._merged(test)
+
+    def _merged(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
+        """`_outcomes` with one branch for each value. Otherwise n tests make 2**n branches."""
+        outcomes = [*self._outcomes(test)]
+        for truth in (True, False):
+            cases = [case for outcome, case in outcomes if outcome == truth]
+            if len(cases) > 1:
+                system = self.system.given(formula_of(test, self.scope, truth, loose=True))
+                cases = [replace(self, system=system, opaque=(*self.opaque, (test, truth)))]
+            yield from ((truth, case) for case in cases)
 
     def _given(self, test: Expr, truth: bool) -> PathCondition | None:
         """None if the test cannot have that value."""
-        facts = self.facts.assume(test if truth else arith.unary("!", test))
+        tests = self.facts.conjuncts(_stated(test, truth))
+        match tests:
+            case [Compare("==", index, _)] if index.dtype is INDEX:
+                tests += arith.within(index, 0, 1)  # `facts` learns only from inequalities
+        facts = self.facts.assume(*tests)
         with suppress(NotAffine):
             system = self.system.given(formula_of(test, self.scope, truth))
             return replace(self, facts=facts, system=system) if system.possible else None
+        if self._recalled(test) not in (None, truth):
+            return None
+        return replace(self, facts=facts, opaque=(*self.opaque, (test, truth)))
+
+    def _recalled(self, test: Expr) -> bool | None:
+        """The outcome of an earlier test that is alike. Either of the two may be the program's."""
+        for other, outcome in self.opaque:
+            if other == test:
+                return outcome
         affine = replace(self, opaque=())  # or comparing two tests could ask this again
         for other, outcome in self.opaque:
-            if outcome != truth and (other == test or affine._congruent(other, test)):
-                return None
-        return replace(self, facts=facts, opaque=(*self.opaque, (test, truth)))
+            if affine._alike(other, test) or affine._alike(test, other):
+                return outcome
+        return None
+
+
+def _stated(test: Expr, truth: bool) -> Expr:
+    return test if truth else arith.unary("!", test)
+
+
+def _arm(choice: Select, truth: bool) -> Expr:
+    return choice.then if truth else choice.otherwise
 
 
 def _label(expr: Expr) -> list[object]:

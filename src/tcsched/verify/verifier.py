@@ -15,7 +15,7 @@ from tcsched.bounds.linear import SIZE, Form, NotAffine, named, row
 from tcsched.bounds.system import smallest
 from tcsched.expr import arith
 from tcsched.expr.derivation import Derivation, Rewrite, Stages, specification
-from tcsched.expr.lookup import variants_of
+from tcsched.expr.lookup import clones_of
 from tcsched.expr.nodes import Var, memo
 from tcsched.expr.stage import Program
 from tcsched.expr.traverse import specialize
@@ -84,7 +84,7 @@ def _stage_violations(tree: Tree, sizes: Sizes) -> Violations:
         if fault := _rewrite_violation(program, previous, rewrite, sizes):
             yield fault
         previous = rewrite
-    yield from changes(program, _stages_after(program, previous), variants_of(tree))
+    yield from changes(program, _stages_after(program, previous), clones_of(tree))
 
 
 @metered

@@ -88,8 +88,8 @@ def _write_back(tree: Tree, stages: list[Stage], loop: str) -> Tree:
         for a, b in zip(spatial_axes(stage), spatial_axes(first), strict=True)
     )
     found = leaves(running(tree.body, first.name))
-    variants = {leaf.stage for _, leaf in found if leaf.stage.name == first.name}
-    if not covers or any(load.buffer == buffer for v in variants for load in loads(v.value)):
+    clones = {leaf.stage for _, leaf in found if leaf.stage.name == first.name}
+    if not covers or any(load.buffer == buffer for v in clones for load in loads(v.value)):
         raise Refusal(f"{first.name!r} continues from values of {buffer.name!r} outside this loop.")
     local = Buffer(edit.new_tensor_name(tree, buffer.name, "acc"), buffer.dtype, buffer.shape)
     span = tree.order[tree.order.index(first.name) : tree.order.index(stages[-1].name) + 1]

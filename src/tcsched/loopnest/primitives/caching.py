@@ -73,7 +73,7 @@ def cache_read(
             f"{tensor!r} is updated between these reads of it.",
             "name a loop, or a consumer, that has only one of them.",
         )
-    variants = dict.fromkeys(site.leaf.stage for body in bodies for site in sites_in(body))
+    clones = dict.fromkeys(site.leaf.stage for body in bodies for site in sites_in(body))
     chosen = None if read is None else _nth_read(readers[tree.order[first]], buffer, read)
     if chosen is not None and (padded or len(readers) > 1):
         raise Refusal(
@@ -83,7 +83,7 @@ def cache_read(
             else "name a loop, or a consumer, that has only one.",
             proposals=[[{"padded": None}]] * padded,
         )
-    padding = _padding(tree, variants, buffer) if padded else None
+    padding = _padding(tree, clones, buffer) if padded else None
     model = padding.buffer if padding else buffer
     cache = Buffer(edit.new_tensor_name(tree, tensor, "cache"), wider(model, dtype), model.shape)
     labels = _labels(readers[tree.order[first]], buffer, read or 0)

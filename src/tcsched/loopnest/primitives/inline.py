@@ -11,16 +11,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import product
 
 from tcsched.bounds.accesses import ALWAYS, guarded_loads
 from tcsched.expr import arith, lookup
 from tcsched.expr.derivation import InlinedFrom
-from tcsched.expr.nodes import Checked, Expr, Load, Node
+from tcsched.expr.nodes import Checked, Expr, Load
 from tcsched.expr.stage import Axis, Stage
 from tcsched.expr.summary import reading, writing
-from tcsched.expr.traverse import excess, instantiate, loads, rewrite
+from tcsched.expr.traverse import excess, inline, instantiate, loads, map_children
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
 from tcsched.loopnest.refusal import Proposal, Refusal
@@ -34,19 +34,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     stage, stages = _formula(tree, producer)
     program = lookup.stages_of(tree)
     sources = {load.buffer for load in loads(stage.value)}
-    known: dict[Node, Node] = {}
-
-    def shared(item: Node) -> Node:
-        """Equal parts become one object, so that a pass visits each once."""
-        return known.setdefault(item, item)
-
-    @cache
-    def value_at(read: Load) -> Node:
-        return rewrite(_value_at(stage, read), shared)
-
-    def expanded(item: Node) -> Node:
-        is_read = isinstance(item, Load) and item.buffer == stage.target
-        return value_at(item) if is_read else shared(item)
+    element = Load(stage.target, stage.indices)
 
     def inlined(_: Path, leaf: Leaf) -> Leaf | None:
         old = leaf.stage
@@ -56,7 +44,9 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
             return leaf
         if tree.order.index(old.name) < tree.order.index(stages[-1].name):
             raise Refusal(f"{old.name!r} reads {producer!r} before its last statement.")
-        new = rewrite(old, expanded)
+        for read in (x for x in loads(old) if x.buffer == stage.target and _checks(x)):
+            _check_kept(stage, map_children(read, lambda x: inline(x, element, stage.value)))
+        new = inline(old, element, stage.value)
         # The verifier checks this too, but the schedulers must hear of it at this step.
         between = program[tree.order.index(stage.name) : tree.order.index(old.name)]
         changed = [s.target for s in between if s.target in sources]
@@ -141,7 +131,7 @@ def _after(before: Stage, stage: Stage) -> Expr:
         )
     own = Load(stage.target, before.indices)
     value = instantiate(stage.value, stage.indices, before.indices)
-    value = rewrite(value, lambda item: before.value if item == own else item)
+    value = inline(value, own, before.value)
     if reducer := stage.reducer:
         variables = tuple(axis.var for axis in stage.reduction_axes)
         terms = [instantiate(value, variables, at) for at in product(*spans)]
@@ -163,16 +153,14 @@ def _length(axis: Axis) -> int:
     return MAX_TERMS + 1 if known is None else min(known, MAX_TERMS + 1)
 
 
-def _value_at(stage: Stage, read: Load) -> Expr:
-    """The formula at the subscripts of `read`. Those that were checked must still be."""
-    value = instantiate(stage.value, stage.indices, read.indices)
-    if (checks := _checks(read)) and (lost := checks - _checks(value)):
+def _check_kept(stage: Stage, read: Load) -> None:
+    """The subscripts of `read` that are checked must still be in the formula."""
+    if lost := _checks(read) - _checks(instantiate(stage.value, stage.indices, read.indices)):
         raise Refusal(
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
             "use compute_at.",
             proposals=[_placed(read.buffer.name)],
         )
-    return value
 
 
 def _checks(expr: Expr) -> set[Checked]:
