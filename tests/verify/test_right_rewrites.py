@@ -73,9 +73,20 @@ def test_a_guard_may_simplify_a_product_of_sizes():
     assert verify(cache_read(unscheduled(Program((x,), (y,), (stage,))), "X", padded=True)) is None
 
 
-def test_a_test_for_equality_may_become_an_inequality():
-    source = """def f(float(N) X, float(M) W) -> (Y) {
-        Y(i) = i % M == 0 ? 5 : (i < N ? X(i) : 5) where i in 0:M + N }"""
-    nest = tc.define(source, dynamic=["M", "N"]).loop_nest(X, W).cache_read("X", padded=True)
-    expected = np.where(np.arange(17) % 9, np.r_[X, [5] * 9], 5)
-    np.testing.assert_array_equal(run(nest, "reference", X, W), expected)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "i % M == 0 ? 5 : (i < N ? X(i) : 5)",  # becomes `i % M >= 1`
+        "2 * i % M == 0 && 2 * i < N ? X(2 * i) : 0",  # the copy scales the remainder by 2
+        "(N - i) % N == 0 ? W(i % M) * (i >= 1 && i <= N ? X(i - 1) : 1) : 0",
+        "!(W(0) > 0 && i < N) ? ((i < 1 || i > N ? 3 : X(i - 1)) > 0 || i > 9 ? W(i % M) : 1) : 0",
+    ],
+)
+@pytest.mark.parametrize("count", ["N", "M + N"])
+def test_a_condition_that_is_not_affine_may_change_its_form(value, count):
+    source = f"def f(int(N) X, int(M) W) -> (Y) {{ Y(i) = {value} where i in 0:{count} }}"
+    inputs = X.astype(np.int32), W.astype(np.int32)
+    nest = tc.define(source, dynamic=["M", "N"]).loop_nest(*inputs)
+    expected = run(nest, "reference", *inputs)
+    found = run(nest.cache_read("X", padded=True), "reference", *inputs)
+    np.testing.assert_array_equal(found, expected)

@@ -9,17 +9,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from tcsched.bounds.accesses import Cases
 from tcsched.bounds.effort import spend
-from tcsched.bounds.linear import NotAffine, Scope, all_hold, formula_of
+from tcsched.bounds.linear import Formula, NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Binary, Cast, Compare, Const, Expr, Load, Node, Select, Unary
+from tcsched.expr.nodes import (
+    Binary,
+    Cast,
+    Compare,
+    Const,
+    Expr,
+    Load,
+    Node,
+    Select,
+    Unary,
+    Var,
+    structure,
+)
 from tcsched.expr.speculation import fast_path
 from tcsched.expr.stage import Stage
 from tcsched.expr.traverse import N, loads, rewrite
@@ -94,7 +105,7 @@ class PathCondition:
     def holds(self, *cases: Iterable[Expr]) -> bool:
         """Whether all the tests of some case hold, in every branch."""
         outcomes = self._outcomes(arith.any_of(map(arith.all_of, cases)))
-        return all(truth or not case.system.possible for truth, case in outcomes)
+        return all(truth or case._is_unreachable() for truth, case in outcomes)
 
     def equal(self, a: Expr, b: Expr) -> bool:
         """Whether `b` has the value of `a`, wherever the program evaluates `a`."""
@@ -185,7 +196,7 @@ class PathCondition:
             return self.holds([arith.compare("==", a, b)])
         if a.dtype is b.dtype is BOOL:
             return self.holds([a, b], [arith.unary("!", a), arith.unary("!", b)])
-        return a == b or not self.system.possible
+        return a == b or self._is_unreachable()
 
     def _arms(self, expr: Expr) -> Iterator[tuple[Expr, PathCondition]]:
         """The values that an outermost `?:` can choose."""
@@ -225,11 +236,14 @@ class PathCondition:
 
     def _merged(self, test: Expr) -> Iterator[tuple[bool, PathCondition]]:
         """`_outcomes` with one branch for each value. Otherwise n tests make 2**n branches."""
+        if isinstance(test, Unary):
+            yield from ((not truth, case) for truth, case in self._merged(test.value))
+            return
         outcomes = [*self._outcomes(test)]
         for truth in (True, False):
             cases = [case for outcome, case in outcomes if outcome == truth]
             if len(cases) > 1:
-                system = self.system.given(formula_of(test, self.scope, truth, loose=True))
+                system = self.system.given(self._loosely(test, truth))
                 cases = [replace(self, system=system, opaque=(*self.opaque, (test, truth)))]
             yield from ((truth, case) for case in cases)
 
@@ -240,12 +254,31 @@ class PathCondition:
             case [Compare("==", index, _)] if index.dtype is INDEX:
                 tests += arith.within(index, 0, 1)  # `facts` learns only from inequalities
         facts = self.facts.assume(*tests)
-        with suppress(NotAffine):
-            system = self.system.given(formula_of(test, self.scope, truth))
-            return replace(self, facts=facts, system=system) if system.possible else None
-        if self._recalled(test) not in (None, truth):
-            return None
-        return replace(self, facts=facts, opaque=(*self.opaque, (test, truth)))
+        try:
+            formula, opaque = formula_of(test, self.scope, truth), self.opaque
+        except NotAffine:
+            if self._recalled(test) not in (None, truth):
+                return None
+            formula, opaque = self._loosely(test, truth), (*self.opaque, (test, truth))
+        system = self.system.given(formula)
+        return PathCondition(self.scope, facts, system, opaque) if system.possible else None
+
+    def _is_unreachable(self) -> bool:
+        """Looks at the opaque tests again: `i % N` becomes i once `i < N` is known."""
+        tests = (self._loosely(self.facts.simplify(test), truth) for test, truth in self.opaque)
+        return not self.system.given(sum(tests, ())).possible
+
+    def _loosely(self, test: Expr, truth: bool) -> Formula:
+        """What the solver can learn from any test. Each product or quotient is a new variable."""
+
+        def rule(item: Node) -> Node:
+            match item:
+                case Binary("*" | "/" | "%", _, right) if right.dtype is INDEX:
+                    is_affine = isinstance(right, Const) or item.variables.isdisjoint(self.scope)
+                    return item if is_affine else Var(structure(item))
+            return item
+
+        return formula_of(test if loads(test) else rewrite(test, rule), self.scope, truth, True)
 
     def _recalled(self, test: Expr) -> bool | None:
         """The outcome of an earlier test that is alike. Either of the two may be the program's."""
