@@ -185,7 +185,7 @@ def test_hazard_38_a_later_process_loads_no_compiler_to_check(tmp_path):
     try:
         tc.define({TALLY.replace("ROWS", str(BIG))!r})(s[:2] + 1, np.int32([0, -1]), outputs=s)
     except IndexError:
-        print(s.any(), "islpy" in sys.modules)
+        print(s.any(), "tcsched.verify.verifier" in sys.modules)
     """
     printed = [run_script(script, TCSCHED_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [text.split() for text in printed] == [["False", "True"], ["False", "False"]]
