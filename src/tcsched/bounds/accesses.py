@@ -21,6 +21,12 @@ def _union(a: Cases, b: Cases) -> Cases:
     return cases
 
 
+def in_bounds(read: Load) -> tuple[Expr, ...]:
+    """The conditions under which a read names an element of its buffer."""
+    pairs = zip(read.indices, read.buffer.shape, strict=True)
+    return tuple(test for index, extent in pairs for test in arith.within(index, 0, extent))
+
+
 def guarded_loads(roots: Iterable[Expr]) -> dict[Load, Cases]:
     """Each distinct read, from left to right. Too many cases are cut to what they share."""
     done: dict[int, dict[Load, Cases]] = {}

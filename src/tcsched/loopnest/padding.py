@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tcsched.bounds.accesses import in_bounds
 from tcsched.expr import arith, intervals
 from tcsched.expr.facts import Facts
 from tcsched.expr.nodes import Binary, Buffer, Cast, Checked, Const, Expr, Load, Node, Select, Unary
@@ -136,12 +137,7 @@ def _held(fill: Const, read: Load) -> Const | None:
 
 
 def _in_bounds(value: Expr) -> list[Expr]:
-    return [
-        condition
-        for read in loads(value)
-        for index, extent in zip(read.indices, read.buffer.shape, strict=True)
-        for condition in arith.within(index, 0, extent)
-    ]
+    return [condition for read in loads(value) for condition in in_bounds(read)]
 
 
 def _has(expr: Expr, *kinds: type) -> bool:

@@ -17,7 +17,7 @@ from functools import partial, reduce
 from itertools import product, zip_longest
 from textwrap import shorten
 
-from tcsched.bounds.accesses import stage_reads
+from tcsched.bounds.accesses import in_bounds, stage_reads
 from tcsched.expr import arith
 from tcsched.expr.derivation import (
     CopyOf,
@@ -42,7 +42,6 @@ from tcsched.verify.values import (
     PathCondition,
     between,
     holds_exactly,
-    in_bounds,
     without_exact_casts,
 )
 from tcsched.verify.violation import Violation, Violations
@@ -54,6 +53,8 @@ def wrong_rewrite(reason: str, example: str = "", stage: str | None = None) -> V
 
 def changes(program: Program, before: Stages, after: Stages) -> Violations:
     """For steps that record no witness: they may drop clones, and stages that nothing needs."""
+    if before is after:
+        return
     if gone := before.keys() - after.keys():
         needed = set(program.outputs)
         # A tensor that nothing writes has no values, rather than wrong ones.
@@ -146,8 +147,9 @@ class RewriteProof:
 
     def _inlined(self, tensor: Buffer, stages: Sequence[Stage]) -> Violations:
         """Inlining the tensor in the old stages must give the new ones."""
-        names = [name for name, clones in self.before.items() if clones[0].target == tensor]
-        if [x.name for x in stages] != names or any(x not in self.before[x.name] for x in stages):
+        names = [name for name, (x, *_) in self.before.items() if x.target.name == tensor.name]
+        are_own = (x.target == tensor and x in self.before[x.name] for x in stages)
+        if [x.name for x in stages] != names or not all(are_own):
             yield wrong_rewrite(f"the stages that were inlined are not those of {tensor.name}")
         if tensor in self.program.outputs:
             yield wrong_rewrite(f"the output {tensor.name} would not be stored")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcsched.bounds.accesses import Cases
+from tcsched.bounds.accesses import Cases, in_bounds
 from tcsched.bounds.effort import spend
 from tcsched.bounds.linear import Formula, NotAffine, Scope, all_hold, formula_of
 from tcsched.bounds.system import System
@@ -67,15 +67,8 @@ def without_exact_casts(root: N) -> N:
 
 def between(indices: Iterable[Expr], spans: Iterable[tuple[Expr, Expr]]) -> tuple[Expr, ...]:
     """The conditions under which each index lies from its start up to its stop."""
-    return tuple(
-        test
-        for index, (start, stop) in zip(indices, spans, strict=True)
-        for test in (arith.at_least(index, start), arith.less(index, stop))
-    )
-
-
-def in_bounds(read: Load) -> tuple[Expr, ...]:
-    return between(read.indices, [(arith.ZERO, extent) for extent in read.buffer.shape])
+    pairs = zip(indices, spans, strict=True)
+    return tuple(test for index, span in pairs for test in arith.within(index, *span))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from tcsched.expr.summary import reading, writing
 from tcsched.expr.traverse import excess, inline, instantiate, loads, map_children
 from tcsched.expr.tree import Leaf, Path, Tree, leaves
 from tcsched.loopnest import edit
-from tcsched.loopnest.refusal import Proposal, Refusal
+from tcsched.loopnest.refusal import Refusal
 from tcsched.loopnest.schedule import Step
 
 MAX_TERMS = 32  # of a reduction that is written out
@@ -59,11 +59,7 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
                 f"before {old.name!r} has finished."
             )
         if problem := excess(new.value):
-            raise Refusal(
-                f"the formula of {old.name!r} then {problem}.",
-                "use compute_at.",
-                proposals=[_placed(producer)],
-            )
+            raise _must_be_stored(producer, f"the formula of {old.name!r} then {problem}.")
         return replace(leaf, stage=new)
 
     nests = (*writing(tree.body, stage.target), *reading(tree.body, stage.target))
@@ -72,18 +68,18 @@ def compute_inline(tree: Tree, producer: str) -> Tree:
     return edit.witnessed(tree, edit.with_body(tree, body), witness)
 
 
-def _placed(producer: str) -> Proposal:
-    return [Step("compute_at", (producer, ...))]
+def _must_be_stored(producer: str, reason: str, fix: str = "use compute_at.") -> Refusal:
+    return Refusal(reason, fix, proposals=[[Step("compute_at", (producer, ...))]])
 
 
 def _formula(tree: Tree, producer: str) -> tuple[Stage, list[Stage]]:
     """A temporary as one stage that means the same wherever it is read, and its own stages."""
     buffer, stages = edit.find_producer(tree, producer)
     if buffer in tree.outputs:
-        raise Refusal(
+        raise _must_be_stored(
+            producer,
             f"{producer!r} is an output, so it must be stored.",
             "compute_at gives a reader a local copy of it.",
-            proposals=[_placed(producer)],
         )
     formula = formula_of(stages)
     readers = [
@@ -109,10 +105,8 @@ def formula_of(stages: Sequence[Stage]) -> Stage:
     if any(stage.is_scatter for stage in stages):
         raise Refusal(f"{name!r} is a scatter, not one formula.")
     if first.reducer or (rest and any(s.condition or s.box != first.box for s in stages)):
-        raise Refusal(
-            f"the statements of {name!r} cover different elements, so it is not one formula.",
-            "use compute_at.",
-            proposals=[_placed(name)],
+        raise _must_be_stored(
+            name, f"the statements of {name!r} cover different elements, so it is not one formula."
         )
     for stage in rest:
         first = replace(first, value=_after(first, stage))
@@ -124,10 +118,9 @@ def _after(before: Stage, stage: Stage) -> Expr:
     name = stage.target.name
     spans = [[arith.add(x.start, n) for n in range(_length(x))] for x in stage.reduction_axes]
     if math.prod(map(len, spans)) > MAX_TERMS:
-        raise Refusal(
+        raise _must_be_stored(
+            name,
             f"{name!r} is a reduction that may have more than {MAX_TERMS} terms, not one formula.",
-            "use compute_at.",
-            proposals=[_placed(name)],
         )
     own = Load(stage.target, before.indices)
     value = instantiate(stage.value, stage.indices, before.indices)
@@ -140,11 +133,7 @@ def _after(before: Stage, stage: Stage) -> Expr:
             terms.insert(0, before.value)
         value = reduce(partial(arith.binary, reducer), terms)
     if problem := excess(value):
-        raise Refusal(
-            f"the formula of {name!r} then {problem}.",
-            "use compute_at.",
-            proposals=[_placed(name)],
-        )
+        raise _must_be_stored(name, f"the formula of {name!r} then {problem}.")
     return value
 
 
@@ -156,10 +145,9 @@ def _length(axis: Axis) -> int:
 def _check_kept(stage: Stage, read: Load) -> None:
     """The subscripts of `read` that are checked must still be in the formula."""
     if lost := _checks(read) - _checks(instantiate(stage.value, stage.indices, read.indices)):
-        raise Refusal(
+        raise _must_be_stored(
+            read.buffer.name,
             f"a subscript of {min(check.tensor for check in lost)!r} would no longer be checked.",
-            "use compute_at.",
-            proposals=[_placed(read.buffer.name)],
         )
 
 
