@@ -90,3 +90,12 @@ def test_a_condition_that_is_not_affine_may_change_its_form(value, count):
     expected = run(nest, "reference", *inputs)
     found = run(nest.cache_read("X", padded=True), "reference", *inputs)
     np.testing.assert_array_equal(found, expected)
+
+
+def test_inlining_may_change_the_form_of_a_condition():
+    """The two quotients become one object, and the condition that is rebuilt is then `i >= 3`."""
+    source = """def f(float(8) X) -> (Y) {
+        T(j) = X(j / 2) where j in 0:9
+        Y(i) = T(i + 1) + (2 * ((i + 1) / 2) >= 4 ? 1 : 0) where i in 0:8 }"""
+    nest, i = tc.define(source).loop_nest(X).compute_inline("T"), np.arange(8)
+    np.testing.assert_array_equal(run(nest, "reference", X), X[(i + 1) // 2] + (i >= 3))
