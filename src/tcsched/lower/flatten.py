@@ -62,8 +62,10 @@ def flatten_indexes(stmt: N) -> N:
 
     def rule(item: Node) -> Node:
         match item:
-            case Load(buffer, indices) | Prefetch(buffer, indices):
-                return type(item)(flat(buffer), (offset(buffer, indices),))
+            case Load(buffer, indices):
+                return Load(flat(buffer), (offset(buffer, indices),))
+            case Prefetch(buffer, indices):
+                return Prefetch(flat(buffer), (offset(buffer, indices),))
             case Store(buffer, indices, value, reducer, streamed):
                 return Store(flat(buffer), (offset(buffer, indices),), value, reducer, streamed)
             case Allocate(buffers, body):
