@@ -85,3 +85,15 @@ def test_hazard_38_the_message_has_the_value_for_an_empty_table(target):
     op = tc.define("def f(float(M) T, int32(N) I) -> (Y) { Y(i) = T(I(i)) }")
     with pytest.raises(IndexError, match=r"extent 0: it is 4$"):
         op(np.ones(0, np.float32), np.int32([4, 4]), target=target)
+
+
+@pytest.mark.parametrize("dynamic", [(), ("R", "N")])
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("statement", ["Y(n,c) = T(I(n),c)", "Y(c) +=! T(I(n),c)"])
+def test_a_subscript_of_a_broadcast_dimension_is_checked(statement, target, dynamic):
+    op = tc.define(f"def f(float(R,C) T, int32(N) I) -> (Y) {{ {statement} }}", dynamic=dynamic)
+    table = np.broadcast_to(np.arange(20, dtype=np.float32), (3, 20))
+    expected = op(table.copy(), picking(2), target="reference")
+    np.testing.assert_array_equal(op(table, picking(2), target=target), expected)
+    with pytest.raises(IndexError, match="'T'"):
+        op(table, picking(3), target=target)

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 from tcsched.expr import arith
 from tcsched.expr.facts import Facts
-from tcsched.expr.nodes import Buffer, Expr, Load, Node
+from tcsched.expr.nodes import Binary, Buffer, Cast, Checked, Expr, Load, Node
 from tcsched.expr.stmt import Allocate, Function, Prefetch, Store
-from tcsched.expr.traverse import N, rewrite
+from tcsched.expr.traverse import N, rewrite, walk
+from tcsched.expr.types import INDEX, INT32
 from tcsched.support.memo import bounded_cache
 
 
@@ -34,9 +35,16 @@ def flat(buffer: Buffer) -> Buffer:
 @bounded_cache(4096)
 def offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     """How many elements an access lies from element (0, ..., 0)."""
-    total = arith.add(*map(arith.mul, indices, strides_of(buffer)))
+    total = arith.add(*map(_scaled, indices, strides_of(buffer)))
     # A buffer that is accessed is not empty, which lets a fused loop's / and % cancel.
     return Facts(arith.at_least(extent, 1) for extent in buffer.shape).simplify(total)
+
+
+def _scaled(index: Expr, stride: Expr) -> Expr:
+    """A stride of 0 would drop a subscript's check, so that product is not index arithmetic."""
+    if stride == arith.ZERO and any(isinstance(item, Checked) for item in walk(index)):
+        return Cast(INDEX, Binary("*", Cast(INT32, index), arith.const(0, INT32)))
+    return arith.mul(index, stride)
 
 
 def linearized(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
