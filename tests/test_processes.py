@@ -1,5 +1,6 @@
 """Operators among threads, across fork(), at exit, and when memory runs out."""
 
+import inspect
 import itertools
 import multiprocessing
 import sys
@@ -98,6 +99,8 @@ def test_a_call_while_another_thread_is_importing_pytorch(monkeypatch):
 
 def test_an_interrupted_compilation_leaves_the_op_usable(monkeypatch):
     def interrupt(frame, event, _):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # it may be closing, and Python ignores an exception there
         if event == "call" and "tcsched" in frame.f_code.co_filename and next(calls) == last:
             raise KeyboardInterrupt
 
